@@ -14,7 +14,8 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	"$(BIN)/python" -m pytest $(ARGS)
 
-# mypy cannot follow the folder mapping in pyproject.toml, so it checks an installed copy.
+# mypy and import-linter cannot follow the folder mapping in pyproject.toml, so they check an
+# installed copy.
 lint: .venv/.installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
@@ -22,6 +23,7 @@ lint: .venv/.installed-dev
 	$(PIP) install --no-deps --no-compile --target build/typed .
 	cd build/typed && "$(BIN)/mypy" --strict --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p fairlane
+	cd build/typed && "$(BIN)/lint-imports" --config ../../pyproject.toml --no-cache
 
 servers: .venv/.installed-dev
 	"$(BIN)/python" -m tests.servers $(ARGS)

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from fairlane._addresses import Address
-from fairlane.schemas.config import load_config
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import load_config
 from fairlane.schemas.errors import InvalidInput
 from tests.servers import FdbCluster, Kafka, Missing, Redis, Server
 from tests.servers.hosts import Process

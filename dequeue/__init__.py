@@ -1,4 +1,4 @@
-"""From a database out to executors and other databases.
+"""The service that leases work from the databases to executors, and maintains them.
 
 Private: the public names are those of `fairlane` and `fairlane.testing`.
 """

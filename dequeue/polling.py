@@ -25,7 +25,7 @@ class Poller:
         self._waiters: dict[asyncio.Future[None], None] = {}
         self._changes = 0
         self._closed = False
-        service.desk.changed = self._changed
+        service.scheduler.changed = self._changed
 
     async def lease(self, request: LeaseRequest) -> Delivery:
         service, loop = self._service, self._loop

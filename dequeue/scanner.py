@@ -1,13 +1,13 @@
-"""Reads one database's pointers for the board, and takes back its expired leases."""
+"""Polls one database for due pointers and for leases that have run out."""
 
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Database
+from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.scan import Scan, scan
+from fairlane.fdb_layer.queue.scan import Scan, scan
 from fairlane.schemas.errors import Unavailable
 
 # A scanner looks at least this often, and so reads this far ahead.
@@ -37,14 +37,16 @@ class _Shard:
     sweep: bytes = b""
     laps_owed: int = 1
     first_lap: bool = True
-    lap_version: int = 0  # the board's, when this lap began
+    lap_version: int = 0  # the due index's, when this lap began
     overtaken: bytes = b""  # the present, when a full page took the tail beyond it
 
 
 @dataclass
 class Findings:
     pointers: list[tuple[str, Row]] = field(default_factory=list)
-    laps: dict[str, int] = field(default_factory=dict)  # shards read whole since a board's version
+    laps: dict[str, int] = field(
+        default_factory=dict
+    )  # shards read whole since a due index's version
     notices: bytes = b""
     expired: list[bytes] = field(default_factory=list)  # references of grants
     next_ms: int = 0  # when to look again, unless signalled before

@@ -7,18 +7,25 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw
 
-from fairlane.dequeue.desk import Desk
-from fairlane.dequeue.pool import Pick, Pool, PoolFilter, database_of
-from fairlane.dequeue.shares import share_among_keys
-from fairlane.dequeue.station import Station
+from fairlane.dequeue.database_client import DatabaseClient
+from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
+from fairlane.dequeue.fairness.shares import share_among_keys
+from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.claim import CLAIM_ID_BYTES, MAX_CLAIM_BYTES, Candidate, Claim, Visit, Want
-from fairlane.fdb_layer.grants import parse_token, token_prefix
-from fairlane.fdb_layer.settle import Report
-from fairlane.ingest.backend import Backend
-from fairlane.schemas.clock import to_datetime
+from fairlane.fdb_layer.queue.claim import (
+    CLAIM_ID_BYTES,
+    MAX_CLAIM_BYTES,
+    Candidate,
+    Claim,
+    Visit,
+    Want,
+)
+from fairlane.fdb_layer.queue.grants import parse_token, token_prefix
+from fairlane.fdb_layer.queue.settle import Settlement
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name
 from fairlane.schemas.leases import LOST, Lease, LeaseRequest, Result, ResultStatus
+from fairlane.schemas.times import to_datetime
 
 _ROUND_ITEMS = 2_000
 
@@ -42,11 +49,11 @@ class DequeueService:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.id = backend.rng.randbytes(8)
-        self.desk = Desk(backend.clock, backend.config.sequential_share, self.id)
-        self.counts = self.desk.counts
+        self.scheduler = SchedulerState(backend.clock, backend.config.sequential_share, self.id)
+        self.counts = self.scheduler.counts
         self.on_waits: Callable[[str, list[float]], object] | None = None
-        self.stations = {
-            name: Station(backend, database, self.desk)
+        self.clients = {
+            name: DatabaseClient(backend, database, self.scheduler)
             for name, database in backend.databases.items()
         }
         self._shards = backend.config.shards()
@@ -60,18 +67,20 @@ class DequeueService:
 
     def outlook(self, wanted: PoolFilter) -> tuple[bool, int | None]:
         """Whether a lease is worth trying, and if not, in how many milliseconds it may be."""
-        with self.desk.at_present() as now_ms:
-            next_ms = self.desk.board.next_ms()
-            return bool(self.desk.board.pool(wanted).root.line), next_ms and next_ms - now_ms
+        with self.scheduler.locked() as now_ms:
+            next_ms = self.scheduler.due_index.next_ms()
+            return bool(
+                self.scheduler.due_index.pool(wanted).root.line
+            ), next_ms and next_ms - now_ms
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:
         """With `rescan`, it looks at the databases itself before it says that nothing is due."""
         wanted, delivery = self.filter_of(request), Delivery()
         deadline_ms = self.backend.clock.now_ms() + _FILLING_MS
         for _ in range(_MAX_ROUNDS):
-            with self.desk.at_present() as now_ms:
-                self.desk.ledger.tick(now_ms)
-                pool = self.desk.board.pool(wanted)
+            with self.scheduler.locked() as now_ms:
+                self.scheduler.accounting.tick(now_ms)
+                pool = self.scheduler.due_index.pool(wanted)
                 late = bool(delivery.leases) and now_ms > deadline_ms
                 count = min(request.max - len(delivery.leases), _ROUND_ITEMS)
                 done = late or delivery.size >= MAX_CLAIM_BYTES
@@ -85,64 +94,66 @@ class DequeueService:
             for pick in picks:
                 groups[database_of(pick.leaf.id)].append(pick)
             for database, own in groups.items():
-                self._claim(self.stations[database], request, pool, own, delivery)
+                self._claim(self.clients[database], request, pool, own, delivery)
         return delivery
 
     def undelivered(self, delivery: Delivery) -> None:
         """Take back leases whose reply is known not to have arrived."""
         self.settle([Result(lease.token, "release") for lease in delivery.leases])
         for database, claim_id, functions in delivery.claims:
-            if not self.stations[database].answering:
-                self.stations[database].abandon(claim_id, functions)
+            if not self.clients[database].answering:
+                self.clients[database].abandon(claim_id, functions)
 
     def settle(self, results: Sequence[Result]) -> list[ResultStatus]:
         statuses = [LOST] * len(results)
-        groups: dict[str, tuple[list[int], list[Report]]] = defaultdict(lambda: ([], []))
+        groups: dict[str, tuple[list[int], list[Settlement]]] = defaultdict(lambda: ([], []))
         for place, result in enumerate(results):
             token = parse_token(result.token)
-            if token and token[0] in self.stations:
-                places, reports = groups[token[0]]
+            if token and token[0] in self.clients:
+                places, settlements = groups[token[0]]
                 places.append(place)
-                reports.append(Report(token[1], token[2], result))
-        for database, (places, reports) in groups.items():
+                settlements.append(Settlement(token[1], token[2], result))
+        for database, (places, settlements) in groups.items():
             counts: Counter[str] = Counter()
-            for place, status in zip(places, self.stations[database].settle(reports), strict=True):
+            for place, status in zip(
+                places, self.clients[database].settle(settlements), strict=True
+            ):
                 statuses[place] = status
                 counts[results[place].outcome if status.status == "ok" else status.status] += 1
-            with self.desk.at_present():
+            with self.scheduler.locked():
                 self.counts.update({(database, what): count for what, count in counts.items()})
         return statuses
 
     def scan(self, *, only_answering: bool = False) -> None:
-        """Bring the board up to date with each database that answers."""
-        for station in self.stations.values():
+        """Bring the due index up to date with each database that answers."""
+        for client in self.clients.values():
             with suppress(Unavailable):
                 for _ in range(_CATCH_UP_SCANS):
-                    if (only_answering and not station.answering) or not station.scan().behind:
+                    if (only_answering and not client.answering) or not client.scan().behind:
                         break
 
     def available(self) -> dict[str, bool]:
-        return {name: station.leasing for name, station in self.stations.items()}
+        return {name: client.leasing for name, client in self.clients.items()}
 
     def pools(self) -> list[tuple[PoolFilter, int]]:
-        with self.desk.at_present():
-            return [(pool.filter, pool.seen_ms) for pool in self.desk.board.pools.values()]
+        with self.scheduler.locked():
+            return [(pool.filter, pool.seen_ms) for pool in self.scheduler.due_index.pools.values()]
 
     def _claim(
         self,
-        station: Station,
+        client: DatabaseClient,
         request: LeaseRequest,
         pool: Pool,
         picks: list[Pick],
         delivery: Delivery,
     ) -> None:
-        desk, database = self.desk, station.database.name
+        scheduler, database = self.scheduler, client.database.name
         by_function = {pick.leaf.id[: layout.FUNCTION_BYTES]: pick for pick in picks}
         considered: dict[bytes, list[Candidate]] = {}
 
         def choose(want: Want, candidates: list[Candidate], count: int) -> dict[bytes, int]:
             considered[want.function] = candidates
-            with desk.at_present():
+            with scheduler.locked():
                 leaf = by_function[want.function].leaf
                 return share_among_keys(leaf, candidates, count, want.oldest)
 
@@ -159,22 +170,22 @@ class DequeueService:
             choose,
         )
         visits: dict[bytes, Visit] = {}
-        with station.turn:
-            version = desk.board.version
+        with client.turn:
+            version = scheduler.due_index.version
             try:
-                visits = {visit.function: visit for visit in station.claim(claim)}
+                visits = {visit.function: visit for visit in client.claim(claim)}
             finally:
-                with desk.at_present() as now_ms:
+                with scheduler.locked() as now_ms:
                     for function, pick in by_function.items():
                         visit = visits.get(function) or Visit(function, untouched=True)
-                        desk.board.visited(database, pick, visit, version)
+                        scheduler.due_index.visited(database, pick, visit, version)
                         keys = considered.get(function, ())
-                        desk.ledger.open(pool, pick, database, visit, keys, now_ms)
-        desk.changed()
+                        scheduler.accounting.open(pool, pick, database, visit, keys, now_ms)
+        scheduler.changed()
         waits = [wait for visit in visits.values() for wait in _deliver(database, visit, delivery)]
         if waits:
             delivery.claims.append((database, claim.id, list(by_function)))
-            with desk.at_present():
+            with scheduler.locked():
                 self.counts[database, "leased"] += len(waits)
             if self.on_waits:
                 self.on_waits(database, waits)

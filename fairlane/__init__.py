@@ -1,9 +1,9 @@
 """Fairlane: a fair, multi-tenant, durable job queue."""
 
 from fairlane._admin import Admin
-from fairlane.dequeue.client import LeaseClient
-from fairlane.dequeue.executor import Executor
-from fairlane.dequeue.handlers import Fatal, Item, Retry, Snooze
+from fairlane.executor.client import LeaseClient
+from fairlane.executor.executor import Executor
+from fairlane.executor.handlers import Fatal, Item, Retry, Snooze
 from fairlane.ingest.producer import AsyncProducer, Producer
 from fairlane.schemas import reports
 from fairlane.schemas.errors import (

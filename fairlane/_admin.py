@@ -12,22 +12,22 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from fairlane._addresses import Address
 from fairlane._calls import CALLS, read_arguments
 from fairlane.ingest.encoding import to_event
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas import reports
-from fairlane.schemas.clock import seconds
-from fairlane.schemas.config import ConfigSource, load_config
 from fairlane.schemas.errors import FairlaneError, InvalidInput, NotFound, Refused, Unavailable
 from fairlane.schemas.events import DEFAULT_ENV, encode_event
-from fairlane.schemas.http import ServiceClient
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.reports import DEFAULT_PAGE, MAX_PAGE, AccountOrder
+from fairlane.schemas.times import seconds
 
 if TYPE_CHECKING:
     from fairlane._operations import Operations
-    from fairlane.ingest.backend import Backend
-    from fairlane.processors.replay import ReplayReport
+    from fairlane.processors.backend import Backend
+    from fairlane.processors.replay.rebuild import ReplayReport
 
 T = TypeVar("T")
 
@@ -222,7 +222,7 @@ class Admin:
 
     def init(self) -> None:
         """Create topics and prepare databases. Safe to repeat."""
-        from fairlane.ingest.prepare import prepare
+        from fairlane.processors.prepare import prepare
 
         prepare(self._backend)
 
@@ -233,7 +233,7 @@ class Admin:
         self, database: str | None = None, *, progress: Callable[[str, int], object] = _ignore
     ) -> dict[str, int]:
         """Snapshot one database or all, and return how many records each wrote to the log."""
-        from fairlane.ingest.snapshots import take_snapshot
+        from fairlane.processors.replay.snapshot import take_snapshot
 
         if database is not None:
             self._config.check_database(database)
@@ -252,7 +252,7 @@ class Admin:
         progress: Callable[[str, int, int], object] = _ignore,
     ) -> "ReplayReport":
         """Rebuild accounts from the log. `progress` gets a phase, how much is done, and of what."""
-        from fairlane.processors.replay import replay
+        from fairlane.processors.replay.rebuild import replay
 
         if isinstance(accounts, str):
             raise InvalidInput("`accounts` must be a list of names")
@@ -269,7 +269,7 @@ class Admin:
 
     @cached_property
     def _backend(self) -> "Backend":
-        from fairlane.ingest.backend import open_backend
+        from fairlane.processors.backend import open_backend
 
         return self._owned.enter_context(open_backend(self._config))
 

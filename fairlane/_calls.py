@@ -52,7 +52,7 @@ class _Queue(_Limited, kw_only=True):
     key: Name | None = None
 
 
-class _Item(_Account, kw_only=True):
+class _ItemName(_Account, kw_only=True):
     function: Name
     id: Name
     env: Name = DEFAULT_ENV
@@ -95,7 +95,9 @@ CALLS = {
     "functions": Call("/v1/functions", _Functions, reports.FunctionList, "An account's functions"),
     "keys": Call("/v1/keys", _Keys, reports.KeyList, "A function's keys"),
     "items": Call("/v1/queue", _Queue, reports.ItemList, "The front of a function or a key"),
-    "explain": Call("/v1/items", _Item, reports.Explanation, "An item's state, and why it waits"),
+    "explain": Call(
+        "/v1/items", _ItemName, reports.Explanation, "An item's state, and why it waits"
+    ),
     "dead": Call("/v1/dead", _Dead, reports.DeadList, "Dead letters"),
     "rejected": Call("/v1/rejected", _Rejected, reports.RejectedList, "The latest rejected events"),
     "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves and replays under way"),

@@ -19,8 +19,9 @@ from msgspec.structs import astuple, replace
 from fairlane import AsyncProducer, Executor, Item, Unavailable
 from fairlane._cli import output
 from fairlane._services import running_dev
-from fairlane.schemas.config import Config, ServerConfig, load_config, parse_config
-from fairlane.schemas.http import ServiceClient
+from fairlane.runtime.config import load_config
+from fairlane.runtime.service_client import ServiceClient
+from fairlane.schemas.config import Config, ServerConfig, parse_config
 
 _SLOTS = 20
 _JOB_SECONDS = 0.1

@@ -12,20 +12,21 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from fairlane._addresses import Address
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.meta import read_status, require_ready
 from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log
-from fairlane.schemas.config import Config, ConfigSource, load_config
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.service_client import ServiceClient
+from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
-from fairlane.schemas.http import ServiceClient
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.routes import LANES, Topic
 
-Verdict = tuple[Literal["ok", "warn", "fail"], str]
+Diagnosis = tuple[Literal["ok", "warn", "fail"], str]
 
 _TIMEOUT_SECONDS = 3
 _SKEW_SECONDS = 1
@@ -47,7 +48,7 @@ def examine(source: ConfigSource) -> list[Check]:
         config = load_config(source)
     except InvalidInput as error:
         return [Check("configuration", "fail", str(error))]
-    subjects: dict[str, Callable[[Config], Iterator[Verdict]]] = {
+    subjects: dict[str, Callable[[Config], Iterator[Diagnosis]]] = {
         "configuration": _configuration,
         "log": _log,
         "cache": _cache,
@@ -68,7 +69,7 @@ def examine(source: ConfigSource) -> list[Check]:
         return [check for checks in pool.map(run, subjects) for check in checks]
 
 
-def _configuration(config: Config) -> Iterator[Verdict]:
+def _configuration(config: Config) -> Iterator[Diagnosis]:
     yield "ok", f"namespace {config.namespace}, with tiers {', '.join(config.tiers)}"
     if config.log.retention < 2 * config.snapshot_interval:
         yield (
@@ -80,7 +81,7 @@ def _configuration(config: Config) -> Iterator[Verdict]:
         yield "warn", "tokens and payloads travel unencrypted: use an https `server.url`"
 
 
-def _log(config: Config) -> Iterator[Verdict]:
+def _log(config: Config) -> Iterator[Diagnosis]:
     if config.log.kafka is None:
         with closing(open_log(config)):
             yield "ok", f"embedded, in {config.log.path}"
@@ -98,7 +99,7 @@ def _log(config: Config) -> Iterator[Verdict]:
         yield _broker_clock(log, Topic(config.default_database, "events"))
 
 
-def _topic_settings(config: Config, topics: list[Topic]) -> Iterator[Verdict]:
+def _topic_settings(config: Config, topics: list[Topic]) -> Iterator[Diagnosis]:
     from confluent_kafka import KafkaException
     from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
 
@@ -131,7 +132,7 @@ def _topic_settings(config: Config, topics: list[Topic]) -> Iterator[Verdict]:
             yield "fail", f"{harm}: set {setting}={wanted} on {', '.join(names)}"
 
 
-def _broker_clock(log: Log, topic: Topic) -> Verdict:
+def _broker_clock(log: Log, topic: Topic) -> Diagnosis:
     """The broker stamps events, and tells its time no other way. An empty array is no event."""
     ends = log.bounds(topic)
     partition = partition_of("doctor", len(ends))
@@ -143,7 +144,7 @@ def _broker_clock(log: Log, topic: Topic) -> Verdict:
     return judge_clock("the broker's", stamped / 1000, before, after)
 
 
-def judge_clock(whose: str, reading: float, before: float, after: float) -> Verdict:
+def judge_clock(whose: str, reading: float, before: float, after: float) -> Diagnosis:
     """`reading` was taken at some time from `before` to `after` on this machine's clock."""
     skew = reading - min(max(reading, before), after)
     if abs(skew) < _SKEW_SECONDS:
@@ -154,7 +155,7 @@ def judge_clock(whose: str, reading: float, before: float, after: float) -> Verd
     )
 
 
-def _cache(config: Config) -> Iterator[Verdict]:
+def _cache(config: Config) -> Iterator[Diagnosis]:
     if config.cache.redis is None:
         yield "ok", "in each process; Redis is optional"
         return
@@ -171,7 +172,7 @@ def _cache(config: Config) -> Iterator[Verdict]:
         yield "warn", f"lookups are slower without Redis ({cause}); check it and `cache.redis`"
 
 
-def _database(name: str, config: Config) -> Iterator[Verdict]:
+def _database(name: str, config: Config) -> Iterator[Diagnosis]:
     place = config.databases[name]
     with closing(open_engine(place, config.namespace)) as engine:
         if place.cluster_file:
@@ -188,7 +189,7 @@ def _database(name: str, config: Config) -> Iterator[Verdict]:
         yield "ok", f"ready, at {place.cluster_file or place.path}"
 
 
-def _service(config: Config) -> Iterator[Verdict]:
+def _service(config: Config) -> Iterator[Diagnosis]:
     url = config.server.url
     with closing(ServiceClient(config.server)) as client:
         before = time.time()

@@ -5,22 +5,22 @@ from contextlib import suppress
 from functools import partial
 from random import Random
 
-from fairlane.dequeue.mover import Mover
+from fairlane.dequeue.maintenance.mover import Mover
+from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
+from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Engine
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
-from fairlane.fdb_layer.head import UNLIMITED
-from fairlane.fdb_layer.scan import sighting
-from fairlane.ingest.backend import Backend
+from fairlane.fdb_layer.queue.scan import found_pointer
+from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.ingest.cache import LocalCache
 from fairlane.ingest.log.memory import MemoryLog
 from fairlane.ingest.log.seam import Log
-from fairlane.ingest.outcomes import Relay
-from fairlane.ingest.prepare import prepare
 from fairlane.processors.apply import Processor
-from fairlane.schemas.clock import ManualClock
+from fairlane.processors.backend import Backend
+from fairlane.processors.prepare import prepare
+from fairlane.runtime.clock import ManualClock
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
@@ -69,7 +69,7 @@ class MemorySystem:
                     offset = processor.apply(topic, partition, records)
                     busy = True
         before = processor.counts.copy()
-        while processor.tend():
+        while processor.maintain():
             pass
         return busy or before != processor.counts
 
@@ -104,9 +104,9 @@ class MemorySystem:
         return min((each for each in wakes if each > self.clock.now_ms()), default=None)
 
 
-def _wakes_ms(batch: Batch, shard: str) -> list[int]:
-    rows = batch.tx.scan(layout.under(layout.shard_prefix(shard), UNLIMITED))
+def _wakes_ms(unit: UnitOfWork, shard: str) -> list[int]:
+    rows = unit.tx.scan(layout.under(layout.shard_prefix(shard), UNLIMITED))
     return [
-        max(seen.due_ms, batch.account(seen.function[: layout.ACCOUNT_BYTES]).next_start_ms())
-        for seen in (sighting(shard, row) for row in rows)
+        max(seen.due_ms, unit.account(seen.function[: layout.ACCOUNT_BYTES]).next_start_ms())
+        for seen in (found_pointer(shard, row) for row in rows)
     ]

@@ -24,8 +24,8 @@ from fairlane.schemas.reports import SystemStatus
 
 if TYPE_CHECKING:
     from fairlane.dequeue.service import DequeueService
-    from fairlane.ingest.backend import Backend
     from fairlane.processors.apply import Processor
+    from fairlane.processors.backend import Backend
 
 WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 

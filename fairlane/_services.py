@@ -5,15 +5,16 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
-from fairlane._addresses import Address
 from fairlane._http.handlers import Parts
 from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
-from fairlane.ingest.backend import Backend, open_backend
-from fairlane.ingest.prepare import prepare
-from fairlane.schemas.config import Config, ConfigSource, load_config
-from fairlane.schemas.crew import Crew
+from fairlane.processors.backend import Backend, open_backend
+from fairlane.processors.prepare import prepare
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.supervisor import Supervisor
+from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import LANES, Topic
 
@@ -26,7 +27,7 @@ _PREPARE_AGAIN_SECONDS = 2
 
 def running_dev(
     config: ConfigSource = None, *, runner: str | None = None, listen: Address | None = None
-) -> AbstractContextManager[Crew]:
+) -> AbstractContextManager[Supervisor]:
     """`fairlane dev` inside the calling process, for the length of a `with` block."""
     config = load_config(config)
     return running(
@@ -44,11 +45,11 @@ def running(
     listen: Address | None = None,
     metrics: Address | None = None,
     init: bool = False,
-) -> Iterator[Crew]:
+) -> Iterator[Supervisor]:
     """Serve `roles` and process `databases`. A failure sets `halted`, and is raised at the end."""
     for name in databases:
         config.check_database(name)
-    crew = Crew()
+    supervisor = Supervisor()
     with ExitStack() as stack:
         own = stack.enter_context
         listener = own(closing(Listener.for_services(config.server, listen))) if roles else None
@@ -57,25 +58,25 @@ def running(
         parts = Parts(Metrics(backend), frozenset(roles))
         parts.backend = backend
         parts.publisher = own(closing(backend.publisher()))
-        stack.callback(crew.finish)
+        stack.callback(supervisor.finish)
         if init or config.log.path is not None:
-            _prepare(backend, crew)
+            _prepare(backend, supervisor)
         if databases:
-            _start_processors(parts, databases, runner, crew)
+            _start_processors(parts, databases, runner, supervisor)
         if listener:
-            _start_roles(parts, crew)
-            listener.start(ROUTES, parts, crew)
+            _start_roles(parts, supervisor)
+            listener.start(ROUTES, parts, supervisor)
             logger.info("serving %s on %s", ", ".join(roles), listener.url)
         if probes:
-            probes.start(PROBES, Parts(parts.metrics), crew)
-        yield crew
+            probes.start(PROBES, Parts(parts.metrics), supervisor)
+        yield supervisor
 
 
-def _prepare(backend: Backend, crew: Crew) -> None:
+def _prepare(backend: Backend, supervisor: Supervisor) -> None:
     """A database that cannot be prepared just now does not keep the others from serving."""
 
     def keep_trying() -> None:
-        while not crew.halted.wait(_PREPARE_AGAIN_SECONDS):
+        while not supervisor.halted.wait(_PREPARE_AGAIN_SECONDS):
             with suppress(Refused, Unavailable):
                 return prepare(backend)
 
@@ -84,11 +85,11 @@ def _prepare(backend: Backend, crew: Crew) -> None:
         prepare(backend)
     except (Refused, Unavailable) as error:
         logger.error("%s", error)
-        crew.start("prepare", keep_trying)
+        supervisor.start("prepare", keep_trying)
 
 
 def _start_processors(
-    parts: Parts, databases: Collection[str], runner: str | None, crew: Crew
+    parts: Parts, databases: Collection[str], runner: str | None, supervisor: Supervisor
 ) -> None:
     from fairlane.processors.apply import Processor
 
@@ -97,24 +98,28 @@ def _start_processors(
     parts.metrics.processors = processors
     runner = runner or ("faust" if config.log.kafka else "direct")
     if runner == "faust":
-        from fairlane.processors.faust_app import run_faust
+        from fairlane.processors.runners.faust_app import run_faust
 
-        crew.start("faust", lambda: asyncio.run(run_faust(config, processors, crew.halted)))
+        supervisor.start(
+            "faust", lambda: asyncio.run(run_faust(config, processors, supervisor.halted))
+        )
     else:
-        from fairlane.processors.direct import run_direct
+        from fairlane.processors.runners.direct import run_direct
 
-        crew.start("direct", lambda: run_direct(config, backend.log, processors, crew.halted))
+        supervisor.start(
+            "direct", lambda: run_direct(config, backend.log, processors, supervisor.halted)
+        )
     logger.info("processing %s with the %s runner", ", ".join(databases), runner)
 
 
-def _start_roles(parts: Parts, crew: Crew) -> None:
+def _start_roles(parts: Parts, supervisor: Supervisor) -> None:
     if "dequeue" in parts.roles:
-        from fairlane.dequeue.duties import start_duties
         from fairlane.dequeue.service import DequeueService
+        from fairlane.dequeue.threads import start_threads
 
         parts.dequeue = DequeueService(parts.backend)
         parts.metrics.watch(parts.dequeue)
-        start_duties(parts.dequeue, crew)
+        start_threads(parts.dequeue, supervisor)
     if "admin" in parts.roles:
         from fairlane._operations import Operations
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from fairlane._addresses import Address
-from fairlane.dequeue.executor import Executor
-from fairlane.dequeue.handlers import Handler, Item, result_of
+from fairlane.executor.executor import Executor
+from fairlane.executor.handlers import Handler, Item, result_of
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import ServerConfig
-from fairlane.schemas.crew import Crew
 from fairlane.schemas.errors import InvalidInput, unknown_name
 
 if TYPE_CHECKING:
@@ -58,15 +58,14 @@ def serving_metrics(executor: Executor, address: Address) -> Iterator[None]:
         registry=metrics.registry,
     )
     running = Gauge("fairlane_handlers_running", "Handlers running now", registry=metrics.registry)
-    for name, handler in executor._handlers.items():
-        executor._handlers[name] = _measured(handler, durations, running)
-    crew = Crew()
+    executor._wrap_handlers(lambda handler: _measured(handler, durations, running))
+    supervisor = Supervisor()
     with closing(Listener(ServerConfig(), address)) as listener:
-        listener.start(PROBES, Parts(metrics), crew)
+        listener.start(PROBES, Parts(metrics), supervisor)
         try:
             yield
         finally:
-            crew.finish()
+            supervisor.finish()
 
 
 def _measured(handler: Handler, durations: "Histogram", running: "Gauge") -> Handler:

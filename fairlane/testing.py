@@ -8,16 +8,18 @@ from pathlib import Path
 
 from fairlane._memory import MemorySystem
 from fairlane._operations import Operations
-from fairlane.dequeue.executor import Executor
-from fairlane.dequeue.handlers import Item, Job
+from fairlane.executor.executor import Executor
+from fairlane.executor.handlers import Item, Job
 from fairlane.ingest.producer import AsyncProducer, Producer
-from fairlane.schemas.clock import ManualClock, SystemClock, seconds, to_datetime
-from fairlane.schemas.config import ConfigSource, load_config, parse_config
+from fairlane.runtime.clock import ManualClock, SystemClock
+from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.events import DEFAULT_ENV
 from fairlane.schemas.leases import Result
 from fairlane.schemas.limits import MAX_TTL_SECONDS
 from fairlane.schemas.reports import DeadLetter, Explanation
+from fairlane.schemas.times import seconds, to_datetime
 
 __all__ = ["MemoryQueue"]
 
@@ -96,8 +98,8 @@ class MemoryQueue:
         return letters
 
     def _jobs(self, executor: Executor, within: float | timedelta, max_runs: int) -> Iterator[Job]:
-        system, handlers = self._system, executor._handlers
-        request = executor._request_with(functions=list(handlers), ttl=MAX_TTL_SECONDS)
+        system = self._system
+        request = executor._lease_request(ttl=MAX_TTL_SECONDS)
         until_ms = self._clock.now_ms() + round(seconds(within) * 1000)
         wanted = system.service.filter_of(request)
         runs = 0
@@ -112,7 +114,7 @@ class MemoryQueue:
                             "are meant to go on, shorten `within` or raise `max_runs`"
                         )
                     runs += 1
-                    yield Job(handlers[lease.function], lease)
+                    yield executor._job(lease)
                     system.pump()
             wake_ms = system.next_wake_ms()
             if wake_ms is None or wake_ms > until_ms:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch, Database
-from fairlane.fdb_layer.homes import all_rows
+from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.meta import read_status
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.messages import Assigned, pack
@@ -18,9 +17,9 @@ PAGE = 200
 decode_assignment = msgspec.msgpack.Decoder(tuple[str, Assignment]).decode
 
 
-def require_directory(batch: Batch) -> None:
-    name = batch.database.name
-    status = read_status(batch.tx, name)
+def require_directory(unit: UnitOfWork) -> None:
+    name = unit.database.name
+    status = read_status(unit.tx, name)
     if status is None or not status.directory:
         raise Unavailable(
             f"database `{name}` does not hold the assignments; run `fairlane init`, or "
@@ -28,8 +27,8 @@ def require_directory(batch: Batch) -> None:
         )
 
 
-def read_assignments(batch: Batch, accounts: Sequence[str]) -> dict[str, Assignment]:
-    values = batch.tx.get_many([layout.ASSIGNMENTS + layout.account_id(each) for each in accounts])
+def read_assignments(unit: UnitOfWork, accounts: Sequence[str]) -> dict[str, Assignment]:
+    values = unit.tx.get_many([layout.ASSIGNMENTS + layout.account_id(each) for each in accounts])
     return dict(decode_assignment(value) for value in values if value)
 
 
@@ -38,16 +37,16 @@ def all_assignments(database: Database) -> Iterator[tuple[str, Assignment]]:
         yield from (decode_assignment(value) for _, value in rows)
 
 
-def assign(batch: Batch, proposed: Mapping[str, Assignment]) -> dict[str, Assignment]:
+def assign(unit: UnitOfWork, proposed: Mapping[str, Assignment]) -> dict[str, Assignment]:
     """Store those that are new or have a higher epoch. Return what holds afterwards."""
-    stored = read_assignments(batch, list(proposed))
+    stored = read_assignments(unit, list(proposed))
     newer = {
         account: assignment
         for account, assignment in proposed.items()
         if account not in stored or assignment.epoch > stored[account].epoch
     }
     for account, assignment in newer.items():
-        batch.tx.set(layout.ASSIGNMENTS + layout.account_id(account), pack((account, assignment)))
+        unit.tx.set(layout.ASSIGNMENTS + layout.account_id(account), pack((account, assignment)))
     if newer:
-        batch.outbox.add(Assigned(newer))
+        unit.outbox.add(Assigned(newer))
     return stored | newer

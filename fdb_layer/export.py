@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-from fairlane.fdb_layer import held, layout
-from fairlane.fdb_layer.batch import Batch, Database
-from fairlane.fdb_layer.function import decode_name
-from fairlane.fdb_layer.grants import grants_under
-from fairlane.fdb_layer.head import rules_in
-from fairlane.fdb_layer.homes import all_homes
-from fairlane.fdb_layer.items import decode_record, fill_payloads, waiting_key
-from fairlane.fdb_layer.queue import decode_copy
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.moves.homes import all_homes
+from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.function import decode_name
+from fairlane.fdb_layer.queue.grants import grants_under
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.items import decode_record, fill_payloads, waiting_key
+from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.schemas.messages import PART_BYTES, Homed, OutcomeMessage, Part, SnapshotPart
 from fairlane.schemas.records import Copy, merge
 
@@ -33,22 +34,22 @@ def export(database: Database, snapshot: bytes) -> Iterator[OutcomeMessage]:
             yield from parts
 
 
-def _held_page(batch: Batch, snapshot: bytes, begin: bytes) -> _Page:
-    page = held.read_held(batch.tx, b"", _HELD_ROWS, begin)
+def _held_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
+    page = held.read_held(unit.tx, b"", _HELD_ROWS, begin)
     parts = [SnapshotPart(snapshot, held=[event]) for _, event in page]
     return parts, layout.end_of(page[-1][0]) if page else None
 
 
-def _rules_page(batch: Batch, snapshot: bytes, begin: bytes) -> _Page:
-    """Goes through the heads of each space in turn, and steps over the items behind a head."""
+def _rules_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
+    """Goes through the scopes of each space in turn, and steps over the items behind a scope."""
     begin = begin or layout.ACCOUNTS
     space = begin[:1]
-    size, following = _HEADS[space]
-    rows = batch.tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True)
+    size, following = _SCOPES[space]
+    rows = unit.tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True)
     found = [rules for row in rows if len(row[0]) == size + 2 and (rules := rules_in(row))]
     parts = []
     for node, own in groupby(found, lambda rules: rules.id[: layout.FUNCTION_BYTES]):
-        part = _new_part(batch, snapshot, node)
+        part = _new_part(unit, snapshot, node)
         if len(node) < layout.FUNCTION_BYTES:
             part.rules = list(own)
         else:
@@ -60,16 +61,16 @@ def _rules_page(batch: Batch, snapshot: bytes, begin: bytes) -> _Page:
     return parts, layout.end_of(last[: size + 1]) if len(last) > size + 2 else layout.after(last)
 
 
-_HEADS = {
+_SCOPES = {
     layout.ACCOUNTS: (layout.ACCOUNT_BYTES, layout.ENVIRONMENTS),
     layout.ENVIRONMENTS: (layout.ENVIRONMENT_BYTES, layout.FUNCTIONS),
-    layout.FUNCTIONS: (layout.FUNCTION_BYTES, layout.TENANTS),
-    layout.TENANTS: (layout.TENANT_BYTES, None),
+    layout.FUNCTIONS: (layout.FUNCTION_BYTES, layout.KEY_QUEUES),
+    layout.KEY_QUEUES: (layout.KEY_QUEUE_BYTES, None),
 }
 
 
-def _records_page(batch: Batch, snapshot: bytes, begin: bytes) -> _Page:
-    tx = batch.tx
+def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
+    tx = unit.tx
     rows = tx.scan(layout.under(layout.RECORDS, _PAGE_ROWS, begin), snapshot=True)
     following = layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
     copies: list[tuple[bytes, Copy]] = []
@@ -103,17 +104,17 @@ def _records_page(batch: Batch, snapshot: bytes, begin: bytes) -> _Page:
     # What is neither waiting nor running has been handed to another database.
     copies = [(node, copy) for node, copy in copies if copy.record.id not in running.get(node, ())]
     fill_payloads(tx, copies)
-    batch.load_accounts(node[: layout.ACCOUNT_BYTES] for node, _ in copies)
+    unit.load_accounts(node[: layout.ACCOUNT_BYTES] for node, _ in copies)
     parts = []
     for node, own in groupby(copies, lambda pair: pair[0]):
-        parts.append(_new_part(batch, snapshot, node))
+        parts.append(_new_part(unit, snapshot, node))
         parts[-1].parts[0].copies = [copy for _, copy in own]
     return parts, following
 
 
-def _new_part(batch: Batch, snapshot: bytes, node: bytes) -> SnapshotPart:
-    home = batch.account(node[: layout.ACCOUNT_BYTES]).known_home
+def _new_part(unit: UnitOfWork, snapshot: bytes, node: bytes) -> SnapshotPart:
+    home = unit.account(node[: layout.ACCOUNT_BYTES]).known_home
     part = SnapshotPart(snapshot, home.account, home.since)
     if len(node) == layout.FUNCTION_BYTES:
-        part.parts = [Part(decode_name(batch.tx.get(layout.NAMES + node, snapshot=True) or b""))]
+        part.parts = [Part(decode_name(unit.tx.get(layout.NAMES + node, snapshot=True) or b""))]
     return part

@@ -1,15 +1,17 @@
 """Every key, in format version 1. Names appear as digests, and times as six bytes of milliseconds.
 
-Ids nest, so that one prefix covers an account, a function or a tenant queue in any space:
+Ids nest, so that one prefix covers an account, a function or a key queue in any space:
 
     account = 12 bytes    environment = account + 6    function = environment + 8
-    tenant = function + 12
+    key queue = function + 12
 
 Only pointers name a shard, which is why a move within a database copies nothing.
 """
 
+from enum import Enum, auto
 from functools import lru_cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from fairlane.fdb_layer.engines.seam import Span
 from fairlane.schemas.records import FunctionName
@@ -19,25 +21,74 @@ FORMAT_VERSION = 1
 ACCOUNT_BYTES = 12
 ENVIRONMENT_BYTES = 18
 FUNCTION_BYTES = 26
-TENANT_BYTES = 38
+KEY_QUEUE_BYTES = 38
 TIME_BYTES = 6
 
-# One row each.
-GENERAL = b"!"
-FORMAT = b"!format"  # the version, as decimal text
-STATUS = b"!status"  # meta.Status
-DUTY = b"!duty"  # which dequeue service relays, moves and sweeps
-WORK_SIGNAL = b"!work"  # changes when there may be something new to lease
-MOVE_SIGNAL = b"!move"  # changes when the mover has something to do
-NOTICES = b"!notices"  # counters that tell scanners which accounts to look at again
-REPAIR = b"!repair"  # changes with each repair, so that two never add the same correction
 
-# Heads: id + field. A queue's items follow its head, so that one range read gets both.
-ACCOUNTS = b"a"
-ENVIRONMENTS = b"e"
-FUNCTIONS = b"f"  # a function's own queue has the items with no key
-TENANTS = b"k"
+class Owner(Enum):
+    """What the rows of a key space belong to."""
 
+    DATABASE = auto()  # they stay when an account leaves
+    ACCOUNT = auto()  # the key goes on with an account's id
+    FUNCTION = auto()  # the key goes on with a function's id, and so with its account's too
+
+
+class Space(NamedTuple):
+    prefix: bytes
+    owner: Owner
+    # Whether the rows outlast their owner's departure, because something else removes them.
+    kept: bool
+
+
+SPACES: dict[bytes, Space] = {}
+
+
+def _space(prefix: bytes, owner: Owner, *, kept: bool = False) -> bytes:
+    if prefix in SPACES:
+        raise ValueError(f"two key spaces have the prefix {prefix!r}")
+    SPACES[prefix] = Space(prefix, owner, kept)
+    return prefix
+
+
+# The table of key spaces. Each comment gives the rest of the key, and then the value.
+
+# Scopes: id + field, as listed below. An account's home stays, to say where the account went.
+ACCOUNTS = _space(b"a", Owner.ACCOUNT, kept=True)
+ENVIRONMENTS = _space(b"e", Owner.ACCOUNT, kept=True)
+FUNCTIONS = _space(b"f", Owner.FUNCTION)  # a function's own queue has the items with no key
+KEY_QUEUES = _space(b"k", Owner.FUNCTION)
+
+NAMES = _space(b"n", Owner.FUNCTION)  # function -> FunctionName
+RECORDS = _space(b"i", Owner.FUNCTION)  # function + 12 bytes of item id -> Record
+DEAD = _space(b"d", Owner.FUNCTION)  # function + time of death + stamp -> Copy
+PAYLOADS = _space(b"p", Owner.FUNCTION)  # function + stamp + chunk -> part of a large payload
+CHILDREN = _space(b"c", Owner.FUNCTION)  # function + due + key's digest + nonce -> Child
+ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> due, if that is after the stamp's time
+NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
+GRANTS = _space(b"g", Owner.FUNCTION, kept=True)  # function + grant id -> Grant: running items
+HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
+
+ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only
+UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a move or a replay
+TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
+ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
+
+POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
+EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
+CURSORS = _space(b"r", Owner.DATABASE)  # partition id -> Cursor
+OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
+REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
+GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
+
+FORMAT = GENERAL + b"format"  # the version, as decimal text
+STATUS = GENERAL + b"status"  # meta.Status
+LEADER = GENERAL + b"duty"  # which dequeue service runs the maintenance
+WORK_SIGNAL = GENERAL + b"work"  # changes when there may be something new to lease
+MOVE_SIGNAL = GENERAL + b"move"  # changes when the mover has something to do
+NOTICES = GENERAL + b"notices"  # counters that tell scanners which accounts to look at again
+REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
+
+# The fields of a scope. A queue's items come last, so that one range read gets both.
 SETTINGS = b"\x00"  # Configured
 INFO = b"\x01"  # an account's Home, or a function's Info
 BUCKET = b"\x02"  # Bucket; every lease under a limit writes it, so that two such leases conflict
@@ -47,31 +98,14 @@ TURN = b"\x05"  # a function's pointer lease
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
 ITEMS = b"\x10"  # + due + stamp -> Copy
 
-POINTERS = b"s"  # shard + \0 + due + function + nonce -> Pointer
-CHILDREN = b"c"  # function + due + the rest of the tenant id + nonce -> Child
-ORDER = b"o"  # tenant + stamp -> due; only for items not filed at their stamp's time
-NAMES = b"n"  # function -> FunctionName
-RECORDS = b"i"  # function + 12 bytes of item id -> Record
-DEAD = b"d"  # function + time of death + stamp -> Copy
-PAYLOADS = b"p"  # function + stamp + chunk number -> part of a large payload
-GRANTS = b"g"  # function + grant id -> Grant: running items, many to a row
-EXPIRIES = b"x"  # earliest expiry + function + grant id -> lease length
-
-CURSORS = b"r"  # partition id -> Cursor
-HELD = b"h"  # function + stamp + chunk number -> part of a HeldEvent
-OUTBOX = b"u"  # time + nonce + number -> a record for the outcomes topic
-ASSIGNMENTS = b"z"  # account -> name and Assignment; only in the metadata's database
-UNSETTLED = b"v"  # account -> nothing; those in a move or a replay
-TRANSFERS = b"w"  # account -> Transfer: how far its move from here has come
-ARRIVALS = b"t"  # account -> the transfer and sequence of the last parcel taken in
-NEW_MARKERS = b"y"  # as RECORDS, for markers written since a move began
-REPLAYS = b"j"  # source database -> how far an unfinished replay has read
-
-# The spaces whose keys start with a function id, apart from grants and held events.
-FUNCTION_SPACES = (FUNCTIONS, TENANTS, CHILDREN, ORDER, NAMES, RECORDS, DEAD, PAYLOADS, NEW_MARKERS)
 
 # Under the 100 kB that FDB allows a value, with room to spare.
 CHUNK_BYTES = 90_000
+
+
+def spaces_to_clear(owner: Owner) -> list[bytes]:
+    """The spaces that are cleared by range when a function or an account leaves the database."""
+    return [each.prefix for each in SPACES.values() if each.owner is owner and not each.kept]
 
 
 def digest(name: str, size: int = 12) -> bytes:
@@ -93,20 +127,20 @@ def function_id(name: FunctionName) -> bytes:
     return environment_id(name.account, name.env) + digest(both, 8)
 
 
-def tenant_id(function: bytes, key: str) -> bytes:
+def key_queue_id(function: bytes, key: str) -> bytes:
     return function + digest(key)
 
 
-def head(node: bytes) -> bytes:
-    """The prefix of the head of an account, environment, function or tenant queue."""
-    return _HEAD_SPACES[len(node)] + node
+def scope_prefix(node: bytes) -> bytes:
+    """The prefix of the scope of an account, environment, function or key queue."""
+    return _SCOPE_SPACES[len(node)] + node
 
 
-_HEAD_SPACES = {
+_SCOPE_SPACES = {
     ACCOUNT_BYTES: ACCOUNTS,
     ENVIRONMENT_BYTES: ENVIRONMENTS,
     FUNCTION_BYTES: FUNCTIONS,
-    TENANT_BYTES: TENANTS,
+    KEY_QUEUE_BYTES: KEY_QUEUES,
 }
 
 
@@ -158,17 +192,17 @@ def function_of(key: bytes) -> bytes:
     return key[1 : 1 + FUNCTION_BYTES]
 
 
-def tenant_of(key: bytes) -> bytes:
-    return key[1 : 1 + TENANT_BYTES]
+def key_queue_of(key: bytes) -> bytes:
+    return key[1 : 1 + KEY_QUEUE_BYTES]
 
 
-def tenant_of_child(key: bytes) -> bytes:
-    """The tenant queue that a key of CHILDREN points to."""
-    rest = key[1 + FUNCTION_BYTES + TIME_BYTES : 1 + TENANT_BYTES + TIME_BYTES]
+def key_queue_of_child(key: bytes) -> bytes:
+    """The key queue that a key of CHILDREN points to."""
+    rest = key[1 + FUNCTION_BYTES + TIME_BYTES : 1 + KEY_QUEUE_BYTES + TIME_BYTES]
     return function_of(key) + rest
 
 
 def is_item(key: bytes) -> bool:
-    """Whether a key of a function's or a tenant's space is an item's, not a head's."""
-    size = FUNCTION_BYTES if key.startswith(FUNCTIONS) else TENANT_BYTES
+    """Whether a key of a function's or a key queue's space is an item's, not a scope's."""
+    size = FUNCTION_BYTES if key.startswith(FUNCTIONS) else KEY_QUEUE_BYTES
     return key[1 + size : 2 + size] == ITEMS

@@ -1,4 +1,4 @@
-"""Rows about the database as a whole: its format, its status, its cursors and who is on duty."""
+"""Rows about the database as a whole: its format, its status, its cursors and its leader."""
 
 import msgspec
 from msgspec import Struct
@@ -23,13 +23,13 @@ class Status(Struct, frozen=True, omit_defaults=True):
     snapshot_held_ms: int | None = None  # of the oldest held event in the last snapshot
 
 
-class _Duty(Struct, array_like=True):
+class _Leadership(Struct, array_like=True):
     holder: bytes
     until_ms: int
 
 
 _decode_status = msgspec.msgpack.Decoder(Status).decode
-_decode_duty = msgspec.msgpack.Decoder(_Duty).decode
+_decode_leadership = msgspec.msgpack.Decoder(_Leadership).decode
 decode_cursor = msgspec.msgpack.Decoder(Cursor).decode
 
 
@@ -40,12 +40,16 @@ def read_status(tx: Transaction, database: str) -> Status | None:
 
 
 def status_in(version: bytes | None, status: bytes | None, database: str) -> Status | None:
+    check_format(version, database)
+    return _decode_status(status) if status else None
+
+
+def check_format(version: bytes | None, database: str) -> None:
     if version is not None and int(version) > layout.FORMAT_VERSION:
         raise Refused(
             f"database `{database}` has format version {int(version)}, and this release reads up "
             f"to version {layout.FORMAT_VERSION}; upgrade Fairlane"
         )
-    return _decode_status(status) if status else None
 
 
 def require_ready(tx: Transaction, database: str) -> Status:
@@ -84,11 +88,11 @@ def read_cursors(tx: Transaction) -> Cursors:
     return {key[len(layout.CURSORS) :]: decode_cursor(value) for key, value in rows}
 
 
-def take_duty(tx: Transaction, holder: bytes, now_ms: int, length_ms: int) -> bool:
-    """Duties are safe to run twice at once; this only saves doing so."""
-    value = tx.get(layout.DUTY)
-    duty = _decode_duty(value) if value else None
-    if duty and duty.holder != holder and duty.until_ms > now_ms:
+def take_leadership(tx: Transaction, holder: bytes, now_ms: int, length_ms: int) -> bool:
+    """Maintenance jobs are safe to run twice at once; this only saves doing so."""
+    value = tx.get(layout.LEADER)
+    leadership = _decode_leadership(value) if value else None
+    if leadership and leadership.holder != holder and leadership.until_ms > now_ms:
         return False
-    tx.set(layout.DUTY, pack(_Duty(holder, now_ms + length_ms)))
+    tx.set(layout.LEADER, pack(_Leadership(holder, now_ms + length_ms)))
     return True

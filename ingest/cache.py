@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from fairlane.schemas.clock import Clock
+from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config, Secret
 from fairlane.schemas.errors import ConfigError
 from fairlane.schemas.routes import Assignment

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from fairlane.fdb_layer.assignments import PAGE, assign, read_assignments, require_directory
-from fairlane.fdb_layer.batch import Batch, Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.ingest.cache import Cache
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.placement import choose_shard
@@ -24,9 +24,9 @@ class Directory:
     def find(self, accounts: Sequence[str]) -> dict[str, Assignment]:
         """The assignments of those accounts that have one."""
 
-        def read(page: Sequence[str], batch: Batch) -> dict[str, Assignment]:
-            require_directory(batch)
-            return read_assignments(batch, page)
+        def read(page: Sequence[str], unit: UnitOfWork) -> dict[str, Assignment]:
+            require_directory(unit)
+            return read_assignments(unit, page)
 
         return _paged(
             accounts, lambda page: self._database.view(partial(read, page), _TIMEOUT_SECONDS)
@@ -49,10 +49,10 @@ class Directory:
     ) -> dict[str, Assignment]:
         """Store those that are new or have a higher epoch. Return what holds afterwards."""
 
-        def write(page: Sequence[str], batch: Batch) -> dict[str, Assignment]:
+        def write(page: Sequence[str], unit: UnitOfWork) -> dict[str, Assignment]:
             if not rebuilding:
-                require_directory(batch)
-            return assign(batch, {account: assignments[account] for account in page})
+                require_directory(unit)
+            return assign(unit, {account: assignments[account] for account in page})
 
         stored = _paged(
             list(assignments),

@@ -29,7 +29,7 @@ _skip_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw
 _Texts = Iterator[tuple[int, str | InvalidInput]]
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """An event, or what is wrong with it, and the line on which it starts."""
 
     line: int
@@ -55,7 +55,7 @@ class EventFile:
     def bytes_read(self) -> int:
         return self._file.tell()
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[FileEntry]:
         for line, text in self._texts():
             try:
                 event = parse_event(text.encode()) if isinstance(text, str) else text
@@ -63,7 +63,7 @@ class EventFile:
                 event = InvalidInput(_NOT_UTF8)
             except InvalidInput as error:
                 event = error
-            yield Entry(line, event)
+            yield FileEntry(line, event)
 
     def _texts(self) -> _Texts:
         self._text.seek(0)

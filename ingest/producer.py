@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 from fairlane.ingest.encoding import to_event, to_events
 from fairlane.ingest.publisher import Publisher
-from fairlane.schemas.config import ConfigSource, load_config
+from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.events import DEFAULT_ENV, Event
 
 

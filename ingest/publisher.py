@@ -16,15 +16,15 @@ from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.ingest.routing import Router, service_lookup
-from fairlane.schemas.clock import Clock, SystemClock
+from fairlane.runtime.clock import Clock, SystemClock
+from fairlane.runtime.service_client import ServiceClient
+from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.events import Enqueue, Event, encode_event
-from fairlane.schemas.http import ServiceClient
 from fairlane.schemas.limits import BULK_EVENTS, MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
-from fairlane.schemas.tracing import current_traceparent
 
 # Enough to make a record's own cost vanish, few enough for one or two transactions.
 RECORD_EVENTS = 1_000

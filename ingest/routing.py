@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from fairlane.ingest.cache import Cache, LocalCache
+from fairlane.runtime.clock import Clock
+from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.assignments import AccountQuery, AssignmentsReply, AssignmentsRequest
-from fairlane.schemas.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import FairlaneError, Unavailable
-from fairlane.schemas.http import ServiceClient
 from fairlane.schemas.routes import Assignment
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from typing import IO, Any, get_args
 import msgspec
 from msgspec import Raw
 
-from fairlane.schemas.clock import seconds
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue, Event
+from fairlane.schemas.times import seconds
 
 _ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__}
 _FIELDS = _ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event)))

@@ -5,26 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from fairlane.fdb_layer import arrivals, held
-from fairlane.fdb_layer.batch import Batch
+from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.intake import Errands, take_in
 from fairlane.fdb_layer.meta import read_cursor, read_cursors, require_ready, write_cursor
-from fairlane.ingest.backend import Backend
-from fairlane.ingest.fences import obey_fences
+from fairlane.fdb_layer.moves import destination
+from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.intake import Routing, take_in
 from fairlane.ingest.log.seam import Entry, LogRecord
-from fairlane.ingest.outcomes import Relay
-from fairlane.processors.errands import Courier
-from fairlane.processors.holding import Tender
+from fairlane.processors.backend import Backend
+from fairlane.processors.fences import obey_fences
+from fairlane.processors.forwarding import Forwarder
+from fairlane.processors.holding import HeldEventApplier
+from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Chunk, Reader
 from fairlane.schemas.errors import InvalidInput, Unavailable
-from fairlane.schemas.messages import (
-    Fence,
-    MoveMessage,
-    Parcel,
-    Receipt,
-    pack,
-)
+from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import check_targets, read_move_message
 from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import Cursor, partition_id
@@ -39,15 +34,15 @@ class _Overtaken(Exception):
 
 
 class Processor:
-    """Applies one database's topics. Implements `runner.Applier`."""
+    """Applies one database's topics. Implements `workers.Applier`."""
 
     def __init__(self, backend: Backend, database: str) -> None:
         self.database = database
         self._backend = backend
         self._database = backend.databases[database]
-        self._courier = Courier(backend, self._database)
-        self.counts = self._courier.counts
-        self._tender = Tender(self._database, self._courier)
+        self._forwarder = Forwarder(backend, self._database)
+        self.counts = self._forwarder.counts
+        self._held_events = HeldEventApplier(self._database, self._forwarder)
         self._places: dict[tuple[Topic, int], tuple[Reader, Cursor]] = {}
         self._furthest: Counter[bytes] = Counter()  # the highest offset seen stored, by partition
         self._fences_read = False
@@ -71,10 +66,10 @@ class Processor:
             self._obey_fences()
             return self._apply(topic, partition, records)
 
-    def tend(self) -> bool:
+    def maintain(self) -> bool:
         with self._noting_outages():
             self._obey_fences()
-            return self._go_back() | self._tender.step()
+            return self._go_back() | self._held_events.step()
 
     @contextmanager
     def _noting_outages(self) -> Iterator[None]:
@@ -85,7 +80,8 @@ class Processor:
             raise
 
     def _obey_fences(self) -> None:
-        """Or events would land in an account that a replay has taken, and be removed with it."""
+        """Read the fences first. Otherwise events could be stored for an account that a replay
+        has taken away, and be removed with the rest of its rows."""
         if not self._fences_read:
             obey_fences(self._backend, self._database)
             self._fences_read = True
@@ -127,13 +123,13 @@ class Processor:
                 self.position(topic, partition)
 
     def _apply_events(self, reader: Reader, cursor: Cursor, records: Sequence[LogRecord]) -> None:
-        def work(start: Cursor, chunk: Chunk, errands: Errands, batch: Batch) -> Counter[str]:
-            if not self._is_next(batch.tx, reader, start, chunk.end):
+        def work(start: Cursor, chunk: Chunk, routing: Routing, unit: UnitOfWork) -> Counter[str]:
+            if not self._is_next(unit.tx, reader, start, chunk.end):
                 return Counter(applied=len(chunk.events))
-            counts = take_in(batch, chunk.events, errands)
+            counts = take_in(unit, chunk.events, routing)
             for event in chunk.newer:
-                held.write_held(batch.tx, held.NEWER, event)
-            write_cursor(batch.tx, reader.id, chunk.end)
+                held.write_held(unit.tx, held.NEWER, event)
+            write_cursor(unit.tx, reader.id, chunk.end)
             return counts + Counter(held=len(chunk.newer))
 
         now_ms = self._backend.clock.now_ms()
@@ -142,12 +138,13 @@ class Processor:
         small = reader.topic.lane == "bulk" and now_ms < self._urgent_until_ms
         for chunk in reader.chunks(records, cursor, small):
             if chunk.rejections:
-                # A zombie would otherwise report them a second time.
+                # Check the cursor first, or a processor that has lost the partition would report
+                # the same rejections again.
                 self._database.engine.read(
                     partial(self._is_next, reader=reader, start=cursor, end=None)
                 )
-                self._courier.reject(chunk.rejections)
-            self.counts.update(self._courier.commit(partial(work, cursor, chunk)))
+                self._forwarder.reject(chunk.rejections)
+            self.counts.update(self._forwarder.commit(partial(work, cursor, chunk)))
             cursor = chunk.end
             self._reach(reader, cursor)
 
@@ -157,25 +154,26 @@ class Processor:
         try:
             message = read_move_message(self._backend.config, self.database, record.value)
         except InvalidInput as error:
-            self._courier.reject([reader.rejection(record, 0, error, record.value)])
+            self._forwarder.reject([reader.rejection(record, 0, error, record.value)])
 
-        def work(batch: Batch) -> Receipt | None:
-            # Every message is safe to take twice, and a parcel's repeat yields its receipt.
-            self._is_next(batch.tx, reader, cursor, end)
-            write_cursor(batch.tx, reader.id, end)
-            if isinstance(message, Parcel):
-                return arrivals.take_parcel(batch, message)
+        def work(unit: UnitOfWork) -> Receipt | None:
+            # Every message is safe to take twice, and a batch's repeat yields its receipt.
+            self._is_next(unit.tx, reader, cursor, end)
+            write_cursor(unit.tx, reader.id, end)
+            if isinstance(message, MoveBatch):
+                return destination.take_move_batch(unit, message)
             if isinstance(message, Receipt):
-                arrivals.take_receipt(batch, message)
+                destination.take_receipt(unit, message)
             elif isinstance(message, Fence):
-                arrivals.take_fence(batch, message)
+                destination.take_fence(unit, message)
             return None
 
         receipt = self._database.change(work)
-        if receipt and isinstance(message, Parcel):
+        if receipt and isinstance(message, MoveBatch):
             if not message.switched:
-                # Rebuilt as it was during an earlier stay, it would drop these markers.
-                Relay(self._backend.log, self._database).drain()
+                # Publish the outbox first. Otherwise a replay could rebuild this account from
+                # records of its earlier stay here, which lack the markers that have just arrived.
+                publish_outbox(self._backend.log, self._database)
                 # A database that has lost its data meanwhile drains nothing, and must not agree.
                 self._database.engine.read(
                     partial(self._is_next, reader=reader, start=end, end=None)

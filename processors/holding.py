@@ -5,12 +5,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import held, layout
-from fairlane.fdb_layer.batch import Batch, Database
-from fairlane.fdb_layer.homes import read_homes
-from fairlane.fdb_layer.intake import Errands, owning_state, take_in, unhold
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
-from fairlane.processors.errands import Courier
+from fairlane.fdb_layer.moves.homes import read_homes
+from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.intake import Routing, owning_state, take_in, unhold
+from fairlane.processors.forwarding import Forwarder
 from fairlane.schemas.errors import InvalidInput, NewerEvent
 from fairlane.schemas.messages import HeldEvent, Rejection
 from fairlane.schemas.stamps import Stamped, stamp_ms, stamp_place
@@ -19,16 +20,16 @@ _PAGE_ROWS = 500
 _PAGE_ACCOUNTS = 200
 
 
-class Tender:
-    def __init__(self, database: Database, courier: Courier) -> None:
+class HeldEventApplier:
+    def __init__(self, database: Database, forwarder: Forwarder) -> None:
         self._database = database
-        self._courier = courier
+        self._forwarder = forwarder
         self._begin = b""
         self._unsettled_begin = b""
 
     def step(self) -> bool:
         """Take one page, and say whether the pass goes on."""
-        self._courier.probe_directory()
+        self._forwarder.probe_directory()
         ready, following, caught_up = self._database.view(self._look)
         if ready:
             self._release(ready)
@@ -37,34 +38,34 @@ class Tender:
         self._begin = following
         return bool(following or self._unsettled_begin)
 
-    def _look(self, batch: Batch) -> tuple[list[tuple[bytes, HeldEvent]], bytes, list[str]]:
+    def _look(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes, list[str]]:
         span = layout.under(layout.UNSETTLED, _PAGE_ACCOUNTS, self._unsettled_begin)
-        unsettled, first = batch.tx.scan_many(
+        unsettled, first = unit.tx.scan_many(
             [span, layout.under(layout.HELD, 1, self._begin)], snapshot=True
         )
         if unsettled or first:
-            require_ready(batch.tx, self._database.name)
+            require_ready(unit.tx, self._database.name)
         if first:
-            return *self._page(batch), []
+            return *self._page(unit), []
         full = len(unsettled) == _PAGE_ACCOUNTS
         self._unsettled_begin = layout.after(unsettled[-1][0]) if full else b""
-        homes = read_homes(batch, [key[len(layout.UNSETTLED) :] for key, _ in unsettled])
+        homes = read_homes(unit, [key[len(layout.UNSETTLED) :] for key, _ in unsettled])
         return [], b"", [home.account for home in homes if home.state == "catching_up"]
 
-    def _page(self, batch: Batch) -> tuple[list[tuple[bytes, HeldEvent]], bytes]:
-        page = held.read_held(batch.tx, b"", _PAGE_ROWS, self._begin)
+    def _page(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes]:
+        page = held.read_held(unit.tx, b"", _PAGE_ROWS, self._begin)
         nodes = {layout.function_of(key): None for key, _ in page}
-        batch.load_accounts(node[: layout.ACCOUNT_BYTES] for node in nodes)
-        stuck = {node for node in nodes if self._is_stuck(batch, node)}
+        unit.load_accounts(node[: layout.ACCOUNT_BYTES] for node in nodes)
+        stuck = {node for node in nodes if self._is_stuck(unit, node)}
         last = layout.function_of(page[-1][0])
         following = layout.end_of(layout.HELD + last if last in stuck else page[-1][0])
         ready = [(key, event) for key, event in page if layout.function_of(key) not in stuck]
         return ready, following
 
-    def _is_stuck(self, batch: Batch, node: bytes) -> bool:
-        home = batch.account(node[: layout.ACCOUNT_BYTES]).home
+    def _is_stuck(self, unit: UnitOfWork, node: bytes) -> bool:
+        home = unit.account(node[: layout.ACCOUNT_BYTES]).home
         if home is None or home.at.database not in self._database.config.databases:
-            return node == held.NEWER or self._courier.directory_down
+            return node == held.NEWER or self._forwarder.directory_down
         return home.awaits(node) and any(node[layout.ACCOUNT_BYTES :])
 
     def _release(self, ready: list[tuple[bytes, HeldEvent]]) -> None:
@@ -76,30 +77,30 @@ class Tender:
                 events[key] = event
             except InvalidInput as error:
                 events[key] = None
-                self._courier.reject([_rejection(event, error)])
+                self._forwarder.reject([_rejection(event, error)])
 
-        def work(errands: Errands, batch: Batch) -> Counter[str]:
-            firsts = batch.tx.get_many([key + bytes(2) for key in events])
+        def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
+            firsts = unit.tx.get_many([key + bytes(2) for key in events])
             parsed = []
             for (key, event), first in zip(events.items(), firsts, strict=True):
                 if first is not None:
-                    held.remove_held(batch.tx, key)
+                    held.remove_held(unit.tx, key)
                     if isinstance(event, Stamped):
                         parsed.append(event)
                     elif event:
-                        held.write_held(batch.tx, held.NEWER, event)
-            return take_in(batch, parsed, errands, were_held=True)
+                        held.write_held(unit.tx, held.NEWER, event)
+            return take_in(unit, parsed, routing, were_held=True)
 
-        self._courier.counts.update(self._courier.commit(work))
+        self._forwarder.counts.update(self._forwarder.commit(work))
 
 
-def _finish(accounts: list[str], batch: Batch) -> None:
-    require_ready(batch.tx, batch.database.name)  # it may have been emptied since they were listed
-    batch.load_accounts(map(layout.account_id, accounts))
+def _finish(accounts: list[str], unit: UnitOfWork) -> None:
+    require_ready(unit.tx, unit.database.name)  # it may have been emptied since they were listed
+    unit.load_accounts(map(layout.account_id, accounts))
     for account in accounts:
-        home = batch.account(layout.account_id(account)).known_home
+        home = unit.account(layout.account_id(account)).known_home
         if home.state == "catching_up":
-            batch.set_home(replace(home, state=owning_state(batch, account), force=False))
+            unit.set_home(replace(home, state=owning_state(unit, account), force=False))
 
 
 def _rejection(event: HeldEvent, error: InvalidInput) -> Rejection:

@@ -1,7 +1,5 @@
-"""The configuration file."""
+"""The settings of the configuration file, and their validation."""
 
-import os
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -9,9 +7,9 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct, field
 
-from fairlane.schemas.clock import seconds
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, InvalidInput, unknown_name
+from fairlane.schemas.times import seconds
 
 Role = Literal["publish", "execute", "admin"]
 
@@ -159,25 +157,6 @@ class Config(_Section, frozen=True, kw_only=True):
         if tier not in self.tiers:
             raise InvalidInput(unknown_name("tier", tier, self.tiers))
         return [f"{tier}-{number}" for number in range(self.tiers[tier].shards)]
-
-
-ConfigSource = Config | str | os.PathLike[str] | None
-
-
-def load_config(source: ConfigSource = None) -> Config:
-    """Use `source`, else $FAIRLANE_CONFIG, else ./fairlane.toml, else the embedded default."""
-    if isinstance(source, Config):
-        return source
-    named = source or os.environ.get("FAIRLANE_CONFIG")
-    path = Path(named or "fairlane.toml").absolute()
-    if not named and not path.exists():
-        return parse_config({}, path.parent)
-    try:
-        return parse_config(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from None
 
 
 def parse_config(table: dict[str, Any], folder: Path) -> Config:

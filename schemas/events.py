@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
-from fairlane.schemas.clock import to_ms
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
 from fairlane.schemas.limits import (
@@ -18,6 +17,7 @@ from fairlane.schemas.limits import (
     MAX_DELAY_SECONDS,
     MAX_NAME_BYTES,
 )
+from fairlane.schemas.times import to_ms
 
 VERSION = 1
 DEFAULT_ENV = "default"

@@ -13,13 +13,13 @@ from fairlane.schemas.stamps import STAMP_BYTES, Cursors
 
 pack = msgspec.msgpack.Encoder().encode
 
-# The most in one parcel or snapshot part: it must fit a record, and be one transaction's work.
+# The most in one batch or snapshot part: it must fit a record, and be one transaction's work.
 PART_BYTES = 750_000
 PART_FUNCTIONS = 100
 
 
-class _Message(Struct, tag=True, omit_defaults=True):
-    pass
+class _Message(Struct, tag_field="type", omit_defaults=True):
+    """Each subclass spells out its tag, so that renaming the class changes no stored byte."""
 
 
 # On `events` and `bulk`, as JSON.
@@ -83,7 +83,7 @@ class HeldEvent(Struct, omit_defaults=True):
 # On `moves`, as MessagePack.
 
 
-class Parcel(_Message):
+class MoveBatch(_Message, tag="Parcel"):
     """One step of a move. The source sends the next when this one's receipt has come back."""
 
     account: str
@@ -100,8 +100,8 @@ class Parcel(_Message):
     final: bool = False
 
 
-class Receipt(_Message):
-    """The destination has committed a parcel."""
+class Receipt(_Message, tag="Receipt"):
+    """The destination has committed a batch."""
 
     account: str
     transfer: bytes
@@ -109,21 +109,21 @@ class Receipt(_Message):
     force: bool = False
 
 
-class Fence(_Message):
+class Fence(_Message, tag="Fence"):
     """A replay has taken the account away from the database that reads this."""
 
     account: str
     to: Assignment
 
 
-MoveMessage = Parcel | Receipt | Fence
+MoveMessage = MoveBatch | Receipt | Fence
 decode_move_message = msgspec.msgpack.Decoder(MoveMessage).decode
 
 
 # On `outcomes`, as MessagePack arrays of these.
 
 
-class Ended(_Message):
+class Ended(_Message, tag="Ended"):
     """Records as they stood when leases ended, or when a cancel, discard or redrive acted."""
 
     name: FunctionName
@@ -131,23 +131,23 @@ class Ended(_Message):
     records: list[Record]
 
 
-class Homed(_Message):
+class Homed(_Message, tag="Homed"):
     home: Home
     # On an account's return: events before these were forwarded or belong to an earlier stay.
     floor: Cursors | None = None
 
 
-class Assigned(_Message):
+class Assigned(_Message, tag="Assigned"):
     assignments: dict[str, Assignment]
 
 
-class Progress(_Message):
+class Checkpoint(_Message, tag="Progress"):
     """All that the database did before these cursors is in the log."""
 
     cursors: Cursors
 
 
-class SnapshotPart(_Message):
+class SnapshotPart(_Message, tag="SnapshotPart"):
     snapshot: bytes
     account: str = ""
     since: int = 0
@@ -156,7 +156,7 @@ class SnapshotPart(_Message):
     held: list[HeldEvent] = []
 
 
-class SnapshotEnd(_Message):
+class SnapshotEnd(_Message, tag="SnapshotEnd"):
     """Makes a snapshot count. Its parts and all later outcomes lie at or after `outcomes`."""
 
     snapshot: bytes
@@ -165,5 +165,5 @@ class SnapshotEnd(_Message):
     outcomes: list[int]
 
 
-OutcomeMessage = Ended | Homed | Assigned | Progress | SnapshotPart | SnapshotEnd
+OutcomeMessage = Ended | Homed | Assigned | Checkpoint | SnapshotPart | SnapshotEnd
 decode_outcomes = msgspec.msgpack.Decoder(list[OutcomeMessage]).decode

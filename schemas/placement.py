@@ -9,7 +9,7 @@ import msgspec
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue, Event, Move
-from fairlane.schemas.messages import Fence, MoveMessage, Parcel, decode_move_message
+from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, decode_move_message
 from fairlane.schemas.routes import Assignment
 
 _SHARD = re.compile(r"[\w-]{1,60}-\d{1,4}", re.ASCII)
@@ -54,8 +54,8 @@ def read_move_message(config: Config, database: str, value: bytes | None) -> Mov
         message = decode_move_message(value or b"")
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise InvalidInput(f"not a move's message: {error}") from None
-    if isinstance(message, Parcel | Fence):
-        other = message.origin if isinstance(message, Parcel) else message.to
+    if isinstance(message, MoveBatch | Fence):
+        other = message.origin if isinstance(message, MoveBatch) else message.to
         check_assignment(message.to)
         check_assignment(other)
         config.check_database(other.database)

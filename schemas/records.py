@@ -25,7 +25,7 @@ class Mark(Struct, frozen=True, array_like=True, order=True, gc=False):
     at_ms: int
 
 
-class Schedule(Struct, frozen=True, array_like=True, order=True, gc=False):
+class NewDueTime(Struct, frozen=True, array_like=True, order=True, gc=False):
     """A reschedule. It waits for an item stamped up to `until_ms`."""
 
     stamp: bytes
@@ -41,7 +41,7 @@ class Verdict(Struct, frozen=True, array_like=True, order=True, gc=False):
     until_ms: int
 
 
-class Item(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One enqueue that has not ended. Whether it is running is known only to its grant."""
 
     stamp: bytes
@@ -65,11 +65,11 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     """With no `item`, a marker."""
 
     id: str
-    item: Item | None = None
+    item: ItemState | None = None
     completed: Mark | None = None
     receipt: bytes = b""  # the last result taken, so that its repeat is recognised
     cancelled: Mark | None = None
-    schedule: Schedule | None = None
+    schedule: NewDueTime | None = None
     redrive: Verdict | None = None
     discard: Verdict | None = None
     hollow: bool = False  # a replay has met the item's state but not yet its payload
@@ -96,10 +96,10 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
             return "cancelled"
         return "completed" if self.completed else None
 
-    def closes(self, item: Item) -> bool:
+    def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
-    def due_ms(self, item: Item) -> int:
+    def due_ms(self, item: ItemState) -> int:
         schedule = self.schedule
         if (
             schedule is not None
@@ -109,6 +109,15 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         ):
             return schedule.due_ms
         return item.due_ms
+
+
+# The fields of a record that the merge takes from whichever side has the later value.
+_LATEST_WINS = ("completed", "cancelled", "schedule", "redrive", "discard")
+
+
+def completed(record: Record, mark: Mark, receipt: bytes) -> Record:
+    """The marker that a completion leaves. It replaces all else that was known of the identity."""
+    return Record(record.id, None, mark, receipt)
 
 
 class Copy(Struct, array_like=True, gc=False):
@@ -123,7 +132,7 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
     time_ms = stamp_ms(stamp)
     if isinstance(event, Enqueue):
         data = bytes(event.data)
-        item = Item(
+        item = ItemState(
             stamp,
             due_ms(event, time_ms),
             len(data),
@@ -136,7 +145,7 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
     if isinstance(event, Cancel):
         return Copy(Record(event.id, cancelled=Mark(until_ms, time_ms)))
     if isinstance(event, Reschedule):
-        return Copy(Record(event.id, schedule=Schedule(stamp, due_ms(event, time_ms), until_ms)))
+        return Copy(Record(event.id, schedule=NewDueTime(stamp, due_ms(event, time_ms), until_ms)))
     verdict = Verdict(stamp, event.death or "", until_ms)
     if isinstance(event, Redrive):
         return Copy(Record(event.id, redrive=verdict))
@@ -148,16 +157,12 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
 
     With `running`, our item is leased. It stays, and learns of the rest when its lease ends.
     """
-    record = Record(
-        ours.id,
-        ours.item,
-        completed=max(filter(None, (ours.completed, theirs.completed)), default=None),
-        receipt=ours.receipt,
-        cancelled=max(filter(None, (ours.cancelled, theirs.cancelled)), default=None),
-        schedule=max(filter(None, (ours.schedule, theirs.schedule)), default=None),
-        redrive=max(filter(None, (ours.redrive, theirs.redrive)), default=None),
-        discard=max(filter(None, (ours.discard, theirs.discard)), default=None),
-    )
+    latest = {
+        name: max(value, getattr(ours, name) or value)
+        for name in _LATEST_WINS
+        if (value := getattr(theirs, name))
+    }
+    record = replace(ours, hollow=False, **latest)
     if running:
         return record
     items = [item for item in (ours.item, theirs.item) if item and not record.closes(item)]
@@ -179,13 +184,13 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     return replace(record, item=item)
 
 
-def _precedence(item: Item) -> tuple[bool, bytes, int, bool, int, int, int]:
+def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int]:
     # Two outcomes share a revision if a database that was lost had also run the item.
     ties = item.dead, item.attempts, item.expiries, item.due_ms
     return item.revision == 0, item.stamp, -item.revision, *ties
 
 
-def _acts_on(verdict: Verdict, item: Item) -> bool:
+def _acts_on(verdict: Verdict, item: ItemState) -> bool:
     return (
         item.death is not None
         and verdict.death in ("", item.death)

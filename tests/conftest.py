@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fairlane.schemas.config import DatabaseConfig
-from tests.deployment import new_namespace
 from tests.servers import FdbCluster, Kafka, Missing, Redis
+from tests.support.deployment import new_namespace
 
 settings.register_profile(
     "fairlane",

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from fairlane._cli import changes, inspection, publishing, recovery, services
-from fairlane._logs import printable
+from fairlane.runtime.logs import printable
 from fairlane.schemas.errors import FairlaneError, InvalidInput
 
 

@@ -17,10 +17,10 @@ from fairlane._cli.output import (
     progress_bar,
     say,
 )
-from fairlane.schemas.clock import seconds
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import LEVEL_SETTINGS
 from fairlane.schemas.reports import MoveStatus
+from fairlane.schemas.times import seconds
 
 
 def _published(as_json: bool, what: str, count: int = 1) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from fairlane._addresses import Address
 from fairlane._admin import Admin
-from fairlane._logs import start_logging
-from fairlane.schemas.clock import seconds
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import FairlaneError, InvalidInput
 from fairlane.schemas.events import DEFAULT_ENV
 from fairlane.schemas.reports import DEFAULT_PAGE, MAX_PAGE
+from fairlane.schemas.times import seconds
 
 Command = Callable[..., None]
 

@@ -9,9 +9,9 @@ from datetime import datetime
 import click
 import msgspec
 
-from fairlane._logs import printable
+from fairlane.runtime.logs import printable
 
-Progress = Callable[[str, int, int | None], None]
+ShowProgress = Callable[[str, int, int | None], None]
 
 
 def say(text: str, *, err: bool = False) -> None:
@@ -93,7 +93,7 @@ def page_end(cursor: str | None, unreachable: Sequence[str] = ()) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar() -> Iterator[ShowProgress]:
     """On standard error, if that is a terminal. It takes a text, what is done, and the total."""
     from rich import progress
     from rich.console import Console

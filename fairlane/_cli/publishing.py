@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from fairlane._cli import options
-from fairlane._cli.output import Progress, conclude, counted, print_json, progress_bar, say
-from fairlane._logs import start_logging
-from fairlane.ingest.files import Entry, EventFile, open_events
+from fairlane._cli.output import ShowProgress, conclude, counted, print_json, progress_bar, say
+from fairlane.ingest.files import EventFile, FileEntry, open_events
 from fairlane.ingest.publisher import Publisher
-from fairlane.schemas.config import load_config
+from fairlane.runtime.config import load_config
+from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import InvalidInput, PublishError
 from fairlane.schemas.events import Enqueue, Event, json_schema
 from fairlane.schemas.limits import BULK_EVENTS
@@ -69,17 +69,17 @@ def schema(config: Path | None, as_json: bool) -> None:
     print_json(json_schema())
 
 
-def _entries(events: EventFile, publisher: Publisher) -> Iterator[Entry]:
+def _entries(events: EventFile, publisher: Publisher) -> Iterator[FileEntry]:
     for entry in events:
         try:
             if not isinstance(entry.event, InvalidInput):
                 publisher.check(entry.event)
         except InvalidInput as error:
-            entry = Entry(entry.line, error)
+            entry = FileEntry(entry.line, error)
         yield entry
 
 
-def _check(events: EventFile, publisher: Publisher, progress: Progress) -> tuple[int, int]:
+def _check(events: EventFile, publisher: Publisher, progress: ShowProgress) -> tuple[int, int]:
     """Count the good events and the bad."""
     seen = bad = 0
     for seen, (line, event) in enumerate(_entries(events, publisher), 1):

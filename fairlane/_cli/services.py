@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from fairlane._addresses import Address
 from fairlane._cli import options
-from fairlane.schemas.config import load_config
-from fairlane.schemas.crew import Crew
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import load_config
+from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.errors import InvalidInput, unknown_name
 
 _listen = options.address("--listen", "By default, the address in `server.url`.")
@@ -32,7 +32,7 @@ _SWITCH_SECONDS = 0.0005
 _FDB_KNOB = "future_version_retry_delay=0.002"
 
 
-def _until_signal(process: AbstractContextManager[Crew]) -> None:
+def _until_signal(process: AbstractContextManager[Supervisor]) -> None:
     def stop(*_: object) -> None:
         # Supervisors may send SIGTERM twice; only a second Ctrl-C cuts the orderly end short.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -42,12 +42,12 @@ def _until_signal(process: AbstractContextManager[Crew]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     os.environ.setdefault("FDB_NETWORK_OPTION_KNOB", _FDB_KNOB)
-    with suppress(KeyboardInterrupt), process as crew:
+    with suppress(KeyboardInterrupt), process as supervisor:
         # What has been loaded by now stays, and a batch's short-lived objects need no collector.
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        crew.halted.wait()
+        supervisor.halted.wait()
 
 
 @click.command()

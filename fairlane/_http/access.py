@@ -6,7 +6,7 @@ from typing import get_args
 
 from aiohttp import web
 
-from fairlane._addresses import Address, is_loopback
+from fairlane.runtime.addresses import Address, is_loopback
 from fairlane.schemas.config import Role, ServerConfig
 from fairlane.schemas.errors import Denied
 

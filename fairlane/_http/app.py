@@ -13,13 +13,13 @@ from fairlane._calls import read_arguments
 from fairlane._http.access import Access, Unauthenticated
 from fairlane._http.bodies import LARGE_AT_ONCE, SMALL_BYTES, TooLarge, decode_body, read_body
 from fairlane._http.handlers import Context, Parts, Threads, json_response
-from fairlane._http.routes import Route
+from fairlane._http.route import Route
+from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.errors import (
     Denied,
     FairlaneError,
     InvalidInput,
     NotFound,
-    PublishError,
     Refused,
     Unavailable,
 )
@@ -56,18 +56,6 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "fairlane",
 }
-
-
-class Error(Struct):
-    code: str
-    message: str
-
-
-class ErrorReply(Struct, omit_defaults=True):
-    """`ids` comes with a publish that may have been partly done."""
-
-    error: Error
-    ids: list[str | None] | None = None
 
 
 class _Endpoint:
@@ -146,9 +134,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 
 def _error_response(error: FairlaneError) -> web.Response:
     status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-    message = str(error).encode(errors="backslashreplace").decode()
-    ids = error.ids if isinstance(error, PublishError) else None
-    response = json_response(ErrorReply(Error(error.code, message), ids), status)
+    response = json_response(ErrorReply.of(error), status)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from fairlane._operations import Operations
     from fairlane.dequeue.polling import Poller
     from fairlane.dequeue.service import DequeueService
-    from fairlane.ingest.backend import Backend
     from fairlane.ingest.publisher import Publisher
+    from fairlane.processors.backend import Backend
 
 T = TypeVar("T")
 

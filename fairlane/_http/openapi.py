@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from fairlane._http.app import ErrorReply
 from fairlane._http.handlers import VERSION
-from fairlane._http.routes import ROUTES, Route
+from fairlane._http.route import Route
+from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.events import json_schema
 from fairlane.schemas.limits import MAX_REQUEST_EVENTS
 
@@ -16,7 +16,7 @@ _SCHEMAS = "#/components/schemas/"
 
 
 @cache
-def document() -> dict[str, Any]:
+def document(routes: tuple[Route, ...]) -> dict[str, Any]:
     event = json.loads(json.dumps(json_schema()).replace("#/$defs/", _SCHEMAS))
     schemas: dict[str, Any] = {}
 
@@ -26,7 +26,7 @@ def document() -> dict[str, Any]:
         return {"application/json": {"schema": schema}}
 
     paths: dict[str, dict[str, Any]] = {}
-    for route in ROUTES:
+    for route in routes:
         reply = {route.reply: {}} if isinstance(route.reply, str) else refer(route.reply)
         operation = {
             "operationId": route.name,

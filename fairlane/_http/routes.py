@@ -1,39 +1,20 @@
 """Every route. The server and the OpenAPI document are both made from this table."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
-
-from msgspec import Struct
 
 from fairlane._calls import CALLS
 from fairlane._http import handlers
 from fairlane._http.handlers import Context
+from fairlane._http.openapi import document
+from fairlane._http.route import Route
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
-from fairlane.schemas.config import Role
 from fairlane.schemas.events import json_schema
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
-from fairlane.schemas.limits import MAX_REQUEST_BYTES
 
 # A lease request is only names, and those cost many times their size once decoded.
 _MAX_LEASE_REQUEST_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class Route:
-    name: str
-    method: str
-    path: str
-    summary: str
-    handler: Callable[[Context, Any], Awaitable[object]]
-    reply: Any  # a type, or the media type of a reply that is not JSON
-    arguments: type[Struct] | None = None  # a POST's body, or a GET's path and query
-    role: str | None = None  # of `fairlane serve`; None for every one
-    token: Role | None = None
-    status: int = 200
-    listed: str | None = None  # the body's list of objects
-    max_bytes: int = MAX_REQUEST_BYTES
 
 
 async def _event_schema(context: Context, _: None) -> dict[str, Any]:
@@ -41,9 +22,7 @@ async def _event_schema(context: Context, _: None) -> dict[str, Any]:
 
 
 async def _openapi(context: Context, _: None) -> dict[str, Any]:
-    from fairlane._http.openapi import document
-
-    return document()
+    return document(ROUTES)
 
 
 _OPERATOR = {

@@ -1,4 +1,4 @@
-"""Listening: which addresses are allowed, TLS, and an event loop on a thread of the crew."""
+"""Listening: which addresses are allowed, TLS, and an event loop on a thread of the supervisor."""
 
 import asyncio
 import logging
@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from fairlane._addresses import Address
 from fairlane._http.access import Access
 from fairlane._http.app import logger, make_app
 from fairlane._http.handlers import Parts
-from fairlane._http.routes import Route
+from fairlane._http.route import Route
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import ServerConfig
-from fairlane.schemas.crew import Crew
 from fairlane.schemas.errors import ConfigError, FairlaneError
 
 _BACKLOG = 1024
@@ -74,9 +74,9 @@ class Listener:
             logger.warning("tokens reach %s unencrypted unless a proxy ends TLS", address)
         return cls(server, address, tls)
 
-    def start(self, routes: Iterable[Route], parts: Parts, crew: Crew) -> None:
-        """Serve until the crew halts. Callers who come early wait in the socket's backlog."""
-        crew.start("http", lambda: asyncio.run(self._serve(routes, parts, crew.halted)))
+    def start(self, routes: Iterable[Route], parts: Parts, supervisor: Supervisor) -> None:
+        """Serve until the supervisor halts. Callers who come early wait in the socket's backlog."""
+        supervisor.start("http", lambda: asyncio.run(self._serve(routes, parts, supervisor.halted)))
 
     def close(self) -> None:
         self._socket.close()

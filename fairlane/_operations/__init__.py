@@ -7,11 +7,11 @@ from fairlane._operations import listings
 from fairlane._operations.accounts import account_status, list_accounts
 from fairlane._operations.check import check
 from fairlane._operations.explain import Pools, explain_item
+from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_limit, check_names
-from fairlane._operations.reach import Reach
 from fairlane._operations.status import read_moves, system_status
-from fairlane.dequeue.rebalance import Meter, plan, publish_moves, shard_loads
-from fairlane.ingest.backend import Backend
+from fairlane.dequeue.maintenance.rebalancer import Meter, plan, publish_moves, shard_loads
+from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import DEFAULT_ENV
@@ -32,11 +32,11 @@ class Operations:
         self._pools = pools
 
     def status(self) -> reports.SystemStatus:
-        return system_status(Reach(self._backend))
+        return system_status(Fanout(self._backend))
 
     def account(self, account: str) -> reports.AccountStatus:
         check_names(account=account)
-        return account_status(Reach(self._backend), account)
+        return account_status(Fanout(self._backend), account)
 
     def accounts(
         self,
@@ -47,14 +47,14 @@ class Operations:
     ) -> reports.AccountList:
         """Those whose name contains `search` in any case; by a count, the highest first."""
         check_limit(limit)
-        return list_accounts(Reach(self._backend), search, after, limit, order)
+        return list_accounts(Fanout(self._backend), search, after, limit, order)
 
     def functions(
         self, account: str, after: str | None = None, limit: int = DEFAULT_PAGE
     ) -> reports.FunctionList:
         check_names(account=account)
         check_limit(limit)
-        return listings.list_functions(Reach(self._backend), account, after, limit)
+        return listings.list_functions(Fanout(self._backend), account, after, limit)
 
     def keys(
         self,
@@ -67,7 +67,7 @@ class Operations:
         check_names(account=account, function=function, env=env)
         check_limit(limit)
         name = FunctionName(account, env, function)
-        return listings.list_keys(Reach(self._backend), name, after, limit)
+        return listings.list_keys(Fanout(self._backend), name, after, limit)
 
     def items(
         self,
@@ -80,14 +80,14 @@ class Operations:
         check_names(account=account, function=function, env=env, key=key)
         check_limit(limit)
         name = FunctionName(account, env, function)
-        return listings.list_items(Reach(self._backend), name, key, limit)
+        return listings.list_items(Fanout(self._backend), name, key, limit)
 
     def explain(
         self, account: str, function: str, id: str, env: str = DEFAULT_ENV
     ) -> reports.Explanation:
         check_names(account=account, function=function, id=id, env=env)
         pools = self._pools() if self._pools else None
-        return explain_item(Reach(self._backend), FunctionName(account, env, function), id, pools)
+        return explain_item(Fanout(self._backend), FunctionName(account, env, function), id, pools)
 
     def dead(
         self,
@@ -100,7 +100,7 @@ class Operations:
         """Function by function, the oldest first. With `function`, `env` has its default."""
         check_names(account=account, function=function, env=env)
         check_limit(limit)
-        return listings.list_dead(Reach(self._backend), account, function, env, after, limit)
+        return listings.list_dead(Fanout(self._backend), account, function, env, after, limit)
 
     def rejected(
         self, database: str | None = None, limit: int = DEFAULT_PAGE
@@ -110,22 +110,22 @@ class Operations:
         return listings.list_rejected(self._backend, database, limit)
 
     def moves(self) -> reports.MoveList:
-        reach = Reach(self._backend)
-        return reports.MoveList(moves=read_moves(reach), unreachable=list(reach.errors))
+        fanout = Fanout(self._backend)
+        return reports.MoveList(moves=read_moves(fanout), unreachable=list(fanout.errors))
 
     def check(self, repair: bool = False) -> reports.CheckReport:
-        return check(Reach(self._backend), repair)
+        return check(Fanout(self._backend), repair)
 
     def rebalance(self, apply: bool = False, window: float = 2) -> reports.RebalancePlan:
         """Measures lease rates over `window` seconds."""
         if not 0 <= window <= MAX_WAIT_SECONDS:
             raise InvalidInput(f"`window` must be between 0 and {MAX_WAIT_SECONDS} seconds")
-        backend, reach = self._backend, Reach(self._backend)
+        backend, fanout = self._backend, Fanout(self._backend)
         meters = {name: Meter(database) for name, database in backend.databases.items()}
         if window:
-            reach.each(lambda database: meters[database.name].read())
+            fanout.each(lambda database: meters[database.name].read())
             time.sleep(window)
-        measured = reach.each(lambda database: meters[database.name].read())
+        measured = fanout.each(lambda database: meters[database.name].read())
         loads = [load for own in measured.values() for load in own]
         moves = plan(backend.config, loads)
         if apply:
@@ -134,5 +134,5 @@ class Operations:
             shards=shard_loads(backend.config, loads),
             moves=moves,
             applied=apply,
-            unreachable=list(reach.errors),
+            unreachable=list(fanout.errors),
         )

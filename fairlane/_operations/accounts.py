@@ -6,13 +6,13 @@ from functools import partial
 from heapq import nsmallest
 from typing import Any, NamedTuple
 
+from fairlane._operations.fanout import Fanout, unknown_account
 from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane._operations.reach import Reach, unknown_account
-from fairlane._operations.status import by_account, leading_view, read_heads
+from fairlane._operations.status import by_account, leading_view, read_account_totals
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch, Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.views.items import held_page
-from fairlane.fdb_layer.views.progress import move_status
+from fairlane.fdb_layer.views.moves import move_status
 from fairlane.fdb_layer.views.totals import Totals
 from fairlane.fdb_layer.views.usage import account_usage, counts_of, environment_settings
 from fairlane.schemas.errors import InvalidInput, unknown_name
@@ -38,25 +38,25 @@ class _Part(NamedTuple):
     move: MoveStatus | None
 
 
-def account_status(reach: Reach, account: str) -> AccountStatus:
+def account_status(fanout: Fanout, account: str) -> AccountStatus:
     node = layout.account_id(account)
 
-    def read(batch: Batch) -> _Part:
-        held, _ = held_page(batch, node, b"")
+    def read(unit: UnitOfWork) -> _Part:
+        held, _ = held_page(unit, node, b"")
         return _Part(
-            Totals.of(batch.account(node).fields),
+            Totals.of(unit.account(node).fields),
             sum(isinstance(event, Enqueue) for _, event in held),
-            account_usage(batch, [node])[0],
-            environment_settings(batch, node),
-            move_status(batch, node),
+            account_usage(unit, [node])[0],
+            environment_settings(unit, node),
+            move_status(unit, node),
         )
 
-    at, sides, missing = reach.follow(account, read)
+    at, sides, missing = fanout.follow(account, read)
     parts = [side.found for side in sides.values() if side.holds]
     held = sum(side.found.held for side in sides.values())
     totals = Totals.sum([Totals(queued=held), *(part.totals for part in parts)])
     if missing and not (parts and totals.queued):
-        raise reach.unavailable(missing)
+        raise fanout.unavailable(missing)
     if at is None:
         raise unknown_account(account)
     moves = [side.found.move for side in sides.values() if side.found.move]
@@ -81,13 +81,13 @@ def _summary(
 
 
 def list_accounts(
-    reach: Reach, search: str, after: str | None, limit: int, order: str
+    fanout: Fanout, search: str, after: str | None, limit: int, order: str
 ) -> AccountList:
     if order not in _ORDERS:
         raise InvalidInput(f"`order`: {unknown_name('order', order, _ORDERS)}")
     start = read_cursor(after, (-(1 << 63), ""), tuple[int, str])
-    heads, rank, search = read_heads(reach), _ORDERS[order], search.casefold()
-    accounts = by_account(heads)
+    totals_in, rank, search = read_account_totals(fanout), _ORDERS[order], search.casefold()
+    accounts = by_account(totals_in)
     places = [
         (rank(totals), name) for name, (_, totals) in accounts.items() if search in name.casefold()
     ]
@@ -97,7 +97,7 @@ def list_accounts(
     def read_usages(database: Database) -> list[tuple[str, dict[str, Any]]]:
         own = [
             home.account
-            for home, _ in heads[database.name]
+            for home, _ in totals_in[database.name]
             if home.account in names and not home.vacated
         ]
         found = []
@@ -107,7 +107,7 @@ def list_accounts(
         return list(zip(own, found, strict=True))
 
     usages: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for found in reach.each(read_usages, heads).values():
+    for found in fanout.each(read_usages, totals_in).values():
         for name, usage in found:
             usages[name].append(usage)
     return AccountList(
@@ -119,5 +119,5 @@ def list_accounts(
         ],
         total=len(places),
         next=write_cursor(page[limit - 1]) if len(page) > limit else None,
-        unreachable=list(reach.errors),
+        unreachable=list(fanout.errors),
     )

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from functools import partial
 
-from fairlane._operations.reach import Reach
+from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.audit import MESSAGES, Audit
-from fairlane.fdb_layer.batch import Batch, Database
-from fairlane.fdb_layer.homes import all_homes
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
-from fairlane.ingest.backend import Backend
+from fairlane.fdb_layer.moves.homes import all_homes
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.reports import CheckReport, Finding
@@ -25,8 +25,8 @@ _UNVERIFIED = (
 _Homes = dict[str, Home]  # by database
 
 
-def check(reach: Reach, repair: bool) -> CheckReport:
-    backend = reach.backend
+def check(fanout: Fanout, repair: bool) -> CheckReport:
+    backend = fanout.backend
     problems: list[Finding] = []
     unverified: list[Finding] = []
 
@@ -41,18 +41,18 @@ def check(reach: Reach, repair: bool) -> CheckReport:
             unverified.append(database.view(partial(_finding, node, "busy", _UNVERIFIED, False)))
         return done
 
-    audits = reach.each(audit).values()
+    audits = fanout.each(audit).values()
     homes: dict[str, _Homes] = defaultdict(dict)
-    for name, found in reach.each(lambda database: list(all_homes(database))).items():
+    for name, found in fanout.each(lambda database: list(all_homes(database))).items():
         for home in found:
             homes[home.account][name] = home
-    if not reach.errors:
+    if not fanout.errors:
         owners = partial(_check_owners, backend, homes, repair)
-        for findings in reach.each(owners, [backend.config.metadata_database]).values():
+        for findings in fanout.each(owners, [backend.config.metadata_database]).values():
             problems += findings
     problems += [
         Finding(database=name, code="unreachable", message=error)
-        for name, error in reach.errors.items()
+        for name, error in fanout.errors.items()
     ]
     return CheckReport(
         ok=all(problem.repaired for problem in problems),
@@ -64,12 +64,12 @@ def check(reach: Reach, repair: bool) -> CheckReport:
     )
 
 
-def _finding(node: bytes, code: str, message: str, repaired: bool, batch: Batch) -> Finding:
-    home = batch.account(node[: layout.ACCOUNT_BYTES]).home
-    function = batch.function(node) if len(node) == layout.FUNCTION_BYTES else None
+def _finding(node: bytes, code: str, message: str, repaired: bool, unit: UnitOfWork) -> Finding:
+    home = unit.account(node[: layout.ACCOUNT_BYTES]).home
+    function = unit.function(node) if len(node) == layout.FUNCTION_BYTES else None
     names = function.info.name._asdict() if function and function.exists else {}
     return Finding(
-        database=batch.database.name,
+        database=unit.database.name,
         code=code,
         message=message,
         repaired=repaired,
@@ -107,7 +107,7 @@ def _read_state(backend: Backend, account: str) -> tuple[_Homes, Assignment | No
     homes: _Homes = {}
     for name, database in backend.databases.items():
         try:
-            home = database.view(lambda batch: batch.account(layout.account_id(account)).home)
+            home = database.view(lambda unit: unit.account(layout.account_id(account)).home)
         except Unavailable as error:
             raise Unavailable(f"owners were not checked; database `{name}`: {error}") from None
         homes |= {name: home} if home else {}

@@ -1,23 +1,23 @@
-"""One item's story, from whichever databases know of it."""
+"""Explains one item's state, from whichever databases know of it."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from msgspec.structs import replace
 
-from fairlane._operations.reach import Reach
-from fairlane.dequeue.pool import PoolFilter
+from fairlane._operations.fanout import Fanout
+from fairlane.dequeue.fairness.pool import PoolFilter
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Database
-from fairlane.fdb_layer.views.explain import Glimpse, glimpse
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.views.explain import ItemView, view_item
 from fairlane.fdb_layer.views.items import held_page
-from fairlane.schemas.clock import to_datetime
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.records import FunctionName, merge
 from fairlane.schemas.reports import Explanation
 from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
 
 # An executor with a free slot asks again as soon as its longest poll ends.
 _QUIET_SECONDS = MAX_WAIT_SECONDS + 30
@@ -26,32 +26,30 @@ _HELD_PAGES = 50
 Pools = Sequence[tuple[PoolFilter, int]]  # each with when it last asked
 
 
-def explain_item(reach: Reach, name: FunctionName, id: str, pools: Pools | None) -> Explanation:
-    read = partial(glimpse, name=name, item_id=id)
-    _, sides, missing = reach.follow(name.account, read)
+def explain_item(fanout: Fanout, name: FunctionName, id: str, pools: Pools | None) -> Explanation:
+    read = partial(view_item, name=name, item_id=id)
+    _, sides, missing = fanout.follow(name.account, read)
     seen = _truest([side.found for side in sides.values() if side.found and side.holds])
     if seen is None:
-        held = reach.each(partial(_held, name=name, id=id), sides)
+        held = fanout.each(partial(_held, name=name, id=id), sides)
         if explanation := next(filter(None, held.values()), None):
             return explanation
         # It may have left the holding area since the first look.
-        again = reach.each(lambda database: database.view(read), sides)
+        again = fanout.each(lambda database: database.view(read), sides)
         seen = _truest([each for each in again.values() if each])
     if seen is None or seen.explanation is None:
         if missing:
-            raise reach.unavailable(missing)
+            raise fanout.unavailable(missing)
         raise NotFound(
             f"function `{name.function}` of account `{name.account}` has no item `{id}` in "
             f"environment `{name.env}`: it was never enqueued, has not yet been read from the "
             "log, or ended before the dedupe window"
         )
-    now_ms = reach.backend.clock.now_ms()
+    now_ms = fanout.backend.clock.now_ms()
     if seen.explanation.reason != "turn" or pools is None or seen.function_runs:
         return seen.explanation
     if any(
-        _serves(pool, name, seen.shard)
-        for pool, ms in pools
-        if now_ms - ms <= _QUIET_SECONDS * 1000
+        pool.admits(name, seen.shard) for pool, ms in pools if now_ms - ms <= _QUIET_SECONDS * 1000
     ):
         return seen.explanation
     message = (
@@ -62,14 +60,14 @@ def explain_item(reach: Reach, name: FunctionName, id: str, pools: Pools | None)
     return replace(seen.explanation, reason="no_executor", message=message)
 
 
-def _truest(glimpses: list[Glimpse]) -> Glimpse | None:
+def _truest(views: list[ItemView]) -> ItemView | None:
     """During a move both sides may know the item. The merge says whose view will last."""
-    told = [each for each in glimpses if each.explanation]
+    told = [each for each in views if each.explanation]
     if not told:
         return None
     merged = reduce(merge, (each.record for each in told))
 
-    def rank(each: Glimpse) -> tuple[bool, ...]:
+    def rank(each: ItemView) -> tuple[bool, ...]:
         explanation = each.explanation
         return (
             explanation is not None and explanation.state == "running",
@@ -101,8 +99,3 @@ def _held(database: Database, name: FunctionName, id: str) -> Explanation | None
         if not begin:
             break
     return None
-
-
-def _serves(pool: PoolFilter, name: FunctionName, shard: str) -> bool:
-    asked = ((pool.functions, name.function), (pool.envs, name.env), (pool.shards, shard))
-    return all(names is None or own in names for names, own in asked)

@@ -8,22 +8,22 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from fairlane._operations.fanout import Fanout, unknown_account
 from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane._operations.reach import Reach, unknown_account
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
-from fairlane.fdb_layer.function import Function
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.views.items import Listed, dead_page, running_items, waiting_items
 from fairlane.fdb_layer.views.usage import function_page, key_page
-from fairlane.ingest.backend import Backend
 from fairlane.ingest.log import seam
+from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
-from fairlane.schemas.clock import to_datetime
 from fairlane.schemas.errors import InvalidInput, NotFound
 from fairlane.schemas.events import DEFAULT_ENV
 from fairlane.schemas.messages import Rejection
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
+from fairlane.schemas.times import to_datetime
 
 T = TypeVar("T")
 U = TypeVar("U", reports.FunctionSummary, reports.KeySummary)
@@ -31,24 +31,24 @@ U = TypeVar("U", reports.FunctionSummary, reports.KeySummary)
 _decode_rejection = msgspec.json.Decoder(Rejection).decode
 
 
-def _parts(reach: Reach, account: str, work: Callable[[Batch], T]) -> list[T]:
+def _parts(fanout: Fanout, account: str, work: Callable[[UnitOfWork], T]) -> list[T]:
     """From each database that holds some of the account."""
-    at, sides, missing = reach.follow(account, work)
+    at, sides, missing = fanout.follow(account, work)
     if missing:
-        raise reach.unavailable(missing)
+        raise fanout.unavailable(missing)
     if at is None:
         raise unknown_account(account)
     return [side.found for side in sides.values() if side.holds]
 
 
 def _function_parts(
-    reach: Reach, name: FunctionName, work: Callable[[Batch, Function], T]
+    fanout: Fanout, name: FunctionName, work: Callable[[UnitOfWork, Function], T]
 ) -> list[T]:
-    def read(batch: Batch) -> list[T]:
-        function = batch.function(layout.function_id(name))
-        return [work(batch, function)] if function.exists else []
+    def read(unit: UnitOfWork) -> list[T]:
+        function = unit.function(layout.function_id(name))
+        return [work(unit, function)] if function.exists else []
 
-    found = [each for part in _parts(reach, name.account, read) for each in part]
+    found = [each for part in _parts(fanout, name.account, read) for each in part]
     if not found:
         raise NotFound(
             f"account `{name.account}` has no function `{name.function}` "
@@ -80,28 +80,28 @@ def _added(one: U, other: U) -> U:
 
 
 def list_functions(
-    reach: Reach, account: str, after: str | None, limit: int
+    fanout: Fanout, account: str, after: str | None, limit: int
 ) -> reports.FunctionList:
     start = read_cursor(after, b"", bytes)
     read = partial(function_page, account=layout.account_id(account), after=start, limit=limit)
-    functions, following = _joined(_parts(reach, account, read), limit, _added)
+    functions, following = _joined(_parts(fanout, account, read), limit, _added)
     return reports.FunctionList(functions=functions, next=following)
 
 
-def list_keys(reach: Reach, name: FunctionName, after: str | None, limit: int) -> reports.KeyList:
+def list_keys(fanout: Fanout, name: FunctionName, after: str | None, limit: int) -> reports.KeyList:
     read = partial(key_page, after=read_cursor(after, b"", bytes), limit=limit)
-    keys, following = _joined(_function_parts(reach, name, read), limit, _added)
+    keys, following = _joined(_function_parts(fanout, name, read), limit, _added)
     return reports.KeyList(keys=keys, next=following)
 
 
-def list_items(reach: Reach, name: FunctionName, key: str | None, limit: int) -> reports.ItemList:
-    def read(batch: Batch, function: Function) -> reports.ItemList:
+def list_items(fanout: Fanout, name: FunctionName, key: str | None, limit: int) -> reports.ItemList:
+    def read(unit: UnitOfWork, function: Function) -> reports.ItemList:
         return reports.ItemList(
-            waiting=waiting_items(batch, function, limit, key),
-            running=running_items(batch, function.id, limit, key),
+            waiting=waiting_items(unit, function, limit, key),
+            running=running_items(unit, function.id, limit, key),
         )
 
-    parts = _function_parts(reach, name, read)
+    parts = _function_parts(fanout, name, read)
     waiting = {item.id: item for part in parts for item in part.waiting}
     return reports.ItemList(
         waiting=sorted(waiting.values(), key=lambda item: item.due_at)[:limit],
@@ -110,7 +110,7 @@ def list_items(reach: Reach, name: FunctionName, key: str | None, limit: int) ->
 
 
 def list_dead(
-    reach: Reach,
+    fanout: Fanout,
     account: str | None,
     function: str | None,
     env: str | None,
@@ -125,14 +125,14 @@ def list_dead(
         limit=limit,
     )
     if account is None:
-        pages = list(reach.each(lambda database: database.view(read)).values())
+        pages = list(fanout.each(lambda database: database.view(read)).values())
     else:
-        pages = _parts(reach, account, read)
+        pages = _parts(fanout, account, read)
     dead, following = _joined(pages, limit, lambda one, _: one)
     return reports.DeadList(
         dead=dead,
         next=following,
-        unreachable=list(reach.errors) if account is None else [],
+        unreachable=list(fanout.errors) if account is None else [],
     )
 
 

@@ -4,32 +4,32 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
-from fairlane._operations.reach import Reach
-from fairlane.fdb_layer.batch import Database
-from fairlane.fdb_layer.views.progress import STEPS, unsettled_page
+from fairlane._operations.fanout import Fanout
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
 from fairlane.fdb_layer.views.totals import Depths, Totals, account_totals, read_depths
 from fairlane.fdb_layer.views.usage import counts_of
-from fairlane.ingest.backend import Backend
-from fairlane.schemas.clock import to_datetime
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.reports import MAX_PAGE, DatabaseStatus, MoveStatus, ShardStatus, SystemStatus
 from fairlane.schemas.routes import INPUT_LANES
 from fairlane.schemas.stamps import Cursor, Cursors
+from fairlane.schemas.times import to_datetime
 
 _MOVES_AT_ONCE = 50
 
-Heads = dict[str, list[tuple[Home, Totals]]]  # by database
+AccountTotals = dict[str, list[tuple[Home, Totals]]]  # by database
 
 
-def read_heads(reach: Reach) -> Heads:
-    return reach.each(lambda database: list(account_totals(database)))
+def read_account_totals(fanout: Fanout) -> AccountTotals:
+    return fanout.each(lambda database: list(account_totals(database)))
 
 
-def by_account(heads: Heads) -> dict[str, tuple[Home, Totals]]:
+def by_account(totals_in: AccountTotals) -> dict[str, tuple[Home, Totals]]:
     """Each account's latest home, with the totals of both sides of its move."""
     found: dict[str, tuple[Home, Totals]] = {}
-    for accounts in heads.values():
+    for accounts in totals_in.values():
         for home, totals in accounts:
             if home.vacated:
                 continue
@@ -41,11 +41,11 @@ def by_account(heads: Heads) -> dict[str, tuple[Home, Totals]]:
     return found
 
 
-def system_status(reach: Reach) -> SystemStatus:
-    backend = reach.backend
-    heads = read_heads(reach)
-    depths = reach.each(lambda database: database.view(read_depths))
-    moves = read_moves(reach)
+def system_status(fanout: Fanout) -> SystemStatus:
+    backend = fanout.backend
+    totals_in = read_account_totals(fanout)
+    depths = fanout.each(lambda database: database.view(read_depths))
+    moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
     log_error = None
     try:
@@ -54,15 +54,15 @@ def system_status(reach: Reach) -> SystemStatus:
     except (Unavailable, Refused) as error:
         log_error = str(error)
     on_shard: dict[str, list[Totals]] = defaultdict(list)
-    for home, totals in by_account(heads).values():
+    for home, totals in by_account(totals_in).values():
         on_shard[home.at.shard].append(totals)
     return SystemStatus(
         at=to_datetime(backend.clock.now_ms()),
         databases=[
-            _database_status(reach, name, heads[name], depths[name], lags.get(name))
-            if name not in reach.errors
+            _database_status(fanout, name, totals_in[name], depths[name], lags.get(name))
+            if name not in fanout.errors
             else DatabaseStatus(
-                name=name, reachable=name in reach.answered, ready=False, error=reach.errors[name]
+                name=name, reachable=name in fanout.answered, ready=False, error=fanout.errors[name]
             )
             for name in backend.databases
         ],
@@ -86,13 +86,13 @@ def system_status(reach: Reach) -> SystemStatus:
 
 
 def _database_status(
-    reach: Reach,
+    fanout: Fanout,
     name: str,
     accounts: list[tuple[Home, Totals]],
     depths: Depths,
     lag: dict[str, int] | None,
 ) -> DatabaseStatus:
-    status = reach.statuses[name]
+    status = fanout.statuses[name]
     return DatabaseStatus(
         name=name,
         reachable=True,
@@ -114,9 +114,9 @@ def _lag(backend: Backend, database: str, cursors: Cursors) -> dict[str, int]:
     return lag
 
 
-def read_moves(reach: Reach) -> list[MoveStatus]:
+def read_moves(fanout: Fanout) -> list[MoveStatus]:
     views: dict[str, list[MoveStatus]] = defaultdict(list)
-    for moves in reach.each(_moves_in).values():
+    for moves in fanout.each(_moves_in).values():
         for move in moves:
             views[move.account].append(move)
     return [leading_view(views[account]) for account in sorted(views)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit import counters, items, pointers
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
-from fairlane.fdb_layer.batch import Batch, Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.schemas.errors import Unavailable
 
@@ -47,13 +47,13 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.CHILDREN, 500, [pointers.check_strays]),
     (layout.ORDER, 500, [pointers.check_order_index]),
     (
-        layout.TENANTS,
+        layout.KEY_QUEUES,
         300,
         [
             items.check_waiting,
             pointers.check_ordered,
             counters.check_keys_running,
-            pointers.check_tenants,
+            pointers.check_key_queues,
         ],
     ),
     (
@@ -113,11 +113,11 @@ class Audit:
     def _mend(self, check: Check, faults: list[Fault]) -> bool:
         keys = sorted({fault.row for fault in faults if fault.mendable})
 
-        def mend(batch: Batch) -> None:
-            batch.tx.conflict(layout.REPAIR)
-            batch.tx.set(layout.REPAIR, self._database.rng.randbytes(8))
-            found = zip(keys, batch.tx.get_many(keys), strict=True)
-            check(Page(batch, mending=True), [(key, x) for key, x in found if x is not None])
+        def mend(unit: UnitOfWork) -> None:
+            unit.tx.conflict(layout.REPAIR)
+            unit.tx.set(layout.REPAIR, self._database.rng.randbytes(8))
+            found = zip(keys, unit.tx.get_many(keys), strict=True)
+            check(Page(unit, mending=True), [(key, x) for key, x in found if x is not None])
 
         # Rows that change too fast to be mended must not end the audit of the others.
         with suppress(Unavailable):
@@ -128,9 +128,9 @@ class Audit:
 
 
 def _read(
-    span: Span, checks: Sequence[Check], batch: Batch
+    span: Span, checks: Sequence[Check], unit: UnitOfWork
 ) -> tuple[list[Row], Page, dict[Check, list[Fault]]]:
-    rows, page = batch.tx.scan(span, snapshot=True), Page(batch)
+    rows, page = unit.tx.scan(span, snapshot=True), Page(unit)
     faults = {}
     for check in checks:
         check(page, rows)

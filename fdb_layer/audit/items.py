@@ -3,12 +3,12 @@
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.engines.seam import Row
-from fairlane.fdb_layer.grants import decode_grant, expiry_key
-from fairlane.fdb_layer.items import INLINE_BYTES, decode_record, waiting_key
 from fairlane.fdb_layer.layout import function_of, is_item
-from fairlane.fdb_layer.queue import decode_copy
+from fairlane.fdb_layer.queue.grants import decode_grant, expiry_key
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.items import INLINE_BYTES, decode_record, waiting_key
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Item
+from fairlane.schemas.records import ItemState
 
 
 def check_records(page: Page, rows: list[Row]) -> None:
@@ -31,7 +31,7 @@ def check_records(page: Page, rows: list[Row]) -> None:
             page.report("lost_payload", function.id, key)
 
 
-def _has_payload(page: Page, function: bytes, item: Item) -> bool:
+def _has_payload(page: Page, function: bytes, item: ItemState) -> bool:
     """Reads the last chunk only, to keep the transaction small."""
     last, size = divmod(item.size - 1, layout.CHUNK_BYTES)
     chunk = page.tx.get(layout.PAYLOADS + function + item.stamp + bytes([last]))
@@ -65,7 +65,7 @@ def check_grants(page: Page, rows: list[Row]) -> None:
         expiry, *values = page.tx.get_many([entry, *keys])
         if expiry is None and page.mend("no_expiry", function.id, key):
             page.tx.set(entry, layout.time(grant.ttl_ms))
-            page.batch.wake_scanners = True
+            page.unit.wake_scanners = True
         places = []
         for lease, record_key, stored in zip(grant.leases.values(), keys, values, strict=True):
             if stored is None:
@@ -90,8 +90,8 @@ def check_expiries(page: Page, rows: list[Row]) -> None:
 
 def check_names(page: Page, rows: list[Row]) -> None:
     """For the rows of functions. The later checks, and listings, find a function by its name."""
-    infos = [key for key, _ in rows if key == layout.head(function_of(key)) + layout.INFO]
+    infos = [key for key, _ in rows if key == layout.scope_prefix(function_of(key)) + layout.INFO]
     names = [layout.NAMES + function_of(key) for key in infos]
     for key, name, found in zip(infos, names, page.tx.get_many(names), strict=True):
         if found is None and page.mend("no_name", function_of(key), key):
-            page.tx.set(name, pack(page.batch.function(function_of(key)).info.name))
+            page.tx.set(name, pack(page.unit.function(function_of(key)).info.name))

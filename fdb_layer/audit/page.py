@@ -5,11 +5,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
+from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row
-from fairlane.fdb_layer.function import Function
-from fairlane.fdb_layer.grants import Leased, grants_under
 from fairlane.fdb_layer.layout import function_of
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.grants import Leased, grants_under
 
 _MAX_GRANTS = 5_000
 
@@ -25,9 +25,9 @@ class Page:
     """A check reports a fault, and mends it if `mend` says so. Only faulty rows are checked again
     in a transaction that writes, so its reads may take conflicts without starving."""
 
-    def __init__(self, batch: Batch, mending: bool = False) -> None:
-        self.batch = batch
-        self.tx = batch.tx
+    def __init__(self, unit: UnitOfWork, mending: bool = False) -> None:
+        self.unit = unit
+        self.tx = unit.tx
         self.faults: list[Fault] = []
         self.unjudged: list[bytes] = []
         self.to_recount: list[bytes] = []
@@ -45,10 +45,10 @@ class Page:
 
     def owned(self, rows: Sequence[Row]) -> list[tuple[Function, bytes, bytes]]:
         """Give rows their functions, and report those that have none here."""
-        self.batch.load_functions({function_of(key): 0 for key, _ in rows})
+        self.unit.load_functions({function_of(key): 0 for key, _ in rows})
         found = []
         for key, value in rows:
-            function = self.batch.functions[function_of(key)]
+            function = self.unit.functions[function_of(key)]
             home = function.account.home
             if home and (home.state == "fenced" or (home.state == "gone" and home.source)):
                 continue  # a replay has taken the account, and these rows are about to go
@@ -60,7 +60,7 @@ class Page:
 
     def departed(self, node: bytes) -> bool:
         """Whether a move is taking the rows away. It clears a function's indexes last."""
-        home = self.batch.account(node[: layout.ACCOUNT_BYTES]).home
+        home = self.unit.account(node[: layout.ACCOUNT_BYTES]).home
         return home is not None and home.state in ("leaving", "fenced")
 
     def load_leases(self, functions: Iterable[bytes]) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.account import decode_home
 from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.engines.seam import Row
-from fairlane.fdb_layer.function import decode_pointer
-from fairlane.fdb_layer.layout import function_of, is_item, tenant_of
-from fairlane.fdb_layer.queue import Queue, decode_child
+from fairlane.fdb_layer.layout import function_of, is_item, key_queue_of
+from fairlane.fdb_layer.queue.account import decode_home
+from fairlane.fdb_layer.queue.function import decode_pointer
+from fairlane.fdb_layer.queue.item_queue import Queue
+from fairlane.fdb_layer.queue.key_queue import decode_child
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # No pointer is filed in its writer's past, and that clock may be ahead of ours.
@@ -17,20 +18,20 @@ _SKEW_MS = 300_000
 
 def check_functions(page: Page, rows: list[Row]) -> None:
     """For the rows of names."""
-    page.batch.load_functions({function_of(key): 0 for key, _ in rows})
+    page.unit.load_functions({function_of(key): 0 for key, _ in rows})
     functions = [
         function
         for key, _ in rows
-        if (function := page.batch.functions[function_of(key)]).exists
+        if (function := page.unit.functions[function_of(key)]).exists
         and (home := function.account.home)
-        and not (function.draining or function.settings.paused or function.free_slots() == 0)
+        and not (function.draining or function.blocked)
         and not (home.unsettled and function.info.shard != home.at.shard)
     ]
     children = page.tx.scan_many([each.children(1) for each in functions], snapshot=True)
     pointers = _pointers(page, functions)
     for function, child in zip(functions, children, strict=True):
         wakes = [function.due_of(first)] if (first := function.first()) else []
-        if function.serves_tenants:
+        if function.serves_keys:
             wakes += [_child_ms(key) for key, _ in child]
             wakes += [] if function.info.review is None else [function.now_ms]
         prefix = layout.shard_prefix(function.account.known_home.at.shard)
@@ -43,25 +44,26 @@ def check_functions(page: Page, rows: list[Row]) -> None:
             function.stale |= page.mend("no_pointer", function.id, layout.NAMES + function.id)
 
 
-def check_tenants(page: Page, rows: list[Row]) -> None:
-    firsts = {tenant_of(key): (key, value) for key, value in reversed(rows) if is_item(key)}
+def check_key_queues(page: Page, rows: list[Row]) -> None:
+    firsts = {key_queue_of(key): (key, value) for key, value in reversed(rows) if is_item(key)}
     owned = page.owned(list(firsts.values()))
-    page.batch.load_tenants({tenant_of(key): 0 for _, key, _ in owned})
-    tenants = [page.batch.tenant(tenant_of(key)) for _, key, _ in owned]
-    pointers = _pointers(page, tenants)
-    for (function, key, _), tenant in zip(owned, tenants, strict=True):
+    page.unit.load_key_queues({key_queue_of(key): 0 for _, key, _ in owned})
+    key_queues = [page.unit.key_queue(key_queue_of(key)) for _, key, _ in owned]
+    pointers = _pointers(page, key_queues)
+    for (function, key, _), key_queue in zip(owned, key_queues, strict=True):
         review = function.info.review
         if (
             function.account.known_home.departed
-            or (review is not None and tenant.prefix >= review)
-            or tenant.settings.paused
-            or tenant.free_slots() == 0
+            or (review is not None and key_queue.prefix >= review)
+            or key_queue.blocked
         ):
             continue
-        times = [(_child_ms(at), decode_child(value).oldest_ms) for at, value in pointers(tenant)]
-        due_ms = tenant.due_of(tenant.first() or key)
-        if not (function.info.keyed and _covers(tenant, times, due_ms)):
-            tenant.stale |= page.mend("no_child_pointer", function.id, key)
+        times = [
+            (_child_ms(at), decode_child(value).oldest_ms) for at, value in pointers(key_queue)
+        ]
+        due_ms = key_queue.due_of(key_queue.first() or key)
+        if not (function.info.keyed and _covers(key_queue, times, due_ms)):
+            key_queue.stale |= page.mend("no_child_pointer", function.id, key)
 
 
 def _child_ms(key: bytes) -> int:
@@ -86,7 +88,9 @@ def _covers(queue: Queue, times: list[tuple[int, int]], wake_ms: int) -> bool:
 def check_strays(page: Page, rows: list[Row]) -> None:
     """For pointers and child pointers. One that its queue does not know would never be cleared."""
     parts = [_queue_and_nonce(key) for key, _ in rows]
-    backs = page.tx.get_many([layout.head(node) + layout.FILED + nonce for node, nonce in parts])
+    backs = page.tx.get_many(
+        [layout.scope_prefix(node) + layout.FILED + nonce for node, nonce in parts]
+    )
     for (key, _), (node, _), back in zip(rows, parts, backs, strict=True):
         if back != key and not page.departed(node) and page.mend("stray_pointer", node, key):
             page.tx.clear(key)
@@ -97,14 +101,14 @@ def _queue_and_nonce(pointer: bytes) -> tuple[bytes, bytes]:
         rest, size = pointer.partition(b"\0")[2][layout.TIME_BYTES :], layout.FUNCTION_BYTES
     else:
         rest = function_of(pointer) + pointer[1 + layout.FUNCTION_BYTES + layout.TIME_BYTES :]
-        size = layout.TENANT_BYTES
+        size = layout.KEY_QUEUE_BYTES
     return rest[:size], rest[size:]
 
 
 def check_ordered(page: Page, rows: list[Row]) -> None:
-    """For the rows of tenant queues: an item filed after its stamp is in the index of order."""
+    """For the rows of key queues: an item filed after its stamp is in the index of order."""
     late = [
-        (key, layout.ORDER + tenant_of(key) + stamp, due)
+        (key, layout.ORDER + key_queue_of(key) + stamp, due)
         for _, key, _ in page.owned([row for row in rows if is_item(row[0])])
         for stamp, due in [(key[-STAMP_BYTES:], key[:-STAMP_BYTES][-layout.TIME_BYTES :])]
         if due != layout.time(stamp_ms(stamp))
@@ -117,7 +121,8 @@ def check_ordered(page: Page, rows: list[Row]) -> None:
 
 def check_order_index(page: Page, rows: list[Row]) -> None:
     places = [
-        layout.head(tenant_of(key)) + layout.ITEMS + due + key[-STAMP_BYTES:] for key, due in rows
+        layout.scope_prefix(key_queue_of(key)) + layout.ITEMS + due + key[-STAMP_BYTES:]
+        for key, due in rows
     ]
     for (key, _), item in zip(rows, page.tx.get_many(places), strict=True):
         node = function_of(key)

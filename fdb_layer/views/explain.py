@@ -6,39 +6,40 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
-from fairlane.fdb_layer.function import Function
-from fairlane.fdb_layer.head import Head
-from fairlane.fdb_layer.items import decode_record, waiting_key
-from fairlane.fdb_layer.queue import Tenant, decode_copy
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.items import decode_record, waiting_key
+from fairlane.fdb_layer.queue.key_queue import KeyQueue
+from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.items import leases_under, running_items
-from fairlane.schemas.clock import to_datetime
-from fairlane.schemas.records import FunctionName, Item, Record
+from fairlane.schemas.records import FunctionName, ItemState, Record
 from fairlane.schemas.reports import Explanation, Level
 from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
 
 _HOLDERS = 10
 
 _Say = Callable[..., Explanation]
 
 
-class Glimpse(NamedTuple):
+class ItemView(NamedTuple):
     record: Record
     explanation: Explanation | None  # None if all that is here is an early reschedule or verdict
     shard: str
     function_runs: bool
 
 
-def glimpse(batch: Batch, name: FunctionName, item_id: str) -> Glimpse | None:
-    function = batch.function(layout.function_id(name))
-    value = batch.tx.get(layout.record_key(function.id, item_id))
+def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | None:
+    function = unit.function(layout.function_id(name))
+    value = unit.tx.get(layout.record_key(function.id, item_id))
     if value is None:
         return None
     record = decode_record(value)
     say = partial(Explanation, **name._asdict(), id=item_id)
-    explanation = _live(batch, function, record, record.item, say) if record.item else None
+    explanation = _live(unit, function, record, record.item, say) if record.item else None
     shard = function.account.known_home.at.shard
-    return Glimpse(record, explanation or _ended(record, say), shard, function.running > 0)
+    return ItemView(record, explanation or _ended(record, say), shard, function.running > 0)
 
 
 def _ended(record: Record, say: _Say) -> Explanation | None:
@@ -52,7 +53,9 @@ def _ended(record: Record, say: _Say) -> Explanation | None:
     return say(state=ending, reason=ending, message=message, ended_at=at)
 
 
-def _live(batch: Batch, function: Function, record: Record, item: Item, say: _Say) -> Explanation:
+def _live(
+    unit: UnitOfWork, function: Function, record: Record, item: ItemState, say: _Say
+) -> Explanation:
     say = partial(
         say,
         key=item.key,
@@ -65,8 +68,8 @@ def _live(batch: Batch, function: Function, record: Record, item: Item, say: _Sa
     if item.dead:
         return _dead(item, say)
     place = waiting_key(function.id, record, item)
-    if batch.tx.get(place) is None:
-        for _, grant, lease in leases_under(batch, function.id):
+    if unit.tx.get(place) is None:
+        for _, grant, lease in leases_under(unit, function.id):
             if lease.record.id == record.id:
                 cancelled, expires_at = record.closes(item), to_datetime(lease.expires_ms)
                 message = f"Executor `{grant.executor}` holds it until {_clock(expires_at)}."
@@ -81,10 +84,10 @@ def _live(batch: Batch, function: Function, record: Record, item: Item, say: _Sa
                 )
         if function.running and not record.hollow:  # among more leases than are searched
             return say(state="running", reason="running", message="An executor holds it.")
-    return _waiting(batch, function, record, item, place, partial(say, state="queued"))
+    return _waiting(unit, function, record, item, place, partial(say, state="queued"))
 
 
-def _dead(item: Item, say: _Say) -> Explanation:
+def _dead(item: ItemState, say: _Say) -> Explanation:
     expired = item.expiries > 0 and (item.error or "").startswith("lease expired")
     how = f"{item.expiries} expired leases" if expired else f"{item.attempts} failed attempts"
     return say(
@@ -97,39 +100,41 @@ def _dead(item: Item, say: _Say) -> Explanation:
 
 
 def _waiting(
-    batch: Batch, function: Function, record: Record, item: Item, place: bytes, say: _Say
+    unit: UnitOfWork, function: Function, record: Record, item: ItemState, place: bytes, say: _Say
 ) -> Explanation:
     home = function.account.known_home
     if home.state == "replaying" or record.hollow:
         return say(reason="replaying", message="Its account is being replayed from the log.")
-    if record.due_ms(item) > batch.now_ms:
+    if record.due_ms(item) > unit.now_ms:
         due_at = to_datetime(record.due_ms(item))
         what = "Its next attempt is" if item.attempts else "It is"
         return say(
             reason="not_due", message=f"{what} not due until {_clock(due_at)}.", until=due_at
         )
-    if function.draining or (item.key is not None and not function.serves_tenants):
+    if function.draining or (item.key is not None and not function.serves_keys):
         return say(reason="moving", message=f"Its account is moving to shard `{home.at.shard}`.")
-    levels: dict[Level, Head] = {
+    levels: dict[Level, Scope] = {
         "account": function.account,
-        "environment": batch.environment(function.id[: layout.ENVIRONMENT_BYTES]),
+        "environment": unit.environment(function.id[: layout.ENVIRONMENT_BYTES]),
         "function": function,
     }
-    tenant = None if item.key is None else batch.tenant(layout.tenant_id(function.id, item.key))
-    if tenant:
-        levels["key"] = tenant
-    for level, head in levels.items():
-        if head.settings.paused:
+    key_queue = (
+        None if item.key is None else unit.key_queue(layout.key_queue_id(function.id, item.key))
+    )
+    if key_queue:
+        levels["key"] = key_queue
+    for level, scope in levels.items():
+        if scope.settings.paused:
             return say(reason="paused", message=f"Its {level} is paused.", level=level)
-    if tenant and function.settings.ordered and (behind := _ahead(batch, tenant, item, place)):
+    if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item, place)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
-    for level, head in reversed(levels.items()):
-        if head.free_slots() == 0:
-            return _full(batch, level, head, item, say)
-    level, head = max(levels.items(), key=lambda each: each[1].next_start_ms())
-    if head.throttle and head.next_start_ms() > batch.now_ms:
-        until, throttle = to_datetime(head.next_start_ms()), head.throttle
+    for level, scope in reversed(levels.items()):
+        if scope.free_slots() == 0:
+            return _full(unit, level, scope, item, say)
+    level, scope = max(levels.items(), key=lambda each: each[1].next_start_ms())
+    if scope.throttle and scope.next_start_ms() > unit.now_ms:
+        until, throttle = to_datetime(scope.next_start_ms()), scope.throttle
         message = (
             f"Its {level} is throttled to {throttle.limit} in {throttle.period:g} s, "
             f"and can start one more at {_clock(until)}."
@@ -140,28 +145,28 @@ def _waiting(
     return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
 
 
-def _ahead(batch: Batch, tenant: Tenant, item: Item, place: bytes) -> str | None:
-    if tenant.running:
-        holders = running_items(batch, tenant.id[: layout.FUNCTION_BYTES], 1, item.key)
+def _ahead(unit: UnitOfWork, key_queue: KeyQueue, item: ItemState, place: bytes) -> str | None:
+    if key_queue.running:
+        holders = running_items(unit, key_queue.id[: layout.FUNCTION_BYTES], 1, item.key)
         return holders[0].id if holders else None
-    first = tenant.first()
-    value = batch.tx.get(first) if first and first != place else None
+    first = key_queue.first()
+    value = unit.tx.get(first) if first and first != place else None
     return decode_copy(value).record.id if value else None
 
 
-def _full(batch: Batch, level: Level, head: Head, item: Item, say: _Say) -> Explanation:
+def _full(unit: UnitOfWork, level: Level, scope: Scope, item: ItemState, say: _Say) -> Explanation:
     key = item.key if level == "key" else None
-    holders = running_items(batch, head.id[: layout.FUNCTION_BYTES], _HOLDERS, key)
-    message = f"Its {level} is at its concurrency limit of {head.concurrency}"
+    holders = running_items(unit, scope.id[: layout.FUNCTION_BYTES], _HOLDERS, key)
+    message = f"Its {level} is at its concurrency limit of {scope.concurrency}"
     if holders:
         message += f"; `{holders[0].id}` on executor `{holders[0].executor}` holds a slot"
-    elif head.concurrency:
+    elif scope.concurrency:
         message += ", counting items that still run in the database that it is moving from"
     return say(
         reason="concurrency",
         message=message + ".",
         level=level,
-        limit=head.concurrency,
+        limit=scope.concurrency,
         holders=holders,
     )
 

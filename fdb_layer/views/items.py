@@ -8,17 +8,17 @@ from typing import TypeVar
 from msgspec import Raw
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
-from fairlane.fdb_layer.function import Function
-from fairlane.fdb_layer.grants import Grant, Leased, grants_under
-from fairlane.fdb_layer.held import read_held
-from fairlane.fdb_layer.items import fill_payloads
-from fairlane.fdb_layer.queue import decode_copy
-from fairlane.schemas.clock import to_datetime
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.grants import Grant, Leased, grants_under
+from fairlane.fdb_layer.queue.held import read_held
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Event, parse_event
-from fairlane.schemas.records import Copy, Item
+from fairlane.schemas.records import Copy, ItemState
 from fairlane.schemas.reports import DeadLetter, RunningItem, WaitingItem
+from fairlane.schemas.times import to_datetime
 
 T = TypeVar("T")
 
@@ -31,22 +31,22 @@ _DEAD_PAGE_BYTES = 4_000_000
 _FRONT_KEYS = 20
 
 
-def leases_under(batch: Batch, node: bytes) -> Iterator[tuple[bytes, Grant, Leased]]:
+def leases_under(unit: UnitOfWork, node: bytes) -> Iterator[tuple[bytes, Grant, Leased]]:
     """The leases of an account or a function, each with its function's id."""
-    for reference, grant in islice(grants_under(batch.tx, node), _MAX_GRANTS):
+    for reference, grant in islice(grants_under(unit.tx, node), _MAX_GRANTS):
         for lease in grant.leases.values():
             yield reference[: layout.FUNCTION_BYTES], grant, lease
 
 
 def running_items(
-    batch: Batch, node: bytes, limit: int, key: str | None = None
+    unit: UnitOfWork, node: bytes, limit: int, key: str | None = None
 ) -> list[RunningItem]:
-    leases = (each for each in leases_under(batch, node) if key in (None, each[2].item.key))
-    return [running_item(batch, *each) for each in islice(leases, limit)]
+    leases = (each for each in leases_under(unit, node) if key in (None, each[2].item.key))
+    return [running_item(unit, *each) for each in islice(leases, limit)]
 
 
-def running_item(batch: Batch, function: bytes, grant: Grant, lease: Leased) -> RunningItem:
-    name = batch.function(function).info.name
+def running_item(unit: UnitOfWork, function: bytes, grant: Grant, lease: Leased) -> RunningItem:
+    name = unit.function(function).info.name
     return RunningItem(
         env=name.env,
         function=name.function,
@@ -60,19 +60,23 @@ def running_item(batch: Batch, function: bytes, grant: Grant, lease: Leased) -> 
 
 
 def waiting_items(
-    batch: Batch, function: Function, limit: int, key: str | None = None
+    unit: UnitOfWork, function: Function, limit: int, key: str | None = None
 ) -> list[WaitingItem]:
     """Without `key`: of its own queue, the keys that are next, and the first few keys."""
     if key is not None:
-        prefixes = [layout.head(layout.tenant_id(function.id, key)) + layout.ITEMS]
+        prefixes = [layout.scope_prefix(layout.key_queue_id(function.id, key)) + layout.ITEMS]
     else:
-        prefixes = [function.items, layout.TENANTS + function.id]
+        prefixes = [function.items, layout.KEY_QUEUES + function.id]
     spans = [layout.under(prefix, limit + _FRONT_KEYS) for prefix in prefixes]
     if key is None and function.info.keyed:
-        for child, _ in batch.tx.scan(function.children(_FRONT_KEYS)):
-            tenant = layout.tenant_of_child(child)
-            spans.append(layout.under(layout.head(tenant) + layout.ITEMS, 1 + limit // _FRONT_KEYS))
-    rows = {at: value for rows in batch.tx.scan_many(spans) for at, value in rows}
+        for child, _ in unit.tx.scan(function.children(_FRONT_KEYS)):
+            key_queue = layout.key_queue_of_child(child)
+            spans.append(
+                layout.under(
+                    layout.scope_prefix(key_queue) + layout.ITEMS, 1 + limit // _FRONT_KEYS
+                )
+            )
+    rows = {at: value for rows in unit.tx.scan_many(spans) for at, value in rows}
     records = [decode_copy(value).record for at, value in rows.items() if layout.is_item(at)]
     found = [(each.due_ms(each.item), each.item, each.id) for each in records if each.item]
     found.sort(key=lambda each: (each[0], each[1].stamp))
@@ -84,21 +88,21 @@ def waiting_items(
     ]
 
 
-def dead_page(batch: Batch, node: bytes, after: bytes, limit: int) -> Listed[DeadLetter]:
+def dead_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> Listed[DeadLetter]:
     """Dead letters under a node, each function's oldest first."""
-    rows = batch.tx.scan(layout.under(layout.DEAD + node, limit + 1, layout.after(after)))
-    page: list[tuple[bytes, Copy, Item]] = []
+    rows = unit.tx.scan(layout.under(layout.DEAD + node, limit + 1, layout.after(after)))
+    page: list[tuple[bytes, Copy, ItemState]] = []
     room = _DEAD_PAGE_BYTES
     for key, value in rows[:limit]:
         copy = decode_copy(value)
         if room > 0 and (item := copy.record.item):
             page.append((key, copy, item))
             room -= item.size
-    batch.load_functions({layout.function_of(key): 0 for key, _, _ in page})
-    fill_payloads(batch.tx, ((layout.function_of(key), copy) for key, copy, _ in page))
+    unit.load_functions({layout.function_of(key): 0 for key, _, _ in page})
+    fill_payloads(unit.tx, ((layout.function_of(key), copy) for key, copy, _ in page))
     letters = {
         key: DeadLetter(
-            **batch.functions[layout.function_of(key)].info.name._asdict(),
+            **unit.functions[layout.function_of(key)].info.name._asdict(),
             id=copy.record.id,
             key=item.key,
             data=Raw(copy.data or b"null"),
@@ -113,9 +117,11 @@ def dead_page(batch: Batch, node: bytes, after: bytes, limit: int) -> Listed[Dea
     return letters, max(letters) if len(rows) > len(page) else None
 
 
-def held_page(batch: Batch, node: bytes, begin: bytes) -> tuple[list[tuple[bytes, Event]], bytes]:
+def held_page(
+    unit: UnitOfWork, node: bytes, begin: bytes
+) -> tuple[list[tuple[bytes, Event]], bytes]:
     """Held events with their stamps, and where the next page begins: nowhere after an empty one."""
-    page = read_held(batch.tx, node, _HELD_ROWS, begin)
+    page = read_held(unit.tx, node, _HELD_ROWS, begin)
     events = []
     for _, held in page:
         with suppress(InvalidInput):  # it will be rejected

@@ -5,11 +5,10 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.account import decode_home
-from fairlane.fdb_layer.batch import Batch, Database
-from fairlane.fdb_layer.held import read_held
-from fairlane.fdb_layer.homes import all_rows
+from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.meta import read_cursors
+from fairlane.fdb_layer.queue.account import decode_home
+from fairlane.fdb_layer.queue.held import read_held
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Cursors
 
@@ -28,7 +27,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, fields: dict[bytes, bytes]) -> "Totals":
-        """From the head of an account or a function."""
+        """From the scope of an account or a function."""
         backlog = layout.read_counters(fields.get(layout.BACKLOG), 2)
         return cls(*backlog, *layout.read_counters(fields.get(layout.LOAD), 3))
 
@@ -44,19 +43,19 @@ class Depths(NamedTuple):
 
 
 def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
-    """One pass over the heads, of the accounts that have left too."""
+    """One pass over the scopes, of the accounts that have left too."""
     rows = chain.from_iterable(all_rows(database, layout.ACCOUNTS, _ACCOUNT_ROWS))
-    for _, head in groupby(rows, lambda row: row[0][:-1]):
-        fields = {key[-1:]: value for key, value in head}
+    for _, scope in groupby(rows, lambda row: row[0][:-1]):
+        fields = {key[-1:]: value for key, value in scope}
         if layout.INFO in fields:
             yield decode_home(fields[layout.INFO]), Totals.of(fields)
 
 
-def read_depths(batch: Batch) -> Depths:
+def read_depths(unit: UnitOfWork) -> Depths:
     outbox = size = 0
     span = layout.under(layout.OUTBOX, _OUTBOX_PAGE)
-    while outbox < _DEPTH_ROWS and size < _DEPTH_BYTES and (rows := batch.tx.scan(span)):
+    while outbox < _DEPTH_ROWS and size < _DEPTH_BYTES and (rows := unit.tx.scan(span)):
         outbox += len(rows)
         size += sum(len(value) for _, value in rows)
         span = span._replace(begin=layout.after(rows[-1][0]))
-    return Depths(len(read_held(batch.tx, b"", _DEPTH_ROWS)), outbox, read_cursors(batch.tx))
+    return Depths(len(read_held(unit.tx, b"", _DEPTH_ROWS)), outbox, read_cursors(unit.tx))

@@ -5,15 +5,16 @@ from itertools import groupby
 from typing import Any
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.batch import Batch
-from fairlane.fdb_layer.function import Function
-from fairlane.fdb_layer.head import Head, rules_in
-from fairlane.fdb_layer.queue import Tenant, decode_child, decode_copy
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.key_queue import KeyQueue, decode_child
+from fairlane.fdb_layer.queue.scope import Scope, rules_in
 from fairlane.fdb_layer.views.items import Listed, leases_under
 from fairlane.fdb_layer.views.totals import Totals
-from fairlane.schemas.clock import to_datetime
 from fairlane.schemas.reports import FunctionSummary, KeySummary
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
+from fairlane.schemas.times import to_datetime
 
 # The oldest wait is sought in this many functions, and in this many rows of each one's keys.
 _SAMPLED_FUNCTIONS = 400
@@ -26,15 +27,15 @@ _KEY_PAGES = 20
 _ENVIRONMENT_ROWS = 1_000
 
 
-def limits_of(head: Head) -> dict[str, Any]:
-    start_ms = head.next_start_ms()
+def limits_of(scope: Scope) -> dict[str, Any]:
+    start_ms = scope.next_start_ms()
     return {
-        "weight": head.settings.weight,
-        "paused": head.settings.paused,
-        "concurrency": head.concurrency,
-        "throttle": head.throttle,
-        "throttled_until": to_datetime(start_ms) if start_ms > head.now_ms else None,
-        "settings": configured.values() if (configured := head.configured) else {},
+        "weight": scope.settings.weight,
+        "paused": scope.settings.paused,
+        "concurrency": scope.concurrency,
+        "throttle": scope.throttle,
+        "throttled_until": to_datetime(start_ms) if start_ms > scope.now_ms else None,
+        "settings": configured.values() if (configured := scope.configured) else {},
     }
 
 
@@ -42,44 +43,44 @@ def longest_wait(now_ms: int, times: Iterable[int]) -> float | None:
     return max(((now_ms - each) / 1000 for each in times if each <= now_ms), default=None)
 
 
-def account_usage(batch: Batch, accounts: Sequence[bytes]) -> list[dict[str, Any]]:
+def account_usage(unit: UnitOfWork, accounts: Sequence[bytes]) -> list[dict[str, Any]]:
     """For each account, its limits and `oldest_wait`."""
-    batch.load_accounts(accounts)
-    busy = [node for node in accounts if Totals.of(batch.accounts[node].fields).queued]
+    unit.load_accounts(accounts)
+    busy = [node for node in accounts if Totals.of(unit.accounts[node].fields).queued]
     share = max(_LEAST_SAMPLED, _SAMPLED_FUNCTIONS // max(1, len(busy)))
-    names = batch.tx.scan_many([layout.under(layout.NAMES + node, share) for node in busy])
+    names = unit.tx.scan_many([layout.under(layout.NAMES + node, share) for node in busy])
     nodes = {layout.function_of(key): 0 for rows in names for key, _ in rows}
-    batch.load_functions(nodes)
+    unit.load_functions(nodes)
     times: dict[bytes, list[int]] = {node: [] for node in accounts}
-    for node, since in _waiting_since(batch, [batch.functions[node] for node in nodes]).items():
+    for node, since in _waiting_since(unit, [unit.functions[node] for node in nodes]).items():
         times[node[: layout.ACCOUNT_BYTES]] += since
     return [
-        limits_of(batch.accounts[node]) | {"oldest_wait": longest_wait(batch.now_ms, times[node])}
+        limits_of(unit.accounts[node]) | {"oldest_wait": longest_wait(unit.now_ms, times[node])}
         for node in accounts
     ]
 
 
-def environment_settings(batch: Batch, account: bytes) -> dict[str, dict[str, Any]]:
-    rows = batch.tx.scan(layout.under(layout.ENVIRONMENTS + account, _ENVIRONMENT_ROWS))
+def environment_settings(unit: UnitOfWork, account: bytes) -> dict[str, dict[str, Any]]:
+    rows = unit.tx.scan(layout.under(layout.ENVIRONMENTS + account, _ENVIRONMENT_ROWS))
     found = (rules.configured for rules in map(rules_in, rows) if rules)
     return {each.name: each.values() for each in found if each and each.values()}
 
 
 def function_page(
-    batch: Batch, account: bytes, after: bytes, limit: int
+    unit: UnitOfWork, account: bytes, after: bytes, limit: int
 ) -> Listed[FunctionSummary]:
     begin = layout.after(layout.NAMES + after)
-    rows = batch.tx.scan(layout.under(layout.NAMES + account, limit + 1, begin))
+    rows = unit.tx.scan(layout.under(layout.NAMES + account, limit + 1, begin))
     nodes = {layout.function_of(key): 0 for key, _ in rows[:limit]}
-    batch.load_functions(nodes)
-    functions = [batch.functions[node] for node in nodes]
-    times = _waiting_since(batch, functions)
+    unit.load_functions(nodes)
+    functions = [unit.functions[node] for node in nodes]
+    times = _waiting_since(unit, functions)
     summaries = {
         function.id: FunctionSummary(
             env=function.info.name.env,
             function=function.info.name.function,
             keyed=function.info.keyed,
-            oldest_wait=longest_wait(batch.now_ms, times.get(function.id, ())),
+            oldest_wait=longest_wait(unit.now_ms, times.get(function.id, ())),
             **counts_of(Totals.of(function.fields)),
             **limits_of(function),
         )
@@ -98,7 +99,7 @@ def counts_of(totals: Totals) -> dict[str, Any]:
     }
 
 
-def _waiting_since(batch: Batch, functions: Sequence[Function]) -> dict[bytes, list[int]]:
+def _waiting_since(unit: UnitOfWork, functions: Sequence[Function]) -> dict[bytes, list[int]]:
     """From each function's own queue, the keys that are next, and a few that may be parked."""
     times = {
         function.id: [_ready_ms(first)] if (first := function.first()) else []
@@ -106,11 +107,11 @@ def _waiting_since(batch: Batch, functions: Sequence[Function]) -> dict[bytes, l
         if function.queued
     }
     keyed = [function for function in functions if function.queued and function.info.keyed]
-    children = batch.tx.scan_many([each.children(_SAMPLED_ROWS) for each in keyed])
-    tenants = batch.tx.scan_many(
-        [layout.under(layout.TENANTS + each.id, _SAMPLED_ROWS) for each in keyed]
+    children = unit.tx.scan_many([each.children(_SAMPLED_ROWS) for each in keyed])
+    key_queues = unit.tx.scan_many(
+        [layout.under(layout.KEY_QUEUES + each.id, _SAMPLED_ROWS) for each in keyed]
     )
-    for function, next_up, rows in zip(keyed, children, tenants, strict=True):
+    for function, next_up, rows in zip(keyed, children, key_queues, strict=True):
         times[function.id] += [decode_child(value).oldest_ms for _, value in next_up]
         times[function.id] += [_ready_ms(key) for key, _ in rows if layout.is_item(key)]
     return times
@@ -122,42 +123,46 @@ def _ready_ms(key: bytes) -> int:
     return max(due_ms, stamp_ms(key[-STAMP_BYTES:]))
 
 
-def key_page(batch: Batch, function: Function, after: bytes, limit: int) -> Listed[KeySummary]:
+def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> Listed[KeySummary]:
     """The keys that have items or settings."""
-    found: dict[bytes, Tenant] = {}
+    found: dict[bytes, KeyQueue] = {}
     last = after
     for _ in range(_KEY_PAGES):
-        begin = layout.end_of(layout.TENANTS + last) if last else b""
-        rows = batch.tx.scan(layout.under(layout.TENANTS + function.id, _KEY_PAGE_ROWS, begin))
-        groups = [(x, list(own)) for x, own in groupby(rows, lambda row: layout.tenant_of(row[0]))]
+        begin = layout.end_of(layout.KEY_QUEUES + last) if last else b""
+        rows = unit.tx.scan(layout.under(layout.KEY_QUEUES + function.id, _KEY_PAGE_ROWS, begin))
+        groups = [
+            (x, list(own)) for x, own in groupby(rows, lambda row: layout.key_queue_of(row[0]))
+        ]
         more = len(rows) == _KEY_PAGE_ROWS
         if more and len(groups) > 1:
             groups.pop()  # it may be cut short
         more |= len(found) + len(groups) > limit
         for last, own in groups[: limit - len(found)]:
-            found[last] = tenant = Tenant(batch.tx, batch.now_ms, last, own, _KEY_PAGE_ROWS)
-            tenant.function = function.settings
+            found[last] = key_queue = KeyQueue(unit.tx, unit.now_ms, last, own, _KEY_PAGE_ROWS)
+            key_queue.function = function.settings
         if not more or len(found) == limit:
             break
-    names = {node: _key_of(tenant) for node, tenant in found.items()}
-    if any(tenant.running and names[node] is None for node, tenant in found.items()):
-        keys = (lease.item.key for _, _, lease in leases_under(batch, function.id))
-        names |= {layout.tenant_id(function.id, key): key for key in keys if key is not None}
+    names = {node: _key_of(key_queue) for node, key_queue in found.items()}
+    if any(key_queue.running and names[node] is None for node, key_queue in found.items()):
+        keys = (lease.item.key for _, _, lease in leases_under(unit, function.id))
+        names |= {layout.key_queue_id(function.id, key): key for key in keys if key is not None}
     summaries = {
         node: KeySummary(
             key=name,
-            queued=min(_KEY_ITEMS, len(tenant.rows)),
-            running=tenant.running,
-            oldest_wait=longest_wait(batch.now_ms, (_ready_ms(key) for key, _ in tenant.rows[:1])),
-            **limits_of(tenant),
+            queued=min(_KEY_ITEMS, len(key_queue.rows)),
+            running=key_queue.running,
+            oldest_wait=longest_wait(
+                unit.now_ms, (_ready_ms(key) for key, _ in key_queue.rows[:1])
+            ),
+            **limits_of(key_queue),
         )
-        for node, tenant in found.items()
+        for node, key_queue in found.items()
         if (name := names[node]) is not None
     }
     return summaries, last if more else None
 
 
-def _key_of(tenant: Tenant) -> str | None:
-    if tenant.rows and (item := decode_copy(tenant.rows[0][1]).record.item):
+def _key_of(key_queue: KeyQueue) -> str | None:
+    if key_queue.rows and (item := decode_copy(key_queue.rows[0][1]).record.item):
         return item.key
-    return configured.name if (configured := tenant.configured) else None
+    return configured.name if (configured := key_queue.configured) else None

@@ -4,7 +4,7 @@ Private: the public names are those of `fairlane` and `fairlane.testing`.
 """
 
 from fairlane.ingest.log.seam import Log
-from fairlane.schemas.clock import SystemClock
+from fairlane.runtime.clock import SystemClock
 from fairlane.schemas.config import Config
 
 

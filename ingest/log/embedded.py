@@ -19,7 +19,7 @@ from fairlane.fdb_layer.engines.seam import MAX_VALUE_BYTES, Span, Transaction
 from fairlane.ingest.batching import Batcher
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, LogRecord, TopicInfo, missing_topic, passed_by_retention
-from fairlane.schemas.clock import Clock
+from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config, DatabaseConfig
 from fairlane.schemas.routes import Topic
 
@@ -166,9 +166,9 @@ def _bounds(tx: Transaction, name: bytes) -> _Bounds:
 
 
 def _record(tx: Transaction, name: bytes, offset: int) -> LogRecord:
-    head = tx.get(_row(name, offset)) or b""
-    time_ms, chunks = _HEADER.unpack_from(head)
-    value = head[_HEADER.size :]
+    first = tx.get(_row(name, offset)) or b""
+    time_ms, chunks = _HEADER.unpack_from(first)
+    value = first[_HEADER.size :]
     if chunks > 1:
         rest = tx.scan(Span(_row(name, offset, 1), _row(name, offset + 1), chunks))
         value += b"".join(part[_HEADER.size :] for _, part in rest)

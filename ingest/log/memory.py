@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, LogRecord, TopicInfo, missing_topic, passed_by_retention
-from fairlane.schemas.clock import Clock
+from fairlane.runtime.clock import Clock
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import Topic
 

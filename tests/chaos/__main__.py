@@ -18,8 +18,8 @@ from tests.chaos.audit import audit, limits_reached
 from tests.chaos.faults import torment
 from tests.chaos.history import read_leases
 from tests.chaos.load import ACCOUNTS, FUNCTIONS, Load, settings
-from tests.deployment import Deployment
 from tests.servers import FdbCluster, Kafka, Missing, Redis
+from tests.support.deployment import Deployment
 
 _TTL_SECONDS = 4
 _DRAIN_SECONDS = 300

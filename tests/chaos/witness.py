@@ -9,7 +9,7 @@ import os
 import time
 
 from fairlane import Executor, Fatal, Retry, Snooze
-from fairlane.dequeue.client import LeaseCalls
+from fairlane.executor.client import LeaseCalls
 
 options = json.loads(os.environ["RECORDING"])
 functions = options.pop("functions")

@@ -9,14 +9,14 @@ from base64 import b64encode
 from contextlib import suppress
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.claim import lease_pointers
 from fairlane.fdb_layer.engines.seam import Span
-from fairlane.fdb_layer.meta import take_duty
-from fairlane.ingest.snapshots import take_snapshot
-from fairlane.processors.replay import replay
+from fairlane.fdb_layer.meta import take_leadership
+from fairlane.fdb_layer.queue.claim import lease_pointers
+from fairlane.processors.replay.rebuild import replay
+from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import LANES, Topic
-from tests.rig import Rig
+from tests.support.rig import Rig
 
 HOUR = 3_600
 TRACEPARENT = f"00-{'1' * 32}-{'2' * 16}-01"
@@ -87,7 +87,7 @@ def lines():
     interrupted_replay(rig)
     rig.publish({"account": "acme", "function": "f", "id": "unread"}, bulk=True)
     free, now_ms = rig.databases["free"], rig.clock.now_ms()
-    free.engine.transact(lambda tx: take_duty(tx, b"service", now_ms, 6_000))
+    free.engine.transact(lambda tx: take_leadership(tx, b"service", now_ms, 6_000))
     lease_pointers(free, b"service", [layout.function_id(FunctionName("acme", "default", "f"))])
     yield {"time_ms": now_ms, "tokens": tokens}
     for name, engine in rig.engines.items():

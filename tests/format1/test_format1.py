@@ -10,13 +10,13 @@ import pytest
 from fairlane._operations import Operations
 from fairlane.fdb_layer import layout
 from fairlane.ingest.log.seam import LogRecord
-from fairlane.ingest.prepare import prepare
-from fairlane.ingest.snapshots import take_snapshot
-from fairlane.processors.replay import replay
+from fairlane.processors.prepare import prepare
+from fairlane.processors.replay.rebuild import replay
+from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.leases import Result
 from fairlane.schemas.routes import Topic
-from tests.rig import Rig
+from tests.support.rig import Rig
 
 TEXT = (Path(__file__).parent / "installation.jsonl").read_text(encoding="ascii")
 HEADER, *LINES = map(json.loads, TEXT.splitlines())
@@ -148,4 +148,29 @@ def test_a_newer_format_is_refused_by_name(rig, use):
     writes = engine.stats.writes
     with pytest.raises(Refused, match=f"`free` has format version {newer}.*upgrade Fairlane"):
         use(rig)
+    assert engine.stats.writes == writes
+
+
+@pytest.mark.parametrize("use", ["apply", "lease", "settle", "move"])
+def test_a_running_process_writes_nothing_once_the_format_is_newer(engine, use):
+    rig = Rig({"free": engine})
+    rig.enqueue("acme", count=2)
+    leases = rig.lease()
+    rig.publish({"type": "move", "account": "acme", "to": "pro"})
+    rig.apply("free")
+    rig.publish({"account": "acme", "function": "f"})
+    topic = Topic("free", "events")
+    steps = {
+        "apply": lambda: [
+            rig.processors["free"].apply(topic, number, rig.log.read(topic, number, 0))
+            for number in range(2)
+        ],
+        "lease": rig.lease,
+        "settle": lambda: rig.settle(leases),
+        "move": rig.movers["free"].step,
+    }
+    engine.transact(lambda tx: tx.set(layout.FORMAT, b"%d" % (layout.FORMAT_VERSION + 1)))
+    writes = engine.stats.writes
+    with pytest.raises(Refused, match="upgrade Fairlane"):
+        steps[use]()
     assert engine.stats.writes == writes

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from fairlane.fdb_layer import layout
 from fairlane.ingest.log.seam import Entry
-from fairlane.ingest.snapshots import take_snapshot
-from fairlane.processors.replay import replay
-from fairlane.processors.survey import survey
+from fairlane.processors.replay.rebuild import replay
+from fairlane.processors.replay.snapshot import take_snapshot
+from fairlane.processors.replay.survey import survey
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from tests.simulation.history import Broken
@@ -131,7 +131,7 @@ class Mishaps:
         world.reached["takeover of the lost"] += done
         if done and world.rng.random() < 0.5:
             for host in self._hosts:  # as a service does when its scanner has been held up
-                host.service.stations[name].failed()
+                host.service.clients[name].failed()
             world.engines[name].down = False
             world.reached["return of the lost"] += 1
         else:

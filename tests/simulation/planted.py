@@ -2,11 +2,13 @@
 
 from msgspec.structs import replace
 
-from fairlane.dequeue import station
-from fairlane.fdb_layer import claim, items, layout, moves
-from fairlane.fdb_layer.grants import grants_under
-from fairlane.fdb_layer.head import Head
-from fairlane.fdb_layer.queue import Queue
+from fairlane.dequeue import database_client
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.moves import source
+from fairlane.fdb_layer.queue import claim, items
+from fairlane.fdb_layer.queue.grants import grants_under
+from fairlane.fdb_layer.queue.item_queue import Queue
+from fairlane.fdb_layer.queue.scope import Scope
 
 
 def no_dedupe_check(monkeypatch):
@@ -19,18 +21,18 @@ def no_dedupe_check(monkeypatch):
 
 
 def source_removes_before_the_acknowledgement(monkeypatch):
-    send = moves._send
+    send = source._send
 
-    def trusting(batch, transfer, parcel):
+    def trusting(unit, transfer, batch):
         transfer.received = bool(transfer.covered)
-        return send(batch, transfer, parcel)
+        return send(unit, transfer, batch)
 
-    monkeypatch.setattr(moves, "_send", trusting)
+    monkeypatch.setattr(source, "_send", trusting)
 
 
 def no_wake_up_on_release(monkeypatch):
     def end(queue, count, spent_ms):
-        Head.end(queue, count, spent_ms)
+        Scope.end(queue, count, spent_ms)
         queue.released = True
 
     monkeypatch.setattr(Queue, "end", end)
@@ -39,27 +41,27 @@ def no_wake_up_on_release(monkeypatch):
 def counter_added_twice_after_an_unknown_commit(monkeypatch):
     recover = claim._recover
 
-    def counting(batch, request):
-        visits = recover(batch, request)
+    def counting(unit, request):
+        visits = recover(unit, request)
         for visit in visits:
-            batch.function(visit.function).start(1)
+            unit.function(visit.function).start(1)
         return visits
 
     monkeypatch.setattr(claim, "_recover", counting)
 
 
 def no_token_check(monkeypatch):
-    settle = station.settle
+    settle = database_client.settle
 
-    def for_the_holder(batch, report):
-        grants = grants_under(batch.tx, report.reference[: layout.FUNCTION_BYTES])
-        holders = (reference for reference, grant in grants if report.item in grant.leases)
-        return report._replace(reference=next(holders, report.reference))
+    def for_the_holder(unit, settlement):
+        grants = grants_under(unit.tx, settlement.reference[: layout.FUNCTION_BYTES])
+        holders = (reference for reference, grant in grants if settlement.item in grant.leases)
+        return settlement._replace(reference=next(holders, settlement.reference))
 
-    def credulous(batch, reports):
-        return settle(batch, [for_the_holder(batch, report) for report in reports])
+    def credulous(unit, settlements):
+        return settle(unit, [for_the_holder(unit, settlement) for settlement in settlements])
 
-    monkeypatch.setattr(station, "settle", credulous)
+    monkeypatch.setattr(database_client, "settle", credulous)
 
 
 FAULTS = (

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from random import Random
 
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS
-from fairlane.ingest.backend import Backend
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Unavailable
 
 

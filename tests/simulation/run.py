@@ -10,10 +10,10 @@ import msgspec
 
 from fairlane._operations import Operations
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.homes import all_rows
-from fairlane.fdb_layer.items import fill_payloads
-from fairlane.fdb_layer.queue import decode_copy
-from fairlane.ingest.prepare import prepare
+from fairlane.fdb_layer.database import all_rows
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from tests.simulation import promises
 from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
@@ -23,23 +23,26 @@ from tests.simulation.process import Process
 from tests.simulation.services import ProcessorHost, ServiceHost
 from tests.simulation.world import World
 
-# Sizes that a seed may shrink, so that a few items fill several pages, parcels and transactions.
+# Sizes that a seed may shrink, so that a few items fill several pages, batches and transactions.
 _SIZES = {
-    "dequeue.sweeper._PAGE_ROWS": 5,
+    "dequeue.maintenance.sweeper._PAGE_ROWS": 5,
     "fdb_layer.export._HELD_ROWS": 2,
     "fdb_layer.export._PAGE_ROWS": 4,
-    "fdb_layer.intake._CATCH_UP_ROWS": 2,
-    "fdb_layer.moves.REVOKED_GRANTS": 1,
-    "fdb_layer.transfers.PART_FUNCTIONS": 2,
-    "fdb_layer.transfers._MAX_AWAITED": 1,
-    "fdb_layer.transfers._PARCEL_ROWS": 4,
-    "ingest.outcomes._PAGE_ROWS": 3,
-    "ingest.snapshots.PART_BYTES": 1_000,
+    "fdb_layer.queue.intake._CATCH_UP_ROWS": 2,
+    "fdb_layer.moves.source.REVOKED_GRANTS": 1,
+    "fdb_layer.moves.transfers.PART_FUNCTIONS": 2,
+    "fdb_layer.moves.transfers._MAX_AWAITED": 1,
+    "fdb_layer.moves.transfers._BATCH_ROWS": 4,
+    "processors.outcomes._PAGE_ROWS": 3,
+    "processors.replay.snapshot.PART_BYTES": 1_000,
     "processors.holding._PAGE_ROWS": 2,
     "processors.reading._CHUNK_WEIGHT": 12,
-    "processors.restore._BATCH_RECORDS": 4,
+    "processors.replay.restore._BATCH_RECORDS": 4,
 }
-_ALWAYS = {"dequeue.sweeper._LEAST_REST_MS": 500, "fdb_layer.transfers._LEAST_ROWS": 2}
+_ALWAYS = {
+    "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
+    "fdb_layer.moves.transfers._LEAST_ROWS": 2,
+}
 
 _PATIENCE_MS = 100_000
 _RETRY_DELAY_MS = 1_000  # the longest that executors ask for
@@ -54,7 +57,7 @@ class Run:
         """Raises Broken, or whatever the product raised that it should not have."""
         world = self.world
         sizes = {name: size for name, size in _SIZES.items() if world.rng.random() < 0.4}
-        sizes["dequeue.sweeper._STRAGGLER_MS"] = 2 * max(world.freezes_ms) + 500
+        sizes["dequeue.maintenance.sweeper._STRAGGLER_MS"] = 2 * max(world.freezes_ms) + 500
         with ExitStack() as stack:
             for name, size in (sizes | _ALWAYS).items():
                 module, _, constant = name.rpartition(".")
@@ -211,10 +214,10 @@ class Run:
             node = (layout.account_id, layout.environment_id)[len(scope) - 1](*scope)
         else:
             node = layout.function_id(FunctionName(*scope[:3]))
-            node = layout.tenant_id(node, scope[3]) if len(scope) == 4 else node
+            node = layout.key_queue_id(node, scope[3]) if len(scope) == 4 else node
         world = self.world
         homes = {name: world.home(name, scope[0]) for name in world.engines}
         owner = next(name for name, home in homes.items() if home and home.state == "owner")
-        value = world.peek(owner, layout.head(node) + layout.SETTINGS)
+        value = world.peek(owner, layout.scope_prefix(node) + layout.SETTINGS)
         fields = msgspec.msgpack.decode(value)[1] if value else {}
         return {name: setting for name, (_, setting) in fields.items()}

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from fairlane.dequeue.mover import Mover
+from fairlane.dequeue.maintenance.mover import Mover
+from fairlane.dequeue.maintenance.relay import Relay
+from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.service import DequeueService
-from fairlane.dequeue.sweeper import Sweeper
 from fairlane.fdb_layer import layout
-from fairlane.ingest.outcomes import Relay
 from fairlane.processors.apply import Processor
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
@@ -46,7 +46,7 @@ class ProcessorHost(_Supervised):
         processor = Processor(self.process.backend, self._database)
         for lane in INPUT_LANES:
             self.repeat(self._follow, processor, Topic(self._database, lane), {})
-        self.repeat(self._tend, processor)
+        self.repeat(self._maintain, processor)
 
     def _follow(self, process, processor, topic, positions):
         world, rng = self.world, self.world.rng
@@ -72,13 +72,13 @@ class ProcessorHost(_Supervised):
             process.kill()  # a zombie that retention has passed
         world.reached.update(processor.counts - before)
 
-    def _tend(self, process, processor):
+    def _maintain(self, process, processor):
         world, name = self.world, self._database
         spaces, outages = (layout.HELD, layout.UNSETTLED), world.outages[name]
-        while processor.tend():
+        while processor.maintain():
             process.sleep(5)
         process.sleep(400)
-        # A runner tends twice a second. Here it rests while that is unlikely to find anything.
+        # A runner does this twice a second. Here it rests while that would find nothing.
         world.scheduler.wait(
             lambda: world.outages[name] != outages or any(world.count(name, x) for x in spaces),
             20_000,
@@ -86,7 +86,7 @@ class ProcessorHost(_Supervised):
 
 
 class ServiceHost(_Supervised):
-    """Every host is on duty for every database, so that each is the others' zombie."""
+    """Every host is the leader of every database, so that each is the others' zombie."""
 
     def restart(self):
         self.process = Process(self.world, "service", self.restart)
@@ -95,14 +95,14 @@ class ServiceHost(_Supervised):
         self.process.claiming = False
         for name, database in backend.databases.items():
             relay = WatchedRelay(self.world, backend.log, database)
-            self.repeat(self._scan, self.service.stations[name], name)
+            self.repeat(self._scan, self.service.clients[name], name)
             self.repeat(self._move, Mover(backend, database, relay), relay, name)
             if self.world.history.window_ms < 60_000:
                 self.repeat(self._sweep, Sweeper(backend, database), name)
 
-    def _scan(self, process, station, name):
+    def _scan(self, process, client, name):
         signal = self.world.peek(name, layout.WORK_SIGNAL)
-        findings = station.scan()
+        findings = client.scan()
         process.sleep(1 if findings.behind else 150)
         self._watch(name, layout.WORK_SIGNAL, signal, findings.next_ms - process.now_ms())
 

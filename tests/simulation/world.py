@@ -8,9 +8,9 @@ from random import Random
 import msgspec
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.account import decode_home
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
 from fairlane.fdb_layer.meta import decode_cursor
+from fairlane.fdb_layer.queue.account import decode_home
 from fairlane.ingest.log.memory import MemoryLog
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.schemas.config import parse_config
@@ -62,7 +62,7 @@ class World:
         self.home_changes = 0
         self.snapshots = 0  # under way
         self._chances = {}
-        self._errands = []
+        self._tasks = []
         self._homes = {}
 
     def start_storm(self):
@@ -86,7 +86,7 @@ class World:
 
     def start(self, work, *arguments):
         """Start a task that must have ended before the system counts as quiet."""
-        self._errands.append(self.scheduler.spawn(work, *arguments))
+        self._tasks.append(self.scheduler.spawn(work, *arguments))
 
     def append(self, entries, produced):
         for entry in entries:
@@ -131,7 +131,7 @@ class World:
 
     def unquiet(self):
         """What is still going on, if anything."""
-        if not all(task.dead for task in self._errands):
+        if not all(task.dead for task in self._tasks):
             return "a client or an operator has not finished"
         for name, engine in self.engines.items():
             engine.settle()
@@ -170,4 +170,4 @@ class World:
 
 @cache
 def _home_key(account):
-    return layout.head(layout.account_id(account)) + layout.INFO
+    return layout.scope_prefix(layout.account_id(account)) + layout.INFO

@@ -1,0 +1,218 @@
+"""Runs claims, results and scans against one database, and backs off when it fails."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from fairlane.dequeue.scanner import Findings, Scanner
+from fairlane.dequeue.state import SchedulerState
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.queue.claim import (
+    CLAIM_TIMEOUT_SECONDS,
+    Claim,
+    Visit,
+    abandon,
+    claim,
+    lease_pointers,
+)
+from fairlane.fdb_layer.queue.scan import found_pointer, read_grant_statuses, read_weights
+from fairlane.fdb_layer.queue.settle import Settlement, expire, settle
+from fairlane.processors.backend import Backend
+from fairlane.processors.fences import obey_fences
+from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.leases import RETRY, ResultStatus
+
+T = TypeVar("T")
+
+# After a clash with another service, pointers are leased before each claim for this long.
+_CONTENTION_MS = 2_000
+_POINTER_WAITS = 3
+_POINTER_WAIT_SECONDS = 0.008
+# A wait holds up every claim on the database, so one in vain is not repeated for this long.
+_IMPATIENCE_MS = 200
+
+_SETTLED_RESULTS = 2_000
+_REFILED_WEIGHT = 8  # of a result that writes its item, and perhaps an error, in three places
+_SETTLED_GRANTS = 100
+_EXPIRED_GRANTS = 20
+_RECONCILED_GRANTS = 500
+
+
+class DatabaseClient:
+    def __init__(self, backend: Backend, database: Database, scheduler: SchedulerState) -> None:
+        self.database = database
+        self.scanner = Scanner(database)
+        self.answering = True
+        self.leasing = False  # only once its fences have been read
+        self.pause: Callable[[float], object] = lambda _: None  # real only where threads run
+        self._backend = backend
+        self._scheduler = scheduler
+        self.turn = threading.Lock()  # one service's claims would only abort each other
+        self._scanning = threading.Lock()
+        self._contended_until_ms = 0
+        self._impatient_until_ms = 0
+        self._abandoned: list[tuple[bytes, list[bytes]]] = []
+
+    def claim(self, request: Claim) -> list[Visit]:
+        """Holding `turn`. A function that it could not visit is left out."""
+        if not self.leasing:
+            return []
+        functions = [want.function for want in request.wants]
+        try:
+            contended = self.database.clock.now_ms() < self._contended_until_ms
+            if contended and not self._lease_pointers(request.service, functions):
+                return [Visit(each, untouched=True, contended=True) for each in functions]
+            visits, retried = claim(self.database, request)
+        except Unavailable:
+            self.abandon(request.id, functions)
+            self.failed()
+            return []
+        if retried or any(visit.contended for visit in visits):
+            self._contended_until_ms = self.database.clock.now_ms() + _CONTENTION_MS
+        return visits
+
+    def _lease_pointers(self, service: bytes, functions: list[bytes]) -> bool:
+        """Wait a little for the other service, or these slots would go to a lighter account."""
+        if lease_pointers(self.database, service, functions):
+            return True
+        if self.database.clock.now_ms() < self._impatient_until_ms:
+            return False
+        for _ in range(_POINTER_WAITS):
+            self.pause(_POINTER_WAIT_SECONDS * self.database.rng.uniform(0.5, 1.5))
+            if lease_pointers(self.database, service, functions):
+                return True
+        self._impatient_until_ms = self.database.clock.now_ms() + _IMPATIENCE_MS
+        return False
+
+    def abandon(self, claim_id: bytes, functions: list[bytes]) -> None:
+        """Have the next scan take back leases that no executor has been given."""
+        self._abandoned.append((claim_id, functions))
+
+    def settle(self, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+        arrived_ms = self.database.clock.now_ms()  # a slow commit is not the job's time
+        statuses: list[ResultStatus] = []
+        for part in _parts(settlements):
+            try:
+                if self.answering:
+                    statuses += self._change(partial(settle, settlements=part))
+                    continue
+            except Unavailable:
+                self.failed()
+            statuses += [RETRY] * len(part)
+        ended = (
+            settlement
+            for settlement, status in zip(settlements, statuses, strict=True)
+            if status is not RETRY and status.expires_at is None
+        )
+        with self._scheduler.locked():
+            self._scheduler.accounting.close(self.database.name, ended, arrived_ms)
+        return statuses
+
+    def scan(self) -> Findings:
+        with self._scanning:
+            try:
+                return self._scan()
+            except Unavailable:
+                self.failed()
+                raise
+
+    def failed(self) -> None:
+        self.answering = self.leasing = False
+        with self._scheduler.locked():
+            self._scheduler.due_index.forget(self.database.name)
+
+    def _scan(self) -> Findings:
+        name, scheduler = self.database.name, self._scheduler
+        resuming = not self.leasing
+        if resuming:
+            self.scanner.restart()
+            self.scanner.interrupted()
+        findings = self.scanner.step(scheduler.due_index.version)
+        self.answering = True
+        if resuming:
+            try:
+                obey_fences(self._backend, self.database)
+            except Unavailable as error:
+                # Results are still taken while it is only the log that cannot be read.
+                return Findings(next_ms=self._without_log(error))
+            self.leasing = True
+        self._post(findings)
+        while self._abandoned:
+            claim_id, functions = self._abandoned[0]
+            if self._change(partial(abandon, claim_id=claim_id, functions=functions)):
+                del self._abandoned[0]
+        for start in range(0, len(findings.expired), _EXPIRED_GRANTS):
+            references = findings.expired[start : start + _EXPIRED_GRANTS]
+            settlements = self._change(partial(expire, references=references))
+            with scheduler.locked() as now_ms:
+                scheduler.counts[name, "expired"] += len(settlements)
+                scheduler.accounting.close(name, settlements, now_ms)
+        self._reconcile(findings)
+        return findings
+
+    def _post(self, findings: Findings) -> None:
+        name, scheduler = self.database.name, self._scheduler
+        with scheduler.locked():
+            nodes = scheduler.due_index.reconfigured(name, findings.notices)
+        # A claim reads weights too, but a light account's next claim may be far off.
+        weights = self.database.view(partial(read_weights, nodes=nodes)) if nodes else {}
+        seen = [found_pointer(shard, row) for shard, row in findings.pointers]
+        with scheduler.locked():
+            scheduler.due_index.reweigh(weights)
+            scheduler.due_index.notice(name, findings.notices)
+            for each in seen if self.leasing else ():
+                scheduler.due_index.see(name, each)
+            for shard, version in findings.laps.items():
+                scheduler.due_index.swept(shard, version)
+        scheduler.changed()
+
+    def _without_log(self, error: Unavailable) -> int:
+        self._scheduler.warn(
+            f"not leasing from `{self.database.name}` until its fences are read: {error}"
+        )
+        return self.database.clock.now_ms() + 1_000
+
+    def _change(self, work: Callable[[UnitOfWork], T]) -> T:
+        """Run a transaction that ends leases, and tell the due index at once what it has freed."""
+        result, unit = self.database.change(lambda each: (work(each), each), CLAIM_TIMEOUT_SECONDS)
+        freed = [
+            function
+            for function in unit.functions.values()
+            if function.pointer or (function.released and function.account.concurrency is not None)
+        ]
+        if freed:
+            with self._scheduler.locked():
+                for function in freed:
+                    # Work that cannot be claimed would keep the long polls spinning.
+                    if function.pointer and self.leasing:
+                        self._scheduler.due_index.see(self.database.name, function.pointer)
+                    if function.released and function.account.room():
+                        self._scheduler.due_index.unblock(function.id[: layout.ACCOUNT_BYTES])
+            self._scheduler.changed()
+        return result
+
+    def _reconcile(self, findings: Findings) -> None:
+        name, scheduler = self.database.name, self._scheduler
+        with scheduler.locked() as now_ms:
+            references = scheduler.accounting.to_look_up(name, _RECONCILED_GRANTS, now_ms)
+        if len(references) == _RECONCILED_GRANTS:
+            findings.next_ms = now_ms
+        if references:
+            found = self.database.view(partial(read_grant_statuses, references=references))
+            with scheduler.locked() as now_ms:
+                scheduler.accounting.reconcile(name, found, now_ms)
+
+
+def _parts(settlements: Sequence[Settlement]) -> Iterator[Sequence[Settlement]]:
+    start = weight = 0
+    references: set[bytes] = set()
+    for place, settlement in enumerate(settlements):
+        references.add(settlement.reference)
+        if len(references) > _SETTLED_GRANTS or weight >= _SETTLED_RESULTS:
+            yield settlements[start:place]
+            start, weight, references = place, 0, {settlement.reference}
+        light = settlement.result and settlement.result.outcome in ("complete", "extend")
+        weight += 1 if light else _REFILED_WEIGHT
+    yield settlements[start:]

@@ -1,0 +1,1 @@
+"""Choosing whose work runs next. All of it is in memory."""

@@ -1,0 +1,1 @@
+"""Background jobs on a database, one to a file."""

@@ -1,0 +1,75 @@
+"""Runs a database's maintenance in whichever dequeue service holds its leadership."""
+
+import threading
+import time
+
+from fairlane.dequeue.maintenance.mover import Mover
+from fairlane.dequeue.maintenance.rebalancer import Rebalancer
+from fairlane.dequeue.maintenance.relay import Relay
+from fairlane.dequeue.maintenance.snapshots import snapshot_is_due
+from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.meta import require_ready, take_leadership
+from fairlane.processors.backend import Backend
+from fairlane.processors.replay.snapshot import take_snapshot
+from fairlane.schemas.errors import Unavailable
+
+_LEADERSHIP_MS = 6_000
+_RENEW_SECONDS = 2.0
+_BUSY_SECONDS = 0.2
+_IDLE_SECONDS = 2.0
+_CLEAN_UP_SECONDS = 5.0
+_SWEEP_GAP_SECONDS = 0.05
+
+
+class MaintenanceLeader:
+    """The work that one service at a time does for a database."""
+
+    def __init__(
+        self, backend: Backend, database: Database, service_id: bytes, halted: threading.Event
+    ) -> None:
+        self._backend = backend
+        self._database = database
+        self._service_id = service_id
+        self._halted = halted
+        self._relay = Relay(backend.log, database)
+        self._mover = Mover(backend, database, self._relay)
+        self._sweeper = Sweeper(backend, database)
+        self._rebalancer = Rebalancer(backend, database.name)
+        self._leading = False
+        self._renew_at = 0.0
+
+    def relay_and_move(self) -> None:
+        engine = self._database.engine
+        if time.monotonic() >= self._renew_at:
+            self._leading = False
+            self._leading = self._database.transact(self._take_leadership)
+            self._renew_at = time.monotonic() + _RENEW_SECONDS
+        if not self._leading:
+            self._halted.wait(_RENEW_SECONDS)
+            return
+        signal = engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
+        if not self._mover.step():
+            busy = self._relay.drain() or self._mover.active
+            engine.watch(layout.MOVE_SIGNAL, signal, _BUSY_SECONDS if busy else _IDLE_SECONDS)
+
+    def clean_up(self) -> None:
+        if self._halted.wait(_CLEAN_UP_SECONDS) or not self._leading:
+            return
+        self._rebalancer.step()
+        if snapshot_is_due(self._database):
+            take_snapshot(self._backend, self._database.name, self._check_halted)
+        until = time.monotonic() + _CLEAN_UP_SECONDS * 10
+        while self._sweeper.step() and time.monotonic() < until:
+            if self._halted.wait(_SWEEP_GAP_SECONDS):
+                return
+
+    def _check_halted(self, _: int) -> None:
+        if self._halted.is_set():
+            raise Unavailable("the service is stopping; the snapshot will be taken again")
+
+    def _take_leadership(self, tx: Transaction) -> bool:
+        require_ready(tx, self._database.name)
+        return take_leadership(tx, self._service_id, self._database.clock.now_ms(), _LEADERSHIP_MS)

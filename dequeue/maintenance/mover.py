@@ -1,0 +1,77 @@
+"""The mover, which drives the source's side of each move from one database."""
+
+from functools import partial
+
+from fairlane.dequeue.maintenance.relay import Relay
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.moves import source
+from fairlane.fdb_layer.moves.homes import unsettled_homes
+from fairlane.ingest.log.seam import Entry
+from fairlane.processors.backend import Backend
+from fairlane.processors.fences import obey_fences
+from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.messages import pack
+from fairlane.schemas.routes import Assignment, Topic
+
+# While the metadata's database is down a move goes on, all but its end.
+_DIRECTORY_REST_MS = 5_000
+
+# Less than any outage in which a database could be given up for lost.
+_FENCES_MS = 1_000
+
+
+class Mover:
+    """Safe to run twice at once, and to stop at any point."""
+
+    def __init__(self, backend: Backend, database: Database, relay: Relay) -> None:
+        self.active = False  # whether the last step found a move under way
+        self._backend = backend
+        self._database = database
+        self._relay = relay
+        self._resting_until_ms = 0
+        self._fences_due_ms = 0
+
+    def step(self) -> bool:
+        """Take each move one step on, and say whether another step would do more right now."""
+        homes = [home for home in unsettled_homes(self._database) if not home.arriving]
+        self.active = bool(homes)
+        now_ms = self._database.clock.now_ms()
+        if homes and now_ms >= self._fences_due_ms:
+            obey_fences(self._backend, self._database)
+            self._fences_due_ms = now_ms + _FENCES_MS
+        return any([self._advance(home.account) for home in homes])  # noqa: C419 (all must run)
+
+    def _advance(self, name: str) -> bool:
+        account = layout.account_id(name)
+        step = self._database.change(partial(_advance, account))
+        announce = (
+            step.announce if self._database.clock.now_ms() >= self._resting_until_ms else None
+        )
+        if step.batch or announce:
+            try:
+                # First, so that a replay of this database knows as much as the others are told.
+                self._relay.drain()
+                if step.batch:
+                    topic = Topic(step.batch.to.database, "moves")
+                    self._backend.log.append([Entry(topic, name, pack(step.batch))])
+            except Unavailable:
+                self._database.change(partial(source.resend_now, account=account))
+                raise
+        return (announce is not None and self._announce(name, announce)) or step.busy
+
+    def _announce(self, name: str, at: Assignment) -> bool:
+        try:
+            self._backend.directory.announce({name: at})
+        except Unavailable:
+            self._resting_until_ms = self._database.clock.now_ms() + _DIRECTORY_REST_MS
+            return False
+        self._database.change(
+            partial(source.note_announced, account=layout.account_id(name), at=at)
+        )
+        return True
+
+
+def _advance(account: bytes, unit: UnitOfWork) -> source.Step:
+    # The database may have been emptied since its moves were listed.
+    return source.advance(unit, account) if unit.account(account).home else source.Step()

@@ -1,0 +1,197 @@
+"""Renews the leases that an executor holds, and reports their results.
+
+It works on threads of its own, so that a blocked event loop loses no lease. Renewals, new results
+and repeated results have a thread each, so that a database that is slow to refuse some of them
+does not hold up the others.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from random import Random
+
+from fairlane.executor.client import TIMEOUT_SECONDS, LeaseCalls
+from fairlane.executor.handlers import Job, label, logger
+from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.leases import RETRY, Result, ResultStatus
+from fairlane.schemas.limits import MAX_RESULTS
+
+_FIRST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 2.0
+
+# Renewals also carry news of a cancel, so even long leases are renewed this often.
+_LONGEST_RENEWAL_SECONDS = 10.0
+
+_End = tuple[Job, Result]
+
+
+def pause_seconds(failures: int, longest: float, random: Random) -> float:
+    """Back off exponentially, with jitter so that executors do not come back together."""
+    return min(longest, _FIRST_PAUSE_SECONDS * 2.0 ** min(failures, 20)) * random.uniform(0.5, 1)
+
+
+class LeaseRenewer:
+    def __init__(
+        self,
+        calls: LeaseCalls,
+        slots: int,
+        ttl: float,
+        random: Random,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._calls = calls
+        self._slots = slots
+        self._ttl = ttl
+        self._random = random
+        self._on_failure = on_failure
+        self._renewal_seconds = min(ttl / 3, _LONGEST_RENEWAL_SECONDS)
+        self._longest_pause = min(self._renewal_seconds, LONGEST_PAUSE_SECONDS)
+
+        self._lock = threading.Lock()
+        self._has_room = threading.Condition(self._lock)
+        self._has_new = threading.Condition(self._lock)
+        self._has_repeats = threading.Condition(self._lock)
+        self._closed = threading.Event()
+        self._running: dict[Job, float] = {}  # with when each took its slot
+        self._lost: set[Job] = set()
+        self._new: list[_End] = []
+        self._repeats: list[_End] = []
+        self._unreported = 0
+        self._slots_wanted = 1
+        self._renewal_failures = 0
+        self._repeat_failures = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def unreported(self) -> int:
+        with self._lock:
+            return self._unreported
+
+    def start(self) -> None:
+        for step in (self._renew, self._report_new, self._report_again):
+            name = f"fairlane{step.__name__}"
+            threading.Thread(target=self._repeat, args=[step], name=name, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._has_new.notify()
+            self._has_repeats.notify()
+
+    def wait_for_slots(self, wanted: int, timeout: float) -> int:
+        """Return how many slots are free, once `wanted` are or the time is up."""
+        with self._lock:
+            self._slots_wanted = wanted
+            self._has_room.wait_for(lambda: self._free() >= wanted, timeout)
+            return self._free()
+
+    def hold(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            self._running.update(dict.fromkeys(jobs, time.monotonic()))
+
+    def finish(self, job: Job, result: Result) -> None:
+        """Free the job's slot and report its result. Only a job's first result counts."""
+        with self._lock:
+            if job not in self._running:
+                return
+            result.held = round(time.monotonic() - self._running.pop(job), 3)
+            self._unreported += 1
+            self._new.append((job, result))
+            if len(self._new) == 1:
+                self._has_new.notify()
+            if self._slots - len(self._running) == self._slots_wanted:
+                self._has_room.notify()
+
+    def release(self, job: Job) -> None:
+        self.finish(job, Result(job.item.token, "release"))
+
+    def release_all(self) -> None:
+        with self._lock:
+            jobs = list(self._running)
+        for job in jobs:
+            self.release(job)
+
+    def _free(self) -> int:
+        # Leasing must not outrun reporting. Repeats get far more room than new results, because
+        # those of one stopped database must not keep the work of the others out.
+        if len(self._new) > self._slots or len(self._repeats) > MAX_RESULTS:
+            return 0
+        return self._slots - len(self._running)
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        while not self._closed.is_set():
+            try:
+                step()
+            except BaseException as error:
+                self._on_failure(error)  # Carry on: handlers are still running during the stop.
+
+    def _renew(self) -> None:
+        failures, self._renewal_failures = self._renewal_failures, 0
+        pause = pause_seconds(failures, self._longest_pause, self._random)
+        if self._closed.wait(pause if failures else self._renewal_seconds):
+            return
+        with self._lock:
+            self._lost.intersection_update(self._running)
+            jobs = list(self._running.keys() - self._lost)
+        renewals = [Result(job.item.token, "extend", ttl=self._ttl) for job in jobs]
+        replies = self._send(renewals, timeout=max(self._renewal_seconds, 1))
+        for job, reply in zip(jobs, replies, strict=True):
+            if reply.status == "retry":
+                self._renewal_failures = failures + 1
+            elif reply.cancelled:
+                job.item.cancelled = True
+            elif reply.status == "lost" and job in self._running:  # Else its result came first.
+                job.item.cancelled = True
+                self._lost.add(job)
+                logger.warning("lost the lease on %s; it may run elsewhere", label(job.item))
+
+    def _report_new(self) -> None:
+        with self._lock:
+            self._has_new.wait_for(lambda: self._new or self._closed.is_set())
+            ends, self._new = self._new, []
+            self._has_room.notify()
+        self._report(ends)
+
+    def _report_again(self) -> None:
+        with self._lock:
+            self._has_repeats.wait_for(lambda: self._repeats or self._closed.is_set())
+        pause = pause_seconds(self._repeat_failures, self._longest_pause, self._random)
+        if self._closed.wait(pause):
+            return
+        with self._lock:
+            ends, self._repeats = self._repeats, []
+        self._repeat_failures = 0 if self._report(ends) else self._repeat_failures + 1
+
+    def _report(self, ends: list[_End]) -> bool:
+        """Return whether every result got a final answer."""
+        repeats = []
+        try:
+            replies = self._send([result for _, result in ends], TIMEOUT_SECONDS)
+            for end, reply in zip(ends, replies, strict=True):
+                if reply.status == "retry":
+                    repeats.append(end)
+                elif reply.status == "lost":
+                    job, result = end
+                    job.item.cancelled = True
+                    logger.warning(
+                        "lost the lease on %s before its `%s` arrived",
+                        label(job.item),
+                        result.outcome,
+                    )
+        finally:
+            with self._lock:
+                self._unreported -= len(ends) - len(repeats)
+                if repeats:
+                    self._repeats += repeats
+                    self._has_repeats.notify()
+        return not repeats
+
+    def _send(self, results: list[Result], timeout: float) -> list[ResultStatus]:
+        try:
+            return self._calls.report(results, timeout)
+        except Unavailable as error:
+            logger.info("will send %d results again: %s", len(results), error)
+            return [RETRY] * len(results)

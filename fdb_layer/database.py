@@ -1,0 +1,246 @@
+"""A database, and the unit of work that caches scopes within one of its transactions."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Span, Transaction
+from fairlane.fdb_layer.meta import check_format, read_cursors
+from fairlane.fdb_layer.queue import notices
+from fairlane.fdb_layer.queue.account import Account
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS
+from fairlane.fdb_layer.queue.key_queue import KeyQueue
+from fairlane.fdb_layer.queue.outbox import Outbox
+from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.runtime.clock import Clock
+from fairlane.schemas.config import Config
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import Homed, Rules, pack
+from fairlane.schemas.records import FunctionName
+
+T = TypeVar("T")
+
+_PAGE_ROWS = 2_000
+
+
+@dataclass(frozen=True)
+class Database:
+    name: str
+    engine: Engine
+    config: Config
+    clock: Clock
+    rng: Random
+
+    def change(
+        self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> T:
+        """Run `work`, then refresh the pointers and counters of all that it touched."""
+
+        def attempt(tx: Transaction) -> T:
+            unit = UnitOfWork(self, tx)
+            result = work(unit)
+            unit.flush()
+            return result
+
+        return self.transact(attempt, timeout)
+
+    def transact(
+        self, work: Callable[[Transaction], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> T:
+        """Every write goes through here, so that none lands in a format newer than this release."""
+
+        def attempt(tx: Transaction) -> T:
+            check_format(tx.get(layout.FORMAT), self.name)
+            return work(tx)
+
+        return self.engine.transact(attempt, timeout=timeout)
+
+    def view(
+        self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> T:
+        return self.engine.read(lambda tx: work(UnitOfWork(self, tx)), timeout=timeout)
+
+
+class UnitOfWork:
+    """One attempt at a transaction. Loads are pipelined, and each scope is read once."""
+
+    def __init__(self, database: Database, tx: Transaction) -> None:
+        self.database = database
+        self.tx = tx
+        self.now_ms = database.clock.now_ms()
+        self.window_ms = database.config.dedupe_window.ms
+        self.accounts: dict[bytes, Account] = {}
+        self.functions: dict[bytes, Function] = {}
+        self.outbox = Outbox()
+        self.wake_scanners = False
+        self._notices = 0
+
+    def load(
+        self, accounts: Iterable[bytes], fronts: Mapping[bytes, int], also: Sequence[Span] = ()
+    ) -> list[list[Row]]:
+        """Load accounts and functions, and return the rows of `also`, in one round trip."""
+        owners = (node[: layout.ACCOUNT_BYTES] for node in fronts)
+        wanted = {node: 0 for node in (*accounts, *owners) if node not in self.accounts}
+        wanted |= {node: front for node, front in fronts.items() if node not in self.functions}
+        spans = [
+            layout.under(layout.scope_prefix(node), SCOPE_ROWS + wanted[node]) for node in wanted
+        ]
+        results = self.tx.scan_many([*spans, *also], snapshot=True)
+        for node, span, rows in zip(wanted, spans, results, strict=False):
+            scope: Scope
+            if len(node) == layout.ACCOUNT_BYTES:
+                self.accounts[node] = scope = Account(self.tx, self.now_ms, node, rows)
+            else:
+                account = self.accounts[node[: layout.ACCOUNT_BYTES]]
+                self.functions[node] = scope = Function(account, node, rows, span.limit)
+            scope.guard()
+        return results[len(spans) :]
+
+    def load_accounts(self, ids: Iterable[bytes]) -> None:
+        self.load(ids, {})
+
+    def account(self, node: bytes) -> Account:
+        if node not in self.accounts:
+            self.load_accounts([node])
+        return self.accounts[node]
+
+    def load_functions(self, fronts: Mapping[bytes, int]) -> None:
+        """Load functions, each with at least the given number of its first items."""
+        self.load((), fronts)
+
+    def function(self, node: bytes) -> Function:
+        if node not in self.functions:
+            self.load_functions({node: 0})
+        return self.functions[node]
+
+    def named(self, name: FunctionName) -> Function:
+        """A function of an account that lives here, created if it is new."""
+        function = self.function(layout.function_id(name))
+        if not function.exists:
+            function.create(name)
+        return function
+
+    def load_key_queues(self, fronts: Mapping[bytes, int]) -> None:
+        """Load key queues of functions that are loaded."""
+        owners = {node: self.functions[node[: layout.FUNCTION_BYTES]] for node in fronts}
+        wanted = [node for node in fronts if node not in owners[node].key_queues]
+        spans = [
+            layout.under(layout.scope_prefix(node), SCOPE_ROWS + fronts[node]) for node in wanted
+        ]
+        results = self.tx.scan_many(spans, snapshot=True)
+        for node, span, rows in zip(wanted, spans, results, strict=True):
+            owners[node].key_queues[node] = key_queue = KeyQueue(
+                self.tx, self.now_ms, node, rows, span.limit
+            )
+            key_queue.function = owners[node].settings
+            if owners[node].info.tailored:
+                key_queue.guard()
+
+    def assume_key_queue(self, function: Function, node: bytes) -> None:
+        """Stand in for a key queue that has no limit, and of which only the count changes."""
+        if node not in function.key_queues:
+            function.key_queues[node] = key_queue = KeyQueue(
+                self.tx, self.now_ms, node, [], SCOPE_ROWS
+            )
+            key_queue.function = function.settings
+
+    def key_queue(self, node: bytes) -> KeyQueue:
+        key_queues = self.functions[node[: layout.FUNCTION_BYTES]].key_queues
+        if node not in key_queues:
+            self.load_key_queues({node: 0})
+        return key_queues[node]
+
+    def environment(self, node: bytes) -> Scope:
+        rows = self.tx.scan(layout.under(layout.scope_prefix(node), SCOPE_ROWS))
+        return Scope(self.tx, self.now_ms, node, rows)
+
+    def adopt(self, rules: Rules) -> None:
+        """Merge rules into any scope. A key's function must be loaded; a function must exist."""
+        node = rules.id
+        if len(node) == layout.KEY_QUEUE_BYTES:
+            key_queue = self.key_queue(node)
+            key_queue.adopt(rules)
+            function = self.functions[node[: layout.FUNCTION_BYTES]]
+            if rules.configured and not function.info.tailored:
+                function.update(tailored=True)
+            key_queue.stale = True
+        elif len(node) == layout.FUNCTION_BYTES:
+            self.function(node).adopt(rules)
+        else:
+            scope = (
+                self.account(node) if len(node) == layout.ACCOUNT_BYTES else self.environment(node)
+            )
+            if scope.rules() != rules:
+                scope.adopt(rules)
+                self._notices |= notices.reconfigured(node)
+
+    def set_home(self, home: Home) -> Home:
+        account = self.account(layout.account_id(home.account))
+        old = account.home
+        if home == old:
+            return home
+        account.home = home = replace(home, version=old.version + 1 if old else home.version)
+        self.tx.set(account.prefix + layout.INFO, pack(home))
+        if home.unsettled:
+            self.tx.set(layout.UNSETTLED + account.id, b"")
+        elif old and old.unsettled:
+            self.tx.clear(layout.UNSETTLED + account.id)
+            self.tx.clear(layout.TRANSFERS + account.id)
+        if old and old.copies_markers and not home.copies_markers:
+            prefix = layout.NEW_MARKERS + account.id
+            self.tx.clear_range(prefix, layout.end_of(prefix))
+        if home.unsettled or old:
+            self.tx.add(layout.MOVE_SIGNAL, 1)
+            self._notices |= notices.freed(account.id)
+        returned = old is not None and old.since != home.since
+        self.outbox.add(Homed(home, read_cursors(self.tx) if returned else None))
+        return home
+
+    def flush(self) -> None:
+        """Write what has been gathered. Nothing may change afterwards."""
+        nonce = self.database.rng.randbytes(8)
+        stale = []
+        for function in self.functions.values():
+            for key_queue in function.key_queues.values():
+                if key_queue.stale:
+                    key_queue.refresh(nonce)
+                    function.stale = True
+                    if not function.info.keyed:
+                        function.update(keyed=True)
+                key_queue.flush()
+            if function.stale:
+                stale.append(function)
+        keyed = [function for function in stale if function.serves_keys]
+        firsts = self.tx.scan_many([function.children(1) for function in keyed], snapshot=True)
+        first_children = {
+            each.id: rows[0] for each, rows in zip(keyed, firsts, strict=True) if rows
+        }
+        for function in stale:
+            function.refresh(first_children.get(function.id), nonce)
+            self.wake_scanners |= function.pointer is not None
+        for function in self.functions.values():
+            function.flush()
+            if function.released and function.account.concurrency is not None:
+                self._notices |= notices.freed(function.account.id)
+        for account in self.accounts.values():
+            account.flush()
+        if self._notices:
+            self.tx.add(layout.NOTICES, self._notices, notices.WIDTH)
+        if self._notices or self.wake_scanners:
+            self.tx.add(layout.WORK_SIGNAL, 1)
+        self.outbox.write(self.tx, layout.time(self.now_ms) + nonce)
+
+
+def all_rows(database: Database, prefix: bytes, page: int = _PAGE_ROWS) -> Iterator[list[Row]]:
+    """Pages of the rows under a prefix, each read in a transaction of its own."""
+    span = layout.under(prefix, page)
+    while rows := database.engine.read(lambda tx: tx.scan(span, snapshot=True)):  # noqa: B023
+        yield rows
+        if len(rows) < page:
+            return
+        span = layout.under(prefix, page, layout.after(rows[-1][0]))

@@ -1,0 +1,96 @@
+"""The destination's side of a move: applying the messages on the `moves` topic."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.moves.transfers import read_transfer, write_transfer
+from fairlane.fdb_layer.queue.intake import arrive, merge_parts, owning_state
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import Fence, MoveBatch, Receipt
+
+
+def take_move_batch(unit: UnitOfWork, batch: MoveBatch) -> Receipt | None:
+    """Return what to tell the source once this has committed. With nothing, it will send again."""
+    home = unit.account(layout.account_id(batch.account)).home
+    home = home or unit.set_home(Home(batch.account, "gone", batch.origin, since=0))
+    if home.at.epoch < batch.to.epoch:
+        if home.state != "gone":
+            return None  # its last stay here is still being cleared away
+        if batch.switched:
+            home = arrive(unit, batch.account, batch.to)
+        else:
+            merge_parts(unit, [], batch.parts)
+    elif home.state == "replaying":
+        return None
+    arriving = home.state == "incoming" and home.at == batch.to
+    if arriving and not batch.switched:
+        merge_parts(unit, [], batch.parts)  # after a replay, a forward can overtake old markers
+    elif arriving and _is_next(unit, batch):
+        _unpack(unit, home, batch)
+    return Receipt(batch.account, batch.transfer, batch.sequence, arriving and home.force)
+
+
+def take_receipt(unit: UnitOfWork, receipt: Receipt) -> None:
+    account = unit.account(layout.account_id(receipt.account))
+    transfer = read_transfer(unit, account.id)
+    if not transfer or not transfer.sent_ms:
+        return
+    if (transfer.id, transfer.sequence) == (receipt.transfer, receipt.sequence):
+        transfer.received = True
+        write_transfer(unit, account.id, transfer)
+        unit.tx.add(layout.MOVE_SIGNAL, 1)
+        if receipt.force:
+            unit.set_home(replace(account.known_home, force=True))
+
+
+def take_fence(unit: UnitOfWork, fence: Fence) -> None:
+    home = unit.account(layout.account_id(fence.account)).home
+    if home is None:
+        unit.set_home(Home(fence.account, "gone", fence.to, 0, source=unit.database.name))
+        return
+    # By the start of its stay: a move that never reached the log may have raised its epoch.
+    epoch = home.at.epoch if home.vacated else home.since
+    if epoch < fence.to.epoch or (home.at == fence.to and home.state == "gone"):
+        unit.set_home(
+            Home(fence.account, "fenced", fence.to, home.since, source=unit.database.name)
+        )
+
+
+def mark_copying(unit: UnitOfWork, functions: Collection[bytes], copying: bool) -> None:
+    unit.load_functions(dict.fromkeys(functions, 0))
+    for function in map(unit.function, functions):
+        if function.exists and function.info.copying != copying:
+            function.update(copying=copying)
+
+
+def _is_next(unit: UnitOfWork, batch: MoveBatch) -> bool:
+    key = layout.ARRIVALS + layout.account_id(batch.account)
+    last, this = unit.tx.get(key) or b"", batch.transfer + batch.sequence.to_bytes(8)
+    if last.startswith(batch.transfer) and last >= this:
+        return False
+    if batch.final:
+        unit.tx.clear(key)
+    else:
+        unit.tx.set(key, this)
+    return True
+
+
+def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
+    if batch.awaited is not None:
+        mark_copying(unit, sorted({*(home.awaited or ())} - {*batch.awaited}), False)
+    if batch.last_move > home.last_move:
+        home = replace(home, last_move=batch.last_move, request=None)
+    if batch.final:
+        state = owning_state(unit, home.account)
+        home = replace(home, state=state, force=False, source=None, awaited=None)
+    else:
+        home = replace(home, source=batch.origin.database, awaited=batch.awaited)
+    unit.set_home(replace(home, running_at_source=batch.running))
+    merge_parts(unit, batch.rules, batch.parts)
+    for part in batch.parts:
+        function = unit.named(part.name)
+        if function.info.copying == part.last:
+            function.update(copying=not part.last)

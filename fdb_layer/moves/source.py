@@ -1,0 +1,192 @@
+"""The state machine of a move, as its source takes it one transaction at a time."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.moves import transfers
+from fairlane.fdb_layer.moves.transfers import Transfer
+from fairlane.fdb_layer.queue.grants import grants_under
+from fairlane.fdb_layer.queue.settle import REVOKED_GRANTS, revoke
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import MoveBatch, pack
+from fairlane.schemas.routes import Assignment
+
+# A batch is sent again only in case it or its receipt was never published.
+_RESEND_MS = 2_000
+_MAX_RESEND_MS = 30_000
+
+# While it waits for running jobs, the source still asks whether `force` has been set.
+_HEARTBEAT_MS = 1_000
+
+
+class Step(NamedTuple):
+    busy: bool = False  # whether another step would do more right now
+    batch: MoveBatch | None = None  # to be published
+    announce: Assignment | None = None  # to be given to the metadata service
+
+
+def advance(unit: UnitOfWork, account: bytes) -> Step:
+    home = unit.account(account).known_home
+    if home.request and home.state in ("owner", "preparing"):
+        database = unit.database.config.shards().get(home.request.shard)
+        if database is None:  # the shard has left the configuration
+            unit.set_home(replace(home, state="owner", request=None))
+            return Step()
+        to = Assignment(home.request.shard, database, home.at.epoch + 1)
+        if database == unit.database.name:
+            _switch(unit, replace(home, state="rehoming"), to)
+        elif home.state == "owner":
+            unit.set_home(replace(home, state="preparing"))
+        else:
+            return _with_transfer(unit, home, to, _prepare)
+        return Step(busy=True)
+    if home.state == "fenced":
+        return _purge(unit, home)
+    if home.state not in ("rehoming", "leaving"):
+        return Step()
+    if home.state == "leaving" and home.force and revoke_some(unit, account):
+        return Step(busy=True)
+    return _with_transfer(unit, home, home.at, _rehome if home.state == "rehoming" else _leave)
+
+
+def note_announced(unit: UnitOfWork, account: bytes, at: Assignment) -> None:
+    transfer = transfers.read_transfer(unit, account)
+    if transfer and transfer.to == at:
+        transfer.announced = True
+        transfers.write_transfer(unit, account, transfer)
+
+
+def resend_now(unit: UnitOfWork, account: bytes) -> None:
+    """For a batch that is known not to have been published."""
+    if transfer := transfers.read_transfer(unit, account):
+        transfer.resend_ms = 0
+        transfers.write_transfer(unit, account, transfer)
+
+
+def revoke_some(unit: UnitOfWork, node: bytes) -> bool:
+    """Of an account or a function."""
+    grants = islice(grants_under(unit.tx, node), REVOKED_GRANTS)
+    references = [reference for reference, _ in grants]
+    revoke(unit, references)
+    return bool(references)
+
+
+def _with_transfer(
+    unit: UnitOfWork, home: Home, to: Assignment, work: Callable[[UnitOfWork, Home, Transfer], Step]
+) -> Step:
+    account = unit.account(layout.account_id(home.account))
+    transfer = transfers.read_transfer(unit, account.id)
+    before = pack(transfer)
+    if transfer is None or transfer.to != to:
+        transfer = Transfer(to, unit.database.rng.randbytes(8))
+    step = work(unit, home, transfer)
+    if account.known_home.unsettled and pack(transfer) != before:
+        transfers.write_transfer(unit, account.id, transfer)
+    if account.known_home.at == to and not transfer.announced:
+        return step._replace(announce=to)
+    return step
+
+
+def _switch(unit: UnitOfWork, home: Home, to: Assignment) -> None:
+    force = home.request is not None and home.request.force
+    unit.set_home(replace(home, at=to, request=None, force=force, moved_ms=unit.now_ms))
+
+
+def _rehome(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
+    account = layout.account_id(home.account)
+    functions, following = transfers.function_page(unit, account, transfer.cursor)
+    for function in functions:
+        if function.info.shard != home.at.shard:
+            if home.force and function.running and revoke_some(unit, function.id):
+                return Step(busy=True)
+            # Refreshing its pointer re-homes it. If it is busy, its last result will.
+            function.stale = function.running == 0 or bool(function.filed)
+            transfer.lagging |= function.running > 0
+    transfer.cursor = following
+    if following:
+        return Step(busy=True)
+    if transfer.announced and not transfer.lagging:
+        unit.set_home(replace(home, state="owner", force=False))
+    transfer.lagging = False
+    return Step()
+
+
+def _prepare(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
+    if transfer.received:
+        _act_on_receipt(unit, transfer)
+    if transfer.passed:
+        transfer.passed, transfer.resend_ms = False, 0
+        _switch(unit, replace(home, state="leaving"), transfer.to)
+        return Step(busy=True)
+    if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
+        return Step()
+    batch = _empty_batch(unit, home, transfer)
+    transfers.pack_markers(unit, layout.account_id(home.account), transfer, batch)
+    # The last is sent even if empty: its receipt is the destination's consent.
+    if transfer.next_cursor is not None and not batch.parts:
+        transfer.cursor, transfer.sent_ms = transfer.next_cursor, 0
+        return Step(busy=True)
+    return _send(unit, transfer, batch)
+
+
+def _leave(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
+    account = unit.account(layout.account_id(home.account))
+    if transfer.received and transfer.final:
+        if transfer.announced:
+            unit.set_home(replace(home, state="gone", force=False))
+        return Step()
+    if transfer.received:
+        _act_on_receipt(unit, transfer)
+    if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
+        return Step()
+    batch = _empty_batch(unit, home, transfer)
+    batch.switched, batch.running, batch.last_move = True, account.running, home.last_move
+    if not transfer.passed:
+        transfers.pack_rules(unit, account.id, transfer, batch)
+        return _send(unit, transfer, batch)
+    transfers.pack_functions(unit, account.id, transfer, batch)
+    news = batch.parts or batch.final or batch.running != transfer.running
+    if news or transfer.sent_ms or unit.now_ms >= transfer.resend_ms - _RESEND_MS + _HEARTBEAT_MS:
+        return _send(unit, transfer, batch)
+    transfer.cursor = transfer.next_cursor or b""
+    return Step(busy=bool(transfer.cursor))
+
+
+def _empty_batch(unit: UnitOfWork, home: Home, transfer: Transfer) -> MoveBatch:
+    transfer.covered = []
+    origin = Assignment(home.at.shard, unit.database.name, transfer.to.epoch - 1)
+    return MoveBatch(home.account, origin, transfer.to, transfer.id, transfer.sequence + 1)
+
+
+def _send(unit: UnitOfWork, transfer: Transfer, batch: MoveBatch) -> Step:
+    transfer.sent_ms = transfer.sent_ms or unit.now_ms
+    waited_ms = unit.now_ms - transfer.sent_ms
+    transfer.resend_ms = unit.now_ms + min(_MAX_RESEND_MS, _RESEND_MS + waited_ms)
+    transfer.sequence, transfer.running = batch.sequence, batch.running
+    transfer.final = batch.final
+    transfer.records = sum(len(part.copies) for part in batch.parts)
+    return Step(batch=batch)
+
+
+def _act_on_receipt(unit: UnitOfWork, transfer: Transfer) -> None:
+    transfers.remove_covered(unit, transfer)
+    transfer.cursor = transfer.next_cursor or b""
+    transfer.passed |= transfer.next_cursor is None
+    transfer.copied += transfer.records
+    transfer.received, transfer.sent_ms, transfer.covered = False, 0, []
+
+
+def _purge(unit: UnitOfWork, home: Home) -> Step:
+    account = layout.account_id(home.account)
+    if not revoke_some(unit, account):
+        functions, following = transfers.function_page(unit, account, b"")
+        for function in functions:
+            transfers.remove_function(unit, function)
+        if not following:
+            unit.set_home(replace(home, state="gone"))
+    return Step(busy=True)

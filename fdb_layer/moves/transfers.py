@@ -1,0 +1,247 @@
+"""The source's side of a move between databases: what goes in a batch, and its later removal.
+
+A function is copied only once nothing of it is running, and from then on nothing changes it. So
+each batch takes from the front of what is left, and from the key queues that are due.
+"""
+
+from collections import defaultdict
+from itertools import chain
+
+import msgspec
+from msgspec import Struct
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.queue.function import Function, decode_name
+from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS, decode_copy
+from fairlane.fdb_layer.queue.items import decode_record, fill_payloads
+from fairlane.fdb_layer.queue.scope import rules_in
+from fairlane.schemas.messages import PART_BYTES, PART_FUNCTIONS, MoveBatch, Part, pack
+from fairlane.schemas.records import Copy
+from fairlane.schemas.routes import Assignment
+
+_BATCH_ROWS = 1_000
+_LEAST_ROWS = 10  # of one function
+_MAX_AWAITED = 500
+_DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them
+_DUE_ROWS = 2 * SCOPE_ROWS  # of one of them
+
+
+class Covered(Struct, array_like=True):
+    """What a batch holds of one function."""
+
+    function: bytes
+    ends: list[bytes]  # one for each of `_spaces`; empty if it holds all that was left
+    queued: int = 0
+    dead: int = 0
+    key_queues: list[bytes] = []  # the last key taken from each key queue that went ahead
+    children: list[bytes] = []  # the pointers of those that have no due work left
+
+
+class Transfer(Struct, omit_defaults=True):
+    to: Assignment
+    id: bytes
+    sequence: int = 0
+    cursor: bytes = b""  # where the pass over markers, environments or functions goes on
+    passed: bool = False  # the pass over markers, or after the switch environments, is over
+    lagging: bool = False  # within a database: this pass has met a function that is still busy
+    announced: bool = False
+    copied: int = 0
+    # About the last batch:
+    sent_ms: int = 0  # 0 once its receipt has been acted on
+    resend_ms: int = 0
+    received: bool = False
+    next_cursor: bytes | None = None  # None if it ends the pass
+    covered: list[Covered] = []
+    records: int = 0
+    running: int = 0
+    final: bool = False
+
+
+_decode_transfer = msgspec.msgpack.Decoder(Transfer).decode
+
+
+def read_transfer(unit: UnitOfWork, account: bytes) -> Transfer | None:
+    value = unit.tx.get(layout.TRANSFERS + account)
+    return _decode_transfer(value) if value else None
+
+
+def write_transfer(unit: UnitOfWork, account: bytes, transfer: Transfer) -> None:
+    unit.tx.set(layout.TRANSFERS + account, pack(transfer))
+
+
+def function_page(unit: UnitOfWork, account: bytes, begin: bytes) -> tuple[list[Function], bytes]:
+    """Some of an account's functions, and where the next page begins: nowhere after the last."""
+    rows = unit.tx.scan(layout.under(layout.NAMES + account, PART_FUNCTIONS, begin), snapshot=True)
+    nodes = {key[len(layout.NAMES) :]: 0 for key, _ in rows}
+    unit.load_functions(nodes)
+    following = layout.after(rows[-1][0]) if len(rows) == PART_FUNCTIONS else b""
+    return [unit.functions[node] for node in nodes], following
+
+
+def pack_markers(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch) -> None:
+    span = layout.under(layout.RECORDS + account, _BATCH_ROWS, transfer.cursor)
+    rows = unit.tx.scan(span, snapshot=True)
+    transfer.next_cursor = _following(rows, span)
+    markers: dict[bytes, list[Copy]] = defaultdict(list)
+    for key, value in rows:
+        record = decode_record(value)
+        if record.item is None:
+            node = layout.function_of(key)
+            if node not in markers and len(markers) == PART_FUNCTIONS:
+                transfer.next_cursor = key
+                break
+            markers[node].append(Copy(record))
+    names = unit.tx.get_many([layout.NAMES + node for node in markers], snapshot=True)
+    batch.parts = [
+        Part(decode_name(name or b""), copies=copies)
+        for name, copies in zip(names, markers.values(), strict=True)
+    ]
+
+
+def pack_rules(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch) -> None:
+    span = layout.under(layout.ENVIRONMENTS + account, _BATCH_ROWS, transfer.cursor)
+    rows = unit.tx.scan(span, snapshot=True)
+    transfer.next_cursor = _following(rows, span)
+    batch.rules = [unit.account(account).rules(), *filter(None, map(rules_in, rows))]
+
+
+def pack_functions(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch) -> None:
+    """Give each idle function a share of the batch, so that none waits for another's backlog."""
+    functions, transfer.next_cursor = function_page(unit, account, transfer.cursor)
+    idle = [function for function in functions if function.running == 0]
+    quota = max(_LEAST_ROWS, _BATCH_ROWS // max(1, len(idle)))
+    spans = [layout.under(space, quota) for function in idle for space in _spaces(function.id)]
+    pages = iter(unit.tx.scan_many(spans, snapshot=True))
+    room = PART_BYTES
+    for function in idle:
+        if room < PART_BYTES // 2:
+            transfer.next_cursor = layout.NAMES + function.id
+            break
+        own = [next(pages) for _ in _spaces(function.id)]
+        due = _due_key_queues(function, own[1], quota, max(1, _DUE_KEY_QUEUES // len(idle)))
+        part, covered, room = _take_front(function, own, due, quota, room)
+        batch.parts.append(part)
+        transfer.covered.append(covered)
+    fill_payloads(
+        unit.tx,
+        ((layout.function_id(part.name), copy) for part in batch.parts for copy in part.copies),
+    )
+    limit = _MAX_AWAITED + PART_FUNCTIONS + 1
+    left = unit.tx.scan(layout.under(layout.NAMES + account, limit), snapshot=True)
+    done = {covered.function for covered in transfer.covered if not covered.ends}
+    awaited = [node for key, _ in left if (node := key[len(layout.NAMES) :]) not in done]
+    batch.awaited = awaited if len(awaited) <= _MAX_AWAITED else None
+    batch.final = not left
+
+
+def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
+    """Remove what the destination has committed."""
+    unit.load_functions({covered.function: 0 for covered in transfer.covered})
+    for covered in transfer.covered:
+        function = unit.functions[covered.function]
+        if covered.ends:
+            for space, end in zip(_spaces(function.id), covered.ends, strict=True):
+                unit.tx.clear_range(space, end)
+            for key in covered.key_queues:
+                unit.tx.clear_range(
+                    layout.scope_prefix(layout.key_queue_of(key)), layout.after(key)
+                )
+            for key in covered.children:
+                unit.tx.clear(key)
+            function.count(-covered.queued, -covered.dead)
+        else:
+            remove_function(unit, function)
+
+
+def remove_function(unit: UnitOfWork, function: Function) -> None:
+    queued, dead = layout.read_counters(function.fields.get(layout.BACKLOG), 2)
+    function.account.count(-queued, -dead)
+    function.unfile()
+    for space in layout.spaces_to_clear(layout.Owner.FUNCTION):
+        unit.tx.clear_range(space + function.id, layout.end_of(space + function.id))
+    del unit.functions[function.id]
+
+
+def _following(rows: list[Row], span: Span) -> bytes | None:
+    return layout.after(rows[-1][0]) if len(rows) == span.limit else None
+
+
+def _spaces(function: bytes) -> tuple[bytes, ...]:
+    """Most urgent first. A key queue's settings sort before its items."""
+    return (
+        layout.scope_prefix(function) + layout.ITEMS,
+        layout.KEY_QUEUES + function,
+        layout.DEAD + function,
+        layout.NEW_MARKERS + function,
+    )
+
+
+def _due_key_queues(
+    function: Function, front: list[Row], quota: int, limit: int
+) -> dict[bytes, list[Row]]:
+    """By pointer, the first rows of key queues that have due work but lie beyond `front`."""
+    if len(front) < quota:
+        return {}
+    found = function.tx.scan(function.children(limit, function.now_ms), snapshot=True)
+    scopes = {layout.scope_prefix(layout.key_queue_of_child(key)): key for key, _ in found}
+    # Those before `front` are gone, and have no rows: only their pointers are left to remove.
+    first, last = (
+        layout.scope_prefix(layout.key_queue_of(key)) for key, _ in (front[0], front[-1])
+    )
+    children = {scope: key for scope, key in scopes.items() if not first <= scope <= last}
+    due = layout.ITEMS + layout.time(function.now_ms + 1)
+    spans = [Span(scope, scope + due, _DUE_ROWS) for scope in children]
+    return dict(zip(children.values(), function.tx.scan_many(spans, snapshot=True), strict=True))
+
+
+def _take_front(
+    function: Function, pages: list[list[Row]], due: dict[bytes, list[Row]], quota: int, room: int
+) -> tuple[Part, Covered, int]:
+    part = Part(function.info.name, [function.rules()])
+    covered = Covered(function.id, list(_spaces(function.id)))
+    ahead: dict[bytes, bytes] = {}
+    # The queues take turns, since any may have the work that is due.
+    rows = sorted(
+        (space > 1, place, space, row)
+        for space, page in enumerate([list(chain(*due.values())), *pages], -1)
+        for place, row in enumerate(page)
+    )
+    taken = 0
+    for _, _, space, (key, value) in rows[:quota]:
+        copy, size = None, len(value)
+        if key.startswith(layout.NEW_MARKERS):
+            copy = Copy(decode_record(value))
+        elif (
+            not key.startswith(layout.KEY_QUEUES)
+            or key[1 + layout.KEY_QUEUE_BYTES :] >= layout.ITEMS
+        ):
+            copy = decode_copy(value)
+        item = copy.record.item if copy else None
+        if copy and item and copy.data is None:
+            size += item.size
+        if size > room:
+            break
+        room -= size
+        taken += 1
+        if space < 0:
+            ahead[layout.key_queue_of(key)] = key
+        else:
+            covered.ends[space] = layout.after(key)
+        if copy:
+            part.copies.append(copy)
+        elif len(key) == layout.KEY_QUEUE_BYTES + 2 and (rules := rules_in((key, value))):
+            part.rules.append(rules)
+        if item:
+            covered.dead += item.dead
+            covered.queued += not item.dead
+    covered.key_queues = list(ahead.values())
+    covered.children = [
+        child
+        for child, own in due.items()
+        if not own or (len(own) < _DUE_ROWS and own[-1][0] in covered.key_queues)
+    ]
+    if taken == len(rows) < quota:
+        part.last, covered.ends = True, []
+    return part, covered, room

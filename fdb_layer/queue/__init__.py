@@ -1,0 +1,1 @@
+"""The transactions on items: storing, leasing and settling them."""

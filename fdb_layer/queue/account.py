@@ -1,0 +1,30 @@
+"""An account's scope: its limits, and its home, which says whether it lives in this database."""
+
+import msgspec
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import Row, Transaction
+from fairlane.fdb_layer.queue.scope import UNLIMITED, Scope
+from fairlane.schemas.homes import Home
+
+decode_home = msgspec.msgpack.Decoder(Home).decode
+
+
+class Account(Scope):
+    def __init__(self, tx: Transaction, now_ms: int, node: bytes, rows: list[Row]) -> None:
+        super().__init__(tx, now_ms, node, rows)
+        value = self.fields.get(layout.INFO)
+        self.home: Home | None = decode_home(value) if value else None
+
+    @property
+    def known_home(self) -> Home:
+        if self.home is None:
+            raise LookupError(f"account {self.id.hex()} has data but no home")
+        return self.home
+
+    def free_slots(self) -> int:
+        free = super().free_slots()
+        return free if free == UNLIMITED else max(0, free - self.known_home.running_at_source)
+
+    def room(self) -> int:
+        return 0 if self.known_home.state == "replaying" else super().room()

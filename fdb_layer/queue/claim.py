@@ -1,0 +1,402 @@
+"""Leasing: take capacity, then move items from their queues into grants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.queue.function import FoundPointer, Function
+from fairlane.fdb_layer.queue.grants import Grant, Leased, decode_grant, write_grant
+from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy
+from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.fdb_layer.queue.key_queue import decode_child
+from fairlane.fdb_layer.queue.scan import RunTotals
+from fairlane.fdb_layer.queue.scope import UNLIMITED, settings_in
+from fairlane.fdb_layer.queue.settle import REVOKED_GRANTS, revoke
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import Copy, FunctionName
+
+CLAIM_ID_BYTES = 12
+MAX_CLAIM_BYTES = 4_000_000
+_KEY_QUEUE_BYTES = 1_500  # a key's counters, throttle and indexes, with their conflict ranges
+
+# Short, since a request that is waiting on one database is not served by the others.
+CLAIM_TIMEOUT_SECONDS = 3.0
+
+# A result rewrites its whole grant, so grants stay well under the size of a value.
+_GRANT_BYTES = 32_000
+
+FRONT_CHILDREN = 24
+_NEWEST_CHILDREN = 8
+_REVIEW_ROWS = 400
+_TURN_MS = 1_000
+
+# Scanners come upon longer leases by themselves, in time for their expiry.
+_SHORT_LEASE_MS = 2_000
+
+
+class Want(NamedTuple):
+    function: bytes
+    items: int
+    oldest: int = 0  # how many of them go to its oldest keys
+    favoured: Sequence[bytes] = ()  # key queues to consider wherever they are in the line
+
+
+class Candidate(NamedTuple):
+    """A queue of a function that has due work. The function's own queue has the function's id."""
+
+    queue: bytes
+    oldest_ms: int
+    ready: int
+    weight: float
+    newest: bool = False  # found at the newly due end
+
+
+# Shares a number of leases out among the candidates. A retry calls it again.
+Chooser = Callable[[Want, list[Candidate], int], dict[bytes, int]]
+
+
+class Block(NamedTuple):
+    """An account or an environment can start nothing until a notice, or until `until_ms`."""
+
+    node: bytes
+    until_ms: int | None
+    notices: bytes
+
+
+@dataclass
+class Visit:
+    """What a claim did and learned at one function."""
+
+    function: bytes
+    name: FunctionName | None = None  # None if the function was not entered
+    grants: dict[bytes, Grant] = field(default_factory=dict)  # by reference, payloads filled in
+    pointer: FoundPointer | None = None
+    account_weight: float = 1
+    environment_weight: float = 1
+    usage: RunTotals = field(default_factory=RunTotals)
+    block: Block | None = None
+    untouched: bool = False  # its pointer was left as it was
+    contended: bool = False  # another service has the pointer's lease
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: bytes  # made outside the retry loop, so that a retry can find what it already granted
+    service: bytes
+    executor: str
+    ttl_ms: int
+    shards: frozenset[str] | None
+    wants: Sequence[Want]
+    choose: Chooser
+
+
+class _Turn(Struct, array_like=True):
+    service: bytes
+    until_ms: int
+
+
+_decode_turn = msgspec.msgpack.Decoder(_Turn).decode
+
+
+def lease_pointers(database: Database, service: bytes, functions: Sequence[bytes]) -> set[bytes]:
+    """Reserve functions for one round, and return those reserved.
+
+    A claim is safe without this. Where services contend for a function, it lets them clash over
+    this small transaction and not over a whole claim.
+    """
+
+    def reserve(unit: UnitOfWork) -> set[bytes]:
+        keys = [layout.scope_prefix(function) + layout.TURN for function in functions]
+        won = set()
+        for function, key, value in zip(functions, keys, unit.tx.get_many(keys), strict=True):
+            if not _taken(value, service, unit.now_ms):
+                unit.tx.set(key, pack(_Turn(service, unit.now_ms + _TURN_MS)))
+                won.add(function)
+        return won
+
+    return database.change(reserve, CLAIM_TIMEOUT_SECONDS)
+
+
+def claim(database: Database, request: Claim) -> tuple[list[Visit], bool]:
+    """Lease what the wants and the limits allow. Also says whether it had to try again."""
+
+    def attempt(unit: UnitOfWork) -> tuple[list[Visit], UnitOfWork]:
+        visits = _recover(unit, request) or _Claiming(unit, request).run()
+        _fill_payloads(unit, visits)
+        return visits, unit
+
+    visits, unit = database.change(attempt, CLAIM_TIMEOUT_SECONDS)
+    for visit in visits:
+        function = unit.functions[visit.function]
+        visit.pointer, visit.usage = (
+            function.pointer,
+            RunTotals.of(function.fields.get(layout.LOAD)),
+        )
+    return visits, unit.tx.attempt > 0
+
+
+def granted(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> dict[bytes, Grant]:
+    """The grants that a claim has made. The read also keeps a late commit from adding any."""
+    spans = [layout.under(layout.GRANTS + function + claim_id, 1 << 16) for function in functions]
+    rows = (row for rows in unit.tx.scan_many(spans) for row in rows)
+    return {key[len(layout.GRANTS) :]: decode_grant(value) for key, value in rows}
+
+
+def abandon(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> bool:
+    """Take back what a claim has granted, and keep it from committing later. False: call again."""
+    references = list(granted(unit, claim_id, functions))
+    revoke(unit, references[:REVOKED_GRANTS])
+    if len(references) > REVOKED_GRANTS:
+        return False
+    for function in functions:
+        prefix = layout.GRANTS + function + claim_id
+        unit.tx.clear_range(prefix, layout.end_of(prefix))
+    return True
+
+
+def _recover(unit: UnitOfWork, request: Claim) -> list[Visit]:
+    if unit.tx.attempt == 0:
+        return []
+    visits: dict[bytes, Visit] = {}
+    grants = granted(unit, request.id, [want.function for want in request.wants])
+    for reference, grant in grants.items():
+        function = unit.function(reference[: layout.FUNCTION_BYTES])
+        visit = visits.setdefault(function.id, _visit_of(unit, function))
+        visit.grants[reference] = grant
+    return list(visits.values())
+
+
+def _visit_of(unit: UnitOfWork, function: Function) -> Visit:
+    environment = unit.environment(function.id[: layout.ENVIRONMENT_BYTES])
+    return Visit(
+        function.id,
+        function.info.name,
+        account_weight=function.account.settings.weight,
+        environment_weight=environment.settings.weight,
+        untouched=True,
+    )
+
+
+def _fill_payloads(unit: UnitOfWork, visits: list[Visit]) -> None:
+    large = [
+        (visit.function, Copy(lease.record), lease)
+        for visit in visits
+        for grant in visit.grants.values()
+        for lease in grant.leases.values()
+        if lease.data is None
+    ]
+    fill_payloads(unit.tx, ((function, copy) for function, copy, _ in large))
+    for _, copy, lease in large:
+        lease.data = copy.data
+
+
+def _taken(turn: bytes | None, service: bytes, now_ms: int) -> bool:
+    held = _decode_turn(turn) if turn else None
+    return held is not None and held.service != service and held.until_ms > now_ms
+
+
+class _Claiming:
+    def __init__(self, unit: UnitOfWork, request: Claim) -> None:
+        self.unit = unit
+        self.request = request
+        self.bytes_left = MAX_CLAIM_BYTES
+        self.reviewed_rows = 0
+        self.visits = {want.function: Visit(want.function) for want in request.wants}
+
+    def run(self) -> list[Visit]:
+        unit, wants = self.unit, self.request.wants
+        keys = [
+            layout.scope_prefix(want.function[: layout.ENVIRONMENT_BYTES]) + layout.SETTINGS
+            for want in wants
+        ]
+        spans = [Span(key, layout.after(key), 1) for key in keys]
+        pages = unit.load((), {want.function: want.items for want in wants}, spans)
+        for key in keys:
+            unit.tx.conflict(key)
+        environments = [rows[0][1] if rows else None for rows in pages]
+        wants = [
+            want for want, env in zip(wants, environments, strict=True) if self._enter(want, env)
+        ]
+        shares = self._share_out(wants)
+        unit.load_key_queues(
+            {
+                queue: count
+                for share in shares
+                for queue, count in share.items()
+                if len(queue) == layout.KEY_QUEUE_BYTES
+            }
+        )
+        for want, share in zip(wants, shares, strict=True):
+            self._lease(unit.functions[want.function], share)
+        for want in wants:
+            function = unit.functions[want.function]
+            self._review(function)
+            self._note_block(function)
+        return list(self.visits.values())
+
+    def _enter(self, want: Want, environment: bytes | None) -> bool:
+        """Decide whether to go into a function, whose pointer is then refreshed."""
+        unit, visit = self.unit, self.visits[want.function]
+        function = unit.functions[want.function]
+        turn = function.fields.get(layout.TURN)
+        if _taken(turn, self.request.service, unit.now_ms):
+            visit.untouched = visit.contended = True
+            return False
+        if turn:
+            unit.tx.clear(function.prefix + layout.TURN)
+            unit.wake_scanners = True
+        if not function.exists:
+            return False
+        home = function.account.known_home
+        settings = settings_in(environment)
+        visit.name = function.info.name
+        visit.account_weight = function.account.settings.weight
+        visit.environment_weight = settings.weight
+        if not home.departed:
+            if settings.paused:
+                visit.block = self._block(function.id[: layout.ENVIRONMENT_BYTES], None)
+            self._note_block(function)
+            if visit.block:
+                visit.untouched = True
+                return False
+        function.stale = function.visited = True
+        shards = self.request.shards
+        return not home.departed and (shards is None or home.at.shard in shards)
+
+    def _note_block(self, function: Function) -> None:
+        account = function.account
+        if account.room() == 0 and not account.known_home.departed:
+            wake_ms = account.next_start_ms()
+            until_ms = wake_ms if wake_ms > self.unit.now_ms else None
+            self.visits[function.id].block = self._block(account.id, until_ms)
+
+    def _block(self, node: bytes, until_ms: int | None) -> Block:
+        return Block(node, until_ms, self.unit.tx.get(layout.NOTICES, snapshot=True) or b"")
+
+    def _share_out(self, wants: list[Want]) -> list[dict[bytes, int]]:
+        """For each want, how many items to take from which of its function's queues."""
+        unit = self.unit
+        functions = [unit.functions[want.function] for want in wants]
+        counts = [
+            min(want.items, each.room(), each.account.room())
+            for want, each in zip(wants, functions, strict=True)
+        ]
+        spans = [
+            span
+            for function, count in zip(functions, counts, strict=True)
+            if count and function.serves_keys
+            for span in (
+                function.children(count + FRONT_CHILDREN, unit.now_ms),
+                function.children(_NEWEST_CHILDREN, unit.now_ms, reverse=True),
+            )
+        ]
+        pages = iter(unit.tx.scan_many(spans, snapshot=True))
+        shares = []
+        for want, function, count in zip(wants, functions, counts, strict=True):
+            if count and function.serves_keys:
+                candidates = _candidates(function, next(pages), next(pages))
+                if len(candidates) > FRONT_CHILDREN:
+                    candidates |= self._favoured(want, count)
+                shares.append(self.request.choose(want, list(candidates.values()), count))
+            else:
+                shares.append({function.id: count})
+        return shares
+
+    def _favoured(self, want: Want, count: int) -> dict[bytes, Candidate]:
+        self.unit.load_key_queues(dict.fromkeys(want.favoured, count))
+        return {
+            each.id: Candidate(each.id, each.due_of(rows[0][0]), len(rows), each.settings.weight)
+            for each in map(self.unit.key_queue, want.favoured)
+            if (rows := each.due_rows(min(count, each.room())))
+        }
+
+    def _lease(self, function: Function, share: dict[bytes, int]) -> None:
+        leases: list[tuple[int, Leased]] = []
+        room = min(function.room(), function.account.room())
+        for node, count in share.items():
+            queue: Queue = function
+            if node != function.id:
+                queue = self.unit.key_queue(node)
+                queue.stale = queue.visited = True
+                count = min(count, queue.room())
+            taken = self._take(queue, min(count, room - len(leases)))
+            if taken and queue is not function:
+                queue.start(len(taken))
+                self.bytes_left -= _KEY_QUEUE_BYTES
+            leases += taken
+        if leases:
+            function.start(len(leases))
+            function.account.start(len(leases))
+            function.count(-len(leases))
+            self._grant(function, leases)
+
+    def _take(self, queue: Queue, count: int) -> list[tuple[int, Leased]]:
+        """Take due items off a queue, each with the size of its row."""
+        rows = queue.due_rows(count)
+        expires_ms = self.unit.now_ms + self.request.ttl_ms
+        leases = []
+        for _, value in rows:
+            if self.bytes_left <= 0:
+                break
+            copy = decode_copy(value)
+            lease = Leased(copy.record, copy.data, expires_ms)
+            self.bytes_left -= len(value) if copy.data is not None else lease.item.size
+            leases.append((len(value), lease))
+        if leases:
+            queue.take(rows[: len(leases)])
+        return leases
+
+    def _grant(self, function: Function, leases: list[tuple[int, Leased]]) -> None:
+        unit, request = self.unit, self.request
+        prefix = function.id + request.id
+        unit.tx.conflict(layout.GRANTS + prefix, layout.end_of(layout.GRANTS + prefix))
+        grants = self.visits[function.id].grants
+        size = _GRANT_BYTES
+        for row_bytes, lease in leases:
+            if size >= _GRANT_BYTES:
+                grant = Grant(request.executor, unit.now_ms, request.ttl_ms, 0, {})
+                grants[prefix + len(grants).to_bytes(2)] = grant
+                size = 0
+            size += row_bytes
+            grant.leases[layout.digest(lease.record.id)] = lease
+        for reference, grant in grants.items():
+            write_grant(unit.tx, reference, grant)
+        unit.wake_scanners |= request.ttl_ms < _SHORT_LEASE_MS
+
+    def _review(self, function: Function) -> None:
+        """Refresh a page of key queues, since new key settings may have unparked any."""
+        if function.info.review is None or not function.serves_keys:
+            return
+        if self.reviewed_rows >= _REVIEW_ROWS:
+            return  # its pointer stays due, for a later claim
+        span = layout.under(layout.KEY_QUEUES + function.id, _REVIEW_ROWS, function.info.review)
+        rows = self.unit.tx.scan(span, snapshot=True)
+        self.reviewed_rows += len(rows)
+        nodes = {layout.key_queue_of(key): 0 for key, _ in rows}
+        self.unit.load_key_queues(nodes)
+        for node in nodes:
+            function.key_queues[node].stale = True
+        more = len(rows) == _REVIEW_ROWS
+        function.update(review=layout.end_of(layout.scope_prefix(max(nodes))) if more else None)
+
+
+def _candidates(function: Function, front: list[Row], newest: list[Row]) -> dict[bytes, Candidate]:
+    found: dict[bytes, Candidate] = {}
+    if own := function.due_rows(1):
+        ready = UNLIMITED if function.more else len(function.rows)
+        found[function.id] = Candidate(function.id, function.due_of(own[0][0]), ready, 1)
+    for rows in (front, newest):
+        for key, value in rows:
+            node = layout.key_queue_of_child(key)
+            if node not in found:
+                child = decode_child(value)
+                found[node] = Candidate(
+                    node, child.oldest_ms, child.ready, child.weight, rows is newest
+                )
+    return found

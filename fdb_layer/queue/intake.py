@@ -1,0 +1,200 @@
+"""Applying events: each one lands here, is forwarded, or is held."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.moves.requests import request_move
+from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.items import merge_copies
+from fairlane.schemas.events import (
+    DEFAULT_ENV,
+    Configure,
+    Discard,
+    Enqueue,
+    Move,
+    Redrive,
+    parse_event,
+)
+from fairlane.schemas.homes import Home, HomeState
+from fairlane.schemas.messages import HeldEvent, Part, Rules
+from fairlane.schemas.records import Copy, FunctionName, copy_of
+from fairlane.schemas.routes import Assignment
+from fairlane.schemas.settings import Configured
+from fairlane.schemas.stamps import Stamped
+
+# How many held rows a transaction takes along, so that a busy account can finish catching up.
+_CATCH_UP_ROWS = 500
+
+
+@dataclass
+class Routing:
+    """What has been done outside the transaction."""
+
+    routes: dict[str, Assignment | None] = field(default_factory=dict)  # None: not to be had now
+    forwarded: set[bytes] = field(default_factory=set)  # stamps
+
+
+@dataclass
+class RoutingNeeded(Exception):
+    """Nothing was committed. Look these accounts up, forward these events, and come again."""
+
+    tiers: dict[str, str | None] = field(default_factory=dict)
+    forwards: list[tuple[Assignment, Stamped]] = field(default_factory=list)
+
+
+def take_in(
+    unit: UnitOfWork, events: Sequence[Stamped], routing: Routing, *, were_held: bool = False
+) -> Counter[str]:
+    """Return how many were applied, forwarded and held."""
+    accounts: dict[str, list[Stamped]] = defaultdict(list)
+    for each in events:
+        accounts[each.event.account].append(each)
+    names = {
+        (each.event.account, each.event.env, each.event.function): None
+        for each in events
+        if isinstance(each.event, Enqueue)
+    }
+    functions = {layout.function_id(FunctionName(*name)): 0 for name in names}
+    unit.load(map(layout.account_id, accounts), functions)
+    needed = RoutingNeeded()
+    landing: list[Stamped] = []
+    waiting: list[Stamped] = []
+    spare_rows = _CATCH_UP_ROWS
+    for account, own in accounts.items():
+        home = _find_home(unit, account, own, routing, needed)
+        if home is None:
+            waiting += own
+        elif home.departed or home.will_leave:
+            for each in own:
+                if each.via and each.via.epoch >= home.at.epoch:
+                    waiting.append(each)  # a forward goes only towards a higher epoch
+                elif each.stamp not in routing.forwarded:
+                    needed.forwards.append((home.at, each))
+        elif home.arriving:
+            spare_rows = _sort_out(unit, home, own, landing, waiting, spare_rows, were_held)
+        else:
+            landing += own
+    if needed.tiers or needed.forwards:
+        raise needed
+    for each in waiting:
+        held.hold(unit.tx, each)
+    land(unit, landing)
+    return Counter(applied=len(landing), held=len(waiting), forwarded=len(routing.forwarded))
+
+
+def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False) -> None:
+    """Apply events of accounts that live here."""
+    copies: dict[FunctionName, list[Copy]] = defaultdict(list)
+    narrow: dict[FunctionName, list[Rules]] = defaultdict(list)
+    wide: list[Rules] = []
+    for each in events:
+        event = each.event
+        if isinstance(event, Move):
+            request_move(unit, event, each.stamp)
+        elif not isinstance(event, Configure):
+            name = FunctionName(event.account, event.env, event.function)
+            copies[name].append(copy_of(event, each.stamp, unit.window_ms))
+        elif event.function is not None:
+            name = FunctionName(event.account, event.env or DEFAULT_ENV, event.function)
+            node = layout.function_id(name)
+            node = node if event.key is None else layout.key_queue_id(node, event.key)
+            narrow[name].append(Rules(node, Configured.by(event, each.stamp)))
+        else:
+            node = layout.account_id(event.account)
+            node = node if event.env is None else layout.environment_id(event.account, event.env)
+            wide.append(Rules(node, Configured.by(event, each.stamp)))
+    parts = [Part(name, narrow[name], copies[name]) for name in {**narrow, **copies}]
+    merge_parts(unit, wide, parts, replaying=replaying)
+
+
+def merge_parts(
+    unit: UnitOfWork, rules: Sequence[Rules], parts: Sequence[Part], *, replaying: bool = False
+) -> None:
+    """Merge state from events, a move or a snapshot, settings first."""
+    unit.load_functions({layout.function_id(part.name): 0 for part in parts})
+    copies: dict[FunctionName, list[Copy]] = defaultdict(list)
+    for part in parts:
+        unit.named(part.name)
+        copies[part.name] += part.copies
+    rules = [*rules, *(each for part in parts for each in part.rules)]
+    unit.load_key_queues({each.id: 0 for each in rules if len(each.id) == layout.KEY_QUEUE_BYTES})
+    for each in rules:
+        unit.adopt(each)
+    merge_copies(unit, copies, replaying=replaying)
+
+
+def arrive(unit: UnitOfWork, account: str, at: Assignment) -> Home:
+    """Begin to store the events of an account that is moving here."""
+    return unit.set_home(Home(account, "incoming", at, since=at.epoch, moved_ms=unit.now_ms))
+
+
+def owning_state(unit: UnitOfWork, account: str) -> HomeState:
+    return "catching_up" if held.has_held(unit.tx, layout.account_id(account)) else "owner"
+
+
+def unhold(event: HeldEvent) -> Stamped:
+    return Stamped(event.stamp, parse_event(event.text), event.bulk, event.via)
+
+
+def _find_home(
+    unit: UnitOfWork, account: str, events: list[Stamped], routing: Routing, needed: RoutingNeeded
+) -> Home | None:
+    home = unit.account(layout.account_id(account)).home
+    if home and home.state != "gone":
+        return home
+    at = max((each.via for each in events if each.via), key=lambda via: via.epoch, default=None)
+    databases = unit.database.config.databases
+    if home:
+        if at and at.epoch > home.at.epoch:
+            return arrive(unit, account, at)
+        if home.at.database in databases:
+            return home
+        at = None  # the database that it went to has been retired
+    if at is None and account not in routing.routes:
+        tiers = (each.event.tier for each in events if isinstance(each.event, Enqueue))
+        needed.tiers[account] = next(filter(None, tiers), None)
+    at = at or routing.routes.get(account)
+    if at is None or at.database not in databases or (home and at.epoch <= home.at.epoch):
+        return None
+    if at.database != unit.database.name:
+        gone = replace(home, at=at, source=None) if home else Home(account, "gone", at, since=0)
+        return unit.set_home(gone)
+    if at.epoch > 1:
+        return arrive(unit, account, at)
+    return unit.set_home(Home(account, owning_state(unit, account), at, since=1))
+
+
+def _sort_out(
+    unit: UnitOfWork,
+    home: Home,
+    events: list[Stamped],
+    landing: list[Stamped],
+    waiting: list[Stamped],
+    spare_rows: int,
+    were_held: bool,
+) -> int:
+    """Hold what must wait for markers or dead letters, or behind held events of its function."""
+    backed_up: dict[bytes, bool] = {}
+    for each in events:
+        event = each.event
+        waits = False
+        if isinstance(event, Enqueue | Redrive | Discard):
+            node = layout.function_id(FunctionName(event.account, event.env, event.function))
+            waits = home.awaits(node)
+            if not waits and not were_held and isinstance(event, Enqueue) and event.key is not None:
+                if node not in backed_up:
+                    earlier = held.read_held(unit.tx, node, spare_rows) if spare_rows > 0 else []
+                    for key, kept in earlier:
+                        held.remove_held(unit.tx, key)
+                        landing.append(unhold(kept))
+                        spare_rows -= 1 + len(kept.text) // 2_000
+                    unsure = bool(earlier) or spare_rows <= 0
+                    backed_up[node] = unsure and held.has_held(unit.tx, node, snapshot=True)
+                waits = backed_up[node]
+        (waiting if waits else landing).append(each)
+    return spare_rows

@@ -1,0 +1,211 @@
+"""Storing items.
+
+An identity has a record row. While its item waits, a second row holds the record with the payload,
+in a queue or among the dead letters. A lease takes that row into a grant and leaves the record row
+alone, so an item whose second row is missing is running.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy, filed_ms
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge
+
+# Larger payloads get rows of their own, so that leases and retries don't rewrite them.
+INLINE_BYTES = 2_000
+
+decode_record = msgspec.msgpack.Decoder(Record).decode
+
+
+def waiting_key(function: bytes, record: Record, item: ItemState) -> bytes:
+    if item.dead:
+        return layout.DEAD + function + layout.time(item.died_ms) + item.stamp
+    node = function if item.key is None else layout.key_queue_id(function, item.key)
+    return layout.scope_prefix(node) + layout.ITEMS + _place_in_queue(record, item)
+
+
+def _place_in_queue(record: Record, item: ItemState) -> bytes:
+    return filed_ms(record, item).to_bytes(layout.TIME_BYTES) + item.stamp
+
+
+def merge_copies(
+    unit: UnitOfWork, incoming: Mapping[FunctionName, Sequence[Copy]], *, replaying: bool = False
+) -> None:
+    """Merge records into functions of accounts that live here."""
+    tx = unit.tx
+    unit.load_functions({layout.function_id(name): 0 for name in incoming})
+    work = [
+        (function, layout.record_key(function.id, copy.record.id), copy)
+        for name, copies in incoming.items()
+        for function in [unit.named(name)]
+        for copy in copies
+    ]
+    keys = [key for _, key, _ in work]
+    stored = {
+        key: decode_record(value)
+        for key, value in zip(keys, tx.get_many(keys), strict=True)
+        if value
+    }
+    changing = {
+        key: (function, old, old.item)
+        for function, key, copy in work
+        if (old := stored.get(key))
+        and old.item
+        and not old.hollow
+        and merge(old, copy.record) != old
+    }
+    waiting_keys = [
+        waiting_key(function.id, old, item) for function, old, item in changing.values()
+    ]
+    waiting = dict(zip(waiting_keys, tx.get_many(waiting_keys), strict=True))
+    load_key_queues(unit, ((function, copy.record.item) for function, _, copy in work))
+    load_key_queues(unit, ((function, item) for function, _, item in changing.values()))
+    for function, key, copy in work:
+        old = stored.get(key)
+        if old is None and copy.data is not None:
+            stored[key] = copy.record
+            write_record(function, key, copy.record)
+            file_item(unit, function, copy.record, copy.data, new=True)
+        else:
+            stored[key] = new = _merge_one(unit, function, key, old, copy, waiting, replaying)
+            if not replaying and _is_turning_point(old, new):
+                since = function.account.known_home.since
+                unit.outbox.add_records(function.info.name, since, [new])
+
+
+def _is_turning_point(old: Record | None, new: Record) -> bool:
+    """Whether a cancel, a discard or a redrive has acted. A replay must know before any enqueue.
+
+    It reads partitions one after another, and so could else take the next item of the identity
+    for a repeat of the one that had ended.
+    """
+    if old is None:
+        return new.cancelled is not None
+    return new.cancelled != old.cancelled or bool(old.item and old.item.dead and new != old)
+
+
+def _merge_one(
+    unit: UnitOfWork,
+    function: Function,
+    key: bytes,
+    old: Record | None,
+    copy: Copy,
+    prefetched: dict[bytes, bytes | None],
+    replaying: bool,
+) -> Record:
+    ours = old or Record(copy.record.id)
+    if ours.hollow and not replaying and function.account.known_home.state != "replaying":
+        ours = replace(ours, item=None)
+    new = merge(ours, copy.record)
+    if new == old:
+        return new
+    data = None
+    was = None if ours.hollow else ours.item
+    if was:
+        place = waiting_key(function.id, ours, was)
+        value = prefetched.pop(place) if place in prefetched else unit.tx.get(place)
+        if value is None:
+            new = merge(ours, copy.record, running=True)
+            write_record(function, key, new)
+            return new
+        data = decode_copy(value).data
+        _unfile_item(unit, function, place, was)
+    item, theirs = new.item, copy.record.item
+    if item and was and item.stamp == was.stamp:
+        file_item(unit, function, new, data)
+    else:
+        if was:
+            drop_payload(function, was)
+        if item and theirs and item.stamp == theirs.stamp and copy.data is not None:
+            file_item(unit, function, new, copy.data, new=True)
+        elif item:
+            new = replace(new, hollow=True)
+    write_record(function, key, new)
+    return new
+
+
+def load_key_queues(unit: UnitOfWork, items: Iterable[tuple[Function, ItemState | None]]) -> None:
+    unit.load_key_queues(
+        {
+            layout.key_queue_id(function.id, item.key): 0
+            for function, item in items
+            if item and item.key is not None
+        }
+    )
+
+
+def write_record(function: Function, key: bytes, record: Record) -> None:
+    value = pack(record)
+    function.tx.set(key, value)
+    if record.item is None and function.account.known_home.copies_markers:
+        function.tx.set(layout.NEW_MARKERS + key[len(layout.RECORDS) :], value)
+
+
+def file_item(
+    unit: UnitOfWork, function: Function, record: Record, data: bytes | None, *, new: bool = False
+) -> None:
+    """Put an item in its queue or among the dead. A `new` one's large payload is stored too."""
+    item = record.item
+    if item is None:
+        return
+    if item.size > INLINE_BYTES:
+        if new and data is not None:
+            _write_chunks(unit.tx, _payload_prefix(function.id, item), data)
+        data = None
+    value = pack(Copy(record, data))
+    if item.dead:
+        unit.tx.set(waiting_key(function.id, record, item), value)
+        function.count(dead=1)
+    else:
+        queue = queue_of(unit, function, item)
+        queue.put(queue.items + _place_in_queue(record, item), value)
+        function.count(1)
+
+
+def _unfile_item(unit: UnitOfWork, function: Function, key: bytes, item: ItemState) -> None:
+    if item.dead:
+        unit.tx.clear(key)
+        function.count(dead=-1)
+    else:
+        queue_of(unit, function, item).remove(key)
+        function.count(-1)
+
+
+def queue_of(unit: UnitOfWork, function: Function, item: ItemState) -> Queue:
+    return (
+        function if item.key is None else unit.key_queue(layout.key_queue_id(function.id, item.key))
+    )
+
+
+def drop_payload(function: Function, item: ItemState) -> None:
+    if item.size > INLINE_BYTES:
+        prefix = _payload_prefix(function.id, item)
+        function.tx.clear_range(prefix, layout.end_of(prefix))
+
+
+def fill_payloads(tx: Transaction, copies: Iterable[tuple[bytes, Copy]]) -> None:
+    """Give each (function, copy) its payload, where that has rows of its own."""
+    lacking = [
+        (copy, layout.under(_payload_prefix(function, item), item.size // layout.CHUNK_BYTES + 1))
+        for function, copy in copies
+        if copy.data is None and (item := copy.record.item)
+    ]
+    results = tx.scan_many([span for _, span in lacking], snapshot=True)
+    for (copy, _), rows in zip(lacking, results, strict=True):
+        copy.data = b"".join(value for _, value in rows)
+
+
+def _write_chunks(tx: Transaction, prefix: bytes, data: bytes) -> None:
+    for number, start in enumerate(range(0, len(data), layout.CHUNK_BYTES)):
+        tx.set(prefix + bytes([number]), data[start : start + layout.CHUNK_BYTES])
+
+
+def _payload_prefix(function: bytes, item: ItemState) -> bytes:
+    return layout.PAYLOADS + function + item.stamp

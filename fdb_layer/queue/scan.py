@@ -1,0 +1,101 @@
+"""What a scanner reads: pointers that are due, and leases that are about to run out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.meta import status_in
+from fairlane.fdb_layer.queue.function import FoundPointer, decode_pointer
+from fairlane.fdb_layer.queue.grants import decode_grant
+from fairlane.fdb_layer.queue.scope import settings_in
+
+_EXPIRY_ROWS = 200
+_GENERAL_ROWS = 100
+
+
+class Expiry(NamedTuple):
+    at_ms: int
+    reference: bytes
+    ttl_ms: int
+
+
+class RunTotals(NamedTuple):
+    """A function's running totals."""
+
+    ended: int = 0
+    spent_ms: int = 0
+
+    @classmethod
+    def of(cls, load: bytes | None) -> "RunTotals":
+        return cls(*layout.read_counters(load, 3)[1:])
+
+
+class GrantStatus(NamedTuple):
+    reference: bytes
+    running: Collection[bytes]  # the digests of the grant's items
+    usage: RunTotals
+
+
+@dataclass
+class Scan:
+    ready: bool
+    signal: bytes | None
+    notices: bytes
+    pages: list[list[Row]]
+    expiries: list[Expiry]
+
+
+def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
+    tx = unit.tx
+    expiring = Span(layout.EXPIRIES, layout.EXPIRIES + layout.time(until_ms + 1), _EXPIRY_ROWS)
+    spans = [*pointers, expiring, layout.under(layout.GENERAL, _GENERAL_ROWS)]
+    *pages, expiries, general = tx.scan_many(spans, snapshot=True)
+    row = dict(general).get
+    status = status_in(row(layout.FORMAT), row(layout.STATUS), unit.database.name)
+    start = len(layout.EXPIRIES)
+    return Scan(
+        status is not None and status.ready,
+        row(layout.WORK_SIGNAL),
+        row(layout.NOTICES) or b"",
+        pages,
+        [
+            Expiry(
+                layout.time_at(key, start), key[start + layout.TIME_BYTES :], int.from_bytes(ttl)
+            )
+            for key, ttl in expiries
+        ],
+    )
+
+
+def read_grant_statuses(unit: UnitOfWork, references: Sequence[bytes]) -> list[GrantStatus]:
+    keys = [layout.GRANTS + reference for reference in references]
+    loads = [
+        layout.scope_prefix(each[: layout.FUNCTION_BYTES]) + layout.LOAD for each in references
+    ]
+    wanted = list(dict.fromkeys(keys + loads))
+    values = dict(zip(wanted, unit.tx.get_many(wanted), strict=True))
+    return [
+        GrantStatus(
+            reference, decode_grant(grant).leases if grant else (), RunTotals.of(values[load])
+        )
+        for reference, key, load in zip(references, keys, loads, strict=True)
+        for grant in [values[key]]
+    ]
+
+
+def read_weights(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, float]:
+    """Of those accounts and environments that have settings in this database."""
+    values = unit.tx.get_many([layout.scope_prefix(node) + layout.SETTINGS for node in nodes])
+    return {
+        node: settings_in(value).weight for node, value in zip(nodes, values, strict=True) if value
+    }
+
+
+def found_pointer(shard: str, row: Row) -> FoundPointer:
+    key, value = row
+    start = len(layout.shard_prefix(shard))
+    function = key[start + layout.TIME_BYTES :][: layout.FUNCTION_BYTES]
+    return FoundPointer(key, function, shard, layout.time_at(key, start), decode_pointer(value))

@@ -1,0 +1,221 @@
+"""Ending and extending leases: results, expiry and revocation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue import items
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.grants import Grant, Leased, decode_grant, write_grant
+from fairlane.schemas.leases import LOST, OK, Result, ResultStatus
+from fairlane.schemas.limits import MAX_ERROR_CHARS
+from fairlane.schemas.records import ItemState, Mark, Record, completed
+from fairlane.schemas.settings import Settings
+from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
+
+_RELEASE = Result("", "release")
+
+# So that the transactions fit, even if each item has a key queue of its own.
+_EXPIRED_LEASES = 1_000
+REVOKED_GRANTS = 5
+
+
+class Settlement(NamedTuple):
+    reference: bytes
+    item: bytes  # the digest of its id
+    result: Result | None  # None for an expiry
+
+
+def settle(unit: UnitOfWork, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+    references = list(dict.fromkeys(settlement.reference for settlement in settlements))
+    return _Settling(unit, read_grants(unit, references)).run(settlements)
+
+
+def expire(unit: UnitOfWork, references: Sequence[bytes]) -> list[Settlement]:
+    """Take back leases of these grants that have run out, and say which. Some may be left."""
+    grants = read_grants(unit, references)
+    settlements = [
+        Settlement(reference, item, None)
+        for reference, grant in grants.items()
+        for item, lease in grant.leases.items()
+        if lease.expires_ms <= unit.now_ms
+    ][:_EXPIRED_LEASES]
+    _Settling(unit, grants).run(settlements)
+    return settlements
+
+
+def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:
+    """Take back whole grants, at no cost to their items."""
+    grants = read_grants(unit, list(references))
+    settlements = [
+        Settlement(reference, item, _RELEASE)
+        for reference, grant in grants.items()
+        for item in grant.leases
+    ]
+    _Settling(unit, grants, receipts=False).run(settlements)
+
+
+def read_grants(unit: UnitOfWork, references: Sequence[bytes]) -> dict[bytes, Grant]:
+    values = unit.tx.get_many([layout.GRANTS + reference for reference in references])
+    return {
+        each: decode_grant(value) for each, value in zip(references, values, strict=True) if value
+    }
+
+
+def backoff_ms(settings: Settings, failures: int, rng: Random) -> int:
+    backoff = settings.backoff
+    ceiling = min(backoff.max, backoff.base * 2.0 ** min(failures - 1, 60))
+    return round(1000 * ceiling * rng.uniform(0.5, 1))
+
+
+class _Settling:
+    def __init__(self, unit: UnitOfWork, grants: dict[bytes, Grant], receipts: bool = True) -> None:
+        self.unit = unit
+        self.grants = grants
+        self.receipts = receipts
+        self.records: dict[bytes, Record] = {}
+        self.ended: dict[bytes, list[Record]] = defaultdict(list)
+        self.spent_ms: dict[bytes, int] = defaultdict(int)
+        self.changed: dict[bytes, Grant] = {}
+
+    def run(self, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+        unit = self.unit
+        unit.load_functions({each[: layout.FUNCTION_BYTES]: 0 for each in self.grants})
+        leases = [
+            (
+                each,
+                grant.leases.get(each.item) if (grant := self.grants.get(each.reference)) else None,
+            )
+            for each in settlements
+        ]
+        self._load_key_queues(leases)
+        # A completion wins over whatever happened during its lease, so it reads no record.
+        keys = [
+            _record_key(settlement)
+            for settlement, lease in leases
+            if not (lease and settlement.result and settlement.result.outcome == "complete")
+        ]
+        for key, value in zip(keys, unit.tx.get_many(keys), strict=True):
+            if value:
+                self.records[key] = items.decode_record(value)
+        statuses = [self._settle(each) for each in settlements]
+        for reference, grant in self.changed.items():
+            write_grant(unit.tx, reference, grant)
+        for node, records in self.ended.items():
+            function = unit.functions[node]
+            function.end(len(records), self.spent_ms[node])
+            unit.outbox.add_records(function.info.name, function.account.known_home.since, records)
+        return statuses
+
+    def _load_key_queues(self, leases: list[tuple[Settlement, Leased | None]]) -> None:
+        needed, counted = {}, []
+        for settlement, lease in leases:
+            if lease and (key := lease.item.key) is not None:
+                function = self.unit.functions[settlement.reference[: layout.FUNCTION_BYTES]]
+                node = layout.key_queue_id(function.id, key)
+                outcome = settlement.result.outcome if settlement.result else None
+                if outcome == "complete" and not function.limits_keys:
+                    counted.append((function, node))
+                elif outcome != "extend":
+                    needed[node] = 0
+        self.unit.load_key_queues(needed)
+        for function, node in counted:
+            self.unit.assume_key_queue(function, node)
+
+    def _settle(self, settlement: Settlement) -> ResultStatus:
+        unit, result = self.unit, settlement.result
+        key, grant = _record_key(settlement), self.grants.get(settlement.reference)
+        lease = grant.leases.get(settlement.item) if grant else None
+        receipt = (
+            _receipt(settlement.reference, result.outcome) if result and self.receipts else b""
+        )
+        if grant is None or lease is None:
+            return OK if key in self.records and self.records[key].receipt == receipt else LOST
+        self.changed[settlement.reference] = grant
+        item = lease.item
+        if result and result.outcome == "extend":
+            if result.ttl is not None:
+                grant.ttl_ms = round(result.ttl * 1000)
+            lease.expires_ms = unit.now_ms + grant.ttl_ms
+            unit.wake_scanners |= lease.expires_ms < grant.expires_ms
+            return ResultStatus("ok", to_datetime(lease.expires_ms), self.records[key].closes(item))
+        del grant.leases[settlement.item]
+        function = unit.functions[settlement.reference[: layout.FUNCTION_BYTES]]
+        if result and result.outcome == "complete":
+            record = completed(lease.record, self._mark(item), receipt)
+        else:
+            record = self._unfinished(
+                function, replace(self.records[key], receipt=receipt), lease, settlement
+            )
+        self.records[key] = record
+        items.write_record(function, key, record)
+        if record.item:
+            items.file_item(unit, function, record, lease.data)
+        else:
+            items.drop_payload(function, item)
+        if item.key is not None:
+            items.queue_of(unit, function, item).end(1, 0)
+        self.ended[function.id].append(record)
+        self.spent_ms[function.id] += max(0, unit.now_ms - grant.started_ms)
+        return OK
+
+    def _mark(self, item: ItemState) -> Mark:
+        # Never before the stamp, or a slow clock would leave the item outside its own window.
+        at_ms = max(self.unit.now_ms, stamp_ms(item.stamp))
+        return Mark(at_ms + self.unit.window_ms, at_ms)
+
+    def _unfinished(
+        self, function: Function, record: Record, lease: Leased, settlement: Settlement
+    ) -> Record:
+        """The record after a lease that ended in anything but completion."""
+        item, result, now_ms = lease.item, settlement.result, self.unit.now_ms
+        if record.closes(item):
+            cancelled = max(filter(None, (record.cancelled, self._mark(item))))
+            return replace(record, item=None, cancelled=cancelled)
+        settings = function.settings
+        verdicts = (record.redrive, record.discard)
+        item = replace(
+            item,
+            revision=item.revision + 1,
+            due_ms=lease.record.due_ms(item),
+            scheduled=lease.record.schedule.stamp if lease.record.schedule else item.scheduled,
+            judged=max((verdict.stamp for verdict in verdicts if verdict), default=item.judged),
+            death=None,
+        )
+        dead = False
+        if result is None:
+            expiries = item.expiries + 1
+            executor = self.grants[settlement.reference].executor
+            error = f"lease expired (expiry {expiries}): executor `{executor}` stopped or froze"
+            item = replace(item, expiries=expiries, error=error)
+            dead = expiries >= settings.max_expiries
+        elif result.outcome == "fail":
+            attempts = item.attempts + 1
+            delay_ms = (
+                backoff_ms(settings, attempts, self.unit.database.rng)
+                if result.delay is None
+                else round(result.delay * 1000)
+            )
+            error = (result.error or "failed")[:MAX_ERROR_CHARS]
+            item = replace(item, attempts=attempts, error=error, due_ms=now_ms + delay_ms)
+            dead = result.fatal or attempts >= (item.max_attempts or settings.max_attempts)
+        elif result.outcome == "snooze":
+            item = replace(item, due_ms=now_ms + round((result.delay or 0) * 1000))
+        if dead:
+            death = settlement.reference[layout.FUNCTION_BYTES :].hex()
+            item = replace(item, dead=True, death=death, died_ms=now_ms)
+        return replace(record, item=item)
+
+
+def _receipt(reference: bytes, outcome: str) -> bytes:
+    return reference[layout.FUNCTION_BYTES :] + outcome[0].encode()  # their first letters differ
+
+
+def _record_key(settlement: Settlement) -> bytes:
+    return layout.RECORDS + settlement.reference[: layout.FUNCTION_BYTES] + settlement.item

@@ -1,0 +1,54 @@
+"""Creating topics and preparing databases."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.meta import Status, read_status, update_status
+from fairlane.fdb_layer.moves.homes import all_homes
+from fairlane.processors.backend import Backend
+from fairlane.schemas.errors import Refused
+from fairlane.schemas.routes import LANES, Assignment, Topic
+
+
+def prepare(backend: Backend) -> None:
+    """Safe to repeat, and to run from several processes at once."""
+    backend.log.create([Topic(name, lane) for name in backend.databases for lane in LANES])
+    for database in backend.databases.values():
+        # In this order, so that history which another process has just begun has its status too.
+        used = any(end for _, end in backend.log.bounds(Topic(database.name, "outcomes")))
+        status = status_of(database)
+        if status is None and not used:
+            set_status(database, ready=True, prepared_ms=backend.clock.now_ms())
+        elif status is None or not status.ready:
+            raise Refused(
+                f"database `{database.name}` has lost its data, or is still being rebuilt; "
+                f"run `fairlane replay --into {database.name}`"
+            )
+    restore_directory(backend, backend.databases.values(), {})
+
+
+def restore_directory(
+    backend: Backend, databases: Collection[Database], logged: Mapping[str, Assignment]
+) -> None:
+    """Fill the metadata's database, if it lacks the assignments, from the log and from homes."""
+    metadata = backend.databases[backend.config.metadata_database]
+    for database in databases:
+        if database is not metadata and (other := status_of(database)) and other.directory:
+            set_status(database, directory=False)  # its copy is going stale
+    status = status_of(metadata)
+    if status and status.directory:
+        return
+    backend.directory.announce(logged, rebuilding=True)
+    for database in databases:
+        homes = {home.account: home.at for home in all_homes(database)}
+        backend.directory.announce(homes, rebuilding=True)
+    set_status(metadata, directory=True)
+
+
+def status_of(database: Database) -> Status | None:
+    return database.engine.read(partial(read_status, database=database.name))
+
+
+def set_status(database: Database, **changes: object) -> None:
+    database.transact(lambda tx: update_status(tx, database.name, **changes))

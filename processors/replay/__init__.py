@@ -1,0 +1,1 @@
+"""Rebuilding accounts from the log, and the snapshots that this starts from."""

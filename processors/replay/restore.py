@@ -1,0 +1,227 @@
+"""Merging a database's topics into a database. Any part of it may be done twice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import blake2b
+
+import msgspec
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.meta import read_cursor
+from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
+from fairlane.ingest.log.seam import LogRecord, pages
+from fairlane.processors.backend import Backend
+from fairlane.processors.reading import Reader
+from fairlane.processors.replay.survey import OnProgress, Survey
+from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.events import Enqueue, Move
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import (
+    PART_BYTES,
+    PART_FUNCTIONS,
+    Ended,
+    HeldEvent,
+    MoveBatch,
+    Part,
+    Rules,
+    SnapshotPart,
+    decode_move_message,
+    decode_outcomes,
+    pack,
+)
+from fairlane.schemas.records import Copy, FunctionName
+from fairlane.schemas.routes import Lane
+from fairlane.schemas.stamps import Cursor, Stamped, stamp_ms
+
+_BATCH_RECORDS = 1_000
+
+_decode_place = msgspec.msgpack.Decoder(tuple[bytes, dict[bytes, Cursor]]).decode
+
+
+@dataclass
+class Restorer:
+    backend: Backend
+    source: str
+    into: Database
+    found: Survey
+    homes: dict[str, Home]  # of the accounts to restore, as they were in the source
+    # Takes the events that the source may have held or left unforwarded, and returns those of any
+    # accounts that it has added to `homes`.
+    strays: Callable[[list[Stamped]], list[Stamped]]
+    progress: OnProgress
+    awaited: frozenset[str] = frozenset()  # not living here, but a move may have sent markers ahead
+    live: Database | None = None  # the source, if it still passes on other databases' events itself
+    records: int = 0
+    held_ms: int | None = None  # of the oldest held event in the snapshot
+    _places: dict[bytes, Cursor] = field(default_factory=dict)
+    _rules: list[Rules] = field(default_factory=list)
+    _parts: list[Part] = field(default_factory=list)
+    _weight: float = 0
+
+    def run(self) -> None:
+        key = layout.REPLAYS + self.source.encode()
+        snapshot = self.found.snapshot.snapshot if self.found.snapshot else b""
+        job = blake2b(pack([snapshot, sorted(self.homes)]), digest_size=16).digest()
+        self._places = {}
+        if stored := self.into.engine.read(lambda tx: tx.get(key)):
+            stored_job, places = _decode_place(stored)
+            self._places = places if stored_job == job else {}
+        # Outcomes first, so that finished work is never written back.
+        phases: list[tuple[str, tuple[Lane, ...]]] = [
+            ("outcomes", ("outcomes",)),
+            ("snapshot", ("outcomes",) if snapshot else ()),
+            ("moves", ("moves",)),
+            ("events", ("events", "bulk")),
+        ]
+        for phase, lanes in phases:
+            for _ in self._read(phase, lanes):
+                self.into.transact(lambda tx: tx.set(key, pack((job, self._places))))
+        self.into.transact(lambda tx: tx.clear(key))
+
+    def _read(self, phase: str, lanes: Sequence[Lane]) -> Iterator[None]:
+        """Yields when `_places` has moved on."""
+        partitions = self.backend.partitions(self.source, lanes)
+        starts = {
+            place: self._places.get(phase.encode() + place)
+            or (
+                Cursor(self.found.outcomes_start(number))
+                if topic.lane == "outcomes"
+                else self.found.start(place)
+            )
+            for place, (topic, number, _, _) in partitions.items()
+        }
+        done, total = 0, sum(end - starts[place].offset for place, (*_, end) in partitions.items())
+        for place, (topic, number, _, end) in partitions.items():
+            cursor = starts[place]
+            for records in pages(self.backend.log, topic, number, cursor.offset, end):
+                if phase == "events":
+                    cursor = self._take_events(Reader(topic, number, place), records, cursor)
+                else:
+                    for record in records:
+                        self._take_state(phase, record)
+                    self._flush()
+                    cursor = Cursor(records[-1].offset + 1)
+                self._places[phase.encode() + place] = cursor
+                yield
+                done += len(records)
+                self.progress(phase, min(done, total), total)
+
+    def _take_state(self, phase: str, record: LogRecord) -> None:
+        if phase == "moves":
+            try:
+                batch = decode_move_message(record.value or b"")
+            except msgspec.MsgspecError:
+                return  # it was rejected when it was first read
+            if isinstance(batch, MoveBatch):
+                self._gather(batch.account, batch.to.epoch, batch.rules, batch.parts)
+            return
+        for message in decode_outcomes(record.value or b""):
+            if phase == "outcomes" and isinstance(message, Ended):
+                if message.name.account in self.homes:
+                    part = Part(message.name, copies=[Copy(each) for each in message.records])
+                    self._gather(message.name.account, message.since, [], [part])
+            elif phase == "snapshot" and isinstance(message, SnapshotPart):
+                snapshot = self.found.snapshot
+                if snapshot and message.snapshot == snapshot.snapshot:
+                    self._gather(message.account, message.since, message.rules, message.parts)
+                    self._take_held(message.held)
+
+    def _gather(self, account: str, since: int, rules: list[Rules], parts: list[Part]) -> None:
+        """Markers and settings are true whenever they date from. Items must be of this stay."""
+        home = self.homes.get(account)
+        if home is None and account not in self.awaited:
+            return
+        self._rules += rules
+        self._weight += len(rules) / _BATCH_RECORDS
+        for part in parts:
+            if home is None or home.since != since:
+                part.copies = [copy for copy in part.copies if copy.record.item is None]
+            if part.copies or (home and part.rules):
+                self._parts.append(part)
+                self._weight += (
+                    1 / PART_FUNCTIONS
+                    + (len(part.copies) + len(part.rules)) / _BATCH_RECORDS
+                    + sum(len(copy.data or b"") for copy in part.copies) / PART_BYTES
+                )
+        if self._weight >= 1:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._rules or self._parts:
+            work = partial(merge_parts, rules=self._rules, parts=self._parts, replaying=True)
+            self.into.change(work)
+            self.records += sum(len(part.copies) for part in self._parts)
+        self._rules, self._parts, self._weight = [], [], 0
+
+    def _take_held(self, events: list[HeldEvent]) -> None:
+        for event in events:
+            time_ms = stamp_ms(event.stamp)
+            self.held_ms = min(time_ms, self.held_ms or time_ms)
+            try:
+                stamped = unhold(event)
+            except InvalidInput:
+                self._land([], [], [event])
+            else:
+                if stamped.event.account in self.homes:
+                    self._land([stamped], [], [], held_moves=True)
+                elif not self.live:
+                    self._land([], [stamped], [], held_moves=True)
+
+    def _may_be_held(self, account: str) -> bool:
+        return not self.live and account not in self.found.homes
+
+    def _take_events(self, reader: Reader, records: list[LogRecord], cursor: Cursor) -> Cursor:
+        found = self.found
+        applied = found.progress.get(reader.id, Cursor())
+        for chunk in reader.chunks(records, cursor):
+            if self.live:
+                applied = self.live.engine.read(partial(read_cursor, partition=reader.id))
+            # The stamp of a forwarded event does not say where it lies, so the chunk does.
+            ours, strays = [], []
+            for each, at in zip(chunk.events, chunk.places, strict=True):
+                account = each.event.account
+                if home := self.homes.get(account):
+                    floor = found.floors.get((account, home.since), {}).get(reader.id)
+                    if floor is None or at >= (floor.offset, floor.index):
+                        ours.append(each)
+                elif at >= (applied.offset, applied.index) or self._may_be_held(account):
+                    strays.append(each)
+            self._land(ours, strays, chunk.newer)
+            cursor = chunk.end
+        return cursor
+
+    def _land(
+        self,
+        events: list[Stamped],
+        strays: list[Stamped],
+        newer: list[HeldEvent],
+        held_moves: bool = False,
+    ) -> None:
+        landing, waiting = [], []
+        for each in events + (self.strays(strays) if strays else []):
+            event = each.event
+            if isinstance(event, Move):
+                waiting += [each] if held_moves else []
+            elif isinstance(event, Enqueue) and self._awaits(event):
+                waiting.append(each)
+            else:
+                landing.append(each)
+
+        def work(unit: UnitOfWork) -> None:
+            land(unit, landing, replaying=True)
+            for each in waiting:
+                held.hold(unit.tx, each)
+            for event in newer:
+                held.write_held(unit.tx, held.NEWER, event)
+
+        if landing or waiting or newer:
+            self.into.change(work)
+            self.records += len(landing)
+
+    def _awaits(self, event: Enqueue) -> bool:
+        home = self.homes[event.account]
+        name = FunctionName(event.account, event.env, event.function)
+        return home.state in ("incoming", "replaying") and home.awaits(layout.function_id(name))

@@ -1,0 +1,85 @@
+"""Snapshots: a database's live state on its `outcomes` topic, so that older records can go."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from msgspec import Raw
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.assignments import decode_assignment
+from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
+from fairlane.fdb_layer.export import export
+from fairlane.fdb_layer.meta import Status, read_cursors, require_ready, update_status
+from fairlane.fdb_layer.moves.homes import left_out
+from fairlane.processors.backend import Backend
+from fairlane.processors.outcomes import outcome_entry
+from fairlane.schemas.errors import Refused
+from fairlane.schemas.messages import (
+    PART_BYTES,
+    Assigned,
+    OutcomeMessage,
+    SnapshotEnd,
+    SnapshotPart,
+    pack,
+)
+from fairlane.schemas.routes import Topic
+from fairlane.schemas.stamps import Cursors, stamp_ms
+
+_ASSIGNMENT_ROWS = 1_000
+
+
+def take_snapshot(
+    backend: Backend, name: str, progress: Callable[[int], object] = lambda _: None
+) -> int:
+    """Return how many items and markers it holds."""
+    backend.config.check_database(name)
+    database, log = backend.databases[name], backend.log
+    if accounts := left_out(database):
+        raise Refused(
+            f"account `{accounts[0]}` has not been restored yet, and a snapshot would lose it; "
+            f"run `fairlane replay --into {name}`"
+        )
+
+    def begin(unit: UnitOfWork) -> tuple[int, Cursors, Status]:
+        status = require_ready(unit.tx, name)
+        started_ms = max(unit.now_ms, status.snapshot_started_ms + 1)
+        update_status(unit.tx, name, snapshot_started_ms=started_ms)
+        return started_ms, read_cursors(unit.tx), status
+
+    def end(unit: UnitOfWork) -> None:
+        done_ms = max(started_ms, require_ready(unit.tx, name).snapshot_done_ms)
+        update_status(unit.tx, name, snapshot_done_ms=done_ms, snapshot_held_ms=held_ms)
+
+    outcomes = [last for _, last in log.bounds(Topic(name, "outcomes"))]
+    started_ms, cursors, status = database.change(begin)
+    snapshot = backend.rng.randbytes(8)
+    records, size = 0, 0
+    held_ms: int | None = None
+    gathered: list[Raw] = []
+    for message in chain(
+        export(database, snapshot), _assignments(database) if status.directory else ()
+    ):
+        packed = pack(message)
+        if gathered and size + len(packed) > PART_BYTES:
+            log.append([outcome_entry(name, pack(gathered))])
+            progress(records)
+            gathered, size = [], 0
+        gathered.append(Raw(packed))
+        size += len(packed)
+        if isinstance(message, SnapshotPart):
+            records += sum(len(part.copies) for part in message.parts)
+            for time_ms in (stamp_ms(event.stamp) for event in message.held):
+                held_ms = min(time_ms, held_ms or time_ms)
+    log.append([outcome_entry(name, pack(gathered))])
+    # A database that was emptied meanwhile would have seemed merely small.
+    if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != status.rebuilt_ms:
+        raise Refused(f"database `{name}` was rebuilt during the snapshot; take it again")
+    log.append([outcome_entry(name, [SnapshotEnd(snapshot, started_ms, cursors, outcomes)])])
+    database.change(end)
+    progress(records)
+    return records
+
+
+def _assignments(database: Database) -> Iterator[OutcomeMessage]:
+    for rows in all_rows(database, layout.ASSIGNMENTS, _ASSIGNMENT_ROWS):
+        yield Assigned(dict(decode_assignment(value) for _, value in rows))

@@ -1,0 +1,115 @@
+"""What a database's topics say about it, and whether they still cover its state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+
+from fairlane.ingest.log.seam import pages
+from fairlane.processors.backend import Backend
+from fairlane.schemas.errors import Refused
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import Assigned, Checkpoint, Homed, SnapshotEnd
+from fairlane.schemas.routes import INPUT_LANES, Assignment, Topic
+from fairlane.schemas.stamps import Cursor, Cursors
+
+# Told the phase, and how many of how many records it has read.
+OnProgress = Callable[[str, int, int], object]
+
+
+class _Ended(Struct, tag="Ended"):
+    pass
+
+
+class _SnapshotPart(Struct, tag="SnapshotPart"):
+    pass
+
+
+_decode = msgspec.msgpack.Decoder(
+    list[Homed | Assigned | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
+).decode
+
+
+@dataclass
+class Survey:
+    homes: dict[str, Home] = field(default_factory=dict)
+    versions: dict[str, int] = field(default_factory=dict)  # the highest of any home
+    floors: dict[tuple[str, int], Cursors] = field(default_factory=dict)  # by account and stay
+    assignments: dict[str, Assignment] = field(default_factory=dict)
+    progress: Cursors = field(default_factory=dict)
+    snapshot: SnapshotEnd | None = None
+
+    def start(self, partition: bytes) -> Cursor:
+        """Where the replay of an input partition begins."""
+        return self.snapshot.cursors.get(partition, Cursor()) if self.snapshot else Cursor()
+
+    def outcomes_start(self, partition: int) -> int:
+        offsets = self.snapshot.outcomes if self.snapshot else []
+        return offsets[partition] if partition < len(offsets) else 0
+
+    def assigned(self, account: str, at: Assignment) -> None:
+        if account not in self.assignments or at.epoch > self.assignments[account].epoch:
+            self.assignments[account] = at
+
+
+def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
+    """Raises Refused if retention has removed something that a replay would need."""
+    found, topic = Survey(), Topic(source, "outcomes")
+    bounds = backend.log.bounds(topic)
+    done, total = 0, sum(end - first for first, end in bounds)
+    for partition, (first, end) in enumerate(bounds):
+        for records in pages(backend.log, topic, partition, first, end):
+            for record in records:
+                for message in _decode(record.value or b""):
+                    _note(found, message, source)
+            done += len(records)
+            progress("surveying", min(done, total), total)
+    for partition, (first, end) in enumerate(bounds):
+        _check_covered(found, topic, partition, found.outcomes_start(partition), first, end)
+    partitions = backend.partitions(source, INPUT_LANES)
+    for place, (topic, partition, first, end) in partitions.items():
+        _check_covered(found, topic, partition, found.start(place).offset, first, end)
+    for place, cursor in found.progress.items():
+        if place not in partitions and cursor > found.start(place):
+            raise Refused(
+                f"the log no longer covers database `{source}`: one of its topics has been "
+                "recreated since the last snapshot, and the events that it held are gone"
+            )
+    return found
+
+
+def _note(found: Survey, message: object, source: str) -> None:
+    if isinstance(message, Homed):
+        home = message.home
+        found.versions[home.account] = max(home.version, found.versions.get(home.account, 0))
+        if home.state == "replaying" and home.source == source:
+            return  # an earlier replay's placeholder for the home that it was restoring
+        if message.floor is not None:
+            found.floors[home.account, home.since] = message.floor
+        old = found.homes.get(home.account)
+        if old is None or (home.at.epoch, home.version) >= (old.at.epoch, old.version):
+            found.homes[home.account] = home
+        found.assigned(home.account, home.at)
+    elif isinstance(message, Assigned):
+        for account, at in message.assignments.items():
+            found.assigned(account, at)
+    elif isinstance(message, Checkpoint | SnapshotEnd):
+        for place, cursor in message.cursors.items():
+            found.progress[place] = max(cursor, found.progress.get(place, cursor))
+    if isinstance(message, SnapshotEnd) and (
+        found.snapshot is None or message.started_ms >= found.snapshot.started_ms
+    ):
+        found.snapshot = message
+
+
+def _check_covered(
+    found: Survey, topic: Topic, partition: int, needed: int, first: int, end: int
+) -> None:
+    if not first <= needed <= end:
+        remedy = "the last snapshot needs them" if found.snapshot else "no snapshot stands for them"
+        raise Refused(
+            f"the log no longer covers database `{topic.database}`: partition {partition} of its "
+            f"`{topic.lane}` topic holds offsets {first} to {end}, the records from {needed} on "
+            f"are missing, and {remedy}"
+        )

@@ -1,0 +1,159 @@
+"""Reassigning a database's accounts to another, for a replay."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.assignments import all_assignments
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.moves import replays, source
+from fairlane.fdb_layer.moves.destination import take_fence
+from fairlane.fdb_layer.moves.homes import in_pages
+from fairlane.ingest.log.seam import Entry
+from fairlane.processors.backend import Backend
+from fairlane.processors.forwarding import forward
+from fairlane.processors.outcomes import outcome_entry, publish_outbox
+from fairlane.processors.replay.survey import Survey
+from fairlane.schemas.assignments import AccountQuery
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import Fence, Homed, pack
+from fairlane.schemas.placement import choose_shard
+from fairlane.schemas.routes import Assignment, Topic
+from fairlane.schemas.stamps import Stamped
+
+# Running jobs get ten seconds to end before their leases are revoked.
+_PATIENCE_STEPS = 100
+_STEP_SECONDS = 0.1
+
+
+@dataclass
+class Takeover:
+    """The source is fenced first. Its log then says which accounts an unfinished replay has."""
+
+    backend: Backend
+    source: Database
+    into: Database
+    found: Survey
+    accounts: Collection[str]  # empty for all
+    source_lost: bool
+    pause: Callable[[float], object]
+    homes: dict[str, Home] = field(default_factory=dict)  # as the source has them now: gone
+    forwarded: int = 0
+
+    def begin(self) -> None:
+        metadata = self.backend.databases[self.backend.config.metadata_database]
+        homes = dict(self.found.homes)
+        for account, at in all_assignments(metadata):
+            home = homes.get(account)
+            unmet = home is None or (home.departed and home.at.epoch < at.epoch)
+            if at.database == self.source.name and unmet:
+                homes[account] = _unmet(account, at)
+        self._take([home for home in homes.values() if self._wanted(home.account)])
+
+    def take_strays(self, events: list[Stamped]) -> list[Stamped]:
+        """Forward other databases' events. Take over accounts that the source had not yet met."""
+        events = [each for each in events if self._wanted(each.event.account)]
+        tiers = self.backend.config.tiers
+        queries = {
+            each.event.account: tier
+            if (tier := getattr(each.event, "tier", None)) in tiers
+            else None
+            for each in reversed(events)
+        }
+        found = self.backend.directory.lookup([AccountQuery(*query) for query in queries.items()])
+        places = dict(zip(queries, found, strict=True))
+        for account, at in places.items():
+            home = self.found.homes.get(account)
+            places[account] = home.at if home and home.at.epoch > at.epoch else at
+        here = {name: at for name, at in places.items() if at.database == self.source.name}
+        self._take([_unmet(name, at) for name, at in here.items()])
+        elsewhere = [each for each in events if each.event.account not in here]
+        forward(self.backend.log, ((places[each.event.account], each) for each in elsewhere))
+        self.forwarded += len(elsewhere)
+        return [each for each in events if each.event.account in self.homes]
+
+    def finish(self) -> None:
+        for page in in_pages(list(self.homes.values())):
+            if not self.source_lost:  # its mover then removes what is left there
+                self.source.change(partial(_fence, page))
+            owners = [
+                replace(home, state="owner", since=home.at.epoch, source=None) for home in page
+            ]
+            self.into.change(partial(replays.release, homes=owners))
+
+    def _wanted(self, account: str) -> bool:
+        return not self.accounts or account in self.accounts
+
+    def _take(self, homes: list[Home]) -> None:
+        name, log = self.source.name, self.backend.log
+        given = [
+            replace(home, state="gone")
+            for home in homes
+            if home.departed and home.source == name and home.at.database == self.into.name
+        ]
+        fresh = [self._given_up(home) for home in homes if not home.vacated]
+        for page in in_pages(fresh):  # before any is given up, or a refusal would orphan it
+            self.into.view(partial(replays.check_vacant, homes=page))
+        for page in in_pages(fresh):
+            if self.source_lost:
+                log.append([outcome_entry(name, [Homed(home) for home in page])])
+            else:
+                self.source.change(partial(replays.give_up, homes=page))
+        taken = []
+        for page in in_pages([*given, *fresh]):
+            pending = self.into.change(partial(replays.reserve, homes=page))
+            taken += [home for home in page if home.account in pending]
+        if not taken:
+            return
+        if self.source_lost:
+            fences = [Fence(home.account, home.at) for home in taken]
+            log.append([Entry(Topic(name, "moves"), each.account, pack(each)) for each in fences])
+        else:
+            self._quiesce([layout.account_id(home.account) for home in taken])
+        self.backend.directory.announce({home.account: home.at for home in taken})
+        self.homes |= {home.account: home for home in taken}
+
+    def _given_up(self, home: Home) -> Home:
+        if home.state in ("leaving", "incoming", "replaying"):
+            raise replays.in_a_move(home, self.source.name)
+        shards = self.backend.config.shards()
+        shard = choose_shard(
+            home.account, [each for each in shards if shards[each] == self.into.name]
+        )
+        at = Assignment(shard, self.into.name, home.at.epoch + 1)
+        return replace(
+            home, state="gone", at=at, source=self.source.name, request=None, force=False
+        )
+
+    def _quiesce(self, accounts: list[bytes]) -> None:
+        for step in range(_PATIENCE_STEPS + 1):
+            accounts = [
+                account
+                for page in in_pages(accounts)
+                for account in self.source.view(partial(_running, page))
+            ]
+            if accounts and step < _PATIENCE_STEPS:
+                self.pause(_STEP_SECONDS)
+        for account in accounts:
+            while self.source.change(partial(source.revoke_some, node=account)):
+                pass
+        publish_outbox(self.backend.log, self.source)
+
+
+def _unmet(account: str, at: Assignment) -> Home:
+    """Of an account that is assigned to the source, but not in its log: new, or on its way."""
+    return Home(account, "owner" if at.epoch == 1 else "incoming", at, at.epoch)
+
+
+def _running(accounts: list[bytes], unit: UnitOfWork) -> list[bytes]:
+    unit.load_accounts(accounts)
+    return [account for account in accounts if unit.accounts[account].running]
+
+
+def _fence(homes: list[Home], unit: UnitOfWork) -> None:
+    unit.load_accounts(layout.account_id(home.account) for home in homes)
+    for home in homes:
+        take_fence(unit, Fence(home.account, home.at))

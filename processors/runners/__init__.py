@@ -1,0 +1,1 @@
+"""The consumers that fetch records from the log and hand them to a processor."""

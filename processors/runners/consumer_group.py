@@ -1,0 +1,138 @@
+"""The direct runner's member of a Kafka consumer group."""
+
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+
+from fairlane.ingest.log.kafka import connect, to_record
+from fairlane.ingest.log.seam import LogRecord
+from fairlane.processors.runners.workers import (
+    COMMIT_SECONDS,
+    FETCH_WAIT_MS,
+    HEARTBEAT_MS,
+    SESSION_MS,
+    Feed,
+    Workers,
+    group_name,
+    outside_log,
+)
+from fairlane.runtime.retries import RetryPacer
+from fairlane.schemas.config import Config
+from fairlane.schemas.errors import Refused, Unavailable
+
+_IDLE_SECONDS = 0.25
+_PAUSED_SECONDS = 0.02  # how soon a feed that wants records is noticed
+_SETTINGS = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "error",
+    "partition.assignment.strategy": "roundrobin",  # faust's too, so the runners can share a group
+    "session.timeout.ms": SESSION_MS,
+    "heartbeat.interval.ms": HEARTBEAT_MS,
+    "fetch.wait.max.ms": FETCH_WAIT_MS,
+    "fetch.queue.backoff.ms": 5,
+    "fetch.max.bytes": 8 << 20,
+    "queued.max.messages.kbytes": 8 << 10,
+}
+
+
+class GroupMember:
+    """Fetches one database's topics for its workers."""
+
+    def __init__(self, config: Config, workers: Workers) -> None:
+        self._workers = workers
+        self._namespace = config.namespace
+        self._topics = {topic.name(config.namespace): topic for topic in workers.topics}
+        self._pacer = RetryPacer(f"fetching for {workers.database}")
+        self._flowing: dict[Feed, bool] = {}  # the feeds that have been started
+        self._committed: dict[Feed, int] = {}
+        own = {"group.id": group_name(config, workers.database), "error_cb": self._report}
+        self._consumer = connect(Consumer, config, _SETTINGS | own)
+
+    def run(self, halted: threading.Event) -> None:
+        try:
+            self._consumer.subscribe(
+                list(self._topics),
+                on_assign=self._on_assign,
+                on_revoke=self._on_revoke,
+                on_lost=self._forget,
+            )
+            next_commit = 0.0
+            while not halted.is_set():
+                self._fetch(_IDLE_SECONDS if self._steer() else _PAUSED_SECONDS)
+                if time.monotonic() >= next_commit:
+                    self._commit()
+                    next_commit = time.monotonic() + COMMIT_SECONDS
+        finally:
+            self._consumer.close()
+
+    def _fetch(self, timeout: float) -> None:
+        # consume() alone would wait out its timeout for a full batch.
+        first = self._consumer.poll(timeout)
+        if first is None:
+            return
+        feeds = self._flowing
+        messages: list[Any] = [first, *self._consumer.consume(999, 0)]
+        if feeds is not self._flowing:  # a rebalance ran inside consume()
+            return
+        fetched: dict[tuple[str, int], list[LogRecord]] = defaultdict(list)
+        for message in messages:
+            error = message.error()
+            if error is None:
+                fetched[message.topic(), message.partition()].append(to_record(message))
+            elif error.code() == KafkaError._AUTO_OFFSET_RESET:
+                raise outside_log(f"{message.topic()}[{message.partition()}] ({error.str()})")
+            else:
+                self._report(error)
+        for (name, partition), records in fetched.items():
+            self._workers.offer(self._topics[name], partition, records)
+
+    def _steer(self) -> bool:
+        """Start, pause and resume partitions. Say whether all are flowing."""
+        feeds = self._workers.feeds()
+        if any(feed.wants_records and feed not in self._flowing for feed in feeds):
+            known = [feed for feed in feeds if feed.position is not None]
+            self._consumer.assign([self._place(feed, feed.fetched) for feed in known])
+            self._consumer.resume([self._place(feed, 0) for feed in known])
+            self._flowing = dict.fromkeys(known, True)
+        for feed, flowing in self._flowing.items():
+            if feed.wants_records != flowing:
+                (self._consumer.pause if flowing else self._consumer.resume)([self._place(feed, 0)])
+                self._flowing[feed] = not flowing
+        return all(self._flowing.get(feed) for feed in feeds)
+
+    def _commit(self) -> None:
+        """Only for tools that show lag: the database's offset is the one that counts."""
+        moved = {
+            feed: feed.position
+            for feed in self._flowing
+            if feed.position is not None and feed.position != self._committed.get(feed)
+        }
+        if moved:
+            with suppress(KafkaException):
+                self._consumer.commit(offsets=[self._place(*item) for item in moved.items()])
+                self._committed |= moved
+
+    def _on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        consumer.assign([])  # each is added once its stored offset is known
+        self._workers.hold((self._topics[place.topic], place.partition) for place in places)
+
+    def _on_revoke(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        self._commit()
+        self._forget(consumer, places)
+
+    def _forget(self, consumer: Consumer, places: list[TopicPartition]) -> None:
+        self._workers.hold([])
+        self._flowing, self._committed = {}, {}
+
+    def _place(self, feed: Feed, offset: int) -> TopicPartition:
+        return TopicPartition(feed.topic.name(self._namespace), feed.partition, offset)
+
+    def _report(self, error: KafkaError) -> None:
+        if error.fatal():
+            raise Refused(f"Kafka: {error.str()}")
+        self._pacer.failed(Unavailable(error.str()))

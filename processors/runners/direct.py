@@ -1,0 +1,76 @@
+"""The runner with no framework: a plain consumer group on Kafka, or all of a local log."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+from fairlane.ingest.log.seam import LocalLog, Log
+from fairlane.processors.runners.workers import Applier, Workers, await_topics, watch_topics
+from fairlane.runtime.retries import RetryPacer
+from fairlane.runtime.supervisor import Supervisor
+from fairlane.schemas.config import Config
+from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.routes import INPUT_LANES, Topic
+
+_IDLE_SECONDS = 0.25
+_PAUSED_SECONDS = 0.01  # how soon a feed that wants records is noticed
+
+
+def run_direct(
+    config: Config, log: Log, appliers: Sequence[Applier], stop: threading.Event
+) -> None:
+    """Apply the appliers' topics until `stop`, or raise what went wrong."""
+    supervisor = Supervisor()
+    try:
+        if isinstance(log, LocalLog):
+            log.create([Topic(one.database, lane) for one in appliers for lane in INPUT_LANES])
+            pools = [Workers(applier, supervisor) for applier in appliers]
+            supervisor.start("fetch", partial(_follow, log, pools, supervisor.halted))
+        elif ids := await_topics(log, appliers, stop):
+            from fairlane.processors.runners.consumer_group import GroupMember
+
+            supervisor.start("topics", partial(watch_topics, log, ids, supervisor.halted))
+            for applier in appliers:
+                member = GroupMember(config, Workers(applier, supervisor))
+                supervisor.start(
+                    f"fetch-{applier.database}", partial(member.run, supervisor.halted)
+                )
+        while not supervisor.halted.is_set() and not stop.wait(_IDLE_SECONDS):
+            pass
+    finally:
+        supervisor.finish()
+
+
+def _follow(log: LocalLog, pools: list[Workers], halted: threading.Event) -> None:
+    pacer = RetryPacer("reading the log")
+    unassigned = list(pools)
+    mark = None
+    wait = 0.0
+    while not halted.is_set():
+        try:
+            while unassigned:
+                workers = unassigned[-1]
+                counts = {topic: log.describe(topic).partitions for topic in workers.topics}
+                workers.hold((topic, n) for topic, count in counts.items() for n in range(count))
+                unassigned.pop()
+            seen, mark = mark, log.await_write(mark, wait)
+            if mark != seen or wait < _IDLE_SECONDS:
+                wait = 0  # after a failure, look again whatever the mark
+                wait = min((_fetch(log, workers) for workers in pools), default=_IDLE_SECONDS)
+            pacer.succeeded()
+        except Unavailable as error:
+            halted.wait(pacer.failed(error))
+
+
+def _fetch(log: Log, workers: Workers) -> float:
+    """Read once for each feed that wants records. Return how long to wait before the next."""
+    bounds = {topic: log.bounds(topic) for topic in workers.topics}
+    wait = _IDLE_SECONDS
+    for feed in workers.feeds():
+        end = bounds[feed.topic][feed.partition][1]
+        if feed.wants_records and feed.fetched < end:
+            records = log.read(feed.topic, feed.partition, feed.fetched)
+            workers.offer(feed.topic, feed.partition, records)
+        if feed.fetched < end:
+            wait = min(wait, 0 if feed.wants_records else _PAUSED_SECONDS)
+    return wait

@@ -1,0 +1,248 @@
+"""The runner on faust-streaming: an app for each database, whose agent feeds the workers.
+
+faust's acknowledgements are off, because it acknowledges what an agent failed on and restarts
+an agent without seeking. Positions come from the database, and are committed for show.
+"""
+
+import asyncio
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import aiokafka
+import faust
+from aiokafka import TopicPartition
+from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+from aiokafka.errors import KafkaError, NoOffsetForPartitionError, OffsetOutOfRangeError
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+
+from fairlane.ingest.log import open_log
+from fairlane.ingest.log.seam import LogRecord
+from fairlane.processors.runners.faust_security import aiokafka_security
+from fairlane.processors.runners.workers import (
+    COMMIT_SECONDS,
+    FETCH_WAIT_MS,
+    HEARTBEAT_MS,
+    SESSION_MS,
+    Applier,
+    Feed,
+    Workers,
+    await_topics,
+    group_name,
+    outside_log,
+    watch_topics,
+)
+from fairlane.runtime.supervisor import Supervisor
+from fairlane.schemas.config import Config
+from fairlane.schemas.errors import ConfigError, Unavailable
+
+_WATCH_SECONDS = 0.25
+_STOP_SECONDS = 10
+
+
+async def run_faust(config: Config, appliers: Sequence[Applier], stop: threading.Event) -> None:
+    """Apply the appliers' topics until `stop`, or raise what went wrong."""
+    if config.log.kafka is None:
+        raise ConfigError("the faust runner needs `log.kafka`; use `--runner direct`")
+    security = aiokafka_security(config.log)
+    supervisor = Supervisor()
+    with closing(open_log(config)) as log:
+        if ids := await asyncio.to_thread(await_topics, log, appliers, stop):
+            supervisor.start("topics", partial(watch_topics, log, ids, supervisor.halted))
+            await _run_apps(config, security, appliers, supervisor, stop)
+
+
+async def _run_apps(
+    config: Config,
+    security: dict[str, Any],
+    appliers: Sequence[Applier],
+    supervisor: Supervisor,
+    stop: threading.Event,
+) -> None:
+    apps: list[_App] = []
+    starts: list[asyncio.Task[None]] = []
+    try:
+        for applier in appliers:
+            apps.append(_App(config, security, Workers(applier, supervisor), supervisor))
+            starts.append(asyncio.create_task(apps[-1].launch()))
+        while not stop.is_set() and not supervisor.halted.is_set():
+            await asyncio.sleep(_WATCH_SECONDS)
+            for app in apps:
+                if app.crashed:
+                    raise Unavailable(f"faust stopped: {app.crash_reason!r}")
+    finally:
+        supervisor.halted.set()
+        await asyncio.gather(*map(_shut_down, apps, starts))
+        await asyncio.to_thread(supervisor.finish)
+
+
+async def _shut_down(app: "_App", start: asyncio.Task[None]) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(app.stop(), _STOP_SECONDS)
+    start.cancel()
+    await asyncio.wait([start])
+
+
+class _App(faust.App):
+    def __init__(
+        self, config: Config, security: dict[str, Any], workers: Workers, supervisor: Supervisor
+    ):
+        super().__init__(
+            group_name(config, workers.database),
+            loop=asyncio.get_running_loop(),
+            key_serializer="raw",
+            value_serializer="raw",
+            store="memory://",
+            web_enabled=False,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            stream_wait_empty=False,
+            stream_recovery_delay=0,
+        )
+        self.boot_strategy.enable_kafka_producer = False
+        self.boot_strategy.enable_sensors = False
+        self.servers = [server.strip() for server in str(config.log.kafka).split(",")]
+        self.security = security
+        self.workers = workers
+        self.threads = supervisor  # faust has a `supervisor` attribute of its own
+        self.namespace = config.namespace
+        self.inputs = {topic.name(config.namespace): topic for topic in workers.topics}
+        self.agent(self.topic(*self.inputs, acks=False), name="feed")(self._feed)
+
+    async def launch(self) -> None:
+        try:
+            await self.start()
+        except KafkaError as error:
+            self.threads.fail(Unavailable(f"faust could not start: {error}"))
+        except Exception as error:
+            self.threads.fail(error)
+
+    async def _feed(self, stream: Any) -> None:
+        try:
+            async for event in stream.noack().events():
+                message = event.message
+                record = LogRecord(message.offset, round(message.timestamp * 1000), message.value)
+                self.workers.offer(self.inputs[message.topic], message.partition, [record])
+        except Exception as error:  # faust would restart the agent past the record
+            self.threads.fail(error)
+
+    def _new_transport(self) -> driver.Transport:
+        return _Transport(self.conf.broker_consumer, self)
+
+    def _create_directories(self) -> None:
+        """There are no tables to store."""
+
+
+class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    """Seeks, pauses and commits as the workers need. All of it runs on the consumer's own loop."""
+
+    app: _App
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._flowing: dict[Feed, bool] = {}  # the feeds that have been started
+
+    def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> aiokafka.AIOKafkaConsumer:
+        # faust has no setting for the fetch wait, nor for leaving out aborted transactions.
+        return aiokafka.AIOKafkaConsumer(
+            bootstrap_servers=self.app.servers,
+            client_id="fairlane",
+            group_id=self.app.conf.id,
+            partition_assignment_strategy=[RoundRobinPartitionAssignor],
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            isolation_level="read_committed",
+            session_timeout_ms=SESSION_MS,
+            heartbeat_interval_ms=HEARTBEAT_MS,
+            fetch_max_wait_ms=FETCH_WAIT_MS,
+            fetch_max_bytes=8 << 20,
+            retry_backoff_ms=500,  # it logs every attempt
+            **self.app.security,
+        )
+
+    async def on_start(self) -> None:
+        self._committing = asyncio.create_task(self._keep_committing())
+        self.app.workers.on_demand_change = self._steer_soon
+        await super().on_start()
+
+    async def on_thread_stop(self) -> None:
+        self._committing.cancel()
+        try:
+            await asyncio.wait_for(super().on_thread_stop(), _STOP_SECONDS / 2)
+        except (TimeoutError, asyncio.CancelledError):
+            # With the broker down, aiokafka's stop() leaks the cancellation of its own retry.
+            await self._ensure_consumer()._client.close()
+
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        self._ensure_consumer().pause(*map(TopicPartition._make, assigned))
+        await super().on_partitions_assigned(assigned, generation_id)
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        self.app.workers.hold([])
+        self._flowing = {}
+        await super().on_partitions_revoked(revoked)
+
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        """faust calls this after every rebalance, and whenever it has dropped fetched records."""
+        return dict.fromkeys(await self.call_thread(self._start_afresh), -1)
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """faust would report every quiet partition as stuck."""
+
+    async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super()._fetch_records(*args, **kwargs)
+        except NoOffsetForPartitionError:
+            pass  # it is paused until its stored offset is known
+        except OffsetOutOfRangeError as error:
+            places = (f"{topic}[{partition}]" for topic, partition in error.args[0])
+            self.app.threads.fail(outside_log(", ".join(places)))
+        return {}
+
+    async def _start_afresh(self) -> set[TP]:
+        consumer = self._ensure_consumer()
+        consumer.pause(*consumer.assignment())
+        self._flowing = {}
+        held = self.assignment()
+        self.app.workers.hold((self.app.inputs[name], partition) for name, partition in held)
+        return held
+
+    def _steer_soon(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.thread_loop.call_soon_threadsafe(self._steer)
+
+    def _steer(self) -> None:
+        consumer = self._ensure_consumer()
+        held = consumer.assignment()
+        for feed in self.app.workers.feeds():
+            place, wants_records = self._place(feed), feed.wants_records
+            if place in held and wants_records != self._flowing.get(feed, False):
+                if feed not in self._flowing:
+                    consumer.seek(place, feed.fetched)
+                (consumer.resume if wants_records else consumer.pause)(place)
+                self._flowing[feed] = wants_records
+
+    async def _keep_committing(self) -> None:
+        committed: dict[TopicPartition, int | None] = {}
+        while True:
+            await asyncio.sleep(COMMIT_SECONDS)
+            positions = {self._place(feed): feed.position for feed in self._flowing}
+            if positions and positions != committed:
+                with suppress(KafkaError):  # tried again next time
+                    await self._ensure_consumer().commit(positions)
+                    committed = positions
+
+    def _place(self, feed: Feed) -> TopicPartition:
+        return TopicPartition(feed.topic.name(self.app.namespace), feed.partition)
+
+
+class _Consumer(driver.Consumer):
+    def _new_consumer_thread(self) -> _ConsumerThread:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer

@@ -1,0 +1,76 @@
+"""The HTTP client through which producers, executors and the CLI reach the services."""
+
+import os
+import re
+from urllib.parse import urlsplit
+
+import msgspec
+import urllib3
+
+from fairlane.schemas.config import ServerConfig
+from fairlane.schemas.error_replies import ErrorReply
+from fairlane.schemas.errors import (
+    ConfigError,
+    FairlaneError,
+    Unavailable,
+)
+
+_CONNECT_SECONDS = 5
+_IDLE_CONNECTIONS = 32
+
+
+class ServiceClient:
+    """Safe to share between threads. It never retries: only a caller knows what may be repeated."""
+
+    def __init__(self, server: ServerConfig) -> None:
+        self._url = server.url.rstrip("/")
+        self._headers = {"Content-Type": "application/json"}
+        token = server.token.reveal() if server.token else os.environ.get("FAIRLANE_TOKEN")
+        if token:
+            # http.client would refuse such a header by quoting it.
+            if not re.fullmatch(r"[ -~]+", token):
+                raise ConfigError("the token must be printable ASCII, with no line break")
+            self._headers["Authorization"] = f"Bearer {token}"
+        authority = str(server.tls_ca) if server.tls_ca else None
+        self._pool = urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS, ca_certs=authority)
+
+    def call(self, method: str, path: str, body: bytes | None = None, *, timeout: float) -> bytes:
+        """Return the body of a 2xx reply, or raise the error that the reply names."""
+        try:
+            reply = self._pool.request(
+                method,
+                self._url + path,
+                body=body,
+                headers=self._headers,
+                timeout=urllib3.Timeout(total=timeout, connect=min(timeout, _CONNECT_SECONDS)),
+                retries=False,
+                redirect=False,
+            )
+        except urllib3.exceptions.SSLError as error:
+            raise Unavailable(
+                f"no secure connection to {self._url} ({error}); "
+                "check `server.url` and `server.tls_ca`"
+            ) from None
+        except urllib3.exceptions.HTTPError as error:
+            raise Unavailable(
+                f"no answer from {self._url} ({error.__cause__ or error}); "
+                "start `fairlane dev` or `fairlane serve`, or correct `server.url`"
+            ) from None
+        if 200 <= reply.status < 300:
+            return reply.data
+        raise self._error(reply.status, reply.data, urlsplit(path).path)
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _error(self, status: int, body: bytes, path: str) -> FairlaneError:
+        # A load balancer answers in its own words, and a newer service may have new codes.
+        fallback = Unavailable if status >= 500 or status in (408, 429) else FairlaneError
+        try:
+            reply = msgspec.json.decode(body, type=ErrorReply)
+        except (msgspec.MsgspecError, ValueError):
+            return fallback(
+                f"{self._url}{path} answered HTTP {status}; "
+                "check that `server.url` leads to a running Fairlane service"
+            )
+        return reply.exception(fallback)

@@ -1,0 +1,215 @@
+"""Executor time follows weights. Run with `-s` to see the measured shares."""
+
+import pytest
+from pytest import approx
+
+from tests.support.deployment import FULL
+from tests.support.executor_pool import ExecutorPool, load, place, show
+from tests.support.rig import Rig
+
+POOLS = {
+    "4 slots": {"slots": 4},
+    "12 slots, one a request": {"slots": 12, "batch": 1},
+    "60 slots": {"slots": 60},
+    "two services": {"slots": 20, "batch": 5, "services": 2},
+    "results on the other service": {"slots": 20, "services": 2, "crossed": True},
+}
+SCALE = 4 if FULL else 1
+
+each_pool = pytest.mark.parametrize("shape", POOLS)
+some_pools = pytest.mark.parametrize("shape", POOLS if FULL else list(POOLS)[2::2])
+each_level = pytest.mark.parametrize("level", ["account", "env", "function", "key"])
+
+
+@each_pool
+def test_many_functions_buy_no_more_time(shape):
+    rig, functions, jobs = Rig(), 10_000 if FULL else 600, 400 * SCALE
+    load(rig, "wide", functions, function=lambda n: f"f{n}", data=100)
+    pool = ExecutorPool(rig, **POOLS[shape])
+    pool.run(0.1)
+    load(rig, "narrow", jobs, data=100)
+    shares = pool.shares(jobs * 0.15 / pool.slots)
+    show(f"{functions} functions against 1, {shape}", shares)
+    assert shares == approx({"wide": 0.5, "narrow": 0.5}, abs=0.05)
+
+
+@each_pool
+def test_long_jobs_buy_no_more_time(shape):
+    rig = Rig()
+    pool = ExecutorPool(rig, **POOLS[shape])
+    seconds = SCALE * (5 if pool.slots > 20 or pool.batch == 1 else 12)
+    load(rig, "long", pool.slots * seconds * 2, data=1000)
+    pool.run(1)
+    load(rig, "short", pool.slots * seconds * 15, data=50)
+    shares = pool.shares(seconds)
+    show(f"1 s against 50 ms, {shape}", shares)
+    assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.1)
+
+
+@pytest.mark.parametrize("level", ["env", "function", "key"])
+def test_long_jobs_buy_no_more_time_within_an_account(level):
+    rig = Rig()
+    load(rig, count=100, data=1000, **place(level, "long"))
+    load(rig, count=1000, data=50, **place(level, "short"))
+    shares = ExecutorPool(rig, 10).shares(7, level)
+    show(f"1 s against 50 ms by {level}", shares)
+    assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.1)
+
+
+def test_jobs_of_unknown_length_are_charged_as_they_run():
+    rig = Rig()
+    load(rig, "hours", 50, data=3_000_000)
+    load(rig, "short", 1000, data=100)
+    pool = ExecutorPool(rig, 20, batch=2)
+    pool.run(0.5)
+    taken = len(pool.starts(account="hours"))
+    pool.run(3)
+    assert len(pool.starts(account="hours")) == taken <= 15
+
+
+@each_level
+@some_pools
+def test_weights_take_effect_on_a_backlog(level, shape):
+    rig, weights, jobs = Rig(), {"one": 1, "two": 2, "four": 4}, 700 * SCALE
+    for name in weights:
+        load(rig, count=jobs + 100, data=100, **place(level, name))
+        rig.advance(1)
+    pool = ExecutorPool(rig, **POOLS[shape])
+    pool.run(10 / pool.slots)
+    for name, weight in weights.items():
+        rig.command("configure", weight=weight, **place(level, name))
+    shares = pool.shares(jobs * 0.15 / pool.slots, level)
+    show(f"1:2:4 by {level}, {shape}", shares)
+    assert shares == approx({name: weight / 7 for name, weight in weights.items()}, rel=0.1)
+
+
+@each_level
+def test_a_raised_weight_does_not_wait_for_the_next_turn(level):
+    rig = Rig(sequential_share=0)
+    rig.command("configure", weight=0.001, **place(level, "light"))
+    for name in ("other", "light"):
+        load(rig, count=300, data=100, **place(level, name))
+    pool = ExecutorPool(rig, 10)
+    pool.run(0.5)
+    rig.command("configure", weight=None, **place(level, "light"))
+    assert pool.shares(2, level) == approx({"light": 0.5, "other": 0.5}, abs=0.1)
+
+
+def test_weights_hold_among_more_keys_than_a_page():
+    rig = Rig()
+    rig.command("configure", "a", function="f", key="heavy", weight=100)
+    load(rig, "a", 2000, key=lambda n: f"k{n % 100}", data=100)
+    load(rig, "a", 1000, key="heavy", data=100)
+    shares = ExecutorPool(rig, 20).shares(7, "key")
+    show("a key of weight 100 among 100 of weight 1", {"heavy": shares["heavy"]})
+    assert shares["heavy"] == approx(0.5, rel=0.1)
+
+
+@each_pool
+def test_an_account_that_is_alone_gets_the_whole_pool(shape):
+    rig = Rig()
+    rig.command("configure", "a", weight=0.001)
+    load(rig, "a", 400, data=100)
+    assert ExecutorPool(rig, **POOLS[shape]).shares(0.5) == {"a": 1}
+
+
+def test_accounts_on_two_databases_share_one_pool():
+    rig = Rig()
+    load(rig, "free", 200, data=400, tier="free")
+    load(rig, "pro", 500, data=100, tier="pro")
+    assert ExecutorPool(rig, 10).shares(6) == approx({"free": 0.5, "pro": 0.5}, abs=0.05)
+
+
+@each_level
+def test_idle_time_earns_no_credit_and_lone_use_no_debt(level):
+    rig = Rig()
+    load(rig, count=1, data=100, **place(level, "idle"))
+    load(rig, count=500, data=100, **place(level, "busy"))
+    pool = ExecutorPool(rig, 10)
+    pool.run(3)
+    load(rig, count=200, data=100, **place(level, "idle"))
+    assert pool.shares(2, level) == approx({"idle": 0.5, "busy": 0.5}, abs=0.07)
+
+
+@pytest.mark.parametrize("level", ["account", "env"])
+def test_a_pause_earns_no_credit(level):
+    rig = Rig()
+    rig.command("configure", paused=True, **place(level, "paused"))
+    for name in ("paused", "busy"):
+        load(rig, count=300, data=100, **place(level, name))
+    pool = ExecutorPool(rig, 10)
+    pool.run(1.5)
+    rig.command("configure", paused=False, **place(level, "paused"))
+    assert pool.shares(1.5, level) == approx({"paused": 0.5, "busy": 0.5}, abs=0.07)
+
+
+def test_time_that_a_limit_leaves_goes_to_the_others():
+    rig = Rig()
+    rig.command("configure", "limited", concurrency=2, weight=10)
+    for account in ("limited", "b", "c"):
+        load(rig, account, 200, data=100)
+    assert ExecutorPool(rig, 10).shares(3) == approx({"limited": 0.2, "b": 0.4, "c": 0.4}, abs=0.03)
+
+
+@each_level
+def test_the_oldest_work_gets_the_sequential_share_of_time_at_any_weight(level):
+    rig = Rig()
+    rig.command("configure", weight=1000, **place(level, "heavy"))
+    load(rig, count=100, data=500, **place(level, "light"))
+    rig.advance(1)
+    load(rig, count=1000, data=100, **place(level, "heavy"))
+    shares = ExecutorPool(rig, 20, batch=4).shares(5, level)
+    show(f"1000:1 by {level}, the light one older", shares)
+    assert shares["light"] == approx(0.1, abs=0.03)
+
+
+def test_a_sequential_share_of_one_is_first_in_first_out():
+    rig = Rig(sequential_share=1)
+    for number in range(30):
+        rig.enqueue(f"a{number % 3}", f"f{number % 2}", key=f"k{number % 5}", id=str(number))
+        rig.advance(0.01)
+    assert [rig.lease()[0].id for _ in range(30)] == [str(number) for number in range(30)]
+
+
+@pytest.mark.parametrize("level", ["function", "key"])
+def test_the_sequential_scan_does_not_take_all_of_a_small_accounts_time(level):
+    rig = Rig()
+    load(rig, count=300, data=100, **place(level, "flood"))
+    rig.advance(1)
+    load(rig, count=100, data=100, **place(level, "new"))
+    rig.advance(1)
+    rig.command("configure", "big", weight=100)
+    load(rig, "big", 1000, data=100)
+    pool = ExecutorPool(rig, 20)
+    pool.run(3)
+    assert len(pool.starts(**{level: "new"})) >= 20
+
+
+def test_at_1000_to_1_an_item_waits_no_longer_than_the_work_before_it_allows():
+    """The first bound in docs/fairness.md."""
+    rig, slots, job, older, own = Rig(), 10, 0.1, 30, 20
+    rig.command("configure", "heavy", weight=1000)
+    for account, count in (("heavy", older), ("light", own), ("heavy", 1000)):
+        load(rig, account, count, data=100)
+        rig.advance(0.001)
+    pool = ExecutorPool(rig, slots)
+    turn = slots * job
+    bound = ((older + own) * job + turn) / (0.1 * slots)
+    began_ms, _ = pool.run(bound)
+    starts = pool.starts(account="light")
+    print(f"\n1000:1: the last of {own} began at {(starts[-1] - began_ms) / 1000} s of {bound} s")
+    assert len(starts) == own
+
+
+def test_at_1000_to_1_turns_come_round_though_all_other_work_is_older():
+    """The second bound in docs/fairness.md."""
+    rig, slots, job = Rig(), 30, 0.01
+    rig.command("configure", "heavy", weight=1000)
+    load(rig, "heavy", 5000, data=10)
+    pool = ExecutorPool(rig, slots)
+    pool.run(0.1)
+    for _ in range(3):
+        load(rig, "light", 1, data=10)
+        before = len(pool.starts(account="light"))
+        pool.run((1001 * job + slots * job) / slots)
+        assert len(pool.starts(account="light")) == before + 1

@@ -1,0 +1,286 @@
+"""The dashboard, driven in Chromium against a running embedded system."""
+
+import re
+from contextlib import closing
+from urllib.parse import urlencode
+
+import pytest
+from playwright.sync_api import expect
+
+from fairlane.ingest.log import open_log
+from fairlane.ingest.log.seam import Entry
+from fairlane.runtime.config import load_config
+from fairlane.schemas.routes import Topic
+from tests.support.browser import WAIT_MS, chromium, tab
+from tests.support.running_service import serving, until
+
+SCRIPT = "<script>alert(1)</script>"
+ODD = "../a b&c=d#e?%2F+é"
+
+expect.set_options(timeout=WAIT_MS)
+
+
+# Not for the session: while Playwright is open, this thread cannot run an event loop of its own.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def site(browser, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("dashboard")) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser, site):
+    with tab(browser, site.url) as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(shared_tab):
+    page, problems = shared_tab
+    problems.clear()
+    yield page
+    assert problems == []
+
+
+def visit(page, name, **query):
+    page.goto(f"/#/{name}?{urlencode(query)}")
+
+
+def click(scope, name, role="button"):
+    scope.get_by_role(role, name=name, exact=True).first.click()
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def publish(site, *events):
+    assert site.post("/v1/events", {"events": events}).status == 202
+
+
+def settle(site, lease, outcome, **fields):
+    result = {"token": lease["token"], "outcome": outcome} | fields
+    assert site.post("/v1/results", {"results": [result]}).json()["results"][0]["status"] == "ok"
+
+
+def set_hidden(page, hidden):
+    """Headless tabs are always visible. Showing one again also refreshes it at once."""
+    page.evaluate(
+        """value => {
+            Object.defineProperty(document, "hidden", {value, configurable: true});
+            document.dispatchEvent(new Event("visibilitychange"));
+        }""",
+        hidden,
+    )
+
+
+def test_a_blocked_item_is_found_from_the_overview_and_names_stay_text(page, site):
+    limit = {"type": "configure", "account": SCRIPT, "function": ODD, "key_concurrency": 1}
+    publish(site, limit)
+    site.enqueue(SCRIPT, ODD, "holder", key=SCRIPT)
+    site.lease(ODD, executor=SCRIPT, ttl=600)
+    site.enqueue(SCRIPT, ODD, ODD + "!", key=SCRIPT)
+
+    page.goto("/")
+    waits = region(page, "Longest waits")
+    expect(waits).to_contain_text("Key at its limit")
+    expect(region(page, "Publish rate")).to_contain_text(re.compile(r"Events[\d.]+/s"))
+    click(waits, SCRIPT, "link")
+    expect(page.get_by_role("heading", level=1)).to_contain_text(SCRIPT)
+    click(region(page, "Functions"), ODD, "link")
+    click(region(page, "Keys"), SCRIPT, "link")
+    expect(page.get_by_role("button", name="Pause key")).to_be_visible()
+    click(region(page, "Waiting"), ODD + "!", "link")
+    expect(region(page, "Explanation")).to_contain_text(
+        f"concurrency limit of 1; holder on executor {SCRIPT} holds a slot"
+    )
+    expect(region(page, "Holding the slots")).to_contain_text("holder")
+    assert page.locator("body script").count() == 0
+
+
+def test_an_item_is_looked_up_resumed_and_cancelled(page, site):
+    publish(site, {"type": "configure", "account": "sleepy", "env": "default", "paused": True})
+    site.enqueue("sleepy", "nap", "1")
+    visit(page, "item")
+    expect(page.get_by_text("Name an item above")).to_be_visible()
+    for label, text in {"Account": "sleepy", "Function": "nap", "Id": "1"}.items():
+        page.get_by_label(label, exact=True).fill(text)
+    page.keyboard.press("Enter")
+    explanation = region(page, "Explanation")
+    expect(explanation).to_contain_text("Environment paused")
+    click(page, "Resume environment")
+    expect(explanation).to_contain_text("No executor")
+    click(page, "Cancel item")
+    click(page.get_by_role("dialog"), "Cancel item")
+    expect(explanation).to_contain_text("Cancelled")
+
+
+def test_dead_letters_are_redriven_and_discarded(page, site):
+    for id in ("again", "never"):
+        site.enqueue("mortal", "doomed", id, data={"user": 2**63 + 1})
+        settle(site, *site.lease("doomed"), "fail", error=SCRIPT, fatal=True)
+    visit(page, "dead", account="mortal")
+    again, never = (page.get_by_role("row").filter(has_text=id) for id in ("again", "never"))
+    dialog = page.get_by_role("dialog")
+    click(again, "Inspect")
+    expect(dialog.locator("pre")).to_have_text([SCRIPT, '{ "user": 9223372036854775809 }'])
+    click(dialog, "Close")
+    click(never, "Discard")
+    click(dialog, "Go back")
+    click(again, "Redrive")
+    expect(again).to_have_count(0)
+    assert [lease["id"] for lease in site.lease("doomed")] == ["again"]
+    assert site.item("mortal", "doomed", "never")["state"] == "dead"
+    click(never, "Discard")
+    click(dialog, "Discard")
+    expect(page.get_by_text("No dead letters here")).to_be_visible()
+    assert site.item("mortal", "doomed", "never")["state"] == "cancelled"
+
+
+def test_a_move_is_started_and_watched(page, site):
+    site.enqueue("nomad", "slow", "long-job")
+    (lease,) = site.lease("slow", ttl=600)
+    visit(page, "account", account="nomad")
+    click(page, "Move")
+    page.get_by_label("To shard").select_option("pro-1")
+    click(page.get_by_role("dialog"), "Move")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    visit(page, "moves")
+    move = region(page, "Move of nomad")
+    expect(move).to_contain_text("Waiting for item long-job")
+    expect(move.locator("[aria-current]")).to_have_text("Copying")
+    settle(site, lease, "complete")
+    expect(region(page, "Ended while you watched")).to_contain_text("nomad")
+    assert site.get("/v1/account", account="nomad").json()["shard"] == "pro-1"
+
+
+def test_only_the_settings_that_were_edited_are_changed(page, site):
+    def settings():
+        return site.get("/v1/account", account="tuned").json().get("settings")
+
+    configure = {"type": "configure", "account": "tuned"}
+    publish(site, configure | {"concurrency": 5, "throttle": {"limit": 9, "period": 2}})
+    until(settings)
+    visit(page, "account", account="tuned")
+    click(page, "Weight and limits")
+    publish(site, configure | {"concurrency": 7})
+    page.get_by_role("spinbutton", name="Weight").fill("2.5")
+    page.get_by_role("spinbutton", name="Throttle (starts)").fill("")
+    click(page, "Save")
+    until(lambda: "weight" in settings())
+    assert settings() == {"weight": 2.5, "concurrency": 7}
+
+
+def test_accounts_are_paged_and_searched_and_typing_survives_a_refresh(page, site):
+    publish(site, *({"account": f"crowd-{n:02}", "function": "f"} for n in range(30)))
+    until(lambda: site.get("/v1/accounts", search="crowd").json()["total"] == 30)
+    visit(page, "accounts", search="crowd", order="name")
+    click(page, "Next")
+    expect(page.get_by_text(re.compile("26.30 of 30"))).to_be_visible()
+    page.get_by_role("searchbox").fill("crowd-1")
+    expect(page.locator("tbody tr")).to_have_count(10)
+    site.enqueue("crowd-1-late", "f", "1")
+    set_hidden(page, False)
+    expect(page.locator("tbody tr")).to_have_count(11)
+    page.keyboard.type("7")
+    expect(page.locator("tbody td:first-child")).to_have_text(["crowd-17"])
+
+
+def test_shares_and_rates_are_worked_out_from_two_readings(page):
+    visit(page, "moves")
+    shares, point, stalled = page.evaluate(
+        """async () => {
+            const { addShares } = await import("/static/shares.js");
+            const accounts = (scale) => [
+                { account: "heavy", weight: 3, executor_time: 4 * scale, oldest_wait: 9 },
+                { account: "light", weight: 1, executor_time: 4 * scale, oldest_wait: 9 },
+                { account: "content", weight: 5, executor_time: 2 * scale, oldest_wait: null },
+                { account: "paused", weight: 5, executor_time: 0, oldest_wait: 9, paused: true },
+            ];
+            const later = accounts(2e6);
+            addShares(accounts(1e6), 0);
+            addShares(later, 1000);
+
+            const history = await import("/static/history.js?apart");
+            for (const n of [1, 3]) {
+                const waits = { bounds: [1, 2], counts: [0, 50 * n, 50 * n], sum: 75 * n };
+                const at = new Date(n * 1000).toISOString();
+                const status = { databases: [{ lag: { events: n } }] };
+                history.record(status, { at, applied: 7 * n, completed: 9 - n, waits });
+            }
+            const shares = later.map((row) => [row.share, row.fair]);
+            return [shares, history.points.at(-1), history.lagStalledFor()];
+        }"""
+    )
+    assert shares == [pytest.approx(x) for x in ([0.4, 0.6], [0.4, 0.2], [0.2, None], [None] * 2)]
+    assert (point["published"], point["completed"]) == (7, None)
+    assert (point["mean"], point["bound"]) == (1.5, 2)
+    assert stalled == 2
+
+
+def test_a_rejected_event_is_shown_as_text(page, site):
+    with closing(open_log(load_config(site.config))) as log:
+        log.append([Entry(Topic("free", "events"), "a", SCRIPT.encode())])
+    until(lambda: site.get("/v1/rejected").json()["rejected"])
+    visit(page, "rejected")
+    expect(page.get_by_role("table")).to_contain_text(SCRIPT)
+
+
+def test_a_database_that_is_down_is_announced_and_a_hidden_tab_asks_nothing(browser, site):
+    status, asked = site.get("/v1/status").json(), []
+    status["databases"][1] |= {"reachable": False, "ready": False, "error": "it timed out"}
+    with tab(browser, site.url) as (page, problems):
+        page.clock.install()
+        page.route("**/v1/status", lambda route: route.fulfill(json=status))
+        page.goto("/#/moves")
+        expect(page.get_by_role("alert")).to_contain_text("Database pro is down")
+        expect(page.get_by_text("No move is under way")).to_be_visible()
+        set_hidden(page, True)
+        page.on("request", lambda request: asked.append(request.url))
+        page.clock.run_for(25_000)
+        page.evaluate("fetch('healthz').then(reply => reply.ok)")
+        assert asked == [f"{site.url}/healthz"]
+        with page.expect_request("**/v1/moves"):
+            set_hidden(page, False)
+    assert problems == []
+
+
+def test_actions_need_the_admin_role(browser, tmp_path):
+    tokens = {"admin": ["secret-admin"], "publish": ["secret-publish"]}
+    admin = {"Authorization": "Bearer secret-admin"}
+    with (
+        serving(tmp_path, server={"tokens": tokens}) as site,
+        tab(browser, site.url) as (page, problems),
+    ):
+
+        def account():
+            return site.get("/v1/account", admin, account="acme").json()
+
+        def sign_in(token):
+            page.get_by_label("Token").fill(token)
+            page.keyboard.press("Enter")
+
+        site.post("/v1/events", {"events": [{"account": "acme", "function": "f"}]}, admin)
+        until(lambda: account().get("queued"))
+        visit(page, "account", account="acme")
+        sign_in("secret-publish")
+        expect(page.get_by_role("alert")).to_contain_text("needs a token with the admin role")
+        sign_in("secret-admin")
+        click(page, "Weight and limits")
+        page.get_by_role("spinbutton", name="Weight").fill("9")
+
+        page.evaluate("sessionStorage.setItem('fairlane.token', 'secret-publish')")
+        click(page, "Save")
+        expect(page.get_by_role("dialog")).to_contain_text("needs a token with the admin role")
+        click(page, "Go back")
+        set_hidden(page, False)
+        sign_in("secret-admin")
+        click(page, "Pause account")
+        until(lambda: account()["paused"])
+        assert account()["settings"] == {"paused": True}
+    assert all(re.search("status of 40[13]", problem) for problem in problems)

@@ -1,0 +1,115 @@
+"""Work that would exceed one transaction's limits, or a service's memory, is cut to fit."""
+
+from contextlib import closing
+
+from fairlane.fdb_layer.engines.lmdb import LmdbEngine
+from fairlane.schemas.leases import LeaseRequest
+from fairlane.schemas.routes import Topic
+from tests.support.rig import Rig
+
+
+def keyed(count, **fields):
+    rig = Rig()
+    rig.publish(
+        *[{"account": "a", "function": "f", "key": f"k{n}", **fields} for n in range(count)]
+    )
+    rig.pump()
+    return rig
+
+
+def take(rig, count):
+    leases = []
+    while len(leases) < count and (more := rig.lease(count - len(leases))):
+        leases += more
+    return leases
+
+
+def test_thousands_of_leases_expire_together():
+    rig = keyed(5000)
+    assert len(take(rig, 5000)) == 5000
+    for seconds in (61, 0, 0, 0, 0, 0):
+        rig.advance(seconds)
+    assert len(take(rig, 5000)) == 5000
+
+
+def test_thousands_of_long_failures_arrive_together():
+    rig = keyed(2000, data="x" * 500)
+    assert rig.settle(take(rig, 2000), "fail", error="e" * 1000) == ["ok"] * 2000
+
+
+def test_the_largest_claim_can_be_taken_back():
+    rig = Rig()
+    rig.command("configure", "a", function="f", key_throttle={"limit": 1, "period": 60})
+    item = {"account": "a", "function": "f", "data": "x" * 1600, "delay": 1}
+    rig.publish(*[item | {"id": f"{n:0100}", "key": f"{n:0200}"} for n in range(2000)])
+    rig.pump()
+    rig.advance(2)
+    delivery = rig.service.lease(LeaseRequest("e", 2000), rescan=True)
+    for database, claim, functions in delivery.claims:
+        rig.service.clients[database].abandon(claim, functions)
+    rig.service.scan()
+    assert rig.settle(delivery.leases) == ["lost"] * 2000
+
+
+def test_a_claim_of_thousands_of_keys_fits_under_the_longest_namespace(tmp_path):
+    with closing(LmdbEngine(tmp_path / "free", "n" * 60)) as engine:
+        rig = Rig({"free": engine})
+        functions = [{"account": f"a{n}", "function": "f"} for n in range(100)]
+        throttle = {"type": "configure", "key_throttle": {"limit": 1, "period": 60}}
+        rig.publish(*[each | throttle for each in functions])
+        item = {"data": "x" * 1900, "delay": 1}
+        items = [item | {"id": f"{n:036}", "key": f"k{n}"} for n in range(20)]
+        rig.publish(*[each | item for each in functions for item in items])
+        rig.pump()
+        rig.advance(2)
+        assert len(take(rig, 2000)) == 2000
+
+
+def test_key_settings_change_on_many_functions_at_once():
+    rig, accounts = Rig(), [{"account": f"a{n}", "function": "f"} for n in range(70)]
+    rig.publish(*[each | {"type": "configure", "concurrency": 1} for each in accounts])
+    rig.publish(*[each | {"key": f"k{n}"} for each in accounts for n in range(200)])
+    rig.pump()
+    rig.publish(*[each | {"type": "configure", "key_concurrency": 2} for each in accounts])
+    rig.pump()
+    assert len(take(rig, 100)) == 70
+
+
+def test_large_held_events_catch_up_in_order():
+    rig, topic = Rig(), Topic("free", "events")
+    processor = rig.processors["free"]
+    items = [{"account": "a", "function": f"f{n}", "key": "k"} for n in range(25)]
+
+    def apply_without_tending():
+        for partition, (_, end) in enumerate(rig.log.bounds(topic)):
+            while (offset := processor.position(topic, partition)) < end:
+                processor.apply(topic, partition, rig.log.read(topic, partition, offset))
+
+    processor._forwarder.directory_down = True
+    for item in items:
+        rig.send("free", item | {"id": "first", "data": "x" * 500_000})
+    apply_without_tending()
+    processor._forwarder.directory_down = False
+    rig.send("free", [item | {"id": "second"} for item in items])
+    apply_without_tending()
+    leases = rig.drain()
+    for item in items:
+        ids = [lease.id for lease in leases if lease.function == item["function"]]
+        assert ids == ["first", "second"]
+
+
+def test_a_far_off_item_leaves_no_timer_for_each_lease():
+    rig = Rig()
+    rig.enqueue("a", delay=30 * 86_400)
+    for _ in range(50):
+        rig.enqueue("a")
+        assert rig.settle(rig.lease()) == ["ok"]
+    assert len(rig.service.scheduler.due_index._timers) <= 1
+
+
+def test_a_throttle_that_refills_over_millennia():
+    rig = Rig()
+    throttle = {"limit": 1, "period": 366 * 86_400, "burst": 10_000}
+    rig.command("configure", "a", function="f", key_throttle=throttle)
+    rig.enqueue("a", count=9000, key="k")
+    assert len(rig.drain()) == 9000

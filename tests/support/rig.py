@@ -1,0 +1,66 @@
+"""The whole system in memory, on a manual clock, stepped by the test."""
+
+import json
+from pathlib import Path
+
+from fairlane._memory import MemorySystem
+from fairlane.ingest.log.seam import Entry
+from fairlane.runtime.clock import ManualClock, SystemClock
+from fairlane.schemas.config import parse_config
+from fairlane.schemas.events import parse_event
+from fairlane.schemas.leases import LeaseRequest, Result
+from fairlane.schemas.routes import Topic
+
+
+class Rig(MemorySystem):
+    """Tiers `free` and `pro` on a database each. `engines` replaces the simulated ones by name."""
+
+    def __init__(self, engines=None, seed=0, real_log=None, **settings):
+        # A real log stamps records with the real time, and they must be due when they arrive.
+        clock = ManualClock(SystemClock().now_ms() + 600_000) if real_log else ManualClock()
+        super().__init__(parse_config(settings, Path("unused")), clock, engines, seed, real_log)
+        self.publisher = self.backend.publisher()
+
+    def publish(self, *events, bulk=None):
+        return self.publisher.publish([parse_event(json.dumps(e).encode()) for e in events], bulk)
+
+    def send(self, database, value, key="key", lane="events"):
+        """Write a record as a plain Kafka client would."""
+        text = value if value is None or isinstance(value, bytes) else json.dumps(value).encode()
+        self.log.append([Entry(Topic(database, lane), key, text)])
+
+    def enqueue(self, account, function="f", count=1, **fields):
+        """Publish and apply. With `count`, the ids are `id` followed by a number."""
+        events = [{"account": account, "function": function, **fields} for _ in range(count)]
+        if count > 1 and "id" in fields:
+            events = [event | {"id": f"{event['id']}{n}"} for n, event in enumerate(events)]
+        ids = self.publish(*events)
+        self.pump()
+        return ids
+
+    def command(self, kind, account, **fields):
+        self.publish({"type": kind, "account": account, **fields})
+        self.pump()
+
+    def advance(self, seconds):
+        self.clock.advance(seconds)
+        self.service.scan()
+
+    def lease(self, count=1, service=None, executor="e1", **fields):
+        request = LeaseRequest(executor, count, **fields)
+        return (service or self.service).lease(request, rescan=True).leases
+
+    def settle(self, leases, outcome="complete", service=None, **fields):
+        """Return each lease's status."""
+        results = [Result(lease.token, outcome, **fields) for lease in leases]
+        return [status.status for status in (service or self.service).settle(results)]
+
+    def drain(self):
+        """Complete all that can run now, and return its leases."""
+        done = []
+        self.pump()
+        while leases := self.lease(500):
+            assert set(self.settle(leases)) == {"ok"}
+            done += leases
+            self.pump()
+        return done
