@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Span, Transaction
 from fairlane.fdb_layer.meta import check_format, read_cursors
 from fairlane.fdb_layer.queue import notices
@@ -17,6 +17,7 @@ from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.homes import Home
@@ -77,6 +78,7 @@ class UnitOfWork:
         self.accounts: dict[bytes, Account] = {}
         self.functions: dict[bytes, Function] = {}
         self.outbox = Outbox()
+        self.sweep_index = SweepIndex(self.window_ms)
         self.wake_scanners = False
         self._notices = 0
 
@@ -123,6 +125,7 @@ class UnitOfWork:
         function = self.function(layout.function_id(name))
         if not function.exists:
             function.create(name)
+            self.sweep_index.add(function.prefix, self.now_ms)  # it may never get a record
         return function
 
     def load_key_queues(self, fronts: Mapping[bytes, int]) -> None:
@@ -162,15 +165,17 @@ class UnitOfWork:
     def adopt(self, rules: Rules) -> None:
         """Merge rules into any scope. A key's function must be loaded; a function must exist."""
         node = rules.id
+        scope: Scope
         if len(node) == layout.KEY_QUEUE_BYTES:
-            key_queue = self.key_queue(node)
+            scope = key_queue = self.key_queue(node)
             key_queue.adopt(rules)
             function = self.functions[node[: layout.FUNCTION_BYTES]]
             if rules.configured and not function.info.tailored:
                 function.update(tailored=True)
             key_queue.stale = True
         elif len(node) == layout.FUNCTION_BYTES:
-            self.function(node).adopt(rules)
+            scope = self.function(node)
+            scope.adopt(rules)
         else:
             scope = (
                 self.account(node) if len(node) == layout.ACCOUNT_BYTES else self.environment(node)
@@ -178,6 +183,10 @@ class UnitOfWork:
             if scope.rules() != rules:
                 scope.adopt(rules)
                 self._notices |= notices.reconfigured(node)
+        if len(node) > layout.ACCOUNT_BYTES and not (
+            scope.configured and scope.configured.values()
+        ):
+            self.sweep_index.add(scope.prefix, self.now_ms)
 
     def set_home(self, home: Home) -> Home:
         account = self.account(layout.account_id(home.account))
@@ -232,7 +241,8 @@ class UnitOfWork:
         if self._notices:
             self.tx.add(layout.NOTICES, self._notices, notices.WIDTH)
         if self._notices or self.wake_scanners:
-            self.tx.add(layout.WORK_SIGNAL, 1)
+            work_signal.send(self.tx, nonce)
+        self.sweep_index.write(self.tx, nonce)
         self.outbox.write(self.tx, layout.time(self.now_ms) + nonce)
 
 

@@ -77,6 +77,7 @@ POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
 CURSORS = _space(b"r", Owner.DATABASE)  # partition id -> Cursor
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
+SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 

@@ -71,7 +71,7 @@ def merge_copies(
         old = stored.get(key)
         if old is None and copy.data is not None:
             stored[key] = copy.record
-            write_record(function, key, copy.record)
+            write_record(unit, function, key, copy.record)
             file_item(unit, function, copy.record, copy.data, new=True)
         else:
             stored[key] = new = _merge_one(unit, function, key, old, copy, waiting, replaying)
@@ -113,7 +113,7 @@ def _merge_one(
         value = prefetched.pop(place) if place in prefetched else unit.tx.get(place)
         if value is None:
             new = merge(ours, copy.record, running=True)
-            write_record(function, key, new)
+            write_record(unit, function, key, new)
             return new
         data = decode_copy(value).data
         _unfile_item(unit, function, place, was)
@@ -127,7 +127,7 @@ def _merge_one(
             file_item(unit, function, new, copy.data, new=True)
         elif item:
             new = replace(new, hollow=True)
-    write_record(function, key, new)
+    write_record(unit, function, key, new)
     return new
 
 
@@ -141,9 +141,11 @@ def load_key_queues(unit: UnitOfWork, items: Iterable[tuple[Function, ItemState 
     )
 
 
-def write_record(function: Function, key: bytes, record: Record) -> None:
+def write_record(unit: UnitOfWork, function: Function, key: bytes, record: Record) -> None:
     value = pack(record)
     function.tx.set(key, value)
+    if record.item is None or record.hollow:
+        unit.sweep_index.add(key, record.needed_until_ms)
     if record.item is None and function.account.known_home.copies_markers:
         function.tx.set(layout.NEW_MARKERS + key[len(layout.RECORDS) :], value)
 

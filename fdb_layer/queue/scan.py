@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.meta import status_in
@@ -58,7 +58,7 @@ def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
     start = len(layout.EXPIRIES)
     return Scan(
         status is not None and status.ready,
-        row(layout.WORK_SIGNAL),
+        work_signal.state_in(dict(general)),
         row(layout.NOTICES) or b"",
         pages,
         [

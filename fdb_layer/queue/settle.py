@@ -154,7 +154,7 @@ class _Settling:
                 function, replace(self.records[key], receipt=receipt), lease, settlement
             )
         self.records[key] = record
-        items.write_record(function, key, record)
+        items.write_record(unit, function, key, record)
         if record.item:
             items.file_item(unit, function, record, lease.data)
         else:

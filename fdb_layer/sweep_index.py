@@ -1,0 +1,41 @@
+"""The index of what the sweeper may one day remove, in order of time.
+
+An entry is the key of a record or the prefix of a scope. It only asks the sweeper to look, so a
+repeated or outdated entry is harmless, and nobody but the sweeper ever removes one.
+"""
+
+from collections import defaultdict
+
+import msgspec
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.schemas.messages import pack
+
+ROW_ENTRIES = 500
+
+# Entries that expire within the same twentieth of the dedupe window share a row.
+_BUCKETS_PER_WINDOW = 20
+
+decode_entries = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class SweepIndex:
+    """Gathers one transaction's entries into as few rows as hold them."""
+
+    def __init__(self, window_ms: int) -> None:
+        self._bucket_ms = max(1, window_ms // _BUCKETS_PER_WINDOW)
+        self._entries: dict[bytes, int] = {}
+
+    def add(self, key: bytes, needed_until_ms: int) -> None:
+        self._entries[key] = needed_until_ms
+
+    def write(self, tx: Transaction, nonce: bytes) -> None:
+        buckets: dict[int, list[bytes]] = defaultdict(list)
+        for key, until_ms in self._entries.items():
+            buckets[until_ms // self._bucket_ms].append(key)
+        for keys in buckets.values():
+            time = layout.time(max(0, *map(self._entries.__getitem__, keys)))
+            for number, start in enumerate(range(0, len(keys), ROW_ENTRIES)):
+                key = layout.SWEEP_INDEX + time + nonce + number.to_bytes(2)
+                tx.set(key, pack(keys[start : start + ROW_ENTRIES]))
