@@ -8,23 +8,34 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fairlane.schemas.config import ServerConfig
-from tests.servers import FdbCluster, Kafka, Missing, Redis, write_config
+from tests.servers import (
+    Certificates,
+    FdbCluster,
+    Kafka,
+    KafkaCluster,
+    Missing,
+    Redis,
+    ReplicatedFdb,
+    write_config,
+)
 
 
-def serve(hours, stack):
+def serve(hours, production, stack):
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairlane-servers-")))
 
-    def start(kind, name):
+    def start(kind, name, *shared):
         try:
-            server = stack.enter_context(kind(folder / name))
+            server = stack.enter_context(kind(folder / name, *shared))
         except Missing as reason:
             print(f"{name:<9} left out: {reason}", flush=True)
             return None
         print(f"{name:<9} {server.address}", flush=True)
         return server
 
-    kafka, redis = start(Kafka, "kafka"), start(Redis, "redis")
-    clusters = [start(FdbCluster, "fdb-free"), start(FdbCluster, "fdb-pro")]
+    broker, database = (KafkaCluster, ReplicatedFdb) if production else (Kafka, FdbCluster)
+    tls = [Certificates(folder / "tls")] if production else []
+    kafka, redis = start(broker, "kafka", *tls), start(Redis, "redis")
+    clusters = [start(database, name, *tls) for name in ("fdb-free", "fdb-pro")]
     config = write_config(
         folder / "fairlane.toml",
         kafka=kafka,
@@ -34,6 +45,9 @@ def serve(hours, stack):
     )
     print(publish(config, stack))
     print(f"Ctrl-C stops the servers and deletes their data; so does the end of {hours:g} hours.")
+    if production and any(clusters):
+        print("FoundationDB's clients need its certificates:")
+        print("export", *(f"{name}={value}" for name, value in tls[0].fdb_env.items()))
     print("Next, in another terminal: fairlane dev", flush=True)
     time.sleep(hours * 3600)
 
@@ -58,13 +72,18 @@ def publish(config, stack):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.servers", description=__doc__)
     parser.add_argument("--hours", type=float, default=8, help="stop after this long (default 8)")
-    hours = parser.parse_args().hours
-    if not 0 < hours <= 1000:
+    parser.add_argument(
+        "--production",
+        action="store_true",
+        help="three brokers with SASL over TLS, and three processes with TLS in each FoundationDB",
+    )
+    options = parser.parse_args()
+    if not 0 < options.hours <= 1000:
         parser.error("--hours must be above 0 and at most 1000")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        serve(hours, stack)
+        serve(options.hours, options.production, stack)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,16 @@ import shutil
 import socket
 import time
 from abc import ABC, abstractmethod
+from collections import namedtuple
 from pathlib import Path
 
 from tests.servers.hosts import docker_answers
 
 START_SECONDS = 120
+
+# Where a process runs: its address, and the words that put a command in its network namespace.
+Machine = namedtuple("Machine", "ip enter")
+LOOPBACK = Machine("127.0.0.1", ())
 
 
 class Missing(Exception):
@@ -28,6 +33,14 @@ def free_port():
     raise OSError("no free port on 127.0.0.1")
 
 
+def free_ports(count):
+    """All different, although none is in use yet."""
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return list(ports)
+
+
 def program(name):
     if path := shutil.which(name):
         return path
@@ -37,15 +50,17 @@ def program(name):
 class Server(ABC):
     """A server on a loopback port. It keeps its port and data across restarts.
 
-    `with Server(folder) as server` starts it and removes it afterwards.
+    `with Server(folder) as server` starts it and removes it afterwards. Given a `machine`, it is
+    a process there, and never a container.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, machine=None, port=None):
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.port = free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.in_container = docker_answers()
+        self.machine = machine or LOOPBACK
+        self.port = port or free_port()
+        self.address = f"{self.machine.ip}:{self.port}"
+        self.in_container = machine is None and docker_answers()
         self._host = self._container() if self.in_container else self._process()
 
     @abstractmethod
@@ -64,12 +79,12 @@ class Server(ABC):
     def running(self):
         return self._host.running()
 
-    def start(self):
+    def start(self, wait=True):
         """Return once the server answers. Harmless if it is running."""
         if not self._host.running():
             self._host.start()
         deadline = time.monotonic() + START_SECONDS
-        while not self._ready():
+        while wait and not self._ready():
             if not self._host.running() or time.monotonic() > deadline:
                 self.kill()
                 tail = self._host.output()[-4000:]
@@ -105,3 +120,41 @@ class Server(ABC):
 
     def __exit__(self, *_):
         self._host.remove()
+
+
+class Cluster(ABC):
+    """Servers that work as one, each of which can fail by itself. Use it in a `with`."""
+
+    in_container = False
+    members: list[Server]
+
+    @abstractmethod
+    def whole(self):
+        """Whether every member has caught up, so that any one may be lost."""
+
+    def start(self):
+        """Start or resume every member, and return once the cluster is whole."""
+        for member in self.members:
+            member.start(wait=False).resume()
+        for member in self.members:
+            member.start()
+        return self.wait_until_whole()
+
+    def wait_until_whole(self):
+        deadline = time.monotonic() + 2 * START_SECONDS
+        while not self.whole():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"the cluster in {self.members[0].folder.parent} is not whole")
+            time.sleep(0.5)
+        return self
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_):
+        for member in self.members:
+            member.kill()

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from tests.servers.base import free_port
+from tests.servers.kafka_cluster import KafkaCluster
 
 
 def write_config(
@@ -18,9 +19,12 @@ def write_config(
     embedded = path.parent / ".fairlane"  # absolute, so that a copy of the file means the same
     places = [{"cluster_file": str(cluster.cluster_file)} for cluster in clusters]
     places += [{"path": str(embedded / name)} for name in ("free", "pro")[len(places) :]]
+    log = {"kafka": kafka.address} if kafka else {"path": str(embedded / "log")}
+    if isinstance(kafka, KafkaCluster):
+        log |= kafka.security()
     table = {
         "namespace": namespace,
-        "log": {"kafka": kafka.address} if kafka else {"path": str(embedded / "log")},
+        "log": log,
         "cache": {"redis": redis.url} if redis else {},
         "server": {"url": url or f"http://127.0.0.1:{free_port()}"},
         "databases": {"free": places[0], "pro": places[1]},

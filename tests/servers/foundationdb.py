@@ -7,7 +7,7 @@ import subprocess
 from tests.servers.base import Missing, Server, program
 from tests.servers.hosts import Container, Process
 
-_OPTIONS = [
+OPTIONS = [
     "--cache-memory=256MiB",
     # By default, writes stop when under 5% of the disk is free, however large the disk.
     "--knob-min-available-space-ratio=0.0001",
@@ -17,7 +17,7 @@ _OPTIONS = [
 
 class FdbCluster(Server):
     def __init__(self, folder):
-        _require_client_library()
+        require_client_library()
         # A name of its own keeps a stale client out of a later cluster on the same port.
         self._name = f"fairlane:{secrets.token_hex(8)}"
         self._configured = False
@@ -47,7 +47,7 @@ class FdbCluster(Server):
     def _process(self):
         program("fdbcli")
         command = [program("fdbserver"), "-C", self.cluster_file, "-p", self.address]
-        return Process([*command, "--datadir", "data", *_OPTIONS], self.folder / "fdbserver.log")
+        return Process([*command, "--datadir", "data", *OPTIONS], self.folder / "fdbserver.log")
 
     def _ready(self):
         if not self._configured:
@@ -65,7 +65,7 @@ class FdbCluster(Server):
         return done.stdout + done.stderr
 
 
-def _require_client_library():
+def require_client_library():
     import fdb
 
     try:

@@ -55,7 +55,7 @@ _SETTINGS = {
 }
 
 _JVM = [
-    "-Xmx768m",
+    "-Xms64m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-Djava.net.preferIPv4Stack=true",
@@ -63,21 +63,40 @@ _JVM = [
 ]
 
 
+def classpath():
+    """The broker's and the Java client's jars, for `java -cp`. Maven resolves them once."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "fairlane" / f"kafka-{VERSION}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "jars").exists():
+            (folder / "pom.xml").write_text(_POM)
+            goal = ["dependency:copy-dependencies", "-DoutputDirectory=partial"]
+            _run([program("mvn"), "--batch-mode", "--quiet", *goal], folder)
+            (folder / "partial").rename(folder / "jars")
+    return str(folder / "jars" / "*")
+
+
+def new_cluster_id():
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
+def broker_process(server, settings, cluster_id, heap):
+    """Format the server's folder, and return the process that will run a broker in it."""
+    java = [program("java"), f"-Xmx{heap}", *_JVM, "-cp", classpath()]
+    file = server.folder / "server.properties"
+    settings = settings | {"log.dirs": "data"}
+    file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", "--config", file]
+    _run([*java, *tool], server.folder)
+    return Process([*server.machine.enter, *java, "kafka.Kafka", file], server.folder / "kafka.log")
+
+
 class Kafka(Server):
     @property
     def classpath(self):
-        """The broker's and the Java client's jars, for `java -cp`. Maven resolves them once."""
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = cache / "fairlane" / f"kafka-{VERSION}"
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (folder / "jars").exists():
-                (folder / "pom.xml").write_text(_POM)
-                goal = ["dependency:copy-dependencies", "-DoutputDirectory=partial"]
-                _run([program("mvn"), "--batch-mode", "--quiet", *goal], folder)
-                (folder / "partial").rename(folder / "jars")
-        return str(folder / "jars" / "*")
+        return classpath()
 
     def _settings(self, interface):
         controller = f"127.0.0.1:{free_port()}"
@@ -95,14 +114,7 @@ class Kafka(Server):
         return Container(f"apache/kafka:{VERSION}", self.port, env=env)
 
     def _process(self):
-        java = [program("java"), *_JVM, "-cp", self.classpath]
-        settings = self._settings("127.0.0.1") | {"log.dirs": "data"}
-        file = self.folder / "server.properties"
-        file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "--config", file]
-        _run([*java, *tool], self.folder)
-        return Process([*java, "kafka.Kafka", file], self.folder / "kafka.log")
+        return broker_process(self, self._settings("127.0.0.1"), new_cluster_id(), "768m")
 
     def _ready(self):
         try:

@@ -12,14 +12,14 @@ class Redis(Server):
         return f"redis://{self.address}"
 
     def _options(self):
-        return ["--port", str(self.port), "--save", ""]
+        return ["--port", str(self.port), "--save", "", "--protected-mode", "no"]
 
     def _container(self):
         return Container("redis:7", self.port, command=["redis-server", *self._options()])
 
     def _process(self):
-        command = [program("redis-server"), "--bind", "127.0.0.1", *self._options()]
-        return Process(command, self.folder / "redis.log")
+        command = [program("redis-server"), "--bind", self.machine.ip, *self._options()]
+        return Process([*self.machine.enter, *command], self.folder / "redis.log")
 
     def _ready(self):
         try:
