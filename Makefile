@@ -23,7 +23,7 @@ lint: .venv/.installed-dev
 	$(PIP) install --no-deps --no-compile --target build/typed .
 	cd build/typed && "$(BIN)/mypy" --strict --config-file ../../pyproject.toml \
 		--cache-dir ../../.mypy_cache -p fairlane
-	cd build/typed && "$(BIN)/lint-imports" --config ../../pyproject.toml --no-cache
+	cd build/typed && "$(BIN)/lint-imports" --no-cache --no-logo ../../pyproject.toml
 
 servers: .venv/.installed-dev
 	"$(BIN)/python" -m tests.servers $(ARGS)

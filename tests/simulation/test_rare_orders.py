@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from fairlane._operations import Operations
-from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.fdb_layer import layout
 from fairlane.processors import apply
+from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.assignments import AccountQuery
@@ -287,10 +287,9 @@ def test_markers_count_though_a_rebuilt_destination_reads_a_forward_first(rig):
 def test_the_destination_of_a_return_is_not_rebuilt_as_still_leaving(
     rig, monkeypatch, lost_before_it_agrees
 ):
-    class LateRelay(Relay):
-        def drain(self):
-            rig.engines["free"].wipe()
-            return super().drain()
+    def publish_late(log, database):
+        rig.engines["free"].wipe()
+        return publish_outbox(log, database)
 
     rig.enqueue("acme", id="first", delay=HOUR)
     rig.publish({"type": "move", "account": "acme", "to": "pro"})
@@ -302,7 +301,7 @@ def test_the_destination_of_a_return_is_not_rebuilt_as_still_leaving(
     rig.send("pro", {"type": "move", "account": "acme", "to": "free"})
     with monkeypatch.context() as patch, suppress(Unavailable):
         if lost_before_it_agrees:
-            patch.setattr(apply, "Relay", LateRelay)
+            patch.setattr(apply, "publish_outbox", publish_late)
         while rig.databases["pro"].view(state) != "leaving":
             rig.apply("pro")
             rig.movers["pro"].step()
