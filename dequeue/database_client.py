@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from fairlane.dequeue.maintenance.reaper import Reaper
 from fairlane.dequeue.scanner import Findings, Scanner
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
@@ -47,6 +48,7 @@ class DatabaseClient:
         self.answering = True
         self.leasing = False  # only once its fences have been read
         self.pause: Callable[[float], object] = lambda _: None  # real only where threads run
+        self._reaper = Reaper()
         self._backend = backend
         self._scheduler = scheduler
         self.turn = threading.Lock()  # one service's claims would only abort each other
@@ -124,12 +126,12 @@ class DatabaseClient:
             self._scheduler.due_index.forget(self.database.name)
 
     def _scan(self) -> Findings:
-        name, scheduler = self.database.name, self._scheduler
         resuming = not self.leasing
         if resuming:
             self.scanner.restart()
-            self.scanner.interrupted()
-        findings = self.scanner.step(scheduler.due_index.version)
+            self._reaper.interrupted()
+        started_ms = self.database.clock.now_ms()
+        findings = self.scanner.step(self._scheduler.due_index.version)
         self.answering = True
         if resuming:
             try:
@@ -137,20 +139,34 @@ class DatabaseClient:
             except Unavailable as error:
                 # Results are still taken while it is only the log that cannot be read.
                 return Findings(next_ms=self._without_log(error))
+            if self._reaper.in_outage:
+                # A database may answer reads and still refuse renewals, as when its disk is full.
+                self._change(_write_signal)
             self.leasing = True
+        self._reaper.answered(self.database.clock.now_ms() if resuming else started_ms)
         self._post(findings)
         while self._abandoned:
             claim_id, functions = self._abandoned[0]
             if self._change(partial(abandon, claim_id=claim_id, functions=functions)):
                 del self._abandoned[0]
-        for start in range(0, len(findings.expired), _EXPIRED_GRANTS):
-            references = findings.expired[start : start + _EXPIRED_GRANTS]
-            settlements = self._change(partial(expire, references=references))
+        self._reap(findings, started_ms)
+        self._reconcile(findings)
+        return findings
+
+    def _reap(self, findings: Findings, scanned_ms: int) -> None:
+        name, scheduler = self.database.name, self._scheduler
+        expired = []
+        for expiry in findings.expiries:
+            at_ms = self._reaper.deadline_ms(expiry.at_ms, expiry.ttl_ms)
+            findings.next_ms = min(findings.next_ms, at_ms)
+            if at_ms <= scanned_ms:
+                expired.append((expiry.reference, expiry.at_ms))
+        for start in range(0, len(expired), _EXPIRED_GRANTS):
+            part = dict(expired[start : start + _EXPIRED_GRANTS])
+            settlements = self._change(partial(expire, until_ms=part))
             with scheduler.locked() as now_ms:
                 scheduler.counts[name, "expired"] += len(settlements)
                 scheduler.accounting.close(name, settlements, now_ms)
-        self._reconcile(findings)
-        return findings
 
     def _post(self, findings: Findings) -> None:
         name, scheduler = self.database.name, self._scheduler
@@ -203,6 +219,10 @@ class DatabaseClient:
             found = self.database.view(partial(read_grant_statuses, references=references))
             with scheduler.locked() as now_ms:
                 scheduler.accounting.reconcile(name, found, now_ms)
+
+
+def _write_signal(unit: UnitOfWork) -> None:
+    unit.wake_scanners = True
 
 
 def _parts(settlements: Sequence[Settlement]) -> Iterator[Sequence[Settlement]]:

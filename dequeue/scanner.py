@@ -1,4 +1,4 @@
-"""Polls one database for due pointers and for leases that have run out."""
+"""Polls one database for due pointers and for leases that are about to run out."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,7 +7,7 @@ from itertools import chain, islice
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.queue.scan import Scan, scan
+from fairlane.fdb_layer.queue.scan import Expiry, Scan, scan
 from fairlane.schemas.errors import Unavailable
 
 # A scanner looks at least this often, and so reads this far ahead.
@@ -23,8 +23,6 @@ _RECENT_ROWS = 50
 _SWEEP_ROWS = 100
 _FIRST_SWEEP_ROWS = 1_000
 
-# An executor that could not renew is back well within this once a service is there again.
-_START_GRACE_MS = 30_000
 _TIMEOUT_SECONDS = 3.0
 
 
@@ -44,11 +42,10 @@ class _Shard:
 @dataclass
 class Findings:
     pointers: list[tuple[str, Row]] = field(default_factory=list)
-    laps: dict[str, int] = field(
-        default_factory=dict
-    )  # shards read whole since a due index's version
+    # Shards that have been read whole, each with the due index's version when that read began.
+    laps: dict[str, int] = field(default_factory=dict)
     notices: bytes = b""
-    expired: list[bytes] = field(default_factory=list)  # references of grants
+    expiries: list[Expiry] = field(default_factory=list)
     next_ms: int = 0  # when to look again, unless signalled before
     behind: bool = False  # whether pointers that are due may not have been read yet
 
@@ -60,19 +57,12 @@ class Scanner:
         self.signal: bytes | None = None
         self._database = database
         self._shards: list[_Shard] = []
-        self._since_ms: int | None = None  # since when the database has answered without a break
-        self._grace_ms: float = _START_GRACE_MS
         self.restart()
 
     def restart(self) -> None:
         """Read everything afresh."""
         shards = self._database.config.shards()
         self._shards = [_Shard(name) for name in shards if shards[name] == self._database.name]
-
-    def interrupted(self) -> None:
-        """Executors may have been unable to renew, so each lease gets one more period."""
-        if self._since_ms is not None:
-            self._since_ms, self._grace_ms = None, float("inf")
 
     def step(self, version: int) -> Findings:
         now_ms = self._database.clock.now_ms()
@@ -88,17 +78,13 @@ class Scanner:
                 f"database `{self._database.name}` is not ready; run `fairlane init`, or "
                 "`fairlane replay` if it has lost its data"
             )
-        findings = Findings(notices=found.notices, next_ms=now_ms + SCAN_MS)
+        findings = Findings(
+            notices=found.notices, expiries=found.expiries, next_ms=now_ms + SCAN_MS
+        )
         pages = iter(found.pages)
         for shard, own in zip(shards, spans, strict=True):
             self._advance(shard, own, list(islice(pages, len(own))), found, findings, now_ms)
         self.signal = found.signal
-        self._since_ms = now_ms if self._since_ms is None else self._since_ms
-        for expiry in found.expiries:
-            at_ms = max(expiry.at_ms, self._since_ms + int(min(expiry.ttl_ms, self._grace_ms)))
-            if at_ms <= now_ms:
-                findings.expired.append(expiry.reference)
-            findings.next_ms = min(findings.next_ms, at_ms)
         return findings
 
     def _advance(

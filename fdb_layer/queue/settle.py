@@ -1,7 +1,7 @@
 """Ending and extending leases: results, expiry and revocation."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -37,14 +37,17 @@ def settle(unit: UnitOfWork, settlements: Sequence[Settlement]) -> list[ResultSt
     return _Settling(unit, read_grants(unit, references)).run(settlements)
 
 
-def expire(unit: UnitOfWork, references: Sequence[bytes]) -> list[Settlement]:
-    """Take back leases of these grants that have run out, and say which. Some may be left."""
-    grants = read_grants(unit, references)
+def expire(unit: UnitOfWork, until_ms: Mapping[bytes, int]) -> list[Settlement]:
+    """Take back each grant's leases that ran out by its time, and say which. Some may be left.
+
+    A lease that ran out later was renewed later, so it may still be within an outage's grace.
+    """
+    grants = read_grants(unit, list(until_ms))
     settlements = [
         Settlement(reference, item, None)
         for reference, grant in grants.items()
         for item, lease in grant.leases.items()
-        if lease.expires_ms <= unit.now_ms
+        if lease.expires_ms <= min(until_ms[reference], unit.now_ms)
     ][:_EXPIRED_LEASES]
     _Settling(unit, grants).run(settlements)
     return settlements
