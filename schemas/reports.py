@@ -176,8 +176,9 @@ class Explanation(_Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
     `state` is queued, running, completed, dead or cancelled. A queued item's `reason` is not_due,
-    paused, throttled, concurrency, ordered, moving, replaying, held, no_executor or turn. A running
-    one's is running or cancelling; a dead one's is failed or expired; else it is the state.
+    paused, throttled, concurrency, ordered, moving, replaying, held, no_executor, executors_busy or
+    turn. A running one's is running or cancelling; a dead one's is failed or expired; else it is
+    the state.
     """
 
     account: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from math import inf
 
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ from fairlane.schemas.times import to_datetime
 
 # An executor with a free slot asks again as soon as its longest poll ends.
 _QUIET_SECONDS = MAX_WAIT_SECONDS + 30
+_BUSY_SECONDS = 5  # an open poll would have taken an item that has been due for this long
 _HELD_PAGES = 50
 
 Pools = Sequence[tuple[PoolFilter, int]]  # each with when it last asked
@@ -45,19 +47,34 @@ def explain_item(fanout: Fanout, name: FunctionName, id: str, pools: Pools | Non
             f"environment `{name.env}`: it was never enqueued, has not yet been read from the "
             "log, or ended before the dedupe window"
         )
-    now_ms = fanout.backend.clock.now_ms()
-    if seen.explanation.reason != "turn" or pools is None or seen.function_runs:
+    if seen.explanation.reason != "turn" or pools is None:
         return seen.explanation
-    if any(
-        pool.admits(name, seen.shard) for pool, ms in pools if now_ms - ms <= _QUIET_SECONDS * 1000
-    ):
-        return seen.explanation
-    message = (
-        f"No executor has asked this service for function `{name.function}` in environment "
-        f"`{name.env}` on shard `{seen.shard}` in the last {_QUIET_SECONDS} s; start one, or "
-        "see whether they are all busy."
+    return _without_a_turn(seen, seen.explanation, name, pools, fanout.backend.clock.now_ms())
+
+
+def _without_a_turn(
+    seen: ItemView, told: Explanation, name: FunctionName, pools: Pools, now_ms: int
+) -> Explanation:
+    """Tell an item that waits for its turn from one that no executor is asking for."""
+    quiet_ms = min(
+        (now_ms - ms for pool, ms in pools if pool.admits(name, seen.shard)), default=inf
     )
-    return replace(seen.explanation, reason="no_executor", message=message)
+    asked = (
+        f"No executor has asked this service for function `{name.function}` in environment "
+        f"`{name.env}` on shard `{seen.shard}` in the last"
+    )
+    if quiet_ms > _QUIET_SECONDS * 1000 and not seen.running:
+        message = f"{asked} {_QUIET_SECONDS} s; start one, or see whether they are all busy."
+        return replace(told, reason="no_executor", message=message)
+    since_ms = now_ms - _BUSY_SECONDS * 1000
+    if quiet_ms < _BUSY_SECONDS * 1000 or (told.due_at and told.due_at > to_datetime(since_ms)):
+        return told
+    message = f"{asked} {_BUSY_SECONDS} s: their slots are all taken, or they have stopped."
+    if oldest := min(seen.running, key=lambda each: each.started_at, default=None):
+        seconds = (to_datetime(now_ms) - oldest.started_at).total_seconds()
+        message += f" `{oldest.id}` has run on `{oldest.executor}` for {seconds:.0f} s."
+    message += " If handlers hang, give them a `timeout`."
+    return replace(told, reason="executors_busy", message=message, holders=seen.running)
 
 
 def _truest(views: list[ItemView]) -> ItemView | None:

@@ -14,7 +14,7 @@ from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.items import leases_under, running_items
 from fairlane.schemas.records import FunctionName, ItemState, Record
-from fairlane.schemas.reports import Explanation, Level
+from fairlane.schemas.reports import Explanation, Level, RunningItem
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
@@ -27,7 +27,7 @@ class ItemView(NamedTuple):
     record: Record
     explanation: Explanation | None  # None if all that is here is an early reschedule or verdict
     shard: str
-    function_runs: bool
+    running: list[RunningItem]  # some of its function's, if it only waits for an executor
 
 
 def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | None:
@@ -39,7 +39,9 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     say = partial(Explanation, **name._asdict(), id=item_id)
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     shard = function.account.known_home.at.shard
-    return ItemView(record, explanation or _ended(record, say), shard, function.running > 0)
+    waits = explanation and explanation.reason == "turn" and function.running
+    running = running_items(unit, function.id, _HOLDERS) if waits else []
+    return ItemView(record, explanation or _ended(record, say), shard, running)
 
 
 def _ended(record: Record, say: _Say) -> Explanation | None:

@@ -138,6 +138,17 @@ def test_executors_that_ask_for_other_work_are_no_executor(rig, asked):
     assert why(rig, "a1", pools=rig.service.pools).reason == "no_executor"
 
 
+def test_an_item_behind_full_executors_names_what_holds_their_slots(rig):
+    rig.enqueue("acme", count=2, id="a")
+    rig.lease(executor="stuck", ttl=3600)
+    assert why(rig, "a1", pools=rig.service.pools).reason == "turn"
+    for seconds in (10, 1000):
+        rig.advance(seconds)
+        told = why(rig, "a1", pools=rig.service.pools)
+        assert told.reason == "executors_busy" and "`a0` has run on `stuck`" in told.message
+        assert [each.id for each in told.holders] == ["a0"]
+
+
 def test_items_are_explained_on_both_sides_of_a_move(rig):
     rig.enqueue("acme", count=2, id="a")
     leases = rig.lease()

@@ -21,6 +21,7 @@ const REASONS = {
   replaying: ["info", "Replaying"],
   held: ["info", "Held"],
   no_executor: ["bad", "No executor"],
+  executors_busy: ["warn", "Executors are full"],
   turn: ["info", "Taking turns"],
   running: ["good", "Running"],
   cancelling: ["warn", "Being cancelled"],
@@ -59,7 +60,7 @@ function ownReason(row) {
 /** Whether it has a backlog that only the lack of a free executor holds up. */
 export const wantsMore = (row) =>
   row.oldest_wait >= NOTABLE_WAIT_SECONDS &&
-  (row.why?.reason ?? ownReason(row) ?? "turn") === "turn";
+  ["turn", "executors_busy"].includes(row.why?.reason ?? ownReason(row) ?? "turn");
 
 /** The explanation of one of a queue's first items, or null. The very first may have started. */
 export async function explainFront(scope, waiting) {
