@@ -168,6 +168,7 @@ class DequeueService:
                 for function, pick in by_function.items()
             ],
             choose,
+            request.runs_alone,
         )
         visits: dict[bytes, Visit] = {}
         with client.turn:
@@ -219,6 +220,8 @@ def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
                     due_at,
                     expires_at,
                     item.traceparent,
+                    item.expiries,
+                    0 < grant.alone_from <= item.expiries,
                 )
             )
             waits.append((grant.started_ms - due_ms) / 1000)

@@ -23,6 +23,8 @@ class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     functions: Names | None = None
     envs: Names | None = None
     shards: Names | None = None
+    # The executor heeds a lease's `alone`, so only such a run uses up an item's last expiry.
+    runs_alone: bool = False
 
 
 class Lease(Struct, omit_defaults=True, gc=False):
@@ -37,6 +39,8 @@ class Lease(Struct, omit_defaults=True, gc=False):
     due_at: datetime
     expires_at: datetime
     traceparent: str | None = None
+    expiries: int = 0
+    alone: bool = False  # it may be what kills executors: run it with nothing beside it
 
 
 class LeaseReply(Struct):
@@ -51,6 +55,7 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     fatal: bool = False
     ttl: Ttl | None = None
     held: Seconds | None = None  # how long the item took up a slot; else the service's own measure
+    alone: bool | None = None  # on an `extend`: whether nothing else runs in its executor now
 
     def __post_init__(self) -> None:
         if self.outcome == "snooze" and self.delay is None:

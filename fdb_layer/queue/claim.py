@@ -94,6 +94,7 @@ class Claim:
     shards: frozenset[str] | None
     wants: Sequence[Want]
     choose: Chooser
+    runs_alone: bool = False
 
 
 class _Turn(Struct, array_like=True):
@@ -357,10 +358,11 @@ class _Claiming:
         prefix = function.id + request.id
         unit.tx.conflict(layout.GRANTS + prefix, layout.end_of(layout.GRANTS + prefix))
         grants = self.visits[function.id].grants
+        alone_from = max(1, function.settings.max_expiries - 1) if request.runs_alone else 0
         size = _GRANT_BYTES
         for row_bytes, lease in leases:
             if size >= _GRANT_BYTES:
-                grant = Grant(request.executor, unit.now_ms, request.ttl_ms, 0, {})
+                grant = Grant(request.executor, unit.now_ms, request.ttl_ms, 0, {}, alone_from)
                 grants[prefix + len(grants).to_bytes(2)] = grant
                 size = 0
             size += row_bytes

@@ -21,6 +21,7 @@ class Leased(Struct, array_like=True, gc=False):
     record: Record  # as it was when leased
     data: bytes | None
     expires_ms: int
+    alone: bool = False  # its holder has said that it runs nothing else
 
     @property
     def item(self) -> ItemState:
@@ -35,6 +36,7 @@ class Grant(Struct, array_like=True):
     ttl_ms: int
     expires_ms: int  # its entry in the expiry index; no later than any of its leases
     leases: dict[bytes, Leased]  # by digest of the item's id
+    alone_from: int = 0  # an item with this many expiries is to run alone; 0 if the holder can't
 
 
 decode_grant = msgspec.msgpack.Decoder(Grant).decode

@@ -25,6 +25,8 @@ _RELEASE = Result("", "release")
 _EXPIRED_LEASES = 1_000
 REVOKED_GRANTS = 5
 
+_LONGEST_SPREAD_MS = 30_000
+
 
 class Settlement(NamedTuple):
     reference: bytes
@@ -145,6 +147,8 @@ class _Settling:
         if result and result.outcome == "extend":
             if result.ttl is not None:
                 grant.ttl_ms = round(result.ttl * 1000)
+            if result.alone is not None:
+                lease.alone = result.alone
             lease.expires_ms = unit.now_ms + grant.ttl_ms
             unit.wake_scanners |= lease.expires_ms < grant.expires_ms
             return ResultStatus("ok", to_datetime(lease.expires_ms), self.records[key].closes(item))
@@ -194,10 +198,17 @@ class _Settling:
         dead = False
         if result is None:
             expiries = item.expiries + 1
-            executor = self.grants[settlement.reference].executor
-            error = f"lease expired (expiry {expiries}): executor `{executor}` stopped or froze"
+            grant = self.grants[settlement.reference]
+            error = (
+                f"lease expired (expiry {expiries}): executor `{grant.executor}` stopped or froze"
+            )
             item = replace(item, expiries=expiries, error=error)
             dead = expiries >= settings.max_expiries
+            if grant.alone_from and not lease.alone and settings.max_expiries > 1:
+                # Another item may have killed the executor. So this one gets another run, at a
+                # random time, or the two would be leased together again.
+                spread_ms = self.unit.database.rng.randrange(min(grant.ttl_ms, _LONGEST_SPREAD_MS))
+                item, dead = replace(item, due_ms=now_ms + spread_ms), False
         elif result.outcome == "fail":
             attempts = item.attempts + 1
             delay_ms = (
