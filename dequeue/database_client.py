@@ -1,5 +1,6 @@
 """Runs claims, results and scans against one database, and backs off when it fails."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, ResultStatus
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 # After a clash with another service, pointers are leased before each claim for this long.
 _CONTENTION_MS = 2_000
@@ -163,7 +166,14 @@ class DatabaseClient:
                 expired.append((expiry.reference, expiry.at_ms))
         for start in range(0, len(expired), _EXPIRED_GRANTS):
             part = dict(expired[start : start + _EXPIRED_GRANTS])
-            settlements = self._change(partial(expire, until_ms=part))
+            settlements, dead = self._change(partial(expire, until_ms=part))
+            for function, id in dead:
+                logger.error(
+                    "item %r of %r/%r/%r is a dead letter: its lease expired too often",
+                    id,
+                    *function,
+                    extra={"item": function._asdict() | {"id": id}},
+                )
             with scheduler.locked() as now_ms:
                 scheduler.counts[name, "expired"] += len(settlements)
                 scheduler.accounting.close(name, settlements, now_ms)

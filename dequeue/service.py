@@ -222,6 +222,7 @@ def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
                     item.traceparent,
                     item.expiries,
                     0 < grant.alone_from <= item.expiries,
+                    item.attempts + 1 >= (item.max_attempts or visit.max_attempts),
                 )
             )
             waits.append((grant.started_ms - due_ms) / 1000)

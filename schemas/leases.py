@@ -41,6 +41,7 @@ class Lease(Struct, omit_defaults=True, gc=False):
     traceparent: str | None = None
     expiries: int = 0
     alone: bool = False  # it may be what kills executors: run it with nothing beside it
+    last_attempt: bool = False  # a failure makes it a dead letter
 
 
 class LeaseReply(Struct):

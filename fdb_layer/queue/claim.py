@@ -79,6 +79,7 @@ class Visit:
     pointer: FoundPointer | None = None
     account_weight: float = 1
     environment_weight: float = 1
+    max_attempts: int = 0  # the function's
     usage: RunTotals = field(default_factory=RunTotals)
     block: Block | None = None
     untouched: bool = False  # its pointer was left as it was
@@ -135,6 +136,8 @@ def claim(database: Database, request: Claim) -> tuple[list[Visit], bool]:
     visits, unit = database.change(attempt, CLAIM_TIMEOUT_SECONDS)
     for visit in visits:
         function = unit.functions[visit.function]
+        if visit.grants:
+            visit.max_attempts = function.settings.max_attempts
         visit.pointer, visit.usage = (
             function.pointer,
             RunTotals.of(function.fields.get(layout.LOAD)),

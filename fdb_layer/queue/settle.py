@@ -14,7 +14,7 @@ from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.grants import Grant, Leased, decode_grant, write_grant
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
-from fairlane.schemas.records import ItemState, Mark, Record, completed
+from fairlane.schemas.records import FunctionName, ItemState, Mark, Record, completed
 from fairlane.schemas.settings import Settings
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
@@ -39,9 +39,12 @@ def settle(unit: UnitOfWork, settlements: Sequence[Settlement]) -> list[ResultSt
     return _Settling(unit, read_grants(unit, references)).run(settlements)
 
 
-def expire(unit: UnitOfWork, until_ms: Mapping[bytes, int]) -> list[Settlement]:
-    """Take back each grant's leases that ran out by its time, and say which. Some may be left.
+def expire(
+    unit: UnitOfWork, until_ms: Mapping[bytes, int]
+) -> tuple[list[Settlement], list[tuple[FunctionName, str]]]:
+    """Take back each grant's leases that ran out by its time,. Some may be left.
 
+    Returns those leases, and the function and id of each item that became a dead letter.
     A lease that ran out later was renewed later, so it may still be within an outage's grace.
     """
     grants = read_grants(unit, list(until_ms))
@@ -51,8 +54,14 @@ def expire(unit: UnitOfWork, until_ms: Mapping[bytes, int]) -> list[Settlement]:
         for item, lease in grant.leases.items()
         if lease.expires_ms <= min(until_ms[reference], unit.now_ms)
     ][:_EXPIRED_LEASES]
-    _Settling(unit, grants).run(settlements)
-    return settlements
+    settling = _Settling(unit, grants)
+    settling.run(settlements)
+    return settlements, [
+        (unit.functions[node].info.name, record.id)
+        for node, records in settling.ended.items()
+        for record in records
+        if record.item and record.item.dead
+    ]
 
 
 def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:

@@ -55,9 +55,22 @@ def test_an_executor_that_cannot_run_items_alone_is_not_asked_to(rig):
     assert dead(rig) == [("1", 3)]
 
 
-def test_one_expiry_at_most_means_no_second_run(rig):
+def test_one_expiry_at_most_means_no_second_run(rig, caplog):
     rig.command("configure", "a", function="f", max_expiries=1)
     rig.enqueue("a", id="1")
     assert [lease.alone for lease in lease_all(rig)] == [False]
     rig.advance(2)
     assert dead(rig) == [("1", 1)]
+    (logged,) = (each for each in caplog.records if each.levelname == "ERROR")
+    assert "is a dead letter" in logged.getMessage() and logged.item["id"] == "1"
+
+
+def test_a_lease_says_when_a_failure_would_be_the_last(rig):
+    rig.command("configure", "a", function="f", max_attempts=2)
+    rig.enqueue("a", id="function's")
+    rig.enqueue("a", id="own", max_attempts=3)
+    for last in ([], ["function's"], ["own"]):
+        leases = lease_all(rig)
+        assert [lease.id for lease in leases if lease.last_attempt] == last
+        rig.settle(leases, "fail", delay=0)
+    assert len(dead(rig)) == 2
