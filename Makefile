@@ -35,7 +35,7 @@ chaos: .venv/.installed-dev
 	"$(BIN)/python" -m tests.chaos $(ARGS)
 
 bench: .venv/.installed-bench
-	"$(BIN)/python" -m benchmarks $(or $(ARGS),all)
+	"$(BIN)/python" -m benchmarks $(ARGS)
 
 .venv/.created:
 	@test -n "$(PYTHON)" || { echo "Fairlane needs Python 3.11 or later: make PYTHON=/path/to/python" >&2; exit 1; }

@@ -1,81 +1,137 @@
-"""python -m benchmarks NAME [--json]"""
+"""python -m benchmarks [PART...]"""
 
 import json
 import os
 import platform
 import signal
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import click
 
-from benchmarks import fairness, latency, scale, throughput
-from benchmarks.bench import QUEUES, Bench
+from benchmarks import fairness, latency, rates, scale
+from benchmarks.bench import BACKENDS, QUEUES, Bench
+from benchmarks.ours import CONCURRENCY
 from benchmarks.report import lines
 from benchmarks.servers import Servers
+from benchmarks.targets import Row, markdown, whole_table
 from fairlane import FairlaneError
 
-BENCHMARKS = {"throughput": throughput, "fairness": fairness, "latency": latency, "scale": scale}
+# These take turns on one session of each queue. New accounts come last, since they stay.
+_SHARING = {
+    "long-tail": rates.run_long_tail,
+    "latency": latency.run,
+    "keys": rates.run_keys,
+    "new-accounts": rates.run_new_accounts,
+}
+PARTS = _SHARING | {
+    "fairness": fairness.run,
+    "scale": scale.run,
+}
+GROUPS = {
+    "targets": [*_SHARING],
+}
 
 
-def _names(option, known, meaning):
+def _names(option, known, meaning, default=None):
     def split(context, parameter, text):
         names = text.split(",") if text else []
         return [click.Choice(list(known)).convert(name, parameter, context) for name in names]
 
-    return click.option(
-        option, callback=split, metavar="A,B", help=f"{meaning}: {', '.join(known)}."
-    )
+    text = f"{meaning}: {', '.join(known)}."
+    return click.option(option, callback=split, default=default, metavar="A,B", help=text)
 
 
-def _count(option, meaning, default=None, least=1):
-    kind = click.IntRange(least)
-    return click.option(option, type=kind, default=default, show_default=True, help=meaning)
+def _file(option, meaning):
+    def in_a_folder(context, parameter, path):
+        if path and not path.parent.is_dir():
+            raise click.BadParameter(f"there is no folder {path.parent}")
+        return path
 
-
-def _in_a_folder(context, parameter, path):
-    if path and not path.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {path.parent}")
-    return path
+    return click.option(option, type=Path, callback=in_a_folder, metavar="FILE", help=meaning)
 
 
 @click.command()
-@click.argument("name", type=click.Choice([*BENCHMARKS, "all"]))
-@click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
-@_names("--only", QUEUES, "Only these queues")
-@_names("--cases", scale.CASES, "Only these cases of scale")
-@_count("--items", "Items in a run; the sizes of scale follow it.", least=100)
-@_count("--runs", "Runs of each queue or case. By default 3 for throughput, else 1.")
-@_count("--concurrency", "Of each Fairlane executor. By default 4000 for throughput, else 1000.")
-@_count("--batch", "Items in one publishing call.", 5000)
-@_count("--samples", "Items that measure an idle wait.", 200)
-@click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *PARTS]))
+@_names("--backend", BACKENDS, "Fairlane's forms, by default both", ",".join(BACKENDS))
+@_names("--only", QUEUES, "Only these queues, whatever --backend says")
+@_names("--cases", [*rates.CASES, *scale.CASES], "Only these cases of long-tail or scale")
+@click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 outside the targets.")
+@click.option("--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales every count.")
+@click.option("--items", type=click.IntRange(100), help="In a timed run, whatever --size says.")
 @click.option(
-    "--chart", type=Path, callback=_in_a_folder, metavar="FILE", help="Draw fairness as SVG."
+    "--concurrency",
+    type=click.IntRange(1, CONCURRENCY),
+    default=CONCURRENCY,
+    help="Of each Fairlane executor.",
 )
-def main(name, as_json, config, **options):
-    """Measure Fairlane beside other queues. A failed run exits with 1; a missed target does not."""
+@click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
+@_file("--chart", "Draw fairness as SVG.")
+@_file("--json", "Add each part's figures to this file. The last table covers all that it holds.")
+def main(names, config, **given):
+    """Measure Fairlane beside other queues; by default, all that the targets table needs.
+
+    A failed run exits with 1; a missed target does not.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options, names = SimpleNamespace(**given), names or ["targets"]
+    chosen = dict.fromkeys(part for name in names for part in GROUPS.get(name, [name]))
+    reports = _saved(options.json)
+    python = platform.python_version()
+    print(f"{os.cpu_count()} cores, {platform.platform()}, Python {python}\n", flush=True)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairlane-bench-")))
         try:
-            bench = Bench(Servers(folder, stack, config), SimpleNamespace(**options))
+            bench = stack.enter_context(closing(Bench(Servers(folder, stack, config), options)))
         except (FairlaneError, OSError) as error:
             raise click.UsageError(str(error)) from None
-        if name == "all":
-            report = {each: module.run(bench) for each, module in BENCHMARKS.items()}
-        else:
-            report = BENCHMARKS[name].run(bench)
-    machine = {
-        "cores": os.cpu_count(),
-        "system": platform.platform(),
-        "python": platform.python_version(),
-    }
-    report |= {"machine": machine, "targets": bench.targets, "notes": bench.notes}
-    print(json.dumps(report, indent=2) if as_json else "\n".join(lines(report)))
+        if options.json or names[0] in GROUPS:
+            stack.callback(_print_table, reports)  # after Ctrl-C too
+        for name in chosen:
+            reports.append(_run(bench, name))
+            if options.json:
+                options.json.write_text(json.dumps(reports, indent=1), encoding="utf-8")
     raise SystemExit(bench.failed)
+
+
+def _saved(path):
+    try:
+        return json.loads(path.read_bytes()) if path and path.exists() else []
+    except (OSError, ValueError) as error:
+        raise click.UsageError(f"cannot read {path}: {error}") from None
+
+
+def _run(bench, name):
+    """Run one part and print its figures at once."""
+    began, bench.targets, bench.notes = time.monotonic(), [], []
+    if name not in _SHARING:
+        bench.close()
+    figures = bench.attempt(name, partial(PARTS[name], bench)) or {}
+    print(f"## {name}, in {time.monotonic() - began:.0f} s\n")
+    targets = [*markdown(bench.targets), ""] if bench.targets else []
+    notes = [f"note: {note}\n" for note in bench.notes]
+    print("\n".join([*lines(figures), *targets, *notes]), flush=True)
+    return {
+        "part": name,
+        "options": {each: getattr(bench.options, each) for each in ("size", "items", "runs")},
+        "figures": figures,
+        "targets": [row._asdict() for row in bench.targets],
+        "notes": bench.notes,
+    }
+
+
+def _print_table(reports):
+    rows = [Row(**row) for report in reports for row in report["targets"]]
+    print("\n".join(["## targets\n", *markdown(whole_table(rows))]), flush=True)
+    usual = {"size": 1, "items": None, "runs": None}
+    for report in reports:
+        changed = [f"--{k} {v}" for k, v in report["options"].items() if v != usual[k]]
+        if changed:
+            print(f"\nnote: {report['part']} ran with {' '.join(changed)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,23 +7,24 @@ from benchmarks.bench import WARM_ITEMS, idle_waits_ms, medians, percentiles_ms,
 from benchmarks.chart import draw
 from benchmarks.ours import OURS
 from benchmarks.peers import PEERS
+from benchmarks.programs.workloads import Workload
 
 ITEMS = 200_000
 
-_FLOOD_BATCH = 10_000
+_IDLE_SAMPLES = 200
+_FLOOD = Workload("noisy", accounts=1, batch=10_000)
 
 
 def run(bench):
-    items = bench.options.items or ITEMS
+    items = bench.items(ITEMS)
     points = {}
 
     def flood(bench, queue):
         with bench.session(queue, publishers=2) as session:
-            noisy = {"name": "noisy", "accounts": 1}
-            session.warm(min(items, WARM_ITEMS), **noisy)
-            idle = idle_waits_ms(session, bench.options.samples)
+            session.warm(min(items, WARM_ITEMS), _FLOOD)
+            idle = idle_waits_ms(session, bench.sized(_IDLE_SAMPLES))
             began = time.time()
-            numbers = session.publish(items, batch=_FLOOD_BATCH, by=1, **noisy)
+            numbers = session.publish(items, _FLOOD, by=1)
             waits = trickle(session, itertools.chain([None], session.handling(numbers)))
             points[queue] = [(at - began, wait) for at, wait in waits]
             return {
@@ -33,7 +34,7 @@ def run(bench):
                 "flood_seconds": max(session.start_times(numbers)) - began,
             }
 
-    found = medians(bench.each(bench.beside_a_peer(), flood, runs=1))
+    found = medians(bench.each(bench.beside("pgqueuer"), flood, runs=1))
     p99 = {name: each["wait_ms"]["p99"] for name, each in found.items()}
     peer = min(p99.keys() & PEERS, key=p99.get, default=None)
     for queue in filter(OURS.__contains__, found):
@@ -44,4 +45,4 @@ def run(bench):
     if bench.options.chart and points:
         title = f"What quiet accounts wait while one account floods {items:,} items"
         bench.options.chart.write_text(draw(title, points), encoding="utf-8")
-    return {"flood_items": items, "queues": found}
+    return {f"a flood of {items:,}": found}

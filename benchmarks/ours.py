@@ -23,23 +23,14 @@ class Fairlane(Session):
 
     runner = "faust"
 
-    def __init__(
-        self,
-        *given,
-        services=1,
-        executors=1,
-        shards=4,
-        admin=False,
-        concurrency=CONCURRENCY,
-        **rest,
-    ):
+    def __init__(self, *given, services=1, executors=1, admin=False, settings=None, **rest):
+        """`settings` are added to the configuration file."""
         super().__init__(*given, **rest)
         self._services = [f"127.0.0.1:{free_port()}" for _ in range(services)]
         self._processor = f"127.0.0.1:{free_port()}"
         self._executors = executors
-        self._shards = shards
+        self._settings = settings or {}
         self._admin = admin
-        self._concurrency = concurrency
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
 
     def engines(self):
@@ -52,17 +43,15 @@ class Fairlane(Session):
         }
 
     def start(self):
-        settings = self.engines() | {
-            "namespace": f"bench{secrets.token_hex(3)}",
-            "tiers": {"free": {"database": "free", "shards": self._shards}},
-        }
+        settings = self.engines() | {"namespace": f"bench{secrets.token_hex(3)}"} | self._settings
         self._configs = [
             write_config(self.folder / f"{index}.toml", url=f"http://{address}", **settings)
             for index, address in enumerate(self._services)
         ]
-        self.env["FAIRLANE_CONFIG"] = str(self._configs[0])
-        self.env["BENCH_CONCURRENCY"] = str(self.options.concurrency or self._concurrency)
-        init = [*_CLI, "init", "--config", self._configs[0]]
+        self.config_file = self._configs[0]
+        self.env["FAIRLANE_CONFIG"] = str(self.config_file)
+        self.env["BENCH_CONCURRENCY"] = str(self.options.concurrency)
+        init = [*_CLI, "init", "--config", self.config_file]
         if (done := subprocess.run(init, capture_output=True, text=True)).returncode:
             raise Failed(f"`fairlane init` failed:\n{done.stderr}")
         process = ["process", "--runner", self.runner, "--metrics", self._processor]
@@ -98,6 +87,16 @@ class Fairlane(Session):
 
     def applied(self):
         return _total(self._scrape([self._processor]), "processed_events", result="applied")
+
+    def stored(self, count, workload):
+        """Publish items that will not be handled, and wait until the database has them."""
+        goal = self.applied() + count * (2 if workload.limit else 1)
+        self.publish(count, workload)
+        self.reach(self.applied, goal, f"{count:,} items to be stored")
+
+    def reach(self, count, goal, what):
+        for _ in self.waiting(lambda: count() >= goal, what, count):
+            time.sleep(0.2)
 
     def counters(self):
         samples = self._scrape([self._processor, *self._services])

@@ -1,16 +1,18 @@
 """The other queues. Their settings are in programs/."""
 
 import asyncio
+import secrets
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import redis
 
-from benchmarks.session import ROOT, Session
+from benchmarks.session import ROOT, Failed, Session
 from tests.servers import Missing
 from tests.servers.base import program
 
+_PROGRAMS = ROOT / "benchmarks" / "programs"
 _NODE_PACKAGES = ["bullmq@6.9.0", "ioredis@6.2.0"]
 
 
@@ -19,57 +21,96 @@ class _Peer(Session):
     server: str
 
     def command(self):
-        if not find_spec(self.package):
-            raise Missing(f"{self.package} is not installed; it comes with the `bench` extra")
+        _require(self.package)
         return [sys.executable, "-m", f"benchmarks.programs.with_{self.package}"]
 
     def start(self):
         self._command = self.command()
-        self.env["BENCH_URL"] = url = self.servers[self.server].url
+        self.env["BENCH_URL"] = self.prepare(self.servers[self.server].url)
         self.server_pids = self.servers.pids(self.server)
-        self.empty(url)
         self.spawn("worker", [*self._command, "work"])
 
     def publisher_command(self):
         return [*self._command, "publish"]
 
 
-class PgQueuer(_Peer):
-    package, server = "pgqueuer", "postgres"
+class _OnPostgres(_Peer):
+    """Each session has a database of its own."""
 
-    def empty(self, url):
+    server = "postgres"
+    tables: str  # those that a run fills
+    unfinished: str  # a query for the jobs that are waiting or running
+
+    def prepare(self, url):
+        _require("asyncpg")
         import asyncpg
+
+        self._run = self._stack.enter_context(asyncio.Runner()).run
+        name = f"bench{secrets.token_hex(3)}"
+        first = self._run(asyncpg.connect(url))
+        self._run(first.execute(f"create database {name}"))
+        self._run(first.close())
+        url = f"{url.rpartition('/')[0]}/{name}"
+        self._connection = self._run(asyncpg.connect(url))
+        self._stack.callback(lambda: self._run(self._connection.close()))
+        self.install(url)
+        return url
+
+    def tidy(self):
+        self._run(self._connection.execute(f"truncate {self.tables}"))
+
+    def drained(self):
+        return self._run(self._connection.fetchval(f"select not exists ({self.unfinished})"))
+
+
+class PgQueuer(_OnPostgres):
+    package = "pgqueuer"
+    tables = "pgqueuer, pgqueuer_log"
+    unfinished = "select from pgqueuer"
+
+    def install(self, url):
         from pgqueuer import AsyncpgDriver, Queries
 
         async def install():
-            self._connection = await asyncpg.connect(url)
-            await self._connection.execute("drop schema public cascade; create schema public")
             queries = Queries(AsyncpgDriver(self._connection))
             await queries.install()
             await queries.optimize_autovacuum()
 
-        self._run = self._stack.enter_context(asyncio.Runner()).run
         self._run(install())
-        self._stack.callback(lambda: self._run(self._connection.close()))
 
-    def drained(self):
-        return self._run(self._connection.fetchval("select not exists (select from pgqueuer)"))
+
+class River(_OnPostgres):
+    tables = "river_job"
+    unfinished = "select from river_job where state in ('available', 'running')"
+
+    def command(self):
+        binary, source = ROOT / "build" / "with_river", _PROGRAMS / "with_river"
+        build = [program("go"), "build", "-o", binary, "."]
+        if (done := subprocess.run(build, cwd=source, capture_output=True, text=True)).returncode:
+            raise Missing(f"`go build` failed: {done.stderr[-500:]}")
+        return [binary]
+
+    def install(self, url):
+        command, env = [*self._command, "install"], {"BENCH_URL": url}
+        if (done := subprocess.run(command, env=env, capture_output=True, text=True)).returncode:
+            raise Failed(f"River's migration failed:\n{done.stderr}")
 
 
 class _OnRedis(_Peer):
-    server = "redis"
+    bulk_only = True
     unfinished: tuple[str, ...]  # the keys that exist while any job is waiting or running
 
-    def empty(self, url):
+    def prepare(self, url):
         self._redis = self._stack.enter_context(redis.Redis.from_url(url))
         self._redis.flushall()
+        return url
 
     def drained(self):
         return not self._redis.exists(*self.unfinished)
 
 
 class Dramatiq(_OnRedis):
-    package, share = "dramatiq", 0.2
+    package, server, share = "dramatiq", "dramatiq-redis", 0.2
     unfinished = ("dramatiq:default.msgs",)
 
     def start(self):
@@ -78,13 +119,14 @@ class Dramatiq(_OnRedis):
 
 
 class Celery(_OnRedis):
-    package, share = "celery", 0.2
+    package, server, share = "celery", "celery-redis", 0.2
     unfinished = ("celery", "unacked")
 
 
 class BullMq(_OnRedis):
     """On Node, its faster runtime. Its Python port cannot be installed beside PgQueuer."""
 
+    server = "bullmq-redis"
     unfinished = ("bull:bench:wait", "bull:bench:active")
 
     def command(self):
@@ -95,8 +137,18 @@ class BullMq(_OnRedis):
             if done.returncode:
                 raise Missing(f"`npm install` failed: {done.stderr[-500:]}")
         self.env["NODE_PATH"] = str(folder / "node_modules")
-        return [node, ROOT / "benchmarks" / "programs" / "with_bullmq.cjs"]
+        return [node, _PROGRAMS / "with_bullmq.cjs"]
 
 
-PYTHON_PEERS = ("pgqueuer", "dramatiq", "celery")
-PEERS = {"pgqueuer": PgQueuer, "bullmq": BullMq, "dramatiq": Dramatiq, "celery": Celery}
+def _require(package):
+    if not find_spec(package):
+        raise Missing(f"{package} is not installed; it comes with the `bench` extra")
+
+
+PEERS = {
+    "pgqueuer": PgQueuer,
+    "river": River,
+    "bullmq": BullMq,
+    "dramatiq": Dramatiq,
+    "celery": Celery,
+}

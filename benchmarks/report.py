@@ -1,38 +1,33 @@
-"""A report as text."""
+"""A part's figures as Markdown."""
 
 
-def lines(report):
-    figures = {name: value for name, value in report.items() if name not in ("targets", "notes")}
-    yield from _tree(figures, "")
-    if report["targets"]:
-        yield "\ntargets"
-    for target in report["targets"]:
-        side = "at_least" if "at_least" in target else "at_most"
-        yield (
-            f"  {'met' if target['met'] else 'NOT MET':<8}{target['queue']}: {target['name']} = "
-            f"{_show(target['ratio'])} ({side.replace('_', ' ')} {target[side]:g})"
-        )
-    for note in report["notes"]:
-        yield f"note: {note}"
+def lines(figures):
+    """`figures` has tables by title. A table has rows by name, and a row has values by column."""
+    for title, rows in figures.items():
+        rows = {name: dict(_flattened(row)) for name, row in rows.items() if row}
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        if not rows:
+            continue
+        yield f"| {' | '.join([title, *(each.replace('_', ' ') for each in columns)])} |"
+        yield "|---" * (len(columns) + 1) + "|"
+        for name, row in rows.items():
+            yield f"| {' | '.join([name, *(_show(row.get(each, '')) for each in columns)])} |"
+        yield ""
 
 
-def _tree(figures, indent):
-    for name, value in figures.items():
-        if isinstance(value, dict) and any(
-            isinstance(each, dict | list) for each in value.values()
-        ):
-            yield indent + name
-            yield from _tree(value, indent + "  ")
-        elif value != {}:
-            yield f"{indent}{name}: {_show(value)}"
+def number(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _flattened(row):
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}: {inner}", each) for inner, each in _flattened(value))
+        else:
+            yield name, value
 
 
 def _show(value):
-    match value:
-        case dict():
-            return ", ".join(f"{name} {_show(each)}" for name, each in value.items())
-        case list():
-            return "  ".join(map(_show, value))
-        case float() | int():
-            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    return value
+    if isinstance(value, list):
+        return "; ".join(map(_show, value))
+    return value if isinstance(value, str) else number(value)

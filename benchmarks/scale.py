@@ -1,16 +1,19 @@
-"""How Fairlane's cost changes with keys, accounts, services and backlog, and what idling costs."""
+"""How Fairlane's cost changes with more services, with contention and with a deep backlog."""
 
 import math
 import time
 from functools import partial
 
 from benchmarks.bench import WARM_ITEMS, medians
-from benchmarks.ours import CONCURRENCY
-from benchmarks.throughput import rate
+from benchmarks.programs.workloads import BULK, Workload
 
 ITEMS = 100_000
 
-_IDLE_SECONDS = 10
+
+def _rate(bench, queue, items, workload=BULK, **layout):
+    with bench.session(queue, **layout) as session:
+        session.warm(max(min(items, WARM_ITEMS), workload.accounts), workload)
+        return session.timed(items, workload)
 
 
 def _compare(bench, queue, **cases):
@@ -19,71 +22,33 @@ def _compare(bench, queue, **cases):
     return dict(zip(cases, found.values(), strict=True)) if len(found) == len(cases) else {}
 
 
-def _ratio(found, figure="items_per_second"):
+def _ratio(found, figure):
     base, other = found.values()
     return other[figure] / base[figure]
 
 
-def keys(bench, queue, items):
-    one = partial(rate, bench, queue, items)
-    if found := _compare(bench, queue, no_keys=one, a_key_each=partial(one, keyed=True)):
-        bench.target(f"rate on {items:,} keys / on none", queue, _ratio(found), at_least=0.6)
-    return found
-
-
-def accounts(bench, queue, items):
-    count = math.ceil(items / 5)
-    one = partial(rate, bench, queue, 2 * count, layout={"shards": 1})
-    if found := _compare(bench, queue, few=one, many=partial(one, accounts=count)):
-        name = f"rate with {count:,} accounts / with 100"
-        bench.target(name, queue, _ratio(found), at_least=0.5)
-    return found
-
-
 def services(bench, queue, items):
-    def behind(count):
-        layout = {"services": count, "executors": 2}
-        return partial(rate, bench, queue, math.ceil(items * 0.3), layout=layout)
-
-    return _compare(bench, queue, one=behind(1), two=behind(2))
+    one = partial(_rate, bench, queue, math.ceil(items * 0.3), executors=2)
+    return _compare(bench, queue, one=one, two=partial(one, services=2))
 
 
 def hot(bench, queue, items):
     layout = {"services": 2, "executors": 2, "publishers": 3}
     count = math.ceil(items * 0.3)
-    one = partial(rate, bench, queue, count, layout=layout, accounts=1, batch=50)
-    found = _compare(bench, queue, hot=one).get("hot", {})
+    one = partial(_rate, bench, queue, count, Workload(accounts=1, batch=50), **layout)
+    found = _compare(bench, queue, hot=one)
     if queue == "fairlane-embedded":
         bench.note("the embedded database has one writer at a time, so it has no conflicts")
     elif found:
-        work = found["operations_per_item"]
+        work = found["hot"]["operations_per_item"]
         share = work["conflicts"] / work["transactions"]
         bench.target("conflicts / transactions on a hot function", queue, share, at_most=0.05)
     return found
 
 
-def idle(bench, queue, items):
-    def cores():
-        with bench.session(queue, admin=True) as session:
-            session.warm(min(items, WARM_ITEMS))
-            time.sleep(3)
-            before = session.cpu_seconds()
-            time.sleep(_IDLE_SECONDS)
-            session.check()
-            after = session.cpu_seconds()
-            return {
-                name: (after[name] - before[name]) / _IDLE_SECONDS for name in session.processes
-            }
-
-    found = _compare(bench, queue, cores=cores)
-    for name, share in found.get("cores", {}).items():
-        bench.target(f"idle {name} / one core", queue, share, at_most=0.02)
-    return found
-
-
 def backlog(bench, queue, items):
     # Items start in bursts, one for each lease call, so a rate needs many calls.
-    if items < (least := 10 * (bench.options.concurrency or CONCURRENCY)):
+    if items < (least := 10 * bench.options.concurrency):
         bench.note(f"backlog is left out: at this concurrency it needs --items {least} or more")
         return {}
     one = partial(_lease_from_backlog, bench, queue, math.ceil(items / 2))
@@ -104,7 +69,7 @@ def _lease_from_backlog(bench, queue, leases, size):
 
         def reach(count, goal, what):
             for _ in session.waiting(lambda: count() >= goal, what, count):
-                memory.append(session.memory_bytes())
+                memory.append(sum(session.memory_bytes().values()))
                 time.sleep(0.25)
 
         began, numbers = time.perf_counter(), session.publish(size)
@@ -123,12 +88,17 @@ def _lease_from_backlog(bench, queue, leases, size):
 
 
 # The backlog is last, since it leaves its items in the database.
-CASES = {case.__name__: case for case in (keys, accounts, services, hot, idle, backlog)}
+CASES = {case.__name__: case for case in (services, hot, backlog)}
 
 
 def run(bench):
-    items, chosen = bench.options.items or ITEMS, bench.options.cases or CASES
+    items, chosen = bench.items(ITEMS), bench.options.cases or CASES
     return {
-        queue: {name: case(bench, queue, items) for name, case in CASES.items() if name in chosen}
-        for queue in bench.subjects()
+        name: {
+            f"{queue} {side}": figures
+            for queue in bench.subjects()
+            for side, figures in case(bench, queue, items).items()
+        }
+        for name, case in CASES.items()
+        if name in chosen
     }

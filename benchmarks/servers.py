@@ -15,6 +15,9 @@ from fairlane.schemas.errors import InvalidInput
 from tests.servers import FdbCluster, Kafka, Missing, Redis, Server
 from tests.servers.hosts import Process
 
+# The jobs fit in memory, no checkpoint is forced during a run, and no query waits to be compiled.
+_TUNING = ["--shared_buffers=512MB", "--max_wal_size=4GB", "--jit=off"]
+
 
 class DurableRedis(Redis):
     def _options(self):
@@ -22,7 +25,7 @@ class DurableRedis(Redis):
 
 
 class Postgres(Server):
-    """PostgreSQL at its default settings, always as a local process."""
+    """PostgreSQL with durable commits, always as a local process."""
 
     @property
     def url(self):
@@ -44,7 +47,7 @@ class Postgres(Server):
         if done.returncode:
             raise Missing(f"`initdb` failed: {done.stderr.decode()}")
         listen = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        command = [*as_user, self._programs / "postgres", "-D", "data", *listen]
+        command = [*as_user, self._programs / "postgres", "-D", "data", *listen, *_TUNING]
         return Process(command, self.folder / "postgres.log")
 
     _container = _process
@@ -62,7 +65,9 @@ _KINDS = {
     "fdb-free": FdbCluster,
     "fdb-pro": FdbCluster,
     "postgres": Postgres,
-    "redis": DurableRedis,
+    "bullmq-redis": DurableRedis,
+    "celery-redis": DurableRedis,
+    "dramatiq-redis": DurableRedis,
 }
 
 

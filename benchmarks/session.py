@@ -1,4 +1,4 @@
-"""One queue's processes on a fresh, empty queue, and the measuring of them."""
+"""One queue's processes, started on an empty queue, and the measuring of them."""
 
 import json
 import os
@@ -12,11 +12,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.programs.common import map_starts
+from benchmarks.programs.workloads import BULK
 from tests.servers.hosts import Process
 
 ROOT = Path(__file__).parent.parent
 
 _STALL_SECONDS = 60
+_SETTLE_SECONDS = 0.25
+_SETTLED_CORES = 0.25
 _SLOTS = 1 << 24  # the file is sparse
 
 
@@ -29,6 +32,7 @@ class Session(ABC):
 
     # The part of the asked number of items that it gets, so that a slow peer takes no longer.
     share = 1
+    bulk_only = False  # whether its programs have only one caller and one function
 
     def __init__(self, servers, options, *, publishers=1):
         self.servers = servers
@@ -37,6 +41,7 @@ class Session(ABC):
         self.server_pids = {}
         self.processes = {}
         self.issued = 0
+        self._finished = 0
         self._publisher_count = publishers
         self._publishers = []
         self._stack = ExitStack()
@@ -51,6 +56,10 @@ class Session(ABC):
     @abstractmethod
     def drained(self):
         """Whether the queue has stored the completion of all that has been handled."""
+
+    def tidy(self):
+        """Between runs, remove what earlier ones left, if the queue would be slowed by it."""
+        return
 
     def counters(self):
         """Running totals of the database's work, if the queue reports any."""
@@ -95,13 +104,12 @@ class Session(ABC):
         self._stack.callback(child.kill)
         self._publishers.append(child)
 
-    def publish(self, count, *, accounts=100, name="account", keyed=False, batch=None, by=0):
+    def publish(self, count, workload=BULK, *, by=0):
         """Tell publisher `by` to send items. Return their numbers without waiting."""
         numbers = range(self.issued, self.issued + count)
         if numbers.stop > _SLOTS:
             raise Failed(f"a run has room for {_SLOTS:,} items")
-        order = {"first": numbers.start, "end": numbers.stop, "batch": batch or self.options.batch}
-        order |= {"accounts": accounts, "name": name, "keyed": keyed}
+        order = {"first": numbers.start, "end": numbers.stop, **workload._asdict()}
         self.check()
         self._publishers[by].stdin.write(json.dumps(order).encode() + b"\n")
         self.issued = numbers.stop
@@ -147,14 +155,24 @@ class Session(ABC):
 
     def finish(self):
         """Wait until every item has been handled, and its completion stored."""
-        for _ in self.handling(range(self.issued)):
-            time.sleep(0.01)
+        for _ in self.handling(range(self._finished, self.issued)):
+            time.sleep(0.02)
         for _ in self.waiting(self.drained, "the last completions"):
-            time.sleep(0.005)
+            time.sleep(0.02)
+        self._finished = self.issued
 
-    def warm(self, count, **shape):
+    def settle(self, longest=3):
+        """Wait until the work that follows a run is over, so that it does not slow the next."""
+        deadline, used = time.monotonic() + longest, sum(self.cpu_seconds().values())
+        while time.monotonic() < deadline:
+            time.sleep(_SETTLE_SECONDS)
+            before, used = used, sum(self.cpu_seconds().values())
+            if used - before < _SETTLED_CORES * _SETTLE_SECONDS:
+                return
+
+    def warm(self, count, workload=BULK):
         for by in range(len(self._publishers)):
-            self.publish(count, by=by, **shape)
+            self.publish(count, workload, by=by)
         self.finish()
 
     def cpu_seconds(self):
@@ -163,22 +181,26 @@ class Session(ABC):
         return {name: _cpu_seconds(pid) for name, pid in (pids | self.server_pids).items()}
 
     def memory_bytes(self):
-        """Resident memory of the services and workers, without mapped files where that is known."""
-        readings = (psutil.Process(each.pid).memory_info() for each in self.processes.values())
-        return sum(each.rss - getattr(each, "shared", 0) for each in readings)
+        """Resident memory of each service and worker, without mapped files where that is known."""
+        processes = self.processes.items()
+        readings = {name: psutil.Process(each.pid).memory_info() for name, each in processes}
+        return {name: each.rss - getattr(each, "shared", 0) for name, each in readings.items()}
 
-    def timed(self, count, **shape):
-        """Run items, split between the publishers, from first publish to last completion."""
-        ways = len(self._publishers)
-        cpu, counters, began = self.cpu_seconds(), self.counters(), time.perf_counter()
+    def timed(self, count, workload=BULK):
+        """Run items, split between the publishers. The rate is from first publish to last start."""
+        self.tidy()
+        ways, first = len(self._publishers), self.issued
+        cpu, counters, began = self.cpu_seconds(), self.counters(), time.time()
         for by in range(ways):
-            self.publish(len(range(by, count, ways)), by=by, **shape)
+            self.publish(len(range(by, count, ways)), workload, by=by)
         self.finish()
-        seconds = time.perf_counter() - began
+        seconds = max(self.start_times(range(first, self.issued))) - began
+        self.settle()
         used = {name: (now - cpu[name]) / count * 1e6 for name, now in self.cpu_seconds().items()}
         work = {name: (now - counters[name]) / count for name, now in self.counters().items()}
         return {
             "items": count,
+            "seconds": seconds,
             "items_per_second": count / seconds,
             "cpu_us_per_item": used | {"total": sum(used.values())},
             "operations_per_item": work,

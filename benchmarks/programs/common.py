@@ -4,10 +4,8 @@ A publisher reads orders from standard input, one JSON object a line. An item's 
 its number, and a handler writes the time into that slot of a shared file of doubles.
 """
 
-import json
 import mmap
 import os
-import sys
 import time
 
 PAYLOAD_BYTES = 200
@@ -37,11 +35,3 @@ def recorder():
 
 def payload(number):
     return f"{number:0{DIGITS}}{_PADDING}"
-
-
-def batches():
-    """Yield each order with the numbers of one publishing call, until the harness hangs up."""
-    for line in sys.stdin:
-        order = json.loads(line)
-        for first in range(order["first"], order["end"], order["batch"]):
-            yield order, range(first, min(first + order["batch"], order["end"]))

@@ -4,7 +4,8 @@ import sys
 
 from celery import Celery
 
-from benchmarks.programs.common import batches, payload, recorder, setting
+from benchmarks.programs.common import payload, recorder, setting
+from benchmarks.programs.orders import orders
 
 app = Celery(broker=setting("URL"))
 app.conf.update(task_acks_late=True, task_ignore_result=True, worker_prefetch_multiplier=128)
@@ -18,7 +19,7 @@ def noop(text):
 
 def publish():
     with app.producer_or_acquire() as producer:
-        for _, numbers in batches():
+        for _, numbers in orders():
             for number in numbers:
                 noop.apply_async([payload(number)], producer=producer)
 

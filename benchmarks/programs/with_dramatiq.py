@@ -6,7 +6,8 @@ import sys
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 
-from benchmarks.programs.common import batches, payload, recorder, setting
+from benchmarks.programs.common import payload, recorder, setting
+from benchmarks.programs.orders import orders
 
 broker = RedisBroker(url=setting("URL"))
 record = recorder()
@@ -18,7 +19,7 @@ def noop(text):
 
 
 def publish():
-    for _, numbers in batches():
+    for _, numbers in orders():
         for number in numbers:
             noop.send(payload(number))
 

@@ -1,35 +1,35 @@
 """Fairlane's publisher, and the executor that `fairlane work` runs."""
 
-from benchmarks.programs.common import batches, payload, recorder, setting
-from fairlane import Executor, Producer
+import asyncio
+
+from benchmarks.programs.common import recorder, setting
+from benchmarks.programs.orders import obey
+from benchmarks.programs.workloads import FUNCTIONS
+from fairlane import AsyncProducer, Executor
 
 executor = Executor(concurrency=int(setting("CONCURRENCY")), grace=1)
 record = recorder()
 
 
-@executor.function("noop")
 async def noop(item):
     record(item.data)
 
 
-def publish():
-    with Producer() as producer:
-        for order, numbers in batches():
-            accounts = order["accounts"]
-            events = [
-                {
-                    "account": f"{order['name']}-{number % accounts}",
-                    "function": "noop",
-                    "id": f"item-{number}",
-                    "data": payload(number),
-                }
-                for number in numbers
-            ]
-            if order["keyed"]:
-                for number, event in zip(numbers, events, strict=True):
-                    event["key"] = f"key-{number}"
-            producer.enqueue_many(events)
+for function in FUNCTIONS:
+    executor.function(function)(noop)
+
+
+async def publish():
+    async def send(workload, numbers, draws):
+        events = workload.events(numbers, draws)
+        if len(events) == 1:
+            await producer.enqueue(**events[0])
+        else:
+            await producer.enqueue_many(events)
+
+    async with AsyncProducer() as producer:
+        await obey(send)
 
 
 if __name__ == "__main__":
-    publish()
+    asyncio.run(publish())

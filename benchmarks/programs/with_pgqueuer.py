@@ -1,4 +1,4 @@
-"""PgQueuer on asyncpg and uvloop, with batches both ways and no cap on running jobs."""
+"""PgQueuer on asyncpg and uvloop, with a connection for each caller and no cap on running jobs."""
 
 import sys
 
@@ -6,31 +6,41 @@ import asyncpg
 import uvloop
 from pgqueuer import AsyncpgDriver, PgQueuer, Queries
 
-from benchmarks.programs.common import batches, payload, recorder, setting
+from benchmarks.programs.common import payload, recorder, setting
+from benchmarks.programs.orders import obey
+from benchmarks.programs.workloads import CALLERS, FUNCTIONS
 
 BATCH = 250
 
 
-async def publish(driver):
-    queries = Queries(driver)
-    for _, numbers in batches():
+async def connect():
+    return AsyncpgDriver(await asyncpg.connect(setting("URL")))
+
+
+async def publish():
+    # A pool would reset its connection after each call, which costs a further round trip.
+    idle = [Queries(await connect()) for _ in range(CALLERS)]
+
+    async def send(workload, numbers, _):
+        functions = [workload.function(number) for number in numbers]
         payloads = [payload(number).encode() for number in numbers]
-        await queries.enqueue(["noop"] * len(numbers), payloads, [0] * len(numbers))
+        queries = idle.pop()
+        await queries.enqueue(functions, payloads, [0] * len(numbers))
+        idle.append(queries)
+
+    await obey(send)
 
 
-async def work(driver):
-    queue, record = PgQueuer(driver), recorder()
+async def work():
+    queue, record = PgQueuer(await connect()), recorder()
 
-    @queue.entrypoint("noop")
     async def noop(job):
         record(job.payload)
 
+    for function in FUNCTIONS:
+        queue.entrypoint(function)(noop)
     await queue.qm.run(batch_size=BATCH)
 
 
-async def main(role):
-    await role(AsyncpgDriver(await asyncpg.connect(setting("URL"))))
-
-
 if __name__ == "__main__":
-    uvloop.run(main({"publish": publish, "work": work}[sys.argv[1]]))
+    uvloop.run({"publish": publish, "work": work}[sys.argv[1]]())

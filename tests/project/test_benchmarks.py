@@ -3,57 +3,95 @@
 import json
 import subprocess
 import sys
+from collections import Counter
+from contextlib import nullcontext
+from random import Random
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
-from benchmarks import throughput
+import pytest
+
+from benchmarks import rates
 from benchmarks.bench import Bench, medians, percentiles_ms
 from benchmarks.chart import draw
-from benchmarks.report import lines
+from benchmarks.programs.workloads import long_tail, opening
 from benchmarks.session import ROOT, Failed
+from benchmarks.targets import markdown, whole_table
 from tests.servers import Missing
 
 
-def test_throughput_runs_every_item_through_real_processes():
-    command = "-m benchmarks throughput --json --only fairlane-embedded --items 200 --runs 1"
-    done = subprocess.run([sys.executable, *command.split()], cwd=ROOT, capture_output=True)
+def new_bench(**options):
+    usual = {"size": 1, "items": None, "runs": None, "only": [], "cases": []}
+    return Bench(None, SimpleNamespace(**usual | {"backend": ["embedded", "servers"]} | options))
+
+
+def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
+    command = "-m benchmarks long-tail --only fairlane-embedded --size 0.005 --runs 1 --json"
+    saved = tmp_path / "figures.json"
+    done = subprocess.run(
+        [sys.executable, *command.split(), saved], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads(done.stdout)
-    assert list(report["items_per_second"]) == ["fairlane-embedded"]
-    assert report["operations_per_item"]["fairlane-embedded"]["leases"] == 1
+    (report,) = json.loads(saved.read_text())
     processes = {"publisher", "processor", "dequeue", "executor", "total"}
-    assert report["cpu_us_per_item"]["fairlane-embedded"].keys() == processes
+    for case in (f"fairlane-embedded {each}" for each in ("batches", "singles", "bulk")):
+        assert report["figures"]["operations an item"][case]["leases"] == 1
+        assert report["figures"]["CPU µs an item"][case].keys() == processes
+    assert "long-tail ran with --size 0.005 --runs 1" in done.stdout
 
 
-def test_runs_alternate_and_only_whole_results_are_judged(monkeypatch):
+def test_the_long_tail_has_the_shape_that_the_manual_gives():
+    events = long_tail(20_000).events(range(30_000), Random(0))
+    accounts = Counter(event["account"] for event in events)
+    first_share = 1 / sum(1 / rank for rank in range(1, 20_001))
+    assert accounts["tail-0"] / len(events) == pytest.approx(first_share, rel=0.1)
+    assert accounts["tail-1"] / len(events) == pytest.approx(first_share / 2, rel=0.1)
+    keys = [event["key"] for event in events if "key" in event]
+    assert len(keys) / len(events) == pytest.approx(0.3, rel=0.05)
+    assert len(set(keys)) == 200
+    assert len({event["function"] for event in events}) == 5
+    assert {len(event["data"]) for event in events} == {200}
+    opened = opening(20_000).events(range(7, 20_007), Random(0))
+    limited = {event["account"] for event in opened if event.get("concurrency", 0) > 1000}
+    assert len(limited) == 20_000 and limited >= accounts.keys()
+
+
+def test_runs_alternate_and_only_whole_results_are_judged():
     order = []
-    rates = {
+    found = {  # the first of each is the warm-up
         "fairlane": [Missing("no server")],
-        "fairlane-direct": [500, Failed("stalled")],
-        "fairlane-embedded": [900, 100, 300],
-        "pgqueuer": [200, 200, 1],
-        "bullmq": [5000, 5000, 5000],
-        "celery": [50, 50, 50],
+        "fairlane-direct": [1, 500, Failed("stalled")],
+        "fairlane-embedded": [1, 900, 100, 300],
+        "pgqueuer": [1, 100, 100, 1],
+        "river": [1, 200, 200, 200],
     }
 
-    def rate(bench, queue, items, layout):
-        order.append(queue)
-        if isinstance(found := rates[queue].pop(0), Exception):
-            raise found
-        empty = {"cpu_us_per_item": {}, "operations_per_item": {}}
-        return {"items": items, "items_per_second": found} | empty
+    def shared(queue):
+        def timed(count, workload):
+            if count == 100:
+                order.append(queue)
+            if isinstance(rate := found[queue].pop(0), Exception):
+                raise rate
+            empty = {"cpu_us_per_item": {}, "operations_per_item": {}}
+            return {"items": count, "seconds": 1, "items_per_second": rate} | empty
 
-    monkeypatch.setattr(throughput, "rate", rate)
-    queues = list(rates)
-    bench = Bench(None, SimpleNamespace(only=queues, items=100, runs=3))
-    report = throughput.run(bench)
-    assert order == queues + queues[1:] + queues[2:]
-    assert list(report["items_per_second"]) == queues[2:]
+        return nullcontext(SimpleNamespace(share=1, timed=timed))
+
+    queues = list(found)
+    bench = new_bench(only=queues, cases=["bulk"], items=100, runs=3)
+    bench.shared = shared
+    figures = rates.run_long_tail(bench)
+    assert order == queues[1:] + queues[1:] + queues[2:]
+    assert list(figures["rate"]) == [f"{queue} bulk" for queue in queues[2:]]
     assert bench.failed
-    text = "\n".join(lines(report | {"targets": bench.targets, "notes": bench.notes}))
-    assert "NOT MET fairlane-embedded: throughput / pgqueuer's = 1.5 (at least 2)" in text
-    assert "fairlane is left out: no server" in text
-    assert "fairlane-direct FAILED: stalled" in text
+    assert bench.notes == [
+        "fairlane bulk is left out: no server",
+        "fairlane-direct bulk FAILED: stalled",
+    ]
+    assert [row for row in markdown(whole_table(bench.targets)) if "fastest" in row] == [
+        "| bulk to the fastest peer | Kafka and FoundationDB | at least 1.2 |  | not measured |",
+        "| bulk to the fastest peer | embedded | at least 2 | 1.5 | **missed** |",
+    ]
 
 
 def test_percentiles_are_nearest_rank_and_medians_go_figure_by_figure():
