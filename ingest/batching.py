@@ -12,10 +12,16 @@ R = TypeVar("R")
 
 
 class Batcher(Generic[T, R]):
-    """Runs `write` on one batch at a time, in order. It has a thread only while work waits."""
+    """Runs `write` on one batch at a time, in order. It has a thread only while work waits.
 
-    def __init__(self, write: Callable[[list[T]], R]) -> None:
+    Callers that have just been answered often call again at once. Once there are several, a batch
+    waits up to `gather_seconds` for them, so that they share one write and do not take turns.
+    """
+
+    def __init__(self, write: Callable[[list[T]], R], gather_seconds: float = 0) -> None:
         self._write = write
+        self._gather_seconds = gather_seconds
+        self._expected = 0  # how many callers there were when the last write ended
         self._waiting: list[T] = []
         self._written: Future[R]  # shared by all that is waiting
         self._busy = False
@@ -33,6 +39,8 @@ class Batcher(Generic[T, R]):
             self._waiting.append(part)
             future = self._written
             if self._busy:
+                if len(self._waiting) == self._expected:
+                    self._changed.notify_all()
                 return future
             self._busy = True
         try:
@@ -47,16 +55,27 @@ class Batcher(Generic[T, R]):
         """Finish what was submitted, and accept no more."""
         with self._changed:
             self._closed = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._busy)
 
     def _drain(self) -> None:
-        self._write_waiting()
-        while self._stay_busy():
+        while self._gather():
             self._write_waiting()
+
+    def _gather(self) -> bool:
+        with self._changed:
+            if self._expected > 1:
+                self._changed.wait_for(
+                    lambda: self._closed or len(self._waiting) >= self._expected,
+                    self._gather_seconds,
+                )
+            return self._stay_busy()
 
     def _stay_busy(self) -> bool:
         with self._changed:
             self._busy = bool(self._waiting)
+            if not self._busy:
+                self._expected = 0
             self._changed.notify_all()
             return self._busy
 
@@ -71,4 +90,5 @@ class Batcher(Generic[T, R]):
             future.set_exception(Unavailable("the write was interrupted"))
             raise
         else:
+            self._expected = len(batch) + len(self._waiting)
             future.set_result(result)

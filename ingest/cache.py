@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
+from fairlane.ingest.stored_routes import StoredRoutes
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config, Secret
 from fairlane.schemas.errors import ConfigError
@@ -56,6 +57,14 @@ def open_cache(config: Config, clock: Clock) -> Cache:
     if config.cache.redis is None:
         return LocalCache(clock)
     return RedisCache(config.cache.redis, config.namespace, clock)
+
+
+def open_producer_cache(config: Config, clock: Clock) -> Cache:
+    """Where everything is on one machine, the assignments themselves are as near as a cache."""
+    embedded = config.log.path and config.databases[config.metadata_database].path
+    if embedded and config.cache.redis is None:
+        return StoredRoutes(config)
+    return open_cache(config, clock)
 
 
 def connect_redis(url: Secret, timeout: float) -> "Redis":

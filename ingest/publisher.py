@@ -11,8 +11,9 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from fairlane.ingest.batching import Batcher
-from fairlane.ingest.cache import open_cache
+from fairlane.ingest.cache import open_producer_cache
 from fairlane.ingest.log import open_log
+from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.ingest.routing import Router, service_lookup
@@ -30,6 +31,7 @@ from fairlane.schemas.routes import Lane, Topic
 RECORD_EVENTS = 1_000
 _PARTITIONS_TTL_MS = 300_000
 _ID_BYTES = 16
+_GATHER_SECONDS = 0.002
 
 # Beyond these, an event loop prepares events on a thread, and callers wait their turn.
 _LOOP_EVENTS = 16
@@ -63,6 +65,8 @@ class Publisher:
         self._config = config
         self._log = log
         self._router = router
+        # Kafka's topics fail apart. Embedded ones share a file, and each write waits for the disk.
+        self._one_write = isinstance(log, EmbeddedLog)
         self._clock = clock or SystemClock()
         self._random_bytes = random_bytes
         self._partitions: dict[Topic, tuple[int, int]] = {}  # count, and when it goes stale
@@ -72,7 +76,9 @@ class Publisher:
         self._owned = ExitStack()
         # One for each lane, so that a small publish never waits behind a large one.
         lanes: tuple[Lane, ...] = ("events", "bulk")
-        self._batchers = {lane: Batcher(partial(self._write, lane)) for lane in lanes}
+        self._batchers = {
+            lane: Batcher(partial(self._write, lane), _GATHER_SECONDS) for lane in lanes
+        }
 
     @classmethod
     def open(cls, config: Config) -> Self:
@@ -81,7 +87,7 @@ class Publisher:
         with ExitStack() as owned:
             client = ServiceClient(config.server)
             owned.callback(client.close)
-            cache = open_cache(config, clock)
+            cache = open_producer_cache(config, clock)
             owned.callback(cache.close)
             log = open_log(config)
             owned.callback(log.close)
@@ -158,18 +164,20 @@ class Publisher:
         for account, database in routes.items():
             topics[Topic(database, lane)][account] = texts[account]
 
-        sent: dict[Topic, Future[None]] = {}
         failures: _Failures = {}
+        packed: list[tuple[list[str], list[Entry]]] = []
         for topic, accounts in topics.items():
             try:
-                sent[topic] = self._log.send(self._pack(topic, accounts))
+                packed.append((list(accounts), self._pack(topic, accounts)))
             except Unavailable as error:
                 failures |= dict.fromkeys(accounts, error)
-        for topic, future in sent.items():
+        if self._one_write and len(packed) > 1:
+            packed = [(list(texts), [entry for _, entries in packed for entry in entries])]
+        for senders, future in [(names, self._log.send(entries)) for names, entries in packed]:
             try:
                 future.result()
             except Unavailable as error:
-                failures |= dict.fromkeys(topics[topic], error)
+                failures |= dict.fromkeys(senders, error)
         return failures
 
     def _pack(self, topic: Topic, accounts: dict[str, list[bytes]]) -> list[Entry]:

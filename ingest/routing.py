@@ -51,6 +51,8 @@ class Router:
 
     def databases(self, tiers: Mapping[str, str | None]) -> dict[str, str]:
         """Each account's database. `tiers` has the tier that it should get if it is new."""
+        if len(self._config.databases) == 1 and not any(tiers.values()):
+            return dict.fromkeys(tiers, self._config.default_database)
         accounts = list(tiers)
         known = zip(accounts, self._memory.get_many(accounts), strict=True)
         if missing := [account for account, found in known if found is None]:

@@ -1,13 +1,21 @@
 """The one apply routine. A batch and the partition's next offset commit together."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
+from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.meta import read_cursor, read_cursors, require_ready, write_cursor
+from fairlane.fdb_layer.meta import (
+    decode_cursor,
+    read_cursor,
+    read_cursors,
+    require_ready,
+    write_cursor,
+)
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import Routing, take_in
@@ -17,7 +25,7 @@ from fairlane.processors.fences import obey_fences
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
-from fairlane.processors.reading import Chunk, Reader
+from fairlane.processors.reading import Chunk, Reader, transaction_weight
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import check_targets, read_move_message
@@ -31,6 +39,14 @@ _URGENT_MS = 2_000
 
 class _Overtaken(Exception):
     """The stored cursor is not the one that the batch was read from."""
+
+
+class _Step(NamedTuple):
+    """One partition's part in a transaction."""
+
+    reader: Reader
+    start: Cursor
+    chunk: Chunk
 
 
 class Processor:
@@ -62,9 +78,14 @@ class Processor:
         return cursor.offset
 
     def apply(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> int:
+        return self.apply_many(topic, {partition: records})[partition]
+
+    def apply_many(
+        self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
+    ) -> dict[int, int]:
         with self._noting_outages():
             self._obey_fences()
-            return self._apply(topic, partition, records)
+            return self._apply(topic, batches)
 
     def maintain(self) -> bool:
         with self._noting_outages():
@@ -97,56 +118,92 @@ class Processor:
         ]
         for topic, partition in behind:
             offset = self.position(topic, partition)
-            self._apply(topic, partition, self._backend.log.read(topic, partition, offset))
+            self._apply(topic, {partition: self._backend.log.read(topic, partition, offset)})
         return bool(behind)
 
     def _reach(self, reader: Reader, cursor: Cursor) -> None:
         self._places[reader.topic, reader.partition] = reader, cursor
         self._furthest[reader.id] = max(cursor.offset, self._furthest[reader.id])
 
-    def _apply(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> int:
-        if (topic, partition) not in self._places:
-            self.position(topic, partition)
+    def _apply(self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]) -> dict[int, int]:
+        for partition in batches:
+            if (topic, partition) not in self._places:
+                self.position(topic, partition)
         while True:
-            reader, cursor = self._places[topic, partition]
-            fresh = [record for record in records if record.offset >= cursor.offset]
-            if not fresh:
-                return cursor.offset
-            if fresh[0].offset > cursor.offset:
-                fresh = self._backend.log.read(topic, partition, cursor.offset) or fresh
+            pending: list[tuple[Reader, Cursor, Sequence[LogRecord]]] = []
+            offsets = {}
+            for partition, records in batches.items():
+                reader, cursor = self._places[topic, partition]
+                offsets[partition] = cursor.offset
+                if fresh := [record for record in records if record.offset >= cursor.offset]:
+                    if fresh[0].offset > cursor.offset:
+                        fresh = self._backend.log.read(topic, partition, cursor.offset) or fresh
+                    pending.append((reader, cursor, fresh))
+            if not pending:
+                return offsets
             try:
                 if topic.lane == "moves":
-                    self._apply_message(reader, cursor, fresh[0])
+                    for reader, cursor, unread in pending:
+                        self._apply_message(reader, cursor, unread[0])
                 else:
-                    self._apply_events(reader, cursor, fresh)
+                    self._apply_events(topic, pending)
             except _Overtaken:
-                self.position(topic, partition)
+                for reader, _, _ in pending:
+                    self.position(topic, reader.partition)
 
-    def _apply_events(self, reader: Reader, cursor: Cursor, records: Sequence[LogRecord]) -> None:
-        def work(start: Cursor, chunk: Chunk, routing: Routing, unit: UnitOfWork) -> Counter[str]:
-            if not self._is_next(unit.tx, reader, start, chunk.end):
-                return Counter(applied=len(chunk.events))
-            counts = take_in(unit, chunk.events, routing)
-            for event in chunk.newer:
-                held.write_held(unit.tx, held.NEWER, event)
-            write_cursor(unit.tx, reader.id, chunk.end)
-            return counts + Counter(held=len(chunk.newer))
-
+    def _apply_events(
+        self, topic: Topic, pending: Sequence[tuple[Reader, Cursor, Sequence[LogRecord]]]
+    ) -> None:
+        """Partitions that have little to apply share a transaction."""
         now_ms = self._backend.clock.now_ms()
-        if reader.topic.lane == "events":
+        if topic.lane == "events":
             self._urgent_until_ms = now_ms + _URGENT_MS
-        small = reader.topic.lane == "bulk" and now_ms < self._urgent_until_ms
-        for chunk in reader.chunks(records, cursor, small):
+        small = topic.lane == "bulk" and now_ms < self._urgent_until_ms
+        steps: list[_Step] = []
+        for reader, cursor, records in pending:
+            for chunk in reader.chunks(records, cursor, small):
+                weight = chunk.weight + sum(step.chunk.weight for step in steps)
+                if steps and (steps[-1].reader is reader or weight > transaction_weight(small)):
+                    self._commit(steps)
+                    steps = []
+                steps.append(_Step(reader, cursor, chunk))
+                cursor = chunk.end
+        self._commit(steps)
+
+    def _commit(self, steps: Sequence[_Step]) -> None:
+        def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
+            due = self._still_due(unit.tx, steps)
+            events = [event for step in due for event in step.chunk.events]
+            counts = take_in(unit, events, routing) if due else Counter()
+            counts["applied"] += sum(len(step.chunk.events) for step in steps) - len(events)
+            for reader, _, chunk in due:
+                for event in chunk.newer:
+                    held.write_held(unit.tx, held.NEWER, event)
+                counts["held"] += len(chunk.newer)
+                write_cursor(unit.tx, reader.id, chunk.end)
+            return +counts
+
+        for reader, start, chunk in steps:
             if chunk.rejections:
                 # Check the cursor first, or a processor that has lost the partition would report
                 # the same rejections again.
                 self._database.engine.read(
-                    partial(self._is_next, reader=reader, start=cursor, end=None)
+                    partial(self._is_next, reader=reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
-            self.counts.update(self._forwarder.commit(partial(work, cursor, chunk)))
-            cursor = chunk.end
-            self._reach(reader, cursor)
+        self.counts.update(self._forwarder.commit(work))
+        for reader, _, chunk in steps:
+            self._reach(reader, chunk.end)
+
+    def _still_due(self, tx: Transaction, steps: Sequence[_Step]) -> list[_Step]:
+        """Those that have not been committed already. Usually all, which one round trip shows."""
+        rows = tx.get_many([layout.CURSORS + step.reader.id for step in steps])
+        return [
+            step
+            for step, row in zip(steps, rows, strict=True)
+            if (row and decode_cursor(row) == step.start)
+            or self._is_next(tx, step.reader, step.start, step.chunk.end)
+        ]
 
     def _apply_message(self, reader: Reader, cursor: Cursor, record: LogRecord) -> None:
         end = Cursor(record.offset + 1, 0, max(cursor.time_ms, record.time_ms))

@@ -40,6 +40,11 @@ class Chunk:
     places: list[tuple[int, int]] = field(default_factory=list)  # each event's offset and index
     newer: list[HeldEvent] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
+    weight: int = 0
+
+
+def transaction_weight(small: bool) -> int:
+    return min(_CHUNK_WEIGHT, _SMALL_CHUNK_WEIGHT) if small else _CHUNK_WEIGHT
 
 
 @dataclass
@@ -62,7 +67,7 @@ class Reader:
         """All that lies at or after the cursor."""
         chunk, weight, time_ms = Chunk(cursor), 0, cursor.time_ms
         queues: set[tuple[str, str, str | None]] = set()
-        most = min(_CHUNK_WEIGHT, _SMALL_CHUNK_WEIGHT) if small else _CHUNK_WEIGHT
+        most = transaction_weight(small)
         bulk = self.topic.lane == "bulk"
         for record in records:
             if record.offset < cursor.offset:
@@ -78,7 +83,7 @@ class Reader:
             start = cursor.index if record.offset == cursor.offset else 0
             for index, entry in enumerate(contents.events[start:], start):
                 if weight >= most:
-                    chunk.end = Cursor(record.offset, index, time_ms)
+                    chunk.end, chunk.weight = Cursor(record.offset, index, time_ms), weight
                     yield chunk
                     chunk, weight, queues = Chunk(), 0, set()
                 stamp = stamps[index] if stamps else prefix + index.to_bytes(3)
@@ -106,7 +111,7 @@ class Reader:
                         chunk.newer.append(HeldEvent(stamp, text, bulk, via))
                     else:
                         chunk.rejections.append(self.rejection(record, index, error, text))
-            chunk.end = Cursor(record.offset + 1, 0, time_ms)
+            chunk.end, chunk.weight = Cursor(record.offset + 1, 0, time_ms), weight
         if chunk.end != cursor:
             yield chunk
 

@@ -23,8 +23,10 @@ from fairlane.fdb_layer.engines.seam import (
 )
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 
-# Another process's commit is seen only by polling. The pause is a part of the time since a watch
-# last saw a change, within these bounds: quick while work flows, nearly free when idle.
+# A watch also polls, since the last release's processes do not announce their commits.
+_BACKSTOP_SECONDS = 0.25
+# Where commits cannot be heard, the pause between polls is a part of the time since a watch last
+# saw a change, within these bounds: quick while work flows, nearly free when idle.
 _POLL_SECONDS = (0.002, 0.05)
 _POLL_PART = 0.02
 
@@ -112,7 +114,8 @@ class LmdbEngine:
 
     def watch(self, key: bytes, seen: bytes | None, timeout: float) -> None:
         environment, uncounted = self._environment, Stats()
-        shortest, longest = _POLL_SECONDS
+        heard = not self._closed and environment.listen()
+        shortest, longest = (_BACKSTOP_SECONDS,) * 2 if heard else _POLL_SECONDS
         deadline = time.monotonic() + timeout
         while True:
             commits = environment.commits

@@ -1,14 +1,17 @@
 """One LMDB folder, as this process shares it among its threads and with other processes."""
 
 import fcntl
+import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, ClassVar
 
 import lmdb
+
+from fairlane.fdb_layer.engines.file_changes import FileChanges
 
 # Address space only: the file grows as it fills.
 INITIAL_MAP_BYTES = 1 << 30
@@ -40,7 +43,8 @@ class Environment:
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self.path = path
-        self.commits = 0  # by this process
+        self.commits = 0  # rises with each that this process hears of
+        self._listening: bool | None = None
         self.committed = threading.Condition()
         with ExitStack() as stack:
             self._writer_file = stack.enter_context((path / "writer.lock").open("ab"))
@@ -81,9 +85,26 @@ class Environment:
                 self.drop_dead_readers()
             yield stack.enter_context(self._env.begin(write=write))
         if write:
-            with self.committed:
-                self.commits += 1
-                self.committed.notify_all()
+            with suppress(OSError, ValueError):  # the commit stands, and watchers also poll
+                os.utime(self._writer_file.fileno())
+            if not self._listening:
+                self._note_commit()
+
+    def listen(self) -> bool:
+        """Start to hear of other processes' commits, and say whether that is possible here."""
+        with self.committed:
+            if self._listening is None:
+                self._listening = False
+                with suppress(OSError):
+                    changes = FileChanges(self.path / "writer.lock", self._note_commit)
+                    self._resources.callback(changes.close)
+                    self._listening = True
+            return self._listening
+
+    def _note_commit(self) -> None:
+        with self.committed:
+            self.commits += 1
+            self.committed.notify_all()
 
     def drop_dead_readers(self) -> int:
         self._readers_checked_at = time.monotonic()

@@ -9,7 +9,7 @@ w                                              a count of writes, which readers 
 import os
 import struct
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -66,26 +66,31 @@ class EmbeddedLog:
         return self._engine.read(work)
 
     def send(self, entries: Sequence[Entry]) -> Future[None]:
-        return self._batcher.submit(entries)
+        return self._batcher.submit(entries, may_block=True)
 
     def append(self, entries: Sequence[Entry]) -> None:
-        self._batcher.submit(entries, may_block=True).result()
+        self.send(entries).result()
 
     def read(
         self, topic: Topic, partition: int, offset: int, max_bytes: int = 1 << 20
     ) -> list[LogRecord]:
-        def work(tx: Transaction) -> list[LogRecord]:
-            name = _name(_find(tx, topic), partition)
-            bounds = _bounds(tx, name)
-            if offset < bounds.first:
-                raise passed_by_retention(topic, partition, offset, bounds.first)
-            records, size = [], 0
-            for place in range(offset, bounds.end):
-                records.append(_record(tx, name, place))
-                size += len(records[-1].value or b"") + _ROW_BYTES
-                if size >= max_bytes:
-                    break
-            return records
+        return self.read_many({(topic, partition): offset}, max_bytes).get((topic, partition), [])
+
+    def read_many(
+        self, offsets: Mapping[tuple[Topic, int], int], max_bytes: int = 1 << 20
+    ) -> dict[tuple[Topic, int], list[LogRecord]]:
+        def work(tx: Transaction) -> dict[tuple[Topic, int], list[LogRecord]]:
+            topics = {topic: _find(tx, topic) for topic in {topic for topic, _ in offsets}}
+            names = [_name(topics[topic], partition) for topic, partition in offsets]
+            rows = tx.get_many([b"b" + name for name in names])
+            found = {}
+            for (place, offset), name, row in zip(offsets.items(), names, rows, strict=True):
+                first, end, _ = _BOUNDS.unpack(row) if row else _Bounds()
+                if offset < first:
+                    raise passed_by_retention(*place, offset, first)
+                if offset < end:
+                    found[place] = _records(tx, name, range(offset, end), max_bytes)
+            return found
 
         return self._engine.read(work)
 
@@ -136,9 +141,11 @@ class EmbeddedLog:
         tx.add(_WRITES, 1)
 
     def _find_or_create(self, tx: Transaction, topic: Topic) -> TopicInfo:
-        if tx.get(_topic_key(topic)) is None:
-            tx.set(_topic_key(topic), _TOPIC.pack(os.urandom(16), self._settings.partitions))
-        return _find(tx, topic)
+        stored = tx.get(_topic_key(topic))
+        if stored is None:
+            stored = _TOPIC.pack(os.urandom(16), self._settings.partitions)
+            tx.set(_topic_key(topic), stored)
+        return TopicInfo(*_TOPIC.unpack(stored))
 
 
 def _topic_key(topic: Topic) -> bytes:
@@ -173,6 +180,16 @@ def _record(tx: Transaction, name: bytes, offset: int) -> LogRecord:
         rest = tx.scan(Span(_row(name, offset, 1), _row(name, offset + 1), chunks))
         value += b"".join(part[_HEADER.size :] for _, part in rest)
     return LogRecord(offset, time_ms, value)
+
+
+def _records(tx: Transaction, name: bytes, offsets: range, max_bytes: int) -> list[LogRecord]:
+    records = []
+    for offset in offsets:
+        records.append(_record(tx, name, offset))
+        max_bytes -= len(records[-1].value or b"") + _ROW_BYTES
+        if max_bytes <= 0:
+            break
+    return records
 
 
 def _trim(tx: Transaction, name: bytes, offset: int) -> None:

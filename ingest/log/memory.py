@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -87,6 +87,12 @@ class MemoryLog:
                 if max_bytes <= 0:
                     break
             return found
+
+    def read_many(
+        self, offsets: Mapping[tuple[Topic, int], int]
+    ) -> dict[tuple[Topic, int], list[LogRecord]]:
+        found = {place: self.read(*place, offset) for place, offset in offsets.items()}
+        return {place: records for place, records in found.items() if records}
 
     def trim(self, topic: Topic, partition: int, offset: int) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """The operations that producers, processors and replay need from a log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -43,7 +43,7 @@ class Log(Protocol):
         """For each partition, the first offset still retained and the next to be written."""
 
     def send(self, entries: Sequence[Entry]) -> Future[None]:
-        """Start appending, in order. The future always ends: all are durable, or Unavailable."""
+        """Append in order, perhaps after returning. The future ends: durable, or Unavailable."""
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Send and wait."""
@@ -68,6 +68,11 @@ class LocalLog(Log, Protocol):
 
     def await_write(self, seen: bytes | None, timeout: float) -> bytes | None:
         """Wait for a write after the mark `seen`, and return the present mark. May end early."""
+
+    def read_many(
+        self, offsets: Mapping[tuple[Topic, int], int]
+    ) -> dict[tuple[Topic, int], list[LogRecord]]:
+        """`read` for each of these partitions, leaving out those with nothing new."""
 
 
 def pages(

@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from functools import partial
 
 from fairlane.ingest.log.seam import LocalLog, Log
-from fairlane.processors.runners.workers import Applier, Workers, await_topics, watch_topics
+from fairlane.processors.runners.workers import (
+    Applier,
+    Workers,
+    await_topics,
+    record_size,
+    watch_topics,
+)
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 
+_FULL_READ_BYTES = 1 << 20  # a read that returns this much may have left more
 _IDLE_SECONDS = 0.25
 _PAUSED_SECONDS = 0.01  # how soon a feed that wants records is noticed
 
@@ -56,21 +63,20 @@ def _follow(log: LocalLog, pools: list[Workers], halted: threading.Event) -> Non
             seen, mark = mark, log.await_write(mark, wait)
             if mark != seen or wait < _IDLE_SECONDS:
                 wait = 0  # after a failure, look again whatever the mark
-                wait = min((_fetch(log, workers) for workers in pools), default=_IDLE_SECONDS)
+                wait = _fetch(log, pools)
             pacer.succeeded()
         except Unavailable as error:
             halted.wait(pacer.failed(error))
 
 
-def _fetch(log: Log, workers: Workers) -> float:
+def _fetch(log: LocalLog, pools: list[Workers]) -> float:
     """Read once for each feed that wants records. Return how long to wait before the next."""
-    bounds = {topic: log.bounds(topic) for topic in workers.topics}
-    wait = _IDLE_SECONDS
-    for feed in workers.feeds():
-        end = bounds[feed.topic][feed.partition][1]
-        if feed.wants_records and feed.fetched < end:
-            records = log.read(feed.topic, feed.partition, feed.fetched)
-            workers.offer(feed.topic, feed.partition, records)
-        if feed.fetched < end:
-            wait = min(wait, 0 if feed.wants_records else _PAUSED_SECONDS)
-    return wait
+    feeds = [feed for workers in pools for feed in workers.feeds()]
+    offsets = {(feed.topic, feed.partition): feed.fetched for feed in feeds if feed.wants_records}
+    found = log.read_many(offsets)
+    by_database = {workers.database: workers for workers in pools}
+    for (topic, partition), records in found.items():
+        by_database[topic.database].offer(topic, partition, records)
+    if any(sum(map(record_size, records)) >= _FULL_READ_BYTES for records in found.values()):
+        return 0
+    return _IDLE_SECONDS if len(offsets) == len(feeds) else _PAUSED_SECONDS

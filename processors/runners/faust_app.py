@@ -2,12 +2,14 @@
 
 faust's acknowledgements are off, because it acknowledges what an agent failed on and restarts
 an agent without seeking. Positions come from the database, and are committed for show.
+faust's cost is for each message, so a message holds all that a fetch brought for one partition.
 """
 
 import asyncio
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +25,10 @@ from fairlane.ingest.log import open_log
 from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import (
+    CALL_BYTES,
     COMMIT_SECONDS,
     FETCH_WAIT_MS,
+    GATHER_SECONDS,
     HEARTBEAT_MS,
     SESSION_MS,
     Applier,
@@ -33,6 +37,7 @@ from fairlane.processors.runners.workers import (
     await_topics,
     group_name,
     outside_log,
+    record_size,
     watch_topics,
 )
 from fairlane.runtime.supervisor import Supervisor
@@ -124,8 +129,7 @@ class _App(faust.App):
         try:
             async for event in stream.noack().events():
                 message = event.message
-                record = LogRecord(message.offset, round(message.timestamp * 1000), message.value)
-                self.workers.offer(self.inputs[message.topic], message.partition, [record])
+                self.workers.offer(self.inputs[message.topic], message.partition, message.value)
         except Exception as error:  # faust would restart the agent past the record
             self.threads.fail(error)
 
@@ -144,6 +148,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._flowing: dict[Feed, bool] = {}  # the feeds that have been started
+        self._gathering = False
 
     def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> aiokafka.AIOKafkaConsumer:
         # faust has no setting for the fetch wait, nor for leaving out aborted transactions.
@@ -193,14 +198,27 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         """faust would report every quiet partition as stuck."""
 
     async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
+        if self._gathering:  # a fetch, too, costs much the same whatever it brings
+            await asyncio.sleep(GATHER_SECONDS)
+        self._gathering = False
         try:
-            return await super()._fetch_records(*args, **kwargs)
+            return self._bundle(await super()._fetch_records(*args, **kwargs))
         except NoOffsetForPartitionError:
             pass  # it is paused until its stored offset is known
         except OffsetOutOfRangeError as error:
             places = (f"{topic}[{partition}]" for topic, partition in error.args[0])
             self.app.threads.fail(outside_log(", ".join(places)))
         return {}
+
+    def _bundle(self, fetched: Mapping[TP, list[Any]]) -> dict[TP, list[Any]]:
+        bundles = {
+            place: [LogRecord(each.offset, each.timestamp, each.value) for each in messages]
+            for place, messages in fetched.items()
+            if messages
+        }
+        sizes = [record_size(record) for records in bundles.values() for record in records]
+        self._gathering = len(sizes) > 1 and sum(sizes) < CALL_BYTES
+        return {place: [replace(fetched[place][-1], value=each)] for place, each in bundles.items()}
 
     async def _start_afresh(self) -> set[TP]:
         consumer = self._ensure_consumer()

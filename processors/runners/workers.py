@@ -6,7 +6,7 @@ A runner only fetches. It never waits for a database, so an outage cannot cost i
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +22,12 @@ from fairlane.schemas.routes import INPUT_LANES, Topic
 CALL_BYTES = 256 * 1024
 OVERLAP = 2  # transactions of one lane: one can compute while the other commits
 MAINTAIN_SECONDS = 0.5
+
+# While records come in a stream, a call that would be small waits this long after the last one,
+# since much of a transaction's cost is the same whatever it holds. A lone record never waits.
+GATHER_SECONDS = 0.01
+# A small call also waits for the lane's call under way, unless that takes longer than this.
+_SLOW_CALL_SECONDS = 0.1
 
 # The longest that a bulk batch gives way to the other lanes, so that it is never starved.
 BULK_PATIENCE_SECONDS = 0.1
@@ -48,8 +54,10 @@ class Applier(Protocol):
     def position(self, topic: Topic, partition: int) -> int:
         """The stored next offset: the truth."""
 
-    def apply(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> int:
-        """Return the next offset wanted. Safe to call for several partitions at once.
+    def apply_many(
+        self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
+    ) -> dict[int, int]:
+        """Return each partition's next offset. Safe to call for other partitions meanwhile.
 
         It skips records below the stored offset, and itself reads any gap before the first.
         """
@@ -78,6 +86,7 @@ class _Lane:
     changed: threading.Condition
     feeds: dict[int, Feed] = field(default_factory=dict)  # in the order of their turns
     busy: set[int] = field(default_factory=set)
+    gather_until: float = 0.0
 
 
 class Workers:
@@ -121,30 +130,37 @@ class Workers:
             feed = lane.feeds.get(partition)
             if feed is None or feed.position is None:
                 return
+            was_waiting = any(f.records for f in lane.feeds.values() if _is_free(lane, f))
             for record in records:
                 if record.offset >= feed.fetched:
                     feed.records.append(record)
-                    feed.size += _size(record)
+                    feed.size += record_size(record)
                     feed.fetched = record.offset + 1
             self._weigh(lane, feed)
-            if partition not in lane.busy:
+            if partition not in lane.busy and (not was_waiting or feed.size >= CALL_BYTES):
                 lane.changed.notify()
 
     def _work(self, lane: _Lane) -> None:
-        while (turn := self._take_turn(lane)) is not None:
-            feed, batch = turn
-            position = None
+        while turn := self._take_turn(lane):
+            first = next(iter(turn))
+            positions: dict[int, int] = {}
             try:
-                if feed.position is None:
-                    position = self._applier.position(feed.topic, feed.partition)
+                if first.position is None:
+                    positions[first.partition] = self._applier.position(
+                        first.topic, first.partition
+                    )
                 else:
-                    position = self._applier.apply(feed.topic, feed.partition, batch)
-                feed.pacer.succeeded()
+                    batches = {feed.partition: batch for feed, batch in turn.items()}
+                    positions = self._applier.apply_many(first.topic, batches)
+                for feed in turn:
+                    feed.retry_at = 0
+                    feed.pacer.succeeded()
             except Unavailable as error:
-                feed.retry_at = time.monotonic() + feed.pacer.failed(error)
-            self._end_turn(lane, feed, position)
+                for feed in turn:
+                    feed.retry_at = time.monotonic() + feed.pacer.failed(error)
+            self._end_turn(lane, turn, positions)
 
-    def _take_turn(self, lane: _Lane) -> tuple[Feed, list[LogRecord]] | None:
+    def _take_turn(self, lane: _Lane) -> dict[Feed, list[LogRecord]]:
         with self._lock:
             patient_until = None
             while not self._halted.is_set():
@@ -154,31 +170,42 @@ class Workers:
                     for feed in lane.feeds.values()
                     if (feed.records or feed.position is None) and feed.partition not in lane.busy
                 ]
-                feed = next((feed for feed in waiting if feed.retry_at <= now), None)
-                if feed is None:
+                ready = [feed for feed in waiting if feed.retry_at <= now]
+                if not ready:
                     lane.changed.wait(min((f.retry_at - now for f in waiting), default=None))
+                    continue
+                if now < lane.gather_until and sum(feed.size for feed in ready) < CALL_BYTES:
+                    lane.changed.wait(lane.gather_until - now)
                     continue
                 if lane is self._bulk and self._urgent():
                     patient_until = patient_until or now + BULK_PATIENCE_SECONDS
                     if now < patient_until:
                         lane.changed.wait(patient_until - now)
                         continue
-                lane.busy.add(feed.partition)
-                lane.feeds[feed.partition] = lane.feeds.pop(feed.partition)
-                if len(waiting) > 1:
+                turn = _share_call(ready)
+                for feed in turn:
+                    lane.busy.add(feed.partition)
+                    lane.feeds[feed.partition] = lane.feeds.pop(feed.partition)
+                lane.gather_until = now + _SLOW_CALL_SECONDS
+                if len(waiting) > len(turn):
                     lane.changed.notify()
-                return feed, _first_batch(feed.records)
-            return None
+                return turn
+            return {}
 
-    def _end_turn(self, lane: _Lane, feed: Feed, position: int | None) -> None:
+    def _end_turn(
+        self, lane: _Lane, turn: dict[Feed, list[LogRecord]], positions: dict[int, int]
+    ) -> None:
         with self._lock:
-            lane.busy.remove(feed.partition)
-            if position is not None:
-                while feed.records and feed.records[0].offset < position:
-                    feed.size -= _size(feed.records.popleft())
-                feed.fetched = max(feed.fetched, position)
-                feed.position = position
-                self._weigh(lane, feed)
+            for feed in turn:
+                lane.busy.remove(feed.partition)
+                if (position := positions.get(feed.partition)) is not None:
+                    while feed.records and feed.records[0].offset < position:
+                        feed.size -= record_size(feed.records.popleft())
+                    feed.fetched = max(feed.fetched, position)
+                    feed.position = position
+                    self._weigh(lane, feed)
+            stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
+            lane.gather_until = time.monotonic() + GATHER_SECONDS if stream else 0
             if lane is not self._bulk and any(f.records for f in self._bulk.feeds.values()):
                 self._bulk.changed.notify_all()
 
@@ -246,15 +273,35 @@ def outside_log(place: str) -> Refused:
     )
 
 
-def _size(record: LogRecord) -> int:
+def record_size(record: LogRecord) -> int:
     return len(record.value or b"") + _RECORD_BYTES
+
+
+def _is_free(lane: _Lane, feed: Feed) -> bool:
+    return feed.partition not in lane.busy and not feed.retry_at
+
+
+def _share_call(ready: list[Feed]) -> dict[Feed, list[LogRecord]]:
+    """The first feed's records, and those of each other feed that fit in the call whole.
+
+    A feed whose last call failed goes alone, so that its trouble does not hold up the others.
+    """
+    first, *others = ready
+    turn = {first: _first_batch(first.records)}
+    room = CALL_BYTES - first.size
+    if first.records and not first.retry_at:
+        for feed in others:
+            if feed.records and not feed.retry_at and feed.size <= room:
+                turn[feed] = list(feed.records)
+                room -= feed.size
+    return turn
 
 
 def _first_batch(records: Iterable[LogRecord]) -> list[LogRecord]:
     batch: list[LogRecord] = []
     size = 0
     for record in records:
-        size += _size(record)
+        size += record_size(record)
         if batch and size > CALL_BYTES:
             break
         batch.append(record)

@@ -46,6 +46,7 @@ class Recorder:
         self.offsets = defaultdict(int)
         self.values = defaultdict(list)
         self.skipped = []
+        self.calls = []
         self.before = lambda topic, records: records
         self.trouble = None
         self.tended = 0
@@ -54,6 +55,10 @@ class Recorder:
     def position(self, topic, partition):
         self.check()
         return self.offsets[topic, partition]
+
+    def apply_many(self, topic, batches):
+        self.calls.append(sorted(batches))
+        return {number: self.apply(topic, number, records) for number, records in batches.items()}
 
     def apply(self, topic, partition, records):
         self.check()
@@ -317,6 +322,36 @@ def test_partitions_take_turns_two_at_a_time_in_bounded_calls(pool):
     offered.set()
     until(lambda: len(recorder.values[BULK]) == 24)
     assert sorted(calls[:4]) == [[0, 0], [1, 1], [2, 2], [3, 3]]
+
+
+def test_what_arrives_during_a_call_shares_the_next(pool, monkeypatch):
+    monkeypatch.setattr(workers, "_SLOW_CALL_SECONDS", 30)
+    running, recorder = pool
+    offered = threading.Event()
+    recorder.before = lambda topic, records: offered.wait(10) and records
+    running.offer(EVENTS, 0, [LogRecord(0, 0, b"1")])
+    until(lambda: recorder.calls)
+    for offset in (1, 2):
+        for partition in range(4):
+            running.offer(EVENTS, partition, [LogRecord(offset, 0, b"2")])
+    offered.set()
+    until(lambda: len(recorder.values[EVENTS]) == 9)
+    assert recorder.calls == [[0], [0, 1, 2, 3]]
+
+
+def test_a_partition_in_trouble_does_not_hold_up_those_that_shared_its_call(pool):
+    running, recorder = pool
+
+    def fail(topic, records):
+        if records[0].value == b"0":
+            raise Unavailable("its forward failed")
+        return records
+
+    recorder.before = fail
+    for offset in range(20):
+        for partition in range(4):
+            running.offer(EVENTS, partition, [LogRecord(offset, 0, b"%d" % partition)])
+    until(lambda: len(recorder.values[EVENTS]) == 60)
 
 
 def test_busy_events_do_not_starve_bulk(pool):
