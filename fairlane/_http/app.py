@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from fairlane._calls import read_arguments
 from fairlane._http.access import Access, Unauthenticated
-from fairlane._http.bodies import LARGE_AT_ONCE, SMALL_BYTES, TooLarge, decode_body, read_body
+from fairlane._http.bodies import SMALL_BYTES, BodyReader, TooLarge, decode_body
+from fairlane._http.connections import Connections
 from fairlane._http.handlers import Context, Parts, Threads, json_response
 from fairlane._http.route import Route
 from fairlane.schemas.error_replies import ErrorReply
@@ -59,11 +60,14 @@ _HEADERS = {
 
 
 class _Endpoint:
-    def __init__(self, route: Route, parts: Parts, access: Access) -> None:
+    def __init__(
+        self, route: Route, parts: Parts, access: Access, connections: Connections
+    ) -> None:
         self._route = route
         self._parts = parts
         self._access = access
-        self._places = asyncio.Semaphore(LARGE_AT_ONCE)
+        self._connections = connections
+        self._bodies = BodyReader(route.max_bytes)
         self._threads = Threads()
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
@@ -90,7 +94,9 @@ class _Endpoint:
         if route.role and route.role not in self._parts.roles:
             raise NotFound(f"{route.path} needs a service with `--role {route.role}`")
         async with AsyncExitStack() as held:
+            self._connections.waiting(request)  # anew, for the body
             arguments = await self._arguments(request, held)
+            self._connections.serving(request)
             context = Context(self._parts, request, caller, self._threads)
             reply = await route.handler(context, arguments)
         return (
@@ -108,28 +114,30 @@ class _Endpoint:
             return read_arguments(route.arguments, values)
         if request.query_string:
             raise InvalidInput(f"{route.path} takes a JSON body, and no query")
-        body = await read_body(request, route.max_bytes, self._places, held)
+        body = await self._bodies.read(request, held)
         decode = partial(decode_body, body, route.arguments, route.listed)
         return decode() if len(body) <= SMALL_BYTES else await self._threads.run(decode)
 
 
-def make_app(routes: Iterable[Route], parts: Parts, access: Access) -> web.Application:
+def make_app(
+    routes: Iterable[Route], parts: Parts, access: Access, connections: Connections
+) -> web.Application:
+    async def begin_reply(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(_HEADERS)
+        connections.waiting(request)
+
     app = web.Application()
     for route in routes:
-        endpoint = _Endpoint(route, parts, access)
+        endpoint = _Endpoint(route, parts, access, connections)
         app.router.add_route("*", route.path.replace("}", r":[\s\S]+}"), endpoint.answer)
         app.on_cleanup.append(endpoint.close)
     app.router.add_route("*", r"/{path:[\s\S]*}", _no_route)
-    app.on_response_prepare.append(_add_headers)
+    app.on_response_prepare.append(begin_reply)
     return app
 
 
 async def _no_route(request: web.Request) -> web.Response:
     return _error_response(NotFound("no such route; a service lists its own at /openapi.json"))
-
-
-async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(_HEADERS)
 
 
 def _error_response(error: FairlaneError) -> web.Response:

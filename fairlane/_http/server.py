@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import resource
 import socket
 import ssl
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from fairlane._http.access import Access
 from fairlane._http.app import logger, make_app
+from fairlane._http.connections import Connections
 from fairlane._http.handlers import Parts
 from fairlane._http.route import Route
 from fairlane.runtime.addresses import Address
@@ -20,6 +23,10 @@ from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.errors import ConfigError, FairlaneError
 
 _BACKLOG = 1024
+# The parts of the limit on open files that connections may take. The log's and the databases'
+# clients need the rest.
+_SERVICE_FILES = 3 / 4
+_PROBE_FILES = 1 / 16
 _DRAIN_SECONDS = 12  # outlasts a write to the log
 
 
@@ -82,7 +89,9 @@ class Listener:
         self._socket.close()
 
     async def _serve(self, routes: Iterable[Route], parts: Parts, halted: threading.Event) -> None:
-        app = make_app(routes, parts, self._access)
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        connections = Connections(int(files * (_SERVICE_FILES if parts.roles else _PROBE_FILES)))
+        app = make_app(routes, parts, self._access, connections)
         if "dequeue" in parts.roles:
             from fairlane.dequeue.polling import Poller
 
@@ -101,12 +110,16 @@ class Listener:
             shutdown_timeout=_DRAIN_SECONDS,
         )
         await runner.setup()
+        assert runner.server is not None
+        accepting = asyncio.create_task(connections.accept(self._socket, runner.server, self._tls))
+        accepting.add_done_callback(lambda _: halted.set())
         try:
-            await web.SockSite(
-                runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG
-            ).start()
             await asyncio.to_thread(halted.wait)
+            accepting.cancel()
+            with suppress(asyncio.CancelledError):
+                await accepting
         finally:
+            self.close()  # callers are refused at once, and try another service
             await runner.cleanup()
 
 
