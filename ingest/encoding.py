@@ -3,8 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime, timedelta
+from dataclasses import is_dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import orjson
@@ -14,6 +18,7 @@ from fairlane.schemas.events import Enqueue, Event, decode_enqueues, parse_event
 from fairlane.schemas.limits import MAX_DATA_DEPTH
 
 _AT_ONCE = 200
+_TYPED = (msgspec.Struct, UUID, date, time, Decimal, Enum)
 _DURATIONS = ("delay", "throttle.period", "key_throttle.period", "backoff.base", "backoff.max")
 
 
@@ -99,7 +104,21 @@ def _to_json(value: Any, path: str, depth: int) -> Any:
             if value.utcoffset() is None:
                 raise _wrong(path, "has no time zone; give it one, as in datetime.now(UTC)")
             return value.isoformat()
+        case _ if path == "data" or path.startswith(("data.", "data[")):
+            if isinstance(value, _TYPED) or is_dataclass(value) or hasattr(value, "model_dump"):
+                try:
+                    plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model)
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise _wrong(path, f"cannot be written as JSON: {error}") from None
+                return _to_json(plain, path, depth)
     raise _wrong(path, f"is of type {type(value).__name__}, which JSON cannot hold; convert it")
+
+
+def _dump_model(value: Any) -> Any:
+    """A pydantic model, in the form that its own validation reads back."""
+    if not hasattr(value, "model_dump"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.model_dump(mode="json", by_alias=True, round_trip=True)
 
 
 def _wrong(path: str, complaint: str) -> InvalidInput:

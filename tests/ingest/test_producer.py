@@ -108,6 +108,12 @@ def test_data_is_kept_as_sent(data):
     assert repr(json.loads(bytes(to_event(GOOD | {"data": data}).data))) == repr(data)
 
 
+def test_typed_data_is_written_as_json():
+    data = {"id": uuid.UUID(int=1), "at": datetime(2030, 1, 2, tzinfo=UTC)}
+    written = json.loads(bytes(to_event(GOOD | {"data": data}).data))
+    assert written == {"id": str(data["id"]), "at": "2030-01-02T00:00:00Z"}
+
+
 LOOP = []
 LOOP.append(LOOP)
 
@@ -117,8 +123,8 @@ LOOP.append(LOOP)
     [
         ({"data": {"x": [float("nan")]}}, "`data.x[0]` is nan"),
         ({"data": float("inf")}, "`data` is inf"),
-        ({"data": uuid.UUID(int=1)}, "`data` is of type UUID"),
-        ({"data": {"at": datetime.now(UTC)}}, "`data.at` is of type datetime"),
+        ({"data": object()}, "`data` is of type object"),
+        ({"data": {"at": b"x"}}, "`data.at` is of type bytes"),
         ({"data": b"bytes"}, "`data` is of type bytes"),
         ({"data": {1: 2}}, "`data` has a key that is not text"),
         ({"data": "\ud800"}, "`data` holds a lone surrogate"),
