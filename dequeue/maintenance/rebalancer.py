@@ -3,14 +3,15 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.moves.homes import in_pages
+from fairlane.fdb_layer.moves.requests import may_rebalance, request_planned_moves
 from fairlane.fdb_layer.views.totals import account_totals
 from fairlane.processors.backend import Backend
 from fairlane.schemas.config import Config
-from fairlane.schemas.events import Move
 from fairlane.schemas.reports import PlannedMove, ShardLoad
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class Meter:
         for home, totals in accounts:
             ended = totals.ended - self._ended.get(home.account, totals.ended)
             shard = home.request.shard if home.request else home.at.shard
-            movable = not home.unsettled and home.moved_ms <= rested_ms
+            movable = may_rebalance(home, rested_ms)
             rate = ended / seconds if seconds > 0 else 0
             if shards.get(shard) == database.name:
                 loads.append(Load(home.account, shard, totals.queued, rate, movable))
@@ -177,10 +178,15 @@ class _Tier:
         self.moves[name] = PlannedMove(account=name, source=source, to=to, reason=reason)
 
 
-def publish_moves(backend: Backend, moves: Sequence[PlannedMove]) -> None:
-    if moves:
-        with closing(backend.publisher()) as publisher:
-            publisher.publish([Move(account=x.account, to=x.to) for x in moves], bulk=False)
+def start_moves(backend: Backend, moves: Sequence[PlannedMove]) -> list[PlannedMove]:
+    """Leaves out the accounts that have been moved since they were measured."""
+    shards = backend.config.shards()
+    return [
+        move
+        for name, database in backend.databases.items()
+        for page in in_pages([move for move in moves if shards[move.source] == name])
+        for move in database.change(partial(request_planned_moves, moves=page))
+    ]
 
 
 class Rebalancer:
@@ -190,8 +196,6 @@ class Rebalancer:
         self._backend = backend
         self._meter = Meter(backend.databases[database_name])
         self._next_ms: int | None = None
-        # A home tells of a move only once a processor has read it, which may take a while.
-        self._asked: dict[str, tuple[str, int]] = {}
 
     def step(self) -> None:
         """The first round only measures."""
@@ -200,15 +204,5 @@ class Rebalancer:
             return
         loads, measured = self._meter.read(), self._next_ms is not None
         self._next_ms = now_ms + _ROUND_MS
-        asked = self._asked = {x: each for x, each in self._asked.items() if each[1] > now_ms}
-        loads = [
-            load._replace(shard=asked[load.account][0], movable=False)
-            if load.account in asked
-            else load
-            for load in loads
-        ]
-        moves = plan(config, loads) if measured else []
-        publish_moves(self._backend, moves)
-        for move in moves:
-            asked[move.account] = move.to, now_ms + config.rebalance.cool_down.ms
+        for move in start_moves(self._backend, plan(config, loads) if measured else []):
             logger.info("moving `%s` to %s to even out %s", move.account, move.to, move.reason)

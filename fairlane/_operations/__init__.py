@@ -10,7 +10,7 @@ from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_limit, check_names
 from fairlane._operations.status import read_moves, system_status
-from fairlane.dequeue.maintenance.rebalancer import Meter, plan, publish_moves, shard_loads
+from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput
@@ -129,7 +129,7 @@ class Operations:
         loads = [load for own in measured.values() for load in own]
         moves = plan(backend.config, loads)
         if apply:
-            publish_moves(backend, moves)
+            moves = start_moves(backend, moves)
         return reports.RebalancePlan(
             shards=shard_loads(backend.config, loads),
             moves=moves,

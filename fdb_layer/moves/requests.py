@@ -1,5 +1,6 @@
-"""Applying a `move` event: it is noted in the account's home, where the mover finds it."""
+"""Asking for a move: it is noted in the account's home, where the mover finds it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -7,11 +8,11 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import (
-    Move,
-)
-from fairlane.schemas.homes import MoveRequest
+from fairlane.schemas.events import Move
+from fairlane.schemas.homes import Home, MoveRequest
 from fairlane.schemas.placement import target_shard
+from fairlane.schemas.reports import PlannedMove
+from fairlane.schemas.stamps import stamp_ms
 
 
 def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
@@ -27,3 +28,27 @@ def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
             state = "owner" if home.state == "preparing" else home.state
             home = replace(home, state=state, request=None, force=event.force and state != "owner")
         unit.set_home(home)
+
+
+def may_rebalance(home: Home, rested_ms: int) -> bool:
+    """Not if it has moved since `rested_ms`, or been told to stay where it is."""
+    return not home.unsettled and max(home.moved_ms, stamp_ms(home.last_move)) <= rested_ms
+
+
+def request_planned_moves(unit: UnitOfWork, moves: Sequence[PlannedMove]) -> list[PlannedMove]:
+    """Return those that still apply.
+
+    They are not events and have no stamp, so an operator's `move` outranks them even if it was
+    published first and is still in the log.
+    """
+    rested_ms = unit.now_ms - unit.database.config.rebalance.cool_down.ms
+    unit.load_accounts(layout.account_id(move.account) for move in moves)
+    asked = []
+    for move in moves:
+        home = unit.account(layout.account_id(move.account)).home
+        if home and not home.departed and home.at.shard == move.source:
+            if may_rebalance(home, rested_ms):
+                home = unit.set_home(replace(home, request=MoveRequest(move.to, force=False)))
+            if home.request and home.request.shard == move.to:
+                asked.append(move)
+    return asked

@@ -3,11 +3,19 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairlane._operations import Operations
-from fairlane.dequeue.maintenance.rebalancer import SHARD_ACCOUNTS, Load, Rebalancer, plan
+from fairlane.dequeue.maintenance.rebalancer import (
+    SHARD_ACCOUNTS,
+    Load,
+    Meter,
+    Rebalancer,
+    plan,
+    start_moves,
+)
 from fairlane.schemas.config import parse_config
 from tests.support.rig import Rig
 
@@ -133,3 +141,22 @@ def test_adding_shards_moves_nobody_by_itself():
         grown.pump()
     assert set(places(grown).values()) == {("free-0", 1)}
     assert grown.backend.directory.find("abcd") == rig.backend.directory.find("abcd")
+
+
+@pytest.mark.parametrize("to", ["free-0", "free-3", "pro-1"])
+@pytest.mark.parametrize("applied", ["before the measure", "after the measure", "after the plan"])
+def test_a_plan_never_undoes_an_operators_move(to, applied):
+    rig = crowded()
+    rig.advance(3600)
+    rig.publish(*({"type": "move", "account": account, "to": to} for account in "abcd"))
+    if applied == "before the measure":
+        rig.pump()
+    moves = plan(rig.config, Meter(rig.databases["free"]).read())
+    assert bool(moves) == (applied != "before the measure")
+    if applied == "after the measure":
+        rig.pump()
+    rig.advance(1)
+    assert start_moves(rig.backend, moves) == (moves if applied == "after the plan" else [])
+    rig.movers["free"].step()
+    rig.pump()
+    assert {shard for shard, _ in places(rig).values()} == {to}
