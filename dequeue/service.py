@@ -1,5 +1,6 @@
 """The dequeue service: it chooses fairly among what is due, leases it, and takes the results."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,8 +9,8 @@ from dataclasses import dataclass, field
 from msgspec import Raw
 
 from fairlane.dequeue.database_client import DatabaseClient
+from fairlane.dequeue.fairness.keys import share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
-from fairlane.dequeue.fairness.shares import share_among_keys
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue.claim import (
@@ -34,6 +35,9 @@ _MAX_ROUNDS = 30
 _FILLING_MS = 10  # short, since the leases already granted wait for the further rounds
 
 _CATCH_UP_SCANS = 200
+
+# A lock that is taken again at once never reaches the threads that wait for it.
+_HANDOVER_SECONDS = 0.0002
 
 
 @dataclass
@@ -69,13 +73,13 @@ class DequeueService:
         """Whether a lease is worth trying, and if not, in how many milliseconds it may be."""
         with self.scheduler.locked() as now_ms:
             next_ms = self.scheduler.due_index.next_ms()
-            return bool(
-                self.scheduler.due_index.pool(wanted).root.line
-            ), next_ms and next_ms - now_ms
+            pool = self.scheduler.due_index.pool(wanted)
+            return bool(pool.root.line) or not pool.filled, next_ms and next_ms - now_ms
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:
         """With `rescan`, it looks at the databases itself before it says that nothing is due."""
         wanted, delivery = self.filter_of(request), Delivery()
+        self._fill_pool(wanted)
         deadline_ms = self.backend.clock.now_ms() + _FILLING_MS
         for _ in range(_MAX_ROUNDS):
             with self.scheduler.locked() as now_ms:
@@ -138,6 +142,14 @@ class DequeueService:
     def pools(self) -> list[tuple[PoolFilter, int]]:
         with self.scheduler.locked():
             return [(pool.filter, pool.seen_ms) for pool in self.scheduler.due_index.pools.values()]
+
+    def _fill_pool(self, wanted: PoolFilter) -> None:
+        """Picking from a pool that is partly filled would favour the accounts that came first."""
+        while True:
+            with self.scheduler.locked():
+                if self.scheduler.due_index.pool(wanted).filled:
+                    return
+            time.sleep(_HANDOVER_SECONDS)
 
     def _claim(
         self,

@@ -1,13 +1,20 @@
 """Charges the time of running leases to their accounts, functions and keys in the share tree."""
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from math import inf
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 
-from fairlane.dequeue.fairness.pool import ByAge, Pick, Pool
-from fairlane.dequeue.fairness.shares import Node, advance_keys, share_by_age
+from msgspec import Struct, field
+
+from fairlane.dequeue.fairness.keys import (
+    advance_keys,
+    bill_key,
+    key_share,
+    share_by_age,
+    trim_keys,
+)
+from fairlane.dequeue.fairness.pool import Pick, Pool
+from fairlane.dequeue.fairness.shares import ByAge, Node, Share
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue.claim import Candidate, Visit
 from fairlane.fdb_layer.queue.scan import GrantStatus, RunTotals
@@ -16,41 +23,79 @@ from fairlane.fdb_layer.queue.settle import Settlement
 _TICK_MS = 20
 _TICK_MS_PER_GROUP = 0.2  # keeps charging to a small part of a core, however many leases run
 
-# Keys' nodes are only a memory of recent use.
-_MAX_KEYS = 5_000
-
 # Results may go to another service. So a grant is looked up, less often as it gets older.
 _FIRST_LOOK_MS = 250
 _LAST_LOOK_MS = 10_000
 
+_NO_TOTALS = RunTotals()
 
-@dataclass(slots=True, eq=False)
-class _LeaseGroup:
-    """Leases of one grant and one node."""
+
+class _LeaseGroup(Struct, gc=False, eq=False):
+    """Leases of one grant, one function and one key."""
 
     pool: Pool
-    node: Node
+    leaf: Node
+    key: Share | None  # None where the function had no keys to choose among
     by_age: ByAge
     started_ms: int
     charged_ms: int
     ahead_ms: float  # prepaid for each, and not yet used
-    count: int = 0
+    count: int
 
 
-@dataclass(slots=True)
-class _Granted:
+class _Granted(Struct, gc=False, eq=False):
+    reference: bytes
     leases: dict[bytes, _LeaseGroup]
     usage: RunTotals  # its function's, when it was made
     started_ms: int
     seen_ms: int  # when those leases were last known to be running
 
 
+class _Grants(Struct):
+    """Those of one database."""
+
+    by_reference: dict[bytes, _Granted] = field(default_factory=dict)
+    new: deque[_Granted] = field(default_factory=deque)  # not yet looked up, the oldest first
+    looks: list[tuple[int, bytes]] = field(default_factory=list)  # a heap, for the others
+
+
 class LeaseAccounting:
     def __init__(self) -> None:
-        self._grants: dict[tuple[str, bytes], _Granted] = {}
-        self._looks: dict[str, list[tuple[int, bytes]]] = defaultdict(list)
+        self._grants: dict[str, _Grants] = defaultdict(_Grants)
         self._groups: dict[_LeaseGroup, None] = {}
         self._ticked_ms = 0
+
+    def start(
+        self,
+        pool: Pool,
+        pick: Pick,
+        database: str,
+        reference: bytes,
+        digests: Collection[bytes],
+        now_ms: int,
+        usage: RunTotals = _NO_TOTALS,
+    ) -> None:
+        """Take some leases out of a pick, with their prepayment. Picks may share a `reference`."""
+        count = len(digests)
+        if not count:
+            return
+        group = _LeaseGroup(
+            pool, pick.leaf, None, pick.by_age, now_ms, now_ms, pick.estimate_ms, count
+        )
+        self._groups[group] = None
+        leases = self._leases(database, reference, usage, now_ms)
+        for digest in digests:
+            leases[digest] = group
+        pick.items -= count
+        if pick.oldest > pick.items:
+            pick.oldest = pick.items
+
+    def refund(self, pool: Pool, pick: Pick, now_ms: int) -> None:
+        """Give back the prepayment for what is left of a pick."""
+        if items := pick.items:
+            prepaid_ms = pick.estimate_ms * items
+            pick.leaf.charge(0.0, -prepaid_ms, -items, pick.by_age, pool.sequential_share, now_ms)
+            pick.items = pick.oldest = 0
 
     def open(
         self,
@@ -61,64 +106,48 @@ class LeaseAccounting:
         candidates: Sequence[Candidate],
         now_ms: int,
     ) -> None:
-        """Replace a pick's prepayment with one for what was really granted."""
-        leaf = pick.leaf
-        by_age = pick.by_age(pick.oldest / pick.items)
-        aged = share_by_age(candidates, pick.oldest)
-        advance_keys(leaf, candidates)
-        weights = {each.queue: each.weight for each in candidates}
-        for reference, grant in visit.grants.items():
-            groups: dict[str | None, _LeaseGroup] = {}
-            leases: dict[bytes, _LeaseGroup] = {}
-            self._grants[database, reference] = _Granted(leases, visit.usage, now_ms, now_ms)
-            heapq.heappush(self._looks[database], (now_ms + _FIRST_LOOK_MS, reference))
-            for digest, lease in grant.leases.items():
-                key = lease.item.key
-                group = groups.get(key)
-                if group is None:
-                    node = _key_node(leaf, visit.function, key, weights) if weights else leaf
-                    group = _LeaseGroup(
-                        pool, node, by_age, now_ms, now_ms, max(1.0, node.estimate_ms)
-                    )
-                    groups[key] = group
-                group.count += 1
-                leases[digest] = group
-            for group in groups.values():
-                self._groups[group] = None
-                if pick.oldest and weights:
-                    group.by_age = pick.by_age(min(1, aged.get(group.node.id, 0) / group.count))
-                    if group.by_age[0]:
-                        group.node.forgive(leaf.clock)
-            _charge(
-                (
-                    (group, 0, group.ahead_ms * group.count, group.count)
-                    for group in groups.values()
-                ),
-                now_ms,
-            )
-        pool.charge(leaf, 0, -pick.estimate_ms * pick.items, -pick.items, by_age, now_ms)
-        if len(leaf.children) > 2 * _MAX_KEYS + leaf.running:
-            for node in list(leaf.children.values())[:-_MAX_KEYS]:
-                if not node.running:
-                    del leaf.children[node.id]
+        """Start the leases that a visit granted, and refund the rest of the pick."""
+        if candidates:
+            self._open_keys(pool, pick, database, visit, candidates, now_ms)
+        else:
+            pick.leaf.visits += 1
+            for reference, grant in visit.grants.items():
+                self.start(pool, pick, database, reference, grant.leases, now_ms, visit.usage)
+        if pick.items:
+            self.refund(pool, pick, now_ms)
 
     def close(self, database: str, settlements: Iterable[Settlement], now_ms: int) -> None:
         """End leases. Unknown ones are ignored."""
+        grants = self._grants[database].by_reference
         ended: dict[_LeaseGroup, list[float]] = defaultdict(list)
         for reference, digest, result in settlements:
-            if group := self._remove(database, reference, digest):
-                # Round trips would otherwise weigh on short jobs.
-                held_ms = 1000 * result.held if result and result.held is not None else inf
-                ended[group].append(min(held_ms, now_ms - group.started_ms))
-        self._end([(group, len(own), sum(own) / len(own)) for group, own in ended.items()], now_ms)
+            group = _remove(grants, reference, digest)
+            if group is None:
+                continue
+            lasted_ms: float = now_ms - group.started_ms
+            # Round trips would otherwise weigh on short jobs.
+            if result is not None and result.held is not None and 1000 * result.held < lasted_ms:
+                lasted_ms = 1000 * result.held
+            if group.count == 1 and group.key is None:
+                used_ms, share = self._end(group, 1, lasted_ms), group.pool.sequential_share
+                group.leaf.charge(used_ms, -group.ahead_ms, -1, group.by_age, share, now_ms)
+            else:
+                ended[group].append(lasted_ms)
+        self._end_all(
+            [(each, len(own), sum(own) / len(own)) for each, own in ended.items()], now_ms
+        )
 
     def to_look_up(self, database: str, limit: int, now_ms: int) -> list[bytes]:
         """Grants that another service may have settled in the meantime."""
-        looks = self._looks[database]
+        grants = self._grants[database]
+        new, looks = grants.new, grants.looks
+        while new and new[0].started_ms + _FIRST_LOOK_MS <= now_ms:
+            if (first := new.popleft()).leases:
+                heapq.heappush(looks, (first.started_ms + _FIRST_LOOK_MS, first.reference))
         references: list[bytes] = []
         while looks and looks[0][0] <= now_ms and len(references) < limit:
             _, reference = heapq.heappop(looks)
-            if grant := self._grants.get((database, reference)):
+            if grant := grants.by_reference.get(reference):
                 references.append(reference)
                 wait_ms = min(_LAST_LOOK_MS, max(_FIRST_LOOK_MS, (now_ms - grant.started_ms) // 4))
                 heapq.heappush(looks, (now_ms + wait_ms, reference))
@@ -129,9 +158,10 @@ class LeaseAccounting:
 
         When each ended is not stored, so it counts as its function's average since it began.
         """
+        grants = self._grants[database].by_reference
         endings = []
         for reference, running, usage in found:
-            grant = self._grants.get((database, reference))
+            grant = grants.get(reference)
             if grant is None:
                 continue
             ended = max(1, usage.ended - grant.usage.ended)
@@ -139,9 +169,9 @@ class LeaseAccounting:
             lasted_ms = min(now_ms, max(grant.seen_ms, end_ms)) - grant.started_ms
             grant.seen_ms = now_ms
             gone = sorted(grant.leases.keys() - running)
-            groups = Counter(self._remove(database, reference, digest) for digest in gone)
+            groups = Counter(_remove(grants, reference, digest) for digest in gone)
             endings += [(group, count, lasted_ms) for group, count in groups.items() if group]
-        self._end(endings, now_ms)
+        self._end_all(endings, now_ms)
 
     def tick(self, now_ms: int) -> None:
         if now_ms - self._ticked_ms < max(_TICK_MS, _TICK_MS_PER_GROUP * len(self._groups)):
@@ -157,45 +187,89 @@ class LeaseAccounting:
                 charges.append((group, float(elapsed_ms * group.count), -spent_ms * group.count, 0))
         _charge(charges, now_ms)
 
-    def _remove(self, database: str, reference: bytes, digest: bytes) -> _LeaseGroup | None:
-        grant = self._grants.get((database, reference))
-        group = grant.leases.pop(digest, None) if grant else None
-        if grant and not grant.leases:
-            del self._grants[database, reference]
-        return group
+    def _leases(
+        self, database: str, reference: bytes, usage: RunTotals, now_ms: int
+    ) -> dict[bytes, _LeaseGroup]:
+        grants = self._grants[database]
+        grant = grants.by_reference.get(reference)
+        if grant is None:
+            grant = grants.by_reference[reference] = _Granted(reference, {}, usage, now_ms, now_ms)
+            grants.new.append(grant)
+        return grant.leases
 
-    def _end(self, endings: Iterable[tuple[_LeaseGroup, int, float]], now_ms: int) -> None:
-        charges = []
-        for group, count, lasted_ms in endings:
-            group.count -= count
-            if not group.count:
-                del self._groups[group]
-            group.node.learn(lasted_ms, count)
-            # At least a millisecond, so that even instant jobs take turns.
-            used_ms = group.started_ms - group.charged_ms + max(1.0, lasted_ms)
-            charges.append((group, used_ms * count, -group.ahead_ms * count, -count))
+    def _open_keys(
+        self,
+        pool: Pool,
+        pick: Pick,
+        database: str,
+        visit: Visit,
+        candidates: Sequence[Candidate],
+        now_ms: int,
+    ) -> None:
+        """Prepay each lease anew, at its own key's estimate."""
+        leaf, function = pick.leaf, visit.function
+        aged = share_by_age(candidates, pick.oldest)
+        advance_keys(leaf, candidates)
+        weights = {each.queue: each.weight for each in candidates}
+        for reference, grant in visit.grants.items():
+            leases = self._leases(database, reference, visit.usage, now_ms)
+            by_key: dict[str | None, list[bytes]] = defaultdict(list)
+            for digest, lease in grant.leases.items():
+                by_key[lease.item.key].append(digest)
+            charges = []
+            for name, digests in by_key.items():
+                queue = function if name is None else layout.key_queue_id(function, name)
+                key, count = key_share(leaf, queue, weights.get(queue)), len(digests)
+                part = min(1, aged.get(queue, 0) / count)
+                if part:
+                    key.forgive(leaf.clock)
+                by_age, ahead_ms = (*pick.by_age[:3], part), max(1.0, key.estimate_ms)
+                group = _LeaseGroup(pool, leaf, key, by_age, now_ms, now_ms, ahead_ms, count)
+                self._groups[group] = None
+                for digest in digests:
+                    leases[digest] = group
+                charges.append((group, 0.0, ahead_ms * count, count))
+            _charge(charges, now_ms)
+        trim_keys(leaf)
+
+    def _end(self, group: _LeaseGroup, count: int, lasted_ms: float) -> float:
+        """Return the time that is still to be charged for these leases."""
+        group.count -= count
+        if not group.count:
+            del self._groups[group]
+        if group.key is not None:
+            group.key.learn(lasted_ms, count)
+        group.leaf.learn(lasted_ms, count)
+        # At least a millisecond, so that even instant jobs take turns.
+        return (group.started_ms - group.charged_ms + max(1.0, lasted_ms)) * count
+
+    def _end_all(self, endings: Iterable[tuple[_LeaseGroup, int, float]], now_ms: int) -> None:
+        charges = [
+            (group, self._end(group, count, lasted_ms), -group.ahead_ms * count, -count)
+            for group, count, lasted_ms in endings
+        ]
         _charge(charges, now_ms)
 
 
-def _key_node(leaf: Node, function: bytes, key: str | None, weights: dict[bytes, float]) -> Node:
-    queue = function if key is None else layout.key_queue_id(function, key)
-    node = leaf.child(queue)
-    node.used = max(node.used, leaf.clock)
-    node.reweigh(weights.get(queue, node.weight))
-    return node
+def _remove(grants: dict[bytes, _Granted], reference: bytes, digest: bytes) -> _LeaseGroup | None:
+    grant = grants.get(reference)
+    if grant is None:
+        return None
+    group = grant.leases.pop(digest, None)
+    if not grant.leases:
+        del grants[reference]
+    return group
 
 
 def _charge(charges: Iterable[tuple[_LeaseGroup, float, float, int]], now_ms: int) -> None:
     """Charge keys one by one, and their functions once for all."""
     totals: dict[tuple[Pool, Node, ByAge], list[float]] = {}
     for group, used_ms, prepaid_ms, running in charges:
-        node = group.node
-        if node.parent is not None and node.parent.line is None:
-            node.bill(used_ms, prepaid_ms, running, now_ms)
-            node = node.parent
-        total = totals.setdefault((group.pool, node, group.by_age), [0, 0, 0])
+        if group.key is not None:
+            bill_key(group.leaf, group.key, used_ms, prepaid_ms, running, now_ms)
+        total = totals.setdefault((group.pool, group.leaf, group.by_age), [0, 0, 0])
         total[0] += used_ms
         total[1] += prepaid_ms
         total[2] += running
-    for (pool, node, by_age), (used_ms, prepaid_ms, count) in totals.items():
-        pool.charge(node, used_ms, prepaid_ms, int(count), by_age, now_ms)
+    for (pool, leaf, by_age), (used_ms, prepaid_ms, count) in totals.items():
+        leaf.charge(used_ms, prepaid_ms, int(count), by_age, pool.sequential_share, now_ms)

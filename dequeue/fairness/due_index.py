@@ -4,144 +4,188 @@ It may be out of date. A claim checks everything in the database, and then corre
 """
 
 import heapq
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import takewhile
 
-from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of, place_of
+from msgspec import Struct
+
+from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, level_of, place_of
+from fairlane.dequeue.fairness.pools import FORGET_MS, Pools, Route
+from fairlane.dequeue.fairness.shares import ACCOUNT, ENVIRONMENT, FUNCTION, ROOT, Node
+from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.claim import Block, Visit
 from fairlane.fdb_layer.queue.function import FoundPointer
+from fairlane.schemas.records import FunctionName
 
 # A block is looked at again after this long even with no notice, in case one was lost.
 _BLOCK_MS = 30_000
 _CONTENDED_MS = 30
-_FORGET_MS = 60_000
-_MAX_POOLS = 200
 
 
-@dataclass(slots=True)
-class _Entry:
-    seen: FoundPointer
-    due_ms: int
-    ready: int
-    version: int
+class DueWork(Struct, gc=False, eq=False):
+    """A function's work in one database: behind a stored pointer, held in memory, or both."""
+
+    place: bytes
+    route: Route
+    weight: float | None = None  # the function's, if known
+    pointer_key: bytes | None = None
+    due_ms: int = 0
+    ready: int = 0
+    oldest_ms: int = 0
+    version: int = 0
+    inbox: object = None  # whatever its caller keeps the items in; the index never looks inside
+    inbox_ready: int = 0
+    inbox_oldest_ms: int = 0
+
+    def stored(self, now_ms: int) -> int:
+        """At most how many items a visit to the function could start."""
+        return self.ready if self.pointer_key is not None and self.due_ms <= now_ms else 0
 
 
 class DueIndex:
     """Not safe to share between threads."""
 
     def __init__(self, sequential_share: float, service: bytes) -> None:
-        self.pools: dict[PoolFilter, Pool] = {}
+        self._pools = Pools(sequential_share, service)
+        self.pools = self._pools.by_filter
+        self.work: dict[bytes, DueWork] = {}  # by place; only the index changes it
         self.version = 0
-        self._sequential_share = sequential_share
-        self._service = service
         self._now_ms = 0
-        self._pruned_ms = 0
-        self._entries: dict[bytes, _Entry] = {}
         # By shard: the version at which each place's pointer was last seen, the earliest first.
-        self._sighted: dict[str, OrderedDict[bytes, int]] = defaultdict(OrderedDict)
+        self._sighted: dict[str, dict[bytes, int]] = defaultdict(dict)
         self._timers: list[tuple[int, bytes]] = []  # of places and of blocked nodes
         self._blocks: dict[bytes, tuple[str, Block, int]] = {}
         self._groups: dict[int, set[bytes]] = defaultdict(set)  # the blocked, as notices group them
         self._notices: dict[str, bytes] = {}
 
     def tick(self, now_ms: int) -> None:
-        self._now_ms = now_ms
+        if now_ms != self._now_ms:
+            self._now_ms = now_ms
+            self._pools.clean(now_ms)
         while self._timers and self._timers[0][0] <= now_ms:
             at_ms, node = heapq.heappop(self._timers)
             if node in self._blocks and self._blocks[node][2] == at_ms:
                 self.unblock(node)
-            elif node in self._entries and self._entries[node].due_ms == at_ms:
-                self._show(node)
-        if now_ms - self._pruned_ms >= _FORGET_MS:
-            self._pruned_ms = now_ms
-            for pool in list(self.pools.values()):
-                pool.root.prune(now_ms - _FORGET_MS)
-                if pool.seen_ms < now_ms - 2 * _FORGET_MS:
-                    del self.pools[pool.filter]
+            elif node in self.work and self.work[node].due_ms == at_ms:
+                self._show(self.work[node])
 
     def next_ms(self) -> int | None:
         """When `tick` may next make something ready."""
         return self._timers[0][0] if self._timers else None
 
     def pool(self, wanted: PoolFilter) -> Pool:
-        pool = self.pools.get(wanted)
-        if pool is None:
-            if len(self.pools) >= _MAX_POOLS:
-                del self.pools[min(self.pools.values(), key=lambda pool: pool.seen_ms).filter]
-            pool = self.pools[wanted] = Pool(wanted, self._sequential_share, self._service)
-            for place in self._entries:
-                self._show(place, [pool])
-        pool.seen_ms = self._now_ms
-        return pool
+        """A new pool takes in a step's worth of work at each call, until it is `filled`."""
+        return self._pools.get(wanted, self._show_to, self._now_ms)
 
     def see(self, database: str, seen: FoundPointer) -> None:
         place = place_of(database, seen.function)
-        old = self._entries.get(place)
-        if old and old.seen.key == seen.key:
-            self._sight(place, seen.shard)
-            return
-        # Two writers may each have left a pointer, and the earlier counts.
-        due_ms = min(seen.due_ms, old.due_ms) if old else seen.due_ms
-        self._put(place, seen, due_ms)
+        old = self.work.get(place)
+        if old is None or old.pointer_key is None:
+            self._put(database, place, seen, seen.due_ms)
+        elif old.pointer_key == seen.key:
+            self._sight(old)
+        else:
+            # Two writers may each have left a pointer, and the earlier counts.
+            self._put(database, place, seen, min(seen.due_ms, old.due_ms))
+
+    def offer(
+        self,
+        database: str,
+        place: bytes,
+        name: FunctionName,
+        shard: str,
+        inbox: object,
+        ready: int,
+        oldest_ms: int,
+        weight: float | None = None,
+    ) -> None:
+        """Say that `ready` due items, in all, are held in memory for a function."""
+        work = self._work_at(database, place, name, shard)
+        work.inbox, work.inbox_ready, work.inbox_oldest_ms = inbox, ready, oldest_ms
+        if weight is not None:
+            work.weight = weight
+        self._show(work)
+
+    def left(self, place: bytes, ready: int = 0, oldest_ms: int = 0) -> None:
+        """Say how many items are still held in memory for a function, as after a pick."""
+        work = self.work.get(place)
+        if work is not None:
+            work.inbox_ready, work.inbox_oldest_ms = ready, oldest_ms
+            if not ready:
+                work.inbox = None
+            self._show(work)
 
     def swept(self, shard: str, version: int) -> None:
         """Drop what a whole lap has not met. Another service has taken that work."""
-        sighted = self._sighted[shard]
-        while sighted and next(iter(sighted.values())) <= version:
-            place, _ = sighted.popitem(last=False)
-            if place in self._entries and self._entries[place].seen.shard == shard:
-                del self._entries[place]
-                self._show(place)
+        for place, _ in list(takewhile(lambda at: at[1] <= version, self._sighted[shard].items())):
+            self._drop_pointer(self.work[place])
 
     def visited(self, database: str, pick: Pick, visit: Visit, version: int) -> None:
         """Take in what a claim found. `version` is the due index's from before the claim began."""
-        place = pick.leaf.id
+        leaf, pointer = pick.leaf, visit.pointer
         if visit.name is not None:
-            weights = (visit.environment_weight, visit.account_weight)
-            for node, weight in zip(list(pick.leaf.path())[1:], weights, strict=True):
-                node.reweigh(weight)
-        entry = self._entries.get(place)
+            self.weigh(leaf, visit.account_weight, visit.environment_weight)
+        work = self.work.get(leaf.id)
+        key = None if work is None else work.pointer_key
         if visit.block:
-            self._block(database, visit.block)
-        due = visit.pointer.due_ms <= self._now_ms if visit.pointer else visit.untouched
-        if entry and due and not visit.grants:
-            # Something else took its turn, so it keeps its claim to the next one.
-            for node in pick.leaf.path():
-                if visit.block and node.id == visit.block.node:
-                    break
-                node.owed = True
-        if visit.contended and entry:
-            self._put(place, entry.seen, self._now_ms + _CONTENDED_MS)
-        elif visit.untouched:
-            self._show(place)
-        elif entry and entry.version > version and not self._same(entry, visit):
-            self._show(place)  # a scanner has since seen something that the claim may not have
-        elif visit.pointer:
-            self._put(place, visit.pointer, visit.pointer.due_ms)
-        else:
-            self._entries.pop(place, None)
-            self._show(place)
+            self.block(database, visit.block)
+        if work is not None and key is not None:
+            due = pointer.due_ms <= self._now_ms if pointer else visit.untouched
+            if due and not visit.grants:
+                _owe(leaf, level_of(visit.block.node) if visit.block else ROOT)
+            if visit.contended:
+                self._set_due(work, self._now_ms + _CONTENDED_MS)
+                return
+            if work.version > version and not (pointer and pointer.key == key):
+                self._show(work)  # a scanner has since seen something that the claim may not have
+                return
+        if pointer and not visit.untouched:
+            self._put(database, leaf.id, pointer, pointer.due_ms)
+        elif work is not None and visit.untouched:
+            self._show(work)
+        elif work is not None:
+            self._drop_pointer(work)
+
+    def weigh(self, leaf: Node, account_weight: float, environment_weight: float) -> None:
+        """Take in the weights that a claim has read for a picked function's ancestors."""
+        # A node holds the right weights only for the levels that it stands for.
+        alone = leaf.parent is not None and leaf.parent.level == ROOT
+        if not alone or leaf.weights[ACCOUNT:FUNCTION] != (account_weight, environment_weight):
+            leaf.set_weight(ENVIRONMENT, environment_weight)
+            leaf.set_weight(ACCOUNT, account_weight)
 
     def reconfigured(self, database: str, row: bytes) -> list[bytes]:
         """The accounts and environments whose weights may have changed since the last `notice`."""
         groups = notices.reconfigured_since(self._notices.get(database, row), row)
-        nodes = {
-            node
-            for pool in (self.pools.values() if groups else ())
-            for account in pool.root.children.values()
-            if account.id[0] in groups
-            for node in (account.id, *account.children)
-        }
+        nodes = set()
+        for pool in self.pools.values() if groups else ():
+            for account in [each for each in pool.root.children if each[0] in groups]:
+                top = pool.root.children[account]
+                nodes.add(account)
+                nodes.update(
+                    top.children if top.level == ACCOUNT else [top.id[: layout.ENVIRONMENT_BYTES]]
+                )
         return sorted(nodes)
 
     def reweigh(self, weights: Mapping[bytes, float]) -> None:
         for node, weight in weights.items():
             for pool in self.pools.values():
                 if found := pool.find(node):
-                    found.reweigh(weight)
-                    found.sync()
+                    found.set_weight(level_of(node), weight)
+
+    def block(self, database: str, block: Block) -> None:
+        """Offer none of an account's or an environment's work, until it may have room."""
+        if notices.freed_since(
+            block.notices, self._notices.get(database, block.notices), block.node
+        ):
+            return
+        until_ms = min(filter(None, (block.until_ms, self._now_ms + _BLOCK_MS)))
+        self._blocks[block.node] = (database, block, until_ms)
+        self._groups[block.node[0]].add(block.node)
+        heapq.heappush(self._timers, (until_ms, block.node))
+        self._set_blocked(block.node, True)
 
     def notice(self, database: str, row: bytes) -> None:
         """Lift the blocks of accounts that may have room again."""
@@ -162,66 +206,108 @@ class DueIndex:
             self._set_blocked(node, False)
 
     def forget(self, database: str) -> None:
-        """Stop offering a database's work, until a scanner has read it afresh."""
-        for place in [place for place in self._entries if database_of(place) == database]:
-            del self._entries[place]
-            self._show(place)
+        """Stop offering a database's work, stored or in memory, until it is read afresh."""
+        for route in self._pools.routes():
+            for place in list(route.places) if route.database == database else ():
+                work = self.work[place]
+                work.inbox, work.inbox_ready = None, 0
+                self._drop_pointer(work)
         for node in [node for node, (place, _, _) in self._blocks.items() if place == database]:
             self.unblock(node)
 
-    def _same(self, entry: _Entry, visit: Visit) -> bool:
-        return visit.pointer is not None and visit.pointer.key == entry.seen.key
+    def _work_at(self, database: str, place: bytes, name: FunctionName, shard: str) -> DueWork:
+        work = self.work.get(place)
+        if work is None:
+            work = self.work[place] = DueWork(place, self._pools.route(name, shard, database))
+            work.route.places[place] = None
+        elif work.route.shard != shard:
+            self._sighted[work.route.shard].pop(place, None)
+            self._leave_route(work)
+            work.route = self._pools.route(name, shard, database)
+            work.route.places[place] = None
+            if work.pointer_key is not None:
+                self._sight(work)
+        return work
 
-    def _sight(self, place: bytes, shard: str) -> None:
+    def _leave_route(self, work: DueWork) -> None:
+        route = work.route
+        for pool in route.pools:
+            _hide(pool, work.place)
+        del route.places[work.place]
+        if not route.places:
+            self._pools.drop_route(route)
+
+    def _sight(self, work: DueWork) -> None:
         self.version += 1
-        sighted = self._sighted[shard]
-        sighted[place] = self.version
-        sighted.move_to_end(place)
+        sighted = self._sighted[work.route.shard]
+        sighted.pop(work.place, None)
+        sighted[work.place] = self.version
 
-    def _put(self, place: bytes, seen: FoundPointer, due_ms: int) -> None:
-        if due_ms > self._now_ms + _FORGET_MS:
+    def _put(self, database: str, place: bytes, seen: FoundPointer, due_ms: int) -> None:
+        if due_ms > self._now_ms + FORGET_MS:
             # Timers would pile up until then, and a scanner reads it in time.
-            self._entries.pop(place, None)
-            self._show(place)
+            if place in self.work:
+                self._drop_pointer(self.work[place])
             return
-        self._sight(place, seen.shard)
-        self._entries[place] = _Entry(seen, due_ms, seen.pointer.ready, self.version)
+        pointer = seen.pointer
+        work = self._work_at(database, place, pointer.name, seen.shard)
+        work.pointer_key, work.ready, work.oldest_ms = seen.key, pointer.ready, pointer.oldest_ms
+        work.weight = 1.0 if pointer.weight == 1 else pointer.weight  # one float for most of them
+        self._set_due(work, due_ms)
+
+    def _set_due(self, work: DueWork, due_ms: int) -> None:
+        self._sight(work)
+        work.due_ms, work.version = due_ms, self.version
         if due_ms > self._now_ms:
-            heapq.heappush(self._timers, (due_ms, place))
-        self._show(place)
+            heapq.heappush(self._timers, (due_ms, work.place))
+        self._show(work)
 
-    def _show(self, place: bytes, pools: Iterable[Pool] | None = None) -> None:
-        entry = self._entries.get(place)
-        for pool in pools or self.pools.values():
-            if (
-                entry
-                and entry.due_ms <= self._now_ms
-                and pool.filter.admits(entry.seen.pointer.name, entry.seen.shard)
-            ):
-                leaf = pool.leaf(place)
-                leaf.ready, leaf.oldest_ms = entry.ready, entry.seen.pointer.oldest_ms
-                leaf.reweigh(entry.seen.pointer.weight)
-                for node in leaf.path():
-                    node.blocked = node.id in self._blocks
-                    node.seen_ms = self._now_ms
-                leaf.sync()
-            elif hidden := pool.find(place):
-                hidden.ready = 0
-                hidden.sync()
+    def _drop_pointer(self, work: DueWork) -> None:
+        work.pointer_key = None
+        self._sighted[work.route.shard].pop(work.place, None)
+        self._show(work)
 
-    def _block(self, database: str, block: Block) -> None:
-        if notices.freed_since(
-            block.notices, self._notices.get(database, block.notices), block.node
-        ):
-            return
-        until_ms = min(filter(None, (block.until_ms, self._now_ms + _BLOCK_MS)))
-        self._blocks[block.node] = (database, block, until_ms)
-        self._groups[block.node[0]].add(block.node)
-        heapq.heappush(self._timers, (until_ms, block.node))
-        self._set_blocked(block.node, True)
+    def _show_to(self, place: bytes, pool: Pool) -> None:
+        self._show(self.work[place], [pool])
+
+    def _show(self, work: DueWork, pools: list[Pool] | None = None) -> None:
+        """Bring the pools up to date with a function's work, and forget it if there is none."""
+        ready, oldest_ms = work.inbox_ready, work.inbox_oldest_ms
+        if work.pointer_key is None:
+            if not ready:
+                self._leave_route(work)
+                del self.work[work.place]
+                return
+        elif work.due_ms <= self._now_ms:
+            oldest_ms = min(oldest_ms, work.oldest_ms) if ready else work.oldest_ms
+            ready += work.ready
+        for pool in pools or work.route.pools:
+            if not ready:
+                _hide(pool, work.place)
+                continue
+            leaf = pool.leaf(work.place, self._blocks)
+            if work.weight is not None and work.weight != leaf.weights[FUNCTION]:
+                leaf.set_weight(FUNCTION, work.weight)
+            leaf.ready, leaf.oldest_ms, leaf.seen_ms = ready, oldest_ms, self._now_ms
+            leaf.sync()
 
     def _set_blocked(self, node: bytes, blocked: bool) -> None:
+        bit = 1 << level_of(node)
         for pool in self.pools.values():
             if found := pool.find(node):
-                found.blocked = blocked
+                found.blocked = found.blocked | bit if blocked else found.blocked & ~bit
                 found.sync()
+
+
+def _hide(pool: Pool, place: bytes) -> None:
+    leaf = pool.find(place)
+    if leaf is not None and leaf.ready:
+        leaf.ready = 0
+        leaf.sync()
+
+
+def _owe(node: Node, below: int) -> None:
+    """Something else took its turn, so its levels under `below` keep their claim to the next."""
+    while node.parent is not None and node.parent.level >= below:
+        node.owed = True
+        node = node.parent

@@ -1,9 +1,20 @@
 """A pool: the executors that ask for the same work, and the tree that shares out their time."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
 from typing import NamedTuple
 
-from fairlane.dequeue.fairness.shares import QUANTUM_MS, Node
+from msgspec import Struct
+
+from fairlane.dequeue.fairness.shares import (
+    ACCOUNT,
+    CHILD_ID,
+    ENVIRONMENT,
+    FUNCTION,
+    QUANTUM_MS,
+    ByAge,
+    Node,
+    new_root,
+)
 from fairlane.fdb_layer import layout
 from fairlane.schemas.records import FunctionName
 
@@ -11,9 +22,6 @@ from fairlane.schemas.records import FunctionName
 _LEAST_PICKS = 3
 _MAX_FUNCTIONS = 100
 _ROUNDING_MS = 0.01
-
-# The part of some leases that was chosen by age: among keys, functions, environments and accounts.
-ByAge = tuple[float, ...]
 
 
 class PoolFilter(NamedTuple):
@@ -30,18 +38,14 @@ class PoolFilter(NamedTuple):
         )
 
 
-@dataclass
-class Pick:
+class Pick(Struct, gc=False, eq=False):
     """Leases that have been prepaid at a function, and are about to be claimed."""
 
     leaf: Node
     estimate_ms: float
-    items: int = 0
-    oldest: int = 0  # how many are to go to its oldest keys
-    aged: list[float] = field(default_factory=lambda: [0, 0, 0])  # the same for the levels above
-
-    def by_age(self, among_keys: float) -> ByAge:
-        return (among_keys, *[count / self.items for count in self.aged])
+    items: int
+    oldest: int  # how many are to go to its oldest keys
+    by_age: ByAge
 
 
 def place_of(database: str, function: bytes) -> bytes:
@@ -53,68 +57,91 @@ def database_of(place: bytes) -> str:
     return place[layout.FUNCTION_BYTES :].decode()
 
 
+def level_of(node: bytes) -> int:
+    """Of an account's or an environment's id."""
+    return ACCOUNT if len(node) == layout.ACCOUNT_BYTES else ENVIRONMENT
+
+
 class Pool:
     def __init__(self, wanted: PoolFilter, sequential_share: float, service: bytes) -> None:
         self.filter = wanted
-        self.root = Node(service, None, branches=True)
+        self.root = new_root(service)
+        self.sequential_share = sequential_share
         self.seen_ms = 0
-        self._share = sequential_share
+        self.filled = False  # whether it has all the due work that its filter admits
 
-    def leaf(self, place: bytes) -> Node:
-        account = self.root.child(place[: layout.ACCOUNT_BYTES], branches=True)
-        return account.child(place[: layout.ENVIRONMENT_BYTES], branches=True).child(place)
+    def __del__(self) -> None:
+        self.root.dismantle()
 
-    def find(self, node: bytes) -> Node | None:
-        """An account, an environment or a function's place, if the tree has it."""
-        found = self.root.children.get(node[: layout.ACCOUNT_BYTES])
-        if found and len(node) > layout.ACCOUNT_BYTES:
-            found = found.children.get(node[: layout.ENVIRONMENT_BYTES])
-        if found and len(node) > layout.ENVIRONMENT_BYTES:
-            found = found.children.get(node)
-        return found
+    def leaf(self, place: bytes, blocked: Container[bytes]) -> Node:
+        """Find or make a function's node. `blocked` has the ids of accounts and environments."""
+        parent = self.root
+        while (node := parent.children.get(place[CHILD_ID[parent.level]])) is not None:
+            if node.id == place:
+                return node
+            if node.level == FUNCTION or not place.startswith(node.id):
+                same_env = node.id.startswith(place[: layout.ENVIRONMENT_BYTES])
+                node = parent.split(node, ENVIRONMENT if same_env else ACCOUNT)
+            parent = node
+        node = parent.add_function(place)
+        if blocked:
+            for level in range(parent.level, ENVIRONMENT):
+                node.blocked |= (place[CHILD_ID[level]] in blocked) << (level + 1)
+        return node
 
-    def pick(self, count: int, now_ms: int) -> list[Pick]:
+    def find(self, wanted: bytes) -> Node | None:
+        """The node that stands for an account, an environment or a function's place."""
+        node = self.root.children.get(wanted[: layout.ACCOUNT_BYTES])
+        while node is not None and not node.id.startswith(wanted):
+            if node.level == FUNCTION or not wanted.startswith(node.id):
+                return None
+            node = node.children.get(wanted[CHILD_ID[node.level]])
+        return node
+
+    def pick(self, count: int, now_ms: int, functions: int = _MAX_FUNCTIONS) -> list[Pick]:
+        """Prepay up to `count` leases, at no more than so many functions."""
         picks: dict[bytes, Pick] = {}
         most = -(-count // _LEAST_PICKS)
-        while count and self.root.line and len(picks) < _MAX_FUNCTIONS:
-            leaf, above = self._descend()
-            items = min(count, _size(leaf, most))
-            pick = picks.setdefault(leaf.id, Pick(leaf, max(1.0, leaf.estimate_ms)))
-            owed_ms = leaf.sequential_ms + self._share * items * pick.estimate_ms
-            oldest = max(0, min(items, int((owed_ms + _ROUNDING_MS) / pick.estimate_ms)))
-            pick.items += items
-            pick.oldest += oldest
-            for level, part in enumerate(above):
-                pick.aged[level] += part * items
-            leaf.ready -= items
-            self.charge(leaf, 0, pick.estimate_ms * items, items, (oldest / items, *above), now_ms)
+        root, share = self.root, self.sequential_share
+        while count and root.line and len(picks) < functions:
+            # With one child there is no choice, and the sequential scan neither spends nor saves.
+            parts = [share, share, share]
+            node = root
+            while line := node.line:
+                aged = False
+                if len(line) > 1:
+                    parts[node.level] = aged = node.sequential_ms > _ROUNDING_MS or share == 1
+                if aged:
+                    child = node.ages[node.age_heap[0]]
+                    child.forgive(node.clock)
+                else:
+                    child = line[node.line_heap[0]]
+                    if child.used > node.clock:
+                        node.clock = child.used
+                node = child
+            estimate_ms = node.estimate_ms if node.estimate_ms > 1.0 else 1.0
+            items = node.ready
+            if items > 1:
+                items = max(1, min(count, most, items, int(QUANTUM_MS / estimate_ms)))
+            owed = (node.sequential_ms + share * items * estimate_ms + _ROUNDING_MS) / estimate_ms
+            oldest = 0 if owed < 1 else min(items, int(owed))
+            by_age = (parts[0], parts[1], parts[2], oldest / items)
+            if node.id in picks:
+                _add(picks[node.id], items, oldest, by_age)
+            else:
+                picks[node.id] = Pick(node, estimate_ms, items, oldest, by_age)
+            node.ready -= items
+            node.charge(0.0, estimate_ms * items, items, by_age, share, now_ms)
             count -= items
         return list(picks.values())
 
-    def charge(
-        self,
-        leaf: Node,
-        used_ms: float,
-        prepaid_ms: float,
-        running: int,
-        by_age: ByAge,
-        now_ms: int,
-    ) -> None:
-        for node, part in zip((*leaf.path(), self.root), by_age, strict=True):
-            node.sequential_ms += (self._share - part) * (used_ms + prepaid_ms)
-        leaf.charge(used_ms, prepaid_ms, running, now_ms)
 
-    def _descend(self) -> tuple[Node, list[float]]:
-        node = self.root
-        parts: list[float] = []
-        while node.line:
-            # With one child there is no choice, and the sequential scan neither spends nor saves.
-            alone = len(node.line) == 1
-            by_age = not alone and (node.sequential_ms > _ROUNDING_MS or self._share == 1)
-            parts.append(self._share if alone else by_age)
-            node = node.next_child(by_age)
-        return node, parts[::-1]
-
-
-def _size(leaf: Node, most: int) -> int:
-    return max(1, min(most, leaf.ready, int(QUANTUM_MS / max(1.0, leaf.estimate_ms))))
+def _add(pick: Pick, items: int, oldest: int, by_age: ByAge) -> None:
+    total = pick.items + items
+    root, account, env, function = (
+        (old * pick.items + new * items) / total
+        for old, new in zip(pick.by_age, by_age, strict=True)
+    )
+    pick.by_age = (root, account, env, function)
+    pick.items = total
+    pick.oldest += oldest

@@ -8,15 +8,22 @@ earns nothing.
 The sequential scan works at every level: a part of each node's time goes to its child with the
 oldest work. One scan over the whole tree could take all of a small node's time, and so starve its
 newer children.
+
+A level with one child has nothing to choose, and so gets no node. An account with one function is
+a single node, which stands for the account, the environment and the function. It is split when a
+second function comes. No history is lost by that: an only child is never ahead of its parent's
+clock.
 """
 
-import heapq
 from collections.abc import Iterator, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import count
+from typing import Any
 from zlib import crc32
 
-from sortedcontainers import SortedList
+from msgspec import Struct, structs
 
-from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN, Candidate
+from fairlane.fdb_layer import layout
 
 _FIRST_ESTIMATE_MS = 100.0
 _SMOOTHING = 0.2
@@ -24,197 +31,265 @@ _SMOOTHING = 0.2
 # The most executor time that one pick hands out, unless a single job is longer.
 QUANTUM_MS = 20_000
 
-_FAVOURED_KEYS = 8
-_FAVOURED_COST = 0.6  # of a usual key's lease
+ROOT, ACCOUNT, ENVIRONMENT, FUNCTION = range(4)
+
+# By a node's level: the part of a descendant's id that says which child it is under.
+CHILD_ID = (slice(layout.ACCOUNT_BYTES), slice(layout.ENVIRONMENT_BYTES), slice(None))
+
+# By level: the part of some leases that a node gave by age, and not by virtual time.
+ByAge = tuple[float, float, float, float]
+
+# A rank is one integer, a time above a lot, since heaps compare integers faster than tuples.
+_LOT_BITS = 64
+_RANKS_PER_MS = float(1 << 30)
+_SPARE_RANKS = 16
+_serials = count()
+
+# Shared by the nodes that have nothing to put in them. Never written to.
+_NO_ENTRIES: dict[Any, Any] = {}
+_NO_RANKS: list[int] = []
 
 
-class Node:
-    __slots__ = (
-        *("age", "ages", "blocked", "children", "clock", "estimate_ms", "id", "line", "lot"),
-        *("oldest_ms", "owed", "parent", "place", "prepaid_ms", "ready", "running", "seen_ms"),
-        *("favoured", "sequential_ms", "used", "visits", "weight"),
-    )
+class Share(Struct, gc=False, eq=False):
+    """The time that one of several siblings has had."""
 
-    def __init__(self, node: bytes, parent: "Node | None", branches: bool) -> None:
-        self.id = node
-        self.parent = parent
-        # Breaks ties differently in each service, so that they don't all go for the same function.
-        self.lot: int = crc32(node, parent.lot if parent else 0)
-        self.weight = 1.0
-        self.used: float = parent.clock if parent else 0.0
-        self.prepaid_ms = 0.0
-        self.estimate_ms: float = parent.estimate_ms if parent else _FIRST_ESTIMATE_MS
-        self.running = 0
-        self.seen_ms = 0
-        self.clock: float = 0.0
-        self.sequential_ms = 0.0  # what it may still give to its oldest work
-        self.children: dict[bytes, Node] = {}
-        # The children that have work, by virtual time and by the age of that work. A function has
-        # neither: its keys are too many to keep, and are chosen among as the database lists them.
-        self.line = SortedList() if branches else None
-        self.ages = SortedList() if branches else None
-        self.place: tuple[float, int, bytes] | None = None  # in its parent's line
-        self.age: tuple[int, int, bytes] | None = None
-        self.ready = 0  # of a function
-        self.visits = 0
-        self.favoured: Sequence[bytes] = ()  # keys that are owed more than a turn in each round
-        self.oldest_ms = 0
-        self.blocked = False
-        self.owed = False  # it had to step aside, and keeps its virtual time when it returns
+    used: float
+    estimate_ms: float
+    weight: float
+    seen_ms: int = 0
+    prepaid_ms: float = 0.0
+    running: int = 0
 
-    @property
-    def order(self) -> float:
-        return self.used + self.prepaid_ms / self.weight
-
-    def child(self, node: bytes, branches: bool = False) -> "Node":
-        if node not in self.children:
-            self.children[node] = Node(node, self, branches)
-        return self.children[node]
-
-    def path(self) -> Iterator["Node"]:
-        """Itself and its ancestors, without the root."""
-        node = self
-        while node.parent is not None:
-            yield node
-            node = node.parent
-
-    def reweigh(self, weight: float) -> None:
-        """What it has used beyond its siblings is repaid at the new rate. Call `sync` after."""
-        if weight != self.weight and self.parent:
-            lead = max(0.0, self.used - self.parent.clock)
-            self.used += lead * (self.weight / weight - 1)
-            self.weight = weight
-
-    def sync(self) -> None:
-        """Bring its places, and its ancestors', up to date."""
-        for node in self.path():
-            parent = node.parent
-            if parent is None or parent.line is None or parent.ages is None:
-                continue
-            place = age = None
-            if (node.line or node.ready > 0) and not node.blocked:
-                if node.place is None and not node.owed:
-                    node.used = max(node.used, parent.clock)
-                node.owed = False
-                place = (node.order, node.lot, node.id)
-                age = (node.ages[0][0] if node.ages else node.oldest_ms, node.lot, node.id)
-            if place != node.place:
-                _replace(parent.line, node.place, place)
-                node.place = place
-            if age != node.age:
-                _replace(parent.ages, node.age, age)
-                node.age = age
-
-    def bill(self, used_ms: float, prepaid_ms: float, running: int, now_ms: int) -> None:
-        self.used += used_ms / self.weight
-        if used_ms < 0 and self.parent and self.used < self.parent.clock:
-            # The clock had followed the time that is being refunded.
-            self.parent.clock = max(self.used, self.parent.clock + used_ms / self.weight)
-        self.running += running
-        self.prepaid_ms = self.prepaid_ms + prepaid_ms if self.running else 0.0
-        self.seen_ms = now_ms
-
-    def charge(self, used_ms: float, prepaid_ms: float, running: int, now_ms: int) -> None:
-        """Bill it and its ancestors."""
-        for node in self.path():
-            node.bill(used_ms, prepaid_ms, running, now_ms)
-        self.sync()
-        for node in self.path():
-            parent = node.parent
-            if parent is not None and parent.line is not None:
-                # Time used while no sibling wanted any is not a debt.
-                first = parent.children[parent.line[0][-1]] if parent.line else node
-                parent.clock = max(parent.clock, first.used)
-
-    def learn(self, lasted_ms: float, count: int) -> None:
-        share = 1 - (1 - _SMOOTHING) ** count
-        node: Node | None = self
-        while node:
-            node.estimate_ms += share * (lasted_ms - node.estimate_ms)
-            node = node.parent
-
-    def next_child(self, by_age: bool) -> "Node":
-        """Of a node that has children with work."""
-        waiting = (self.ages if by_age else self.line) or ()
-        first = self.children[next(iter(waiting))[-1]]
-        if by_age:
-            first.forgive(self.clock)
-        else:
-            self.clock = max(self.clock, first.used)
-        return first
+    def reweigh(self, weight: float, clock: float) -> None:
+        """What it has used beyond its siblings is repaid at the new rate."""
+        self.used += max(0.0, self.used - clock) * (self.weight / weight - 1)
+        self.weight = weight
 
     def forgive(self, clock: float) -> None:
         """Or a light node would owe, without end, for time that the sequential scan gave it."""
         self.used = min(self.used, clock + max(QUANTUM_MS, 4 * self.estimate_ms) / self.weight)
 
-    def prune(self, before_ms: int) -> None:
-        """Forget the descendants that have had no work and no lease since then."""
-        for child in list(self.children.values()):
-            child.prune(before_ms)
-            busy = child.children or child.running or child.ready or child.blocked
-            if not busy and child.seen_ms < before_ms:
-                del self.children[child.id]
+    def learn(self, lasted_ms: float, count: int) -> None:
+        self.estimate_ms += (1 - (1 - _SMOOTHING) ** count) * (lasted_ms - self.estimate_ms)
 
 
-def share_among_keys(
-    function: Node, candidates: Sequence[Candidate], count: int, oldest: int
-) -> dict[bytes, int]:
-    """Choose queues for `count` leases, `oldest` of them by age. Changes nothing."""
-    shares = dict.fromkeys((each.queue for each in candidates), 0)
-    aged = share_by_age(candidates, min(oldest, count))
-    shares |= aged
-    count -= sum(aged.values())
-    heap = []
-    ranks = [0, 0]
-    for each in candidates:
-        node = function.children.get(each.queue)
-        used, prepaid_ms, estimate_ms = function.clock, 0.0, function.estimate_ms
-        if node:
-            lead = max(0.0, node.used - used) * node.weight / each.weight
-            used, prepaid_ms, estimate_ms = used + lead, node.prepaid_ms, node.estimate_ms
-        step = max(1.0, estimate_ms) / each.weight
-        order = used + prepaid_ms / each.weight + step * shares[each.queue]
-        # Among equals the two ends take turns, so that a crowd of keys cannot hide a new one.
-        ranks[each.newest] += 1
-        if shares[each.queue] < each.ready:
-            second = each.newest == function.visits % 2
-            heap.append((order, ranks[each.newest], second, step, each))
-    heapq.heapify(heap)
-    while heap and count > 0:
-        order, rank, second, step, each = heapq.heappop(heap)
-        shares[each.queue] += 1
-        count -= 1
-        if shares[each.queue] < each.ready:
-            heapq.heappush(heap, (order + step, rank, second, step, each))
-    # A key that is passed over goes on waiting at the front; one that is chosen goes to the back.
-    return {queue: share for queue, share in shares.items() if share}
+class Node(Share, kw_only=True):
+    """It stands for every level below its parent's, down to its own.
 
+    The garbage collector does not see nodes, so a tree must be ended with `dismantle`.
+    """
 
-def share_by_age(candidates: Sequence[Candidate], count: int) -> dict[bytes, int]:
-    shares = {}
-    for each in sorted(candidates, key=lambda each: each.oldest_ms) if count else ():
-        shares[each.queue] = share = min(each.ready, count)
-        count -= share
-    return shares
+    id: bytes
+    level: int
+    parent: "Node | None"
+    lot: int  # breaks ties differently in each service, so that they go for different functions
+    children: "dict[bytes, Node]"
+    # The children that have work, ranked by virtual time and by the age of that work. A heap may
+    # also hold ranks that have left its dict, but never at the top.
+    line: "dict[int, Node]"
+    line_heap: list[int]
+    ages: "dict[int, Node]"
+    age_heap: list[int]
+    keys: dict[bytes, Share]
+    rank: int | None = None  # in its parent's `line`
+    age: int | None = None  # in its parent's `ages`
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)  # by level; `weight` is its top level's
+    blocked: int = 0  # a bit for each level
+    owed: bool = False  # it had to step aside, and keeps its virtual time when it returns
+    clock: float = 0.0
+    sequential_ms: float = 0.0  # what it may still give to its oldest work
+    # Of a function only.
+    ready: int = 0
+    oldest_ms: int = 0
+    visits: int = 0
+    favoured: Sequence[bytes] = ()  # keys that are owed more than a turn in each round
 
-
-def advance_keys(function: Node, candidates: Sequence[Candidate]) -> None:
-    """Move a function's clock up to the least served of the keys that wanted a lease."""
-    nodes = [function.children.get(each.queue) for each in candidates]
-    least = min((node.used if node else 0.0 for node in nodes), default=0.0)
-    function.clock = max(function.clock, least)
-    function.visits += 1
-    if len(candidates) > FRONT_CHILDREN:
-        costs = sorted(
-            ((node or function).estimate_ms / each.weight, each.queue)
-            for node, each in zip(nodes, candidates, strict=True)
+    def add_function(self, place: bytes) -> "Node":
+        own = place[CHILD_ID[self.level]]
+        node = self.children[own] = Node(
+            self.clock,
+            self.estimate_ms,
+            1.0,
+            id=place,
+            level=FUNCTION,
+            parent=self,
+            lot=_lot(own, self.lot),
+            children=_NO_ENTRIES,
+            line=_NO_ENTRIES,
+            line_heap=_NO_RANKS,
+            ages=_NO_ENTRIES,
+            age_heap=_NO_RANKS,
+            keys=_NO_ENTRIES,
         )
-        cheap = _FAVOURED_COST * costs[len(costs) // 2][0]
-        function.favoured = [queue for cost, queue in costs[:_FAVOURED_KEYS] if cost < cheap]
+        return node
+
+    def split(self, child: "Node", level: int) -> "Node":
+        """Give the child's levels down to `level` a node of their own, which takes its place."""
+        upper = structs.replace(
+            child,
+            id=child.id[CHILD_ID[level - 1]],
+            level=level,
+            blocked=child.blocked & ((2 << level) - 1),
+            clock=0.0,
+            sequential_ms=0.0,
+            ready=0,
+            keys=_NO_ENTRIES,
+            **_branches(),
+        )
+        self.children[child.id[CHILD_ID[self.level]]] = upper
+        if child.rank is not None and child.age is not None:
+            self.line[child.rank] = self.ages[child.age] = upper
+        own = child.id[CHILD_ID[level]]
+        upper.children[own] = child
+        child.parent, child.lot = upper, _lot(own, upper.lot)
+        child.used, child.weight = 0.0, child.weights[level + 1]
+        child.blocked ^= upper.blocked
+        child.rank = child.age = None
+        child.sync()
+        return upper
+
+    def set_weight(self, level: int, weight: float) -> None:
+        """Of itself or of an ancestor."""
+        node = self
+        while node.parent is not None and node.parent.level >= level:
+            node = node.parent
+        if node.weights[level] != weight:
+            node.weights = (*node.weights[:level], weight, *node.weights[level + 1 :])
+            if node.parent is not None and node.parent.level == level - 1:
+                node.reweigh(weight, node.parent.clock)
+                node.sync()
+
+    def sync(self) -> None:
+        """Bring its ranks, and its ancestors', up to date."""
+        node = self
+        while (parent := node.parent) is not None:
+            node._rerank(parent)
+            node = parent
+
+    def charge(
+        self,
+        used_ms: float,
+        prepaid_ms: float,
+        running: int,
+        by_age: ByAge,
+        sequential_share: float,
+        now_ms: int,
+    ) -> None:
+        """Bill a function and its ancestors."""
+        node, total_ms = self, used_ms + prepaid_ms
+        while True:
+            node.sequential_ms += (sequential_share - by_age[node.level]) * total_ms
+            parent = node.parent
+            if parent is None:
+                return
+            if used_ms:
+                used = used_ms / node.weight
+                node.used += used
+                if used < 0 and node.used < parent.clock:
+                    # The clock had followed the time that is being refunded.
+                    parent.clock = max(node.used, parent.clock + used)
+            node.running += running
+            node.prepaid_ms = node.prepaid_ms + prepaid_ms if node.running else 0.0
+            node.seen_ms = now_ms
+            if node.rank is not None or node.ready > 0 or node.line:
+                node._rerank(parent)
+            # Time used while no sibling wanted any is not a debt.
+            first = parent.line[parent.line_heap[0]] if parent.line else node
+            if first.used > parent.clock:
+                parent.clock = first.used
+            node = parent
+
+    def learn(self, lasted_ms: float, count: int) -> None:
+        """Its ancestors learn too, since a new node starts with its parent's estimate."""
+        share = _SMOOTHING if count == 1 else 1 - (1 - _SMOOTHING) ** count
+        node: Node | None = self
+        while node is not None:
+            node.estimate_ms += share * (lasted_ms - node.estimate_ms)
+            node = node.parent
+
+    def prune(self, before_ms: float, *, with_work: bool = False) -> Iterator[None]:
+        """Forget the descendants that have had no work and no lease since then.
+
+        It yields after each, and the tree may be used in between.
+        """
+        for own in list(self.children):
+            child = self.children[own]
+            if child.children:
+                yield from child.prune(before_ms, with_work=with_work)
+            elif child.keys:
+                child.keys = {
+                    queue: key
+                    for queue, key in child.keys.items()
+                    if key.running or key.seen_ms >= before_ms
+                }
+            if with_work and child.ready:
+                child.ready = 0
+                child.sync()
+            busy = child.children or child.running or child.ready
+            if not busy and child.seen_ms < before_ms and child.parent is not None:
+                del child.parent.children[child.id[CHILD_ID[child.parent.level]]]
+            yield
+
+    def dismantle(self) -> None:
+        for child in self.children.values():
+            child.dismantle()
+        self.parent = None
+
+    def _rerank(self, parent: "Node") -> None:
+        rank = age = None
+        if (self.ready > 0 or self.line) and not self.blocked:
+            if self.rank is None and not self.owed and self.used < parent.clock:
+                self.used = parent.clock
+            self.owed = False
+            order = self.used + self.prepaid_ms / self.weight
+            rank = int(order * _RANKS_PER_MS) << _LOT_BITS | self.lot
+            oldest_ms = self.age_heap[0] >> _LOT_BITS if self.line else self.oldest_ms
+            age = oldest_ms << _LOT_BITS | self.lot
+        if rank != self.rank:
+            if self.rank is not None:
+                _remove(parent.line, parent.line_heap, self.rank)
+            if rank is not None:
+                parent.line[rank] = self
+                heappush(parent.line_heap, rank)
+            self.rank = rank
+        if age != self.age:
+            if self.age is not None:
+                _remove(parent.ages, parent.age_heap, self.age)
+            if age is not None:
+                parent.ages[age] = self
+                heappush(parent.age_heap, age)
+            self.age = age
 
 
-def _replace(line: SortedList, old: object, new: object) -> None:
-    if old is not None:
-        line.remove(old)
-    if new is not None:
-        line.add(new)
+def new_root(service: bytes) -> Node:
+    return Node(
+        0.0,
+        _FIRST_ESTIMATE_MS,
+        1.0,
+        id=b"",
+        level=ROOT,
+        parent=None,
+        lot=_lot(service, 0),
+        keys=_NO_ENTRIES,
+        **_branches(),
+    )
+
+
+def _branches() -> dict[str, Any]:
+    return {"children": {}, "line": {}, "line_heap": [], "ages": {}, "age_heap": []}
+
+
+def _lot(node: bytes, parents: int) -> int:
+    """The serial number keeps apart the siblings whose checksums are equal."""
+    return crc32(node, parents >> 32) << 32 | next(_serials) & 0xFFFFFFFF
+
+
+def _remove(ranked: dict[int, Node], heap: list[int], rank: int) -> None:
+    del ranked[rank]
+    if len(heap) > 2 * len(ranked) + _SPARE_RANKS:
+        heap[:] = ranked
+        heapify(heap)
+    elif heap[0] == rank:
+        heappop(heap)
+        while heap and heap[0] not in ranked:
+            heappop(heap)
