@@ -332,7 +332,7 @@ class Admin:
                 raise NotFound(f"item `{id}` is {item.state}, not a dead letter")
             self._publish(kind, [_item(account, item.env, function, id, death=item.death)])
             return 1
-        # One that dies again joins the end of the list, which would then never end.
+        # Act on each once. A redriven item that dies again would otherwise be listed for ever.
         seen: set[tuple[str, str, str]] = set()
         after = None
         while True:

@@ -17,7 +17,7 @@ _PAGE_ROWS = 200
 
 
 def outcome_entry(database: str, value: bytes | Sequence[OutcomeMessage]) -> Entry:
-    # One key, so one partition: a Checkpoint must follow all that it speaks for.
+    # One key keeps them in one partition, so that a Checkpoint comes after the outcomes it covers.
     packed = value if isinstance(value, bytes) else pack(value)
     return Entry(Topic(database, "outcomes"), database, packed)
 

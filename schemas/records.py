@@ -53,8 +53,8 @@ class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     attempts: int = 0
     expiries: int = 0
     error: str | None = None
-    scheduled: bytes = b""  # reschedules up to this stamp were spent on an earlier run
-    judged: bytes = b""  # and so were verdicts up to this one
+    scheduled: bytes = b""  # reschedules up to this stamp applied to an earlier run
+    judged: bytes = b""  # redrives and discards up to this stamp applied to an earlier death
     dead: bool = False
     death: str | None = None  # kept through a redrive, until the next lease ends
     died_ms: int = 0

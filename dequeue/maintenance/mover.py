@@ -14,10 +14,10 @@ from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.messages import pack
 from fairlane.schemas.routes import Assignment, Topic
 
-# While the metadata's database is down a move goes on, all but its end.
+# How long to leave the metadata's database alone after it fails. Only a move's last step needs it.
 _DIRECTORY_REST_MS = 5_000
 
-# Less than any outage in which a database could be given up for lost.
+# How often to look for fences. A database that was down for longer may have been replayed.
 _FENCES_MS = 1_000
 
 
@@ -50,7 +50,8 @@ class Mover:
         )
         if step.batch or announce:
             try:
-                # First, so that a replay of this database knows as much as the others are told.
+                # Publish the outbox first. Otherwise another database could learn of a step that
+                # a replay of this one would not find in the log.
                 self._relay.drain()
                 if step.batch:
                     topic = Topic(step.batch.to.database, "moves")

@@ -148,7 +148,7 @@ class _Tier:
             if amounts[shard] <= _COOL * self.means[kind] or amount < _LEAST_PART * amounts[shard]:
                 return
             to = min(self._takers(load, kind), key=amounts.__getitem__, default=None)
-            # Most of the gap at most, or the two shards would only change places.
+            # An account as large as the gap between the shards would only make the other one hot.
             if to is not None and amount <= 0.75 * (amounts[shard] - amounts[to]):
                 self._move(load, to, _REASONS[kind])
 

@@ -85,7 +85,7 @@ def _check_owners(
     for account in homes | assigned:
         if not _judge(homes.get(account, {}), assigned.get(account)):
             continue
-        # Homes and epochs never go back, so what reads the same twice all held at one moment.
+        # Homes and epochs only move forward. So if two readings agree, all of it was true at once.
         state = _read_state(backend, account)
         if (verdict := _judge(*state)) and state == _read_state(backend, account):
             code, message, true = verdict

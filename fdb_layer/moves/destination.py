@@ -27,7 +27,9 @@ def take_move_batch(unit: UnitOfWork, batch: MoveBatch) -> Receipt | None:
         return None
     arriving = home.state == "incoming" and home.at == batch.to
     if arriving and not batch.switched:
-        merge_parts(unit, [], batch.parts)  # after a replay, a forward can overtake old markers
+        # These markers were sent before the switch. After a replay they can arrive later than the
+        # forwarded event that made the account `incoming`.
+        merge_parts(unit, [], batch.parts)
     elif arriving and _is_next(unit, batch):
         _unpack(unit, home, batch)
     return Receipt(batch.account, batch.transfer, batch.sequence, arriving and home.force)
@@ -51,7 +53,8 @@ def take_fence(unit: UnitOfWork, fence: Fence) -> None:
     if home is None:
         unit.set_home(Home(fence.account, "gone", fence.to, 0, source=unit.database.name))
         return
-    # By the start of its stay: a move that never reached the log may have raised its epoch.
+    # Compare with the epoch at which the account came here. A later move may have raised the
+    # home's epoch without reaching the log, and the replay that sent the fence never saw that.
     epoch = home.at.epoch if home.vacated else home.since
     if epoch < fence.to.epoch or (home.at == fence.to and home.state == "gone"):
         unit.set_home(
