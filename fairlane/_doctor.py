@@ -18,6 +18,7 @@ from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log
+from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.service_client import ServiceClient
@@ -83,7 +84,8 @@ def _configuration(config: Config) -> Iterator[Diagnosis]:
 
 def _log(config: Config) -> Iterator[Diagnosis]:
     if config.log.kafka is None:
-        with closing(open_log(config)):
+        with closing(open_log(config)) as log:
+            require_writable_log(log, config)
             yield "ok", f"embedded, in {config.log.path}"
         return
     topics = [Topic(name, lane) for name in config.databases for lane in LANES]
@@ -186,6 +188,7 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
             yield "warn", "empty; `fairlane dev` or `fairlane init` prepares it"
             return
         engine.read(partial(require_ready, database=name), timeout=_TIMEOUT_SECONDS)
+        require_writable_database(engine, place, _TIMEOUT_SECONDS)
         yield "ok", f"ready, at {place.cluster_file or place.path}"
 
 

@@ -18,12 +18,12 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._metrics import WAIT_BOUNDS, Metrics
 from fairlane.fdb_layer.meta import require_ready
+from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
 from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
 from fairlane.schemas.events import Cancel, Enqueue, Event, Reschedule, parse_event
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
-from fairlane.schemas.routes import Topic
 
 if TYPE_CHECKING:
     from fairlane._operations import Operations
@@ -208,20 +208,22 @@ async def health(context: Context, _: None) -> Health:
 async def readiness(context: Context, _: None) -> web.Response:
     backend = context.parts.backend
 
-    async def answers(probe: Callable[..., object], *arguments: object, **options: float) -> bool:
+    def probe_database(name: str) -> None:
+        engine = backend.databases[name].engine
+        engine.read(partial(require_ready, database=name), timeout=_PROBE_SECONDS)
+        require_writable_database(engine, backend.config.databases[name], _PROBE_SECONDS)
+
+    async def answers(probe: Callable[..., object], *arguments: object) -> bool:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                await context.threads.run(partial(probe, *arguments, **options))
+                await context.threads.run(partial(probe, *arguments))
         except (FairlaneError, TimeoutError):
             return False
         return True
 
     log, *usable = await asyncio.gather(
-        answers(backend.log.describe, Topic(backend.config.default_database, "events")),
-        *(
-            answers(each.engine.read, partial(require_ready, database=name), timeout=_PROBE_SECONDS)
-            for name, each in backend.databases.items()
-        ),
+        answers(require_writable_log, backend.log, backend.config),
+        *(answers(probe_database, name) for name in backend.databases),
     )
     databases = dict(zip(backend.databases, usable, strict=True))
     able = {

@@ -10,6 +10,7 @@ from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
 from fairlane.fdb_layer.views.totals import Depths, Totals, account_totals, read_depths
 from fairlane.fdb_layer.views.usage import counts_of
 from fairlane.processors.backend import Backend
+from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.reports import MAX_PAGE, DatabaseStatus, MoveStatus, ShardStatus, SystemStatus
@@ -18,6 +19,7 @@ from fairlane.schemas.stamps import Cursor, Cursors
 from fairlane.schemas.times import to_datetime
 
 _MOVES_AT_ONCE = 50
+_WRITE_SECONDS = 3
 
 AccountTotals = dict[str, list[tuple[Home, Totals]]]  # by database
 
@@ -51,6 +53,7 @@ def system_status(fanout: Fanout) -> SystemStatus:
     try:
         for name, own in depths.items():
             lags[name] = _lag(backend, name, own.cursors)
+        require_writable_log(backend.log, backend.config)
     except (Unavailable, Refused) as error:
         log_error = str(error)
     on_shard: dict[str, list[Totals]] = defaultdict(list)
@@ -93,11 +96,17 @@ def _database_status(
     lag: dict[str, int] | None,
 ) -> DatabaseStatus:
     status = fanout.statuses[name]
+    error = None if status.ready else "it waits for `fairlane replay` to finish"
+    engine, place = fanout.backend.databases[name].engine, fanout.backend.config.databases[name]
+    try:
+        require_writable_database(engine, place, _WRITE_SECONDS)
+    except (Unavailable, Refused) as failure:
+        error = str(failure)
     return DatabaseStatus(
         name=name,
         reachable=True,
-        ready=status.ready,
-        error=None if status.ready else "it waits for `fairlane replay` to finish",
+        ready=error is None,
+        error=error,
         accounts=sum(not home.departed for home, _ in accounts),
         held=depths.held,
         outbox=depths.outbox,
