@@ -72,12 +72,14 @@ ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignm
 UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a move or a replay
 TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
 ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
+SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
 CURSORS = _space(b"r", Owner.DATABASE)  # partition id -> Cursor
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
+HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
@@ -143,6 +145,7 @@ _SCOPE_SPACES = {
     FUNCTION_BYTES: FUNCTIONS,
     KEY_QUEUE_BYTES: KEY_QUEUES,
 }
+SCOPE_BYTES = {space: size for size, space in _SCOPE_SPACES.items()}
 
 
 def record_key(function: bytes, item_id: str) -> bytes:
