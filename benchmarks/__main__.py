@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import click
 
-from benchmarks import fairness, latency, rates, scale
+from benchmarks import fairness, idle, latency, many_accounts, operations, rates, scale, soak
 from benchmarks.bench import BACKENDS, QUEUES, Bench
 from benchmarks.ours import CONCURRENCY
 from benchmarks.report import lines
@@ -29,11 +29,18 @@ _SHARING = {
     "new-accounts": rates.run_new_accounts,
 }
 PARTS = _SHARING | {
+    "many-accounts": many_accounts.run,
+    "memory": partial(many_accounts.run, timed=False),
+    "operations": operations.run,
+    "idle": idle.run,
+    "soak": soak.run,
     "fairness": fairness.run,
     "scale": scale.run,
 }
 GROUPS = {
-    "targets": [*_SHARING],
+    "targets": [*_SHARING, "many-accounts", "operations", "idle"],
+    "rates": [*_SHARING, "many-accounts"],  # these need a quiet machine
+    "counts": ["operations", "memory", "idle"],  # and these do not
 }
 
 
@@ -69,6 +76,7 @@ def _file(option, meaning):
     default=CONCURRENCY,
     help="Of each Fairlane executor.",
 )
+@click.option("--minutes", type=click.FloatRange(0.5), default=8.0, help="Of a soak; by default 8.")
 @click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
 @_file("--chart", "Draw fairness as SVG.")
 @_file("--json", "Add each part's figures to this file. The last table covers all that it holds.")

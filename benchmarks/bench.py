@@ -121,6 +121,13 @@ class Bench:
     def each(self, queues, measure, runs=RUNS):
         return self.alternate({name: partial(measure, self, name) for name in queues}, runs)
 
+    def by_subject(self, measure):
+        """Call `measure(bench, queue)` for each form of Fairlane, and merge what it returns."""
+        rows = {}
+        for queue in self.subjects():
+            rows |= self.attempt(queue, partial(measure, self, queue)) or {}
+        return rows
+
     def target(self, name, queue, result, *, at_least=None, at_most=None):
         """Judge a figure that the targets table does not list."""
         bound = f"at most {at_most:g}" if at_least is None else f"at least {at_least:g}"
@@ -129,7 +136,8 @@ class Bench:
 
     def result(self, target, queue, result):
         """Fill in a row of the targets table."""
-        self.targets.append(judged(target, queue, result))
+        self.targets.append(row := judged(target, queue, result))
+        progress(f"{queue}: {row.name}: {result:.3g}")
 
 
 def progress(text):

@@ -38,7 +38,7 @@ class _OnPostgres(_Peer):
     """Each session has a database of its own."""
 
     server = "postgres"
-    tables: str  # those that a run fills
+    tables: tuple[str, ...]  # those that a run fills
     unfinished: str  # a query for the jobs that are waiting or running
 
     def prepare(self, url):
@@ -57,7 +57,8 @@ class _OnPostgres(_Peer):
         return url
 
     def tidy(self):
-        self._run(self._connection.execute(f"truncate {self.tables}"))
+        for table in self.tables:  # one at a time, or this could deadlock with the worker
+            self._run(self._connection.execute(f"truncate {table}"))
 
     def drained(self):
         return self._run(self._connection.fetchval(f"select not exists ({self.unfinished})"))
@@ -65,7 +66,7 @@ class _OnPostgres(_Peer):
 
 class PgQueuer(_OnPostgres):
     package = "pgqueuer"
-    tables = "pgqueuer, pgqueuer_log"
+    tables = ("pgqueuer", "pgqueuer_log")
     unfinished = "select from pgqueuer"
 
     def install(self, url):
@@ -80,7 +81,7 @@ class PgQueuer(_OnPostgres):
 
 
 class River(_OnPostgres):
-    tables = "river_job"
+    tables = ("river_job",)
     unfinished = "select from river_job where state in ('available', 'running')"
 
     def command(self):

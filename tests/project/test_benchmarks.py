@@ -11,13 +11,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import rates
+from benchmarks import operations, rates, soak
 from benchmarks.bench import Bench, medians, percentiles_ms
 from benchmarks.chart import draw
 from benchmarks.programs.workloads import long_tail, opening
 from benchmarks.session import ROOT, Failed
 from benchmarks.targets import markdown, whole_table
+from fairlane.fdb_layer.engines.seam import Span
+from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from tests.servers import Missing
+from tests.support.deployment import FULL
 
 
 def new_bench(**options):
@@ -25,19 +28,60 @@ def new_bench(**options):
     return Bench(None, SimpleNamespace(**usual | {"backend": ["embedded", "servers"]} | options))
 
 
-def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
-    command = "-m benchmarks long-tail --only fairlane-embedded --size 0.005 --runs 1 --json"
-    saved = tmp_path / "figures.json"
+def run_small(parts, saved):
+    command = f"-m benchmarks {parts} --only fairlane-embedded --size 0.005 --runs 1 --json"
     done = subprocess.run(
         [sys.executable, *command.split(), saved], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    (report,) = json.loads(saved.read_text())
+    return done.stdout, json.loads(saved.read_text())
+
+
+def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
+    text, (report,) = run_small("long-tail", tmp_path / "figures.json")
     processes = {"publisher", "processor", "dequeue", "executor", "total"}
     for case in (f"fairlane-embedded {each}" for each in ("batches", "singles", "bulk")):
         assert report["figures"]["operations an item"][case]["leases"] == 1
         assert report["figures"]["CPU µs an item"][case].keys() == processes
-    assert "long-tail ran with --size 0.005 --runs 1" in done.stdout
+    assert "long-tail ran with --size 0.005 --runs 1" in text
+
+
+@pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
+def test_two_commands_fill_every_row_that_needs_no_peer_or_server(tmp_path):
+    run_small("rates", tmp_path / "figures.json")
+    text, _ = run_small("counts", tmp_path / "figures.json")
+    rows = text.partition("## targets")[2].splitlines()
+    blank = [row for row in rows if "not measured" in row and "Kafka" not in row]
+    assert len(blank) == 4 and all("PgQueuer" in row or "peer" in row for row in blank)
+
+
+def test_operations_are_counted_as_the_engine_counts_them():
+    def work(tx):
+        for key in (b"a", b"b", b"c"):
+            tx.set(key, b"")
+        tx.clear(b"c")
+        tx.add(b"n", 1)
+        tx.conflict(b"a")
+        tx.get(b"a")
+        tx.get_many([b"a", b"z"])
+        tx.scan_many([Span(b"a", b"c", 9), Span(b"x", b"y", 9)])
+
+    engine = operations.CountingEngine(SimulatedEngine())
+    engine.transact(work)
+    assert engine.counts == {"transactions": 1, "reads": 5, "rows": 2, "writes": 5}
+    assert engine.counts.items() <= vars(engine.stats).items()
+    assert soak.count_rows(engine) == 3
+
+
+def test_an_item_costs_operations_and_fewer_of_them_in_a_batch():
+    found = operations.run(new_bench(size=0.005))["operations an item"]
+    for figure in ("reads", "writes", "transactions"):
+        assert found["alone"][figure] > found["lone items"][figure] > 0
+
+
+def test_a_soak_tells_steady_growth_from_a_level():
+    assert soak.growth([each + 0.5 for each in range(20)]) == pytest.approx(1.4)
+    assert soak.growth([min(each, 8) for each in range(20)]) == 1
 
 
 def test_the_long_tail_has_the_shape_that_the_manual_gives():
