@@ -30,7 +30,7 @@ class DueWork(Struct, gc=False, eq=False):
     place: bytes
     route: Route
     weight: float | None = None  # the function's, if known
-    pointer_key: bytes | None = None
+    pointer_hash: int | None = None  # of the pointer's key, which would take more memory
     due_ms: int = 0
     ready: int = 0
     oldest_ms: int = 0
@@ -41,7 +41,7 @@ class DueWork(Struct, gc=False, eq=False):
 
     def stored(self, now_ms: int) -> int:
         """At most how many items a visit to the function could start."""
-        return self.ready if self.pointer_key is not None and self.due_ms <= now_ms else 0
+        return self.ready if self.pointer_hash is not None and self.due_ms <= now_ms else 0
 
 
 class DueIndex:
@@ -82,9 +82,9 @@ class DueIndex:
     def see(self, database: str, seen: FoundPointer) -> None:
         place = place_of(database, seen.function)
         old = self.work.get(place)
-        if old is None or old.pointer_key is None:
+        if old is None or old.pointer_hash is None:
             self._put(database, place, seen, seen.due_ms)
-        elif old.pointer_key == seen.key:
+        elif old.pointer_hash == hash(seen.key):
             self._sight(old)
         else:
             # Two writers may each have left a pointer, and the earlier counts.
@@ -128,7 +128,7 @@ class DueIndex:
         if visit.name is not None:
             self.weigh(leaf, visit.account_weight, visit.environment_weight)
         work = self.work.get(leaf.id)
-        key = None if work is None else work.pointer_key
+        key = None if work is None else work.pointer_hash
         if visit.block:
             self.block(database, visit.block)
         if work is not None and key is not None:
@@ -138,7 +138,7 @@ class DueIndex:
             if visit.contended:
                 self._set_due(work, self._now_ms + _CONTENDED_MS)
                 return
-            if work.version > version and not (pointer and pointer.key == key):
+            if work.version > version and not (pointer and hash(pointer.key) == key):
                 self._show(work)  # a scanner has since seen something that the claim may not have
                 return
         if pointer and not visit.untouched:
@@ -225,7 +225,7 @@ class DueIndex:
             self._leave_route(work)
             work.route = self._pools.route(name, shard, database)
             work.route.places[place] = None
-            if work.pointer_key is not None:
+            if work.pointer_hash is not None:
                 self._sight(work)
         return work
 
@@ -251,7 +251,8 @@ class DueIndex:
             return
         pointer = seen.pointer
         work = self._work_at(database, place, pointer.name, seen.shard)
-        work.pointer_key, work.ready, work.oldest_ms = seen.key, pointer.ready, pointer.oldest_ms
+        work.pointer_hash = hash(seen.key)
+        work.ready, work.oldest_ms = pointer.ready, pointer.oldest_ms
         work.weight = 1.0 if pointer.weight == 1 else pointer.weight  # one float for most of them
         self._set_due(work, due_ms)
 
@@ -263,7 +264,7 @@ class DueIndex:
         self._show(work)
 
     def _drop_pointer(self, work: DueWork) -> None:
-        work.pointer_key = None
+        work.pointer_hash = None
         self._sighted[work.route.shard].pop(work.place, None)
         self._show(work)
 
@@ -273,7 +274,7 @@ class DueIndex:
     def _show(self, work: DueWork, pools: list[Pool] | None = None) -> None:
         """Bring the pools up to date with a function's work, and forget it if there is none."""
         ready, oldest_ms = work.inbox_ready, work.inbox_oldest_ms
-        if work.pointer_key is None:
+        if work.pointer_hash is None:
             if not ready:
                 self._leave_route(work)
                 del self.work[work.place]

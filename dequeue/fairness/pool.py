@@ -10,6 +10,7 @@ from fairlane.dequeue.fairness.shares import (
     CHILD_ID,
     ENVIRONMENT,
     FUNCTION,
+    LOT,
     QUANTUM_MS,
     ByAge,
     Node,
@@ -112,10 +113,10 @@ class Pool:
                 if len(line) > 1:
                     parts[node.level] = aged = node.sequential_ms > _ROUNDING_MS or share == 1
                 if aged:
-                    child = node.ages[node.age_heap[0]]
+                    child = line[node.age_heap[0] & LOT]
                     child.forgive(node.clock)
                 else:
-                    child = line[node.line_heap[0]]
+                    child = line[node.line_heap[0] & LOT]
                     if child.used > node.clock:
                         node.clock = child.used
                 node = child

@@ -15,9 +15,10 @@ second function comes. No history is lost by that: an only child is never ahead 
 clock.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import count
+from operator import attrgetter
 from typing import Any
 from zlib import crc32
 
@@ -40,9 +41,11 @@ CHILD_ID = (slice(layout.ACCOUNT_BYTES), slice(layout.ENVIRONMENT_BYTES), slice(
 ByAge = tuple[float, float, float, float]
 
 # A rank is one integer, a time above a lot, since heaps compare integers faster than tuples.
-_LOT_BITS = 64
+_LOT_BITS = 60
+LOT = (1 << _LOT_BITS) - 1
 _RANKS_PER_MS = float(1 << 30)
 _SPARE_RANKS = 16
+_RANK, _AGE = attrgetter("rank"), attrgetter("age")
 _serials = count()
 
 # Shared by the nodes that have nothing to put in them. Never written to.
@@ -84,15 +87,12 @@ class Node(Share, kw_only=True):
     parent: "Node | None"
     lot: int  # breaks ties differently in each service, so that they go for different functions
     children: "dict[bytes, Node]"
-    # The children that have work, ranked by virtual time and by the age of that work. A heap may
-    # also hold ranks that have left its dict, but never at the top.
-    line: "dict[int, Node]"
-    line_heap: list[int]
-    ages: "dict[int, Node]"
-    age_heap: list[int]
+    line: "dict[int, Node]"  # the children that have work, by lot
+    line_heap: list[int]  # their ranks by virtual time
+    age_heap: list[int]  # and by the age of that work
     keys: dict[bytes, Share]
-    rank: int | None = None  # in its parent's `line`
-    age: int | None = None  # in its parent's `ages`
+    rank: int | None = None  # in its parent's `line_heap`
+    age: int | None = None  # in its parent's `age_heap`
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)  # by level; `weight` is its top level's
     blocked: int = 0  # a bit for each level
     owed: bool = False  # it had to step aside, and keeps its virtual time when it returns
@@ -117,7 +117,6 @@ class Node(Share, kw_only=True):
             children=_NO_ENTRIES,
             line=_NO_ENTRIES,
             line_heap=_NO_RANKS,
-            ages=_NO_ENTRIES,
             age_heap=_NO_RANKS,
             keys=_NO_ENTRIES,
         )
@@ -137,8 +136,8 @@ class Node(Share, kw_only=True):
             **_branches(),
         )
         self.children[child.id[CHILD_ID[self.level]]] = upper
-        if child.rank is not None and child.age is not None:
-            self.line[child.rank] = self.ages[child.age] = upper
+        if child.rank is not None:
+            self.line[child.lot] = upper
         own = child.id[CHILD_ID[level]]
         upper.children[own] = child
         child.parent, child.lot = upper, _lot(own, upper.lot)
@@ -194,7 +193,7 @@ class Node(Share, kw_only=True):
             if node.rank is not None or node.ready > 0 or node.line:
                 node._rerank(parent)
             # Time used while no sibling wanted any is not a debt.
-            first = parent.line[parent.line_heap[0]] if parent.line else node
+            first = parent.line[parent.line_heap[0] & LOT] if parent.line else node
             if first.used > parent.clock:
                 parent.clock = first.used
             node = parent
@@ -236,29 +235,31 @@ class Node(Share, kw_only=True):
         self.parent = None
 
     def _rerank(self, parent: "Node") -> None:
-        rank = age = None
+        old_rank, old_age = self.rank, self.age
         if (self.ready > 0 or self.line) and not self.blocked:
-            if self.rank is None and not self.owed and self.used < parent.clock:
-                self.used = parent.clock
+            if old_rank is None:
+                parent.line[self.lot] = self
+                if not self.owed and self.used < parent.clock:
+                    self.used = parent.clock
             self.owed = False
             order = self.used + self.prepaid_ms / self.weight
             rank = int(order * _RANKS_PER_MS) << _LOT_BITS | self.lot
+            if rank != old_rank:
+                self.rank = rank
+                heappush(parent.line_heap, rank)
             oldest_ms = self.age_heap[0] >> _LOT_BITS if self.line else self.oldest_ms
             age = oldest_ms << _LOT_BITS | self.lot
-        if rank != self.rank:
-            if self.rank is not None:
-                _remove(parent.line, parent.line_heap, self.rank)
-            if rank is not None:
-                parent.line[rank] = self
-                heappush(parent.line_heap, rank)
-            self.rank = rank
-        if age != self.age:
-            if self.age is not None:
-                _remove(parent.ages, parent.age_heap, self.age)
-            if age is not None:
-                parent.ages[age] = self
+            if age != old_age:
+                self.age = age
                 heappush(parent.age_heap, age)
-            self.age = age
+        elif old_rank is not None:
+            del parent.line[self.lot]
+            self.rank = self.age = None
+        if old_rank is not None:
+            if old_rank is not self.rank:
+                _discard(parent.line, parent.line_heap, old_rank, _RANK)
+            if old_age is not self.age:
+                _discard(parent.line, parent.age_heap, old_age, _AGE)
 
 
 def new_root(service: bytes) -> Node:
@@ -276,20 +277,22 @@ def new_root(service: bytes) -> Node:
 
 
 def _branches() -> dict[str, Any]:
-    return {"children": {}, "line": {}, "line_heap": [], "ages": {}, "age_heap": []}
+    return {"children": {}, "line": {}, "line_heap": [], "age_heap": []}
 
 
 def _lot(node: bytes, parents: int) -> int:
     """The serial number keeps apart the siblings whose checksums are equal."""
-    return crc32(node, parents >> 32) << 32 | next(_serials) & 0xFFFFFFFF
+    return crc32(node, parents >> 28) << 28 | next(_serials) & 0xFFFFFFF
 
 
-def _remove(ranked: dict[int, Node], heap: list[int], rank: int) -> None:
-    del ranked[rank]
-    if len(heap) > 2 * len(ranked) + _SPARE_RANKS:
-        heap[:] = ranked
+def _discard(
+    line: dict[int, Node], heap: list[int], old: int | None, current: Callable[[Node], int]
+) -> None:
+    """A rank that is out of date stays in its heap until it is at the top, or they are many."""
+    if len(heap) > 2 * len(line) + _SPARE_RANKS:
+        heap[:] = map(current, line.values())
         heapify(heap)
-    elif heap[0] == rank:
+    elif heap[0] == old:
         heappop(heap)
-        while heap and heap[0] not in ranked:
+        while heap and ((node := line.get(heap[0] & LOT)) is None or current(node) != heap[0]):
             heappop(heap)

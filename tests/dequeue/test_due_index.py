@@ -231,3 +231,15 @@ def test_a_tree_is_freed_though_the_collector_does_not_see_it():
     del index, pool
     gc.collect()
     assert leaf.parent is None
+
+
+def test_ranks_that_are_out_of_date_do_not_pile_up():
+    index = new_index(sequential_share=0)
+    pool = index.pool(ANY)
+    for number in range(2_000):
+        offer(index, f"a{number}", ["item"])
+        if number >= 10:
+            (pick,) = pool.pick(1, NOW)
+            index.left(pick.leaf.id)
+    assert len(pool.root.line) == len(index.work) == 10
+    assert len(pool.root.line_heap) + len(pool.root.age_heap) < 80
