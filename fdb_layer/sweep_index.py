@@ -1,7 +1,7 @@
 """The index of what the sweeper may one day remove, in order of time.
 
-An entry is the key of a record or the prefix of a scope. It only asks the sweeper to look, so a
-repeated or outdated entry is harmless, and nobody but the sweeper ever removes one.
+An entry is the key of a record or starts with a scope's prefix. It only asks the sweeper to look,
+so a repeated or outdated entry is harmless, and nobody but the sweeper ever removes one.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.messages import pack
 
-ROW_ENTRIES = 500
+_ROW_ENTRIES = 500
 
 # Entries that expire within the same twentieth of the dedupe window share a row.
 _BUCKETS_PER_WINDOW = 20
@@ -31,11 +31,15 @@ class SweepIndex:
         self._entries[key] = needed_until_ms
 
     def write(self, tx: Transaction, nonce: bytes) -> None:
-        buckets: dict[int, list[bytes]] = defaultdict(list)
+        buckets: dict[int, dict[bytes, int]] = defaultdict(dict)
         for key, until_ms in self._entries.items():
-            buckets[until_ms // self._bucket_ms].append(key)
-        for keys in buckets.values():
-            time = layout.time(max(0, *map(self._entries.__getitem__, keys)))
-            for number, start in enumerate(range(0, len(keys), ROW_ENTRIES)):
-                key = layout.SWEEP_INDEX + time + nonce + number.to_bytes(2)
-                tx.set(key, pack(keys[start : start + ROW_ENTRIES]))
+            buckets[until_ms // self._bucket_ms][key] = until_ms
+        for entries in buckets.values():
+            write_entries(tx, layout.SWEEP_INDEX, entries, nonce)
+
+
+def write_entries(tx: Transaction, prefix: bytes, entries: dict[bytes, int], nonce: bytes) -> None:
+    """File them all under the latest of their times."""
+    keys, name = list(entries), prefix + layout.time(max(0, *entries.values())) + nonce
+    for number, start in enumerate(range(0, len(keys), _ROW_ENTRIES)):
+        tx.set(name + number.to_bytes(2), pack(keys[start : start + _ROW_ENTRIES]))

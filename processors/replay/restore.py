@@ -9,6 +9,7 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.horizons import Horizon
 from fairlane.fdb_layer.meta import read_cursor
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
@@ -34,7 +35,7 @@ from fairlane.schemas.messages import (
 )
 from fairlane.schemas.records import Copy, FunctionName
 from fairlane.schemas.routes import Lane
-from fairlane.schemas.stamps import Cursor, Stamped, stamp_ms
+from fairlane.schemas.stamps import Cursor, Stamped
 
 _BATCH_RECORDS = 1_000
 
@@ -55,11 +56,15 @@ class Restorer:
     awaited: frozenset[str] = frozenset()  # not living here, but a move may have sent markers ahead
     live: Database | None = None  # the source, if it still passes on other databases' events itself
     records: int = 0
-    held_ms: int | None = None  # of the oldest held event in the snapshot
+    horizon: Horizon = field(default_factory=Horizon)  # of the snapshot's held events
     _places: dict[bytes, Cursor] = field(default_factory=dict)
     _rules: list[Rules] = field(default_factory=list)
     _parts: list[Part] = field(default_factory=list)
     _weight: float = 0
+
+    @property
+    def held_ms(self) -> int | None:
+        return min(self.horizon.accounts.values(), default=None)
 
     def run(self) -> None:
         key = layout.REPLAYS + self.source.encode()
@@ -158,8 +163,7 @@ class Restorer:
 
     def _take_held(self, events: list[HeldEvent]) -> None:
         for event in events:
-            time_ms = stamp_ms(event.stamp)
-            self.held_ms = min(time_ms, self.held_ms or time_ms)
+            self.horizon.wait_for_held(event)
             try:
                 stamped = unhold(event)
             except InvalidInput:

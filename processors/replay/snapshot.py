@@ -9,6 +9,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.export import export
+from fairlane.fdb_layer.horizons import Horizon, write_snapshot_horizon
 from fairlane.fdb_layer.meta import Status, read_cursors, require_ready, update_status
 from fairlane.fdb_layer.moves.homes import left_out
 from fairlane.processors.backend import Backend
@@ -23,7 +24,7 @@ from fairlane.schemas.messages import (
     pack,
 )
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursors, stamp_ms
+from fairlane.schemas.stamps import Cursors
 
 _ASSIGNMENT_ROWS = 1_000
 
@@ -48,13 +49,14 @@ def take_snapshot(
 
     def end(unit: UnitOfWork) -> None:
         done_ms = max(started_ms, require_ready(unit.tx, name).snapshot_done_ms)
-        update_status(unit.tx, name, snapshot_done_ms=done_ms, snapshot_held_ms=held_ms)
+        update_status(unit.tx, name, snapshot_done_ms=done_ms)
+        write_snapshot_horizon(unit.tx, horizon)
 
     outcomes = [last for _, last in log.bounds(Topic(name, "outcomes"))]
     started_ms, cursors, status = database.change(begin)
     snapshot = backend.rng.randbytes(8)
     records, size = 0, 0
-    held_ms: int | None = None
+    horizon = Horizon()
     gathered: list[Raw] = []
     for message in chain(
         export(database, snapshot), _assignments(database) if status.directory else ()
@@ -68,8 +70,8 @@ def take_snapshot(
         size += len(packed)
         if isinstance(message, SnapshotPart):
             records += sum(len(part.copies) for part in message.parts)
-            for time_ms in (stamp_ms(event.stamp) for event in message.held):
-                held_ms = min(time_ms, held_ms or time_ms)
+            for event in message.held:
+                horizon.wait_for_held(event)
     log.append([outcome_entry(name, pack(gathered))])
     # A database that was emptied meanwhile would have seemed merely small.
     if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != status.rebuilt_ms:

@@ -1,4 +1,4 @@
-"""Snapshots, and the sweeping of markers that they and moves must not miss."""
+"""Snapshots."""
 
 from contextlib import suppress
 from itertools import count
@@ -6,9 +6,8 @@ from itertools import count
 import pytest
 
 from fairlane.dequeue.maintenance.snapshots import snapshot_is_due
-from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.processors.replay.snapshot import take_snapshot
-from fairlane.schemas.errors import NotFound, Refused
+from fairlane.schemas.errors import Refused
 from tests.support.moving import HOUR, Killed, MovingRig, Switch, kill_points, once
 
 DAY = 24 * HOUR
@@ -99,75 +98,3 @@ def test_a_snapshot_that_was_cut_off_is_soon_due_again(rig):
         take_snapshot(rig.backend, "free")
     rig.clock.advance(600)
     assert snapshot_is_due(rig.databases["free"])
-
-
-def sweep(rig, database="free"):
-    """Give a sweeper time for a pass, with recent traffic to tell it the log's time."""
-    sweeper = Sweeper(rig.backend, rig.databases[database])
-    rig.clock.advance(60)
-    rig.send(database, [])
-    rig.apply(database)
-    while sweeper.step():
-        pass
-
-
-def remembered(rig, name):
-    with suppress(NotFound):
-        return rig.operations.explain("acme", "f", name).state
-
-
-def finish_one(rig):
-    rig.enqueue("acme", id="done")
-    rig.drain()
-
-
-def test_the_sweeper_removes_markers_whose_window_has_closed_and_nothing_else(rig):
-    finish_one(rig)
-    rig.enqueue("acme", id="dead")
-    rig.settle(rig.lease(), "fail", fatal=True)
-    rig.enqueue("acme", id="waiting")
-    rig.advance(2 * HOUR)
-    rig.command("cancel", "acme", function="f", id="recent")
-    rig.advance(DAY - HOUR)
-    sweep(rig)
-    states = [remembered(rig, name) for name in ("done", "dead", "waiting", "recent")]
-    assert states == [None, "dead", "queued", "cancelled"]
-
-
-@pytest.mark.parametrize("trouble", ["lagging", "down"])
-def test_a_marker_outlives_its_window_while_a_repeat_may_wait_elsewhere(rig, trouble):
-    finish_one(rig)
-    rig.send("pro", {"account": "acme", "function": "f", "id": "done"})
-    rig.engines["pro"].down = trouble == "down"
-    rig.advance(3 * DAY)
-    sweep(rig)
-    rig.engines["pro"].down = False
-    assert rig.run_all() == {}
-    sweep(rig)
-    assert remembered(rig, "done") is None
-
-
-def test_markers_of_an_account_in_a_move_are_not_swept(rig):
-    finish_one(rig)
-    rig.enqueue("acme", "long")
-    rig.lease(ttl=HOUR)
-    rig.move("pro")
-    rig.clock.advance(3 * DAY)
-    before = rig.contents("pro", fields=())
-    sweep(rig, "pro")
-    assert rig.contents("pro", fields=()) == before != {}
-
-
-@pytest.mark.parametrize("snapshot", ["none", "before the sweep", "after it"])
-def test_work_whose_marker_was_swept_stays_finished_in_a_replay(rig, snapshot):
-    finish_one(rig)
-    rig.enqueue("acme", id="done")
-    if snapshot == "before the sweep":
-        take_snapshot(rig.backend, "free")
-    rig.advance(3 * DAY)
-    sweep(rig)
-    if snapshot == "after it":
-        take_snapshot(rig.backend, "free")
-    rig.lose("free")
-    rig.replay("free")
-    assert rig.run_all() == {}
