@@ -220,11 +220,14 @@ class Admin:
         """Plan moves from the load measured over `window`, and with `apply` start them."""
         return self._ask("rebalance", reports.RebalancePlan, apply=apply, window=seconds(window))
 
-    def init(self) -> None:
-        """Create topics and prepare databases. Safe to repeat."""
+    def init(self, *, progress: Callable[[str, str, int], object] = _ignore) -> None:
+        """Create topics, and prepare or migrate databases. Safe to repeat.
+
+        During a migration, `progress` gets the database, the step and how many rows that has read.
+        """
         from fairlane.processors.prepare import prepare
 
-        prepare(self._backend)
+        prepare(self._backend, progress)
 
     def check(self, *, repair: bool = False) -> reports.CheckReport:
         return self._operations.check(repair)

@@ -1,4 +1,4 @@
-"""Every key, in format version 1. Names appear as digests, and times as six bytes of milliseconds.
+"""Every key, in format version 2. Names appear as digests, and times as six bytes of milliseconds.
 
 Ids nest, so that one prefix covers an account, a function or a key queue in any space:
 
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from fairlane.fdb_layer.engines.seam import Span
 from fairlane.schemas.records import FunctionName
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 ACCOUNT_BYTES = 12
 ENVIRONMENT_BYTES = 18
@@ -76,14 +76,16 @@ SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_I
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
-CURSORS = _space(b"r", Owner.DATABASE)  # partition id -> Cursor
+CURSORS = _space(b"R", Owner.DATABASE)  # partition id -> Cursor
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
+FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
 FORMAT = GENERAL + b"format"  # the version, as decimal text
+MIGRATION = GENERAL + b"migration"  # how far an unfinished migration has come
 STATUS = GENERAL + b"status"  # meta.Status
 LEADER = GENERAL + b"duty"  # which dequeue service runs the maintenance
 WORK_SIGNAL = GENERAL + b"work"  # changes when there may be something new to lease

@@ -12,6 +12,10 @@ from fairlane.schemas.stamps import Cursor, Cursors
 
 _MAX_CURSORS = 100_000
 
+# Values of the format row. The last release reads both as a number that is too high for it.
+CURRENT = b"%d" % layout.FORMAT_VERSION
+MIGRATING = b"+" + CURRENT
+
 
 class Status(Struct, frozen=True, omit_defaults=True):
     ready: bool = False  # False while a replay fills it
@@ -20,7 +24,7 @@ class Status(Struct, frozen=True, omit_defaults=True):
     snapshot_started_ms: int = 0
     snapshot_done_ms: int = 0  # the start of the last one that was finished
     rebuilt_ms: int = 0  # when a replay last filled it
-    snapshot_held_ms: int | None = None  # of the oldest held event in the last snapshot
+    snapshot_held_ms: int | None = None  # of the oldest held event in a snapshot of format 1
 
 
 class _Leadership(Struct, array_like=True):
@@ -45,6 +49,21 @@ def status_in(version: bytes | None, status: bytes | None, database: str) -> Sta
 
 
 def check_format(version: bytes | None, database: str) -> None:
+    if version is None or version == CURRENT:
+        return
+    check_not_newer(version, database)
+    if version == MIGRATING:
+        raise Unavailable(
+            f"database `{database}` is being migrated to format version {layout.FORMAT_VERSION}; "
+            "if that was cut off, run `fairlane init` again"
+        )
+    raise Unavailable(
+        f"database `{database}` has format version {int(version)}; "
+        f"run `fairlane init` to migrate it to version {layout.FORMAT_VERSION}"
+    )
+
+
+def check_not_newer(version: bytes | None, database: str) -> None:
     if version is not None and int(version) > layout.FORMAT_VERSION:
         raise Refused(
             f"database `{database}` has format version {int(version)}, and this release reads up "
@@ -68,7 +87,7 @@ def update_status(tx: Transaction, database: str, **changes: object) -> Status:
     tx.conflict(layout.STATUS)
     old = read_status(tx, database)
     if old is None:
-        tx.set(layout.FORMAT, str(layout.FORMAT_VERSION).encode())
+        tx.set(layout.FORMAT, CURRENT)
     status = replace(old or Status(), **changes)
     tx.set(layout.STATUS, pack(status))
     return status
@@ -86,6 +105,11 @@ def write_cursor(tx: Transaction, partition: bytes, cursor: Cursor) -> None:
 def read_cursors(tx: Transaction) -> Cursors:
     rows = tx.scan(layout.under(layout.CURSORS, _MAX_CURSORS), snapshot=True)
     return {key[len(layout.CURSORS) :]: decode_cursor(value) for key, value in rows}
+
+
+def leader_until_ms(tx: Transaction) -> int:
+    value = tx.get(layout.LEADER)
+    return _decode_leadership(value).until_ms if value else 0
 
 
 def take_leadership(tx: Transaction, holder: bytes, now_ms: int, length_ms: int) -> bool:

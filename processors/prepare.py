@@ -1,19 +1,21 @@
-"""Creating topics and preparing databases."""
+"""Creating topics, and preparing or migrating databases."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.meta import Status, read_status, update_status
+from fairlane.fdb_layer.migrations import OnProgress, migrate
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
-from fairlane.schemas.errors import Refused
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import LANES, Assignment, Topic
 
 
-def prepare(backend: Backend) -> None:
+def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
     """Safe to repeat, and to run from several processes at once."""
     backend.log.create([Topic(name, lane) for name in backend.databases for lane in LANES])
+    _migrate_all(backend, progress)
     for database in backend.databases.values():
         # In this order, so that history which another process has just begun has its status too.
         used = any(end for _, end in backend.log.bounds(Topic(database.name, "outcomes")))
@@ -26,6 +28,18 @@ def prepare(backend: Backend) -> None:
                 f"run `fairlane replay --into {database.name}`"
             )
     restore_directory(backend, backend.databases.values(), {})
+
+
+def _migrate_all(backend: Backend, progress: OnProgress) -> None:
+    """A database that is down does not leave the others in a format that no service can use."""
+    errors = []
+    for database in backend.databases.values():
+        try:
+            migrate(database, progress)
+        except Unavailable as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def restore_directory(

@@ -10,8 +10,11 @@ from fairlane._cli.output import attributes, conclude, counted, print_json, prog
 @click.command()
 @options.operator
 def init(admin: Admin, as_json: bool) -> None:
-    """Create topics and prepare databases. Safe to repeat."""
-    admin.init()
+    """Create topics, and prepare or migrate databases. Safe to repeat."""
+    with progress_bar() as progress:
+        admin.init(
+            progress=lambda name, step, rows: progress(f"{name}: {step}, {rows:,} rows", rows, None)
+        )
     conclude(as_json, {"ready": True}, "The topics and databases are ready.")
 
 

@@ -1,0 +1,67 @@
+"""The steps from format 1 to format 2. Apart from the cursors, its rows stay as they are."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.queue.scope import rules_in
+
+_PAGE_ROWS = 1_000
+_MAX_CURSORS = 100_000
+
+# How many rows were read, and where the next page begins: None after the last.
+_Page = tuple[int, bytes | None]
+
+
+class Step(NamedTuple):
+    title: str
+    take_page: Callable[[UnitOfWork, bytes], _Page]  # from a key; empty for the first page
+
+
+def move_cursors(tx: Transaction) -> None:
+    """Shut out old processors. They read the format only when they find no cursor."""
+    old = layout.FORMAT_1_CURSORS
+    for key, value in tx.scan(layout.under(old, _MAX_CURSORS)):
+        tx.set(layout.CURSORS + key[len(old) :], value)
+    # The whole range, so that a partition's first batch conflicts too.
+    tx.clear_range(old, layout.end_of(old))
+
+
+def _index_markers(unit: UnitOfWork, begin: bytes) -> _Page:
+    rows = unit.tx.scan(layout.under(layout.RECORDS, _PAGE_ROWS, begin), snapshot=True)
+    for key, value in rows:
+        record = decode_record(value)
+        if record.item is None or record.hollow:
+            unit.sweep_index.add(key, record.needed_until_ms)
+    return len(rows), layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
+
+
+def _index_functions(unit: UnitOfWork, begin: bytes) -> _Page:
+    rows = unit.tx.scan(layout.under(layout.NAMES, _PAGE_ROWS, begin), snapshot=True)
+    for key, _ in rows:
+        unit.sweep_index.add(layout.scope_prefix(layout.function_of(key)), unit.now_ms)
+    return len(rows), layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
+
+
+def _index_unset(space: bytes, unit: UnitOfWork, begin: bytes) -> _Page:
+    """Scopes whose settings have all been unset."""
+    size = 1 + layout.SCOPE_BYTES[space]
+    rows = unit.tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True)
+    for key, value in rows:
+        rules = rules_in((key, value)) if key[size:] == layout.SETTINGS else None
+        if rules and rules.configured and not rules.configured.values():
+            unit.sweep_index.add(key[:size], unit.now_ms)
+    # Settings are a scope's first row, so the rest of the last scope can be passed over.
+    return len(rows), layout.end_of(rows[-1][0][:size]) if len(rows) == _PAGE_ROWS else None
+
+
+STEPS = (
+    Step("indexing markers", _index_markers),
+    Step("indexing functions", _index_functions),
+    Step("indexing environments", partial(_index_unset, layout.ENVIRONMENTS)),
+    Step("indexing keys", partial(_index_unset, layout.KEY_QUEUES)),
+)

@@ -1,0 +1,173 @@
+"""The migration from format 1: what it indexes, whom it shuts out, and kills at each step."""
+
+from contextlib import suppress
+
+import pytest
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.simulated import SimulatedEngine
+from fairlane.fdb_layer.meta import read_cursors
+from fairlane.fdb_layer.migrations import format2, migrate
+from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.sweep_index import decode_entries
+from fairlane.processors.prepare import prepare
+from fairlane.processors.replay.rebuild import replay
+from fairlane.processors.replay.snapshot import take_snapshot
+from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.leases import Result
+from tests.dequeue.test_sweeper import BARE, DAY, spaces, sweep, wait_days
+from tests.format1.fixture import (
+    HEADER,
+    WAITING,
+    finish_replay,
+    load,
+    run_to_the_end,
+    upgrade,
+    wipe,
+)
+from tests.support.moving import Killed, MovingRig, Switch, kill_points
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(format2, "_PAGE_ROWS", 4)
+    monkeypatch.setattr("fairlane.fdb_layer.migrations._MOST_WAIT_MS", 1)
+
+
+def unindexed_markers(rows):
+    indexes = (layout.SWEEP_INDEX, layout.SWEEP_LATER)
+    entries = {
+        entry for key, row in rows.items() if key[:1] in indexes for entry in decode_entries(row)
+    }
+    records = {key: decode_record(row) for key, row in rows.items() if key[:1] == layout.RECORDS}
+    return {
+        key for key, record in records.items() if record.item is None or record.hollow
+    } - entries
+
+
+def finish(rig):
+    assert [unindexed_markers(rig.rows(name)) for name in rig.databases] == [set(), set()]
+    finish_replay(rig)
+    statuses = rig.service.settle([Result(token, "complete") for token in HEADER["tokens"]])
+    assert [each.status for each in statuses] == ["ok", "ok"]
+    run_to_the_end(rig, WAITING)
+
+
+def test_a_kill_on_either_side_of_any_commit_loses_nothing(engine):
+    for switch in kill_points(1 if isinstance(engine, SimulatedEngine) else 7):
+        rig = load({"free": engine})
+        assert unindexed_markers(rig.rows("free"))
+        with suppress(Killed), rig.wired(switch):
+            prepare(rig.backend)
+        prepare(rig.backend)
+        finish(rig)
+
+
+def test_two_may_run_at_once(engine):
+    rig = load({"free": engine})
+    steps = []
+
+    def overtake(*step):
+        steps.append(step)
+        if len(steps) == 3:
+            upgrade(rig)
+
+    upgrade(rig, progress=overtake)
+    finish(rig)
+
+
+def test_it_shows_its_progress_and_a_repeat_writes_nothing():
+    rig, steps = load(), []
+    prepare(rig.backend, lambda *step: steps.append(step))
+    assert ("free", "indexing markers", 8) in steps
+    assert steps[-1][0] == "pro"
+    before = rig.rows("free"), len(steps)
+    prepare(rig.backend, lambda *step: steps.append(step))
+    assert (rig.rows("free"), len(steps)) == before
+
+
+def test_it_waits_until_the_old_leadership_has_run_out(monkeypatch):
+    monkeypatch.setattr("fairlane.fdb_layer.migrations._MOST_WAIT_MS", 10_000)
+    for idle_seconds, waits in ((0, 1), (60, 0)):
+        rig, pauses = load(), []
+        rig.clock.advance(idle_seconds)
+        migrate(rig.databases["free"], pause=pauses.append)
+        assert len(pauses) == waits
+
+
+def test_its_first_commit_shuts_out_the_old_release():
+    rig = load()
+    old = {key[1:] for key in rig.rows("free") if key[:1] == layout.FORMAT_1_CURSORS}
+    with pytest.raises(Killed), rig.wired(Switch(1)):
+        upgrade(rig)
+    assert int(rig.rows("free")[layout.FORMAT]) == 2
+    assert layout.FORMAT_1_CURSORS not in spaces(rig)
+    assert rig.engines["free"].read(read_cursors).keys() == old != set()
+
+
+@pytest.mark.parametrize(
+    ("point", "advice"), [(0, "version 1; run `fairlane init`"), (3, "run `fairlane init` again")]
+)
+def test_the_new_release_waits_for_it_and_says_so(point, advice):
+    rig = load()
+    with pytest.raises(Killed), rig.wired(Switch(point)):
+        upgrade(rig)
+    before = rig.rows("free")
+    for use in (
+        lambda: rig.processors["free"].maintain(),
+        lambda: rig.service.clients["free"].scan(),
+        lambda: rig.databases["free"].change(lambda _: None),
+        lambda: replay(rig.backend, "free"),
+    ):
+        with pytest.raises(Unavailable, match=advice):
+            use()
+    statuses = rig.service.settle([Result(token, "complete") for token in HEADER["tokens"]])
+    assert [each.status for each in statuses] == ["retry", "retry"]
+    assert rig.rows("free") == before
+
+
+@pytest.mark.parametrize("trouble", ["down", "lost"])
+def test_one_database_in_trouble_does_not_keep_the_other_in_the_old_format(trouble):
+    rig = load()
+    if trouble == "lost":
+        wipe(rig.engines["free"])
+    rig.engines["free"].down = trouble == "down"
+    with pytest.raises(Unavailable if trouble == "down" else Refused):
+        prepare(rig.backend)
+    assert rig.rows("pro")[layout.FORMAT] == b"2"
+
+
+def test_old_markers_are_swept_when_their_window_closes(engine):
+    rig = load({"free": engine})
+    upgrade(rig)
+    finish_replay(rig)
+    rig.pump()
+    sweep(rig)
+    assert rig.operations.explain("acme", "f", "done").state == "completed"
+    # The fixture holds an event of a later release for `acme`, which would keep its markers.
+    rig.engines["free"].transact(lambda tx: tx.clear_range(layout.HELD, layout.RECORDS))
+    for name in rig.databases:
+        take_snapshot(rig.backend, name)
+    rig.advance(2 * DAY)
+    sweep(rig)
+    records = [row for key, row in rig.rows("free").items() if key[:1] == layout.RECORDS]
+    assert {decode_record(row).id for row in records} & {"done", "cancelled", "dead"} == {"dead"}
+
+
+def test_empty_functions_and_unset_settings_of_format_1_are_swept_too():
+    rig = MovingRig()
+    for number in range(9):
+        rig.enqueue("acme", f"f{number}")
+        for scope in ({"env": f"e{number}"}, {"function": "g", "key": f"k{number}"}):
+            rig.command("configure", "acme", paused=None, **scope)
+    rig.drain()
+
+    def as_format_1(tx):
+        tx.set(layout.FORMAT, b"1")
+        for space in (layout.RECORDS, layout.SWEEP_INDEX):
+            tx.clear_range(space, layout.end_of(space))
+
+    rig.engines["free"].transact(as_format_1)
+    prepare(rig.backend)
+    wait_days(rig, 3)
+    assert spaces(rig) <= BARE
