@@ -29,7 +29,7 @@ from fairlane.schemas.routes import Lane, Topic
 
 # Enough to make a record's own cost vanish, few enough for one or two transactions.
 RECORD_EVENTS = 1_000
-_PARTITIONS_TTL_MS = 300_000
+_PARTITIONS_TTL_MS = 10_000
 _ID_BYTES = 16
 _GATHER_SECONDS = 0.002
 
@@ -165,12 +165,7 @@ class Publisher:
             topics[Topic(database, lane)][account] = texts[account]
 
         failures: _Failures = {}
-        packed: list[tuple[list[str], list[Entry]]] = []
-        for topic, accounts in topics.items():
-            try:
-                packed.append((list(accounts), self._pack(topic, accounts)))
-            except Unavailable as error:
-                failures |= dict.fromkeys(accounts, error)
+        packed = [(list(own), self._pack(topic, own)) for topic, own in topics.items()]
         if self._one_write and len(packed) > 1:
             packed = [(list(texts), [entry for _, entries in packed for entry in entries])]
         for senders, future in [(names, self._log.send(entries)) for names, entries in packed]:
@@ -196,6 +191,8 @@ class Publisher:
                 count = self._log.describe(topic).partitions
             except Refused:  # the write will create the topic, or say that it is missing
                 return None
+            except Unavailable:  # the write may yet succeed, as it waits out a broker's failover
+                pass
             self._partitions[topic] = (count, self._clock.now_ms() + _PARTITIONS_TTL_MS)
         return count
 

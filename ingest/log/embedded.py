@@ -8,7 +8,6 @@ w                                              a count of writes, which readers 
 
 import os
 import struct
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -21,7 +20,7 @@ from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, LogRecord, TopicInfo, missing_topic, passed_by_retention
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config, DatabaseConfig
-from fairlane.schemas.routes import Topic
+from fairlane.schemas.routes import INPUT_LANES, LANES, Topic
 
 _TOPIC = struct.Struct(">16sH")
 _BOUNDS = struct.Struct(">QQQ")
@@ -32,7 +31,6 @@ _WRITES = b"w"
 _CHUNK_BYTES = MAX_VALUE_BYTES - _HEADER.size
 _ROW_BYTES = 64  # about what a record costs beside its value
 _TRANSACTION_BYTES = 4_000_000
-_SWEEP_INTERVAL_MS = 60_000
 _SWEEP_RECORDS = 500  # for each partition, so that no write waits long behind a sweep
 
 
@@ -43,14 +41,13 @@ class _Bounds(NamedTuple):
 
 
 class EmbeddedLog:
-    """Creates a topic on its first write. Writers enforce retention as they go."""
+    """Creates a topic on its first write. Processors enforce retention, by `expire`."""
 
     def __init__(self, config: Config, clock: Clock) -> None:
         self._settings = config.log
         self._clock = clock
         self._engine = open_engine(DatabaseConfig(path=config.log.path), f"{config.namespace}.log")
         self._batcher = Batcher(self._write)
-        self._next_sweep_ms = 0
 
     def create(self, topics: Sequence[Topic]) -> None:
         self._engine.transact(lambda tx: [self._find_or_create(tx, topic) for topic in topics])
@@ -98,6 +95,21 @@ class EmbeddedLog:
         self._engine.watch(_WRITES, seen, timeout)
         return self._engine.read(lambda tx: tx.get(_WRITES))
 
+    def expire(self, applied: Mapping[tuple[Topic, int], int]) -> bool:
+        horizon_ms = self._clock.now_ms() - self._settings.retention.ms
+        databases = {topic.database for topic, _ in applied}
+
+        def work(tx: Transaction) -> bool:
+            more = False
+            for topic in (Topic(database, lane) for database in databases for lane in LANES):
+                info = _find(tx, topic) if tx.get(_topic_key(topic)) else TopicInfo(b"", 0)
+                for number in range(info.partitions):
+                    limit = applied.get((topic, number), 0) if topic.lane in INPUT_LANES else None
+                    more |= _expire(tx, _name(info, number), horizon_ms, limit)
+            return more
+
+        return self._engine.transact(work)
+
     def trim(self, topic: Topic, partition: int, offset: int) -> None:
         self._engine.transact(lambda tx: _trim(tx, _name(_find(tx, topic), partition), offset))
 
@@ -106,11 +118,6 @@ class EmbeddedLog:
         self._engine.close()
 
     def _write(self, sends: list[Sequence[Entry]]) -> None:
-        now_ms = self._clock.now_ms()
-        if now_ms >= self._next_sweep_ms:
-            horizon_ms = now_ms - self._settings.retention.ms
-            if self._engine.transact(partial(_sweep, horizon_ms=horizon_ms)):
-                self._next_sweep_ms = now_ms + _SWEEP_INTERVAL_MS
         batch: list[Entry] = []
         size = 0
         for entries in sends:
@@ -129,13 +136,12 @@ class EmbeddedLog:
         changed: dict[bytes, _Bounds] = {}
         for topic, key, value in entries:
             name = _name(topics[topic], partition_of(key, topics[topic].partitions))
-            first, offset, time_ms = changed.get(name) or _bounds(tx, name)
-            time_ms = max(time_ms, now_ms)
+            first, offset, _ = changed.get(name) or _bounds(tx, name)
             starts = range(0, len(value) or 1, _CHUNK_BYTES)
-            header = _HEADER.pack(time_ms, len(starts))
+            header = _HEADER.pack(now_ms, len(starts))
             for chunk, start in enumerate(starts):
                 tx.set(_row(name, offset, chunk), header + value[start : start + _CHUNK_BYTES])
-            changed[name] = _Bounds(first, offset + 1, time_ms)
+            changed[name] = _Bounds(first, offset + 1, now_ms)
         for name, bounds in changed.items():
             tx.set(b"b" + name, _BOUNDS.pack(*bounds))
         tx.add(_WRITES, 1)
@@ -200,17 +206,10 @@ def _trim(tx: Transaction, name: bytes, offset: int) -> None:
         tx.set(b"b" + name, _BOUNDS.pack(*bounds._replace(first=first)))
 
 
-def _time_ms(tx: Transaction, name: bytes, offset: int) -> int:
-    return _record(tx, name, offset).time_ms
-
-
-def _sweep(tx: Transaction, horizon_ms: int) -> bool:
-    """Drop some of the records older than the horizon, and say whether that was all of them."""
-    finished = True
-    for key, stored in tx.scan(Span(b"b", b"c", 1_000_000)):
-        first, end, _ = _BOUNDS.unpack(stored)
-        oldest = range(first, min(end, first + _SWEEP_RECORDS))
-        expired = bisect_left(oldest, horizon_ms, key=partial(_time_ms, tx, key[1:]))
-        _trim(tx, key[1:], first + expired)
-        finished &= expired < _SWEEP_RECORDS
-    return finished
+def _expire(tx: Transaction, name: bytes, horizon_ms: int, limit: int | None) -> bool:
+    first, end, _ = _bounds(tx, name)
+    stop = min(first + _SWEEP_RECORDS, end if limit is None else min(end, limit))
+    kept = (each for each in range(first, stop) if _record(tx, name, each).time_ms >= horizon_ms)
+    offset = next(kept, stop)
+    _trim(tx, name, offset)
+    return offset == first + _SWEEP_RECORDS

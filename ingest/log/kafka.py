@@ -18,19 +18,30 @@ from confluent_kafka import (
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
-from confluent_kafka.cimpl import NewTopic
 
-from fairlane.ingest.log.seam import Entry, LogRecord, TopicInfo, missing_topic, passed_by_retention
+from fairlane.ingest.log.kafka_topics import create_topics
+from fairlane.ingest.log.seam import (
+    Entry,
+    LogRecord,
+    TopicInfo,
+    filler,
+    missing_topic,
+    passed_by_retention,
+)
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 from fairlane.schemas.routes import Topic
 
 T = TypeVar("T")
 
-SEND_SECONDS = 10
+# With Kafka's defaults, a crashed broker's partitions have new leaders after 10 to 14 s.
+SEND_SECONDS = 25
 REQUEST_SECONDS = 5
+METADATA_MS = 10_000  # how soon added partitions are noticed
+_ATTEMPT_SECONDS = 1.5  # for a question that another broker could answer
 
 _NO_TOPIC = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
+_NOT_ALLOWED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.CLUSTER_AUTHORIZATION_FAILED)
 _PRODUCER = {
     "enable.idempotence": True,
     "acks": "all",
@@ -38,13 +49,14 @@ _PRODUCER = {
     "linger.ms": 0,  # publishers do their own batching
     "message.timeout.ms": SEND_SECONDS * 1000,
     "queue.buffering.max.kbytes": 64 * 1024,
-    "allow.auto.create.topics": False,  # such a topic would lack LogAppendTime
+    "request.timeout.ms": 5_000,
     "topic.metadata.propagation.max.ms": 2_000,  # how soon a missing topic is reported
 }
 _READER = {
     "group.id": "fairlane-reader",  # required, but never joined
     "enable.auto.commit": False,
     "enable.partition.eof": True,
+    "isolation.level": "read_committed",
     "auto.offset.reset": "error",
     "fetch.wait.max.ms": 5,  # the next read waits behind the last one's final fetch
     "queued.max.messages.kbytes": 2048,
@@ -60,6 +72,12 @@ def connect(kind: Callable[[dict[str, Any]], T], config: Config, settings: dict[
         "socket.nagle.disable": True,
         "socket.keepalive.enable": True,
         "reconnect.backoff.max.ms": 1_000,
+        # A frozen or cut-off broker closes no connection. Give it up in time to ask another.
+        "socket.timeout.ms": 6_000,
+        "socket.connection.setup.timeout.ms": 5_000,
+        "topic.metadata.refresh.interval.ms": METADATA_MS,
+        "metadata.max.age.ms": 900_000,
+        "allow.auto.create.topics": False,  # such a topic would lack LogAppendTime
         "log_level": 2,  # librdkafka would write each failed connection to standard error
     }
     security = {name: value.reveal() for name, value in config.log.client.items()}
@@ -71,6 +89,10 @@ def connect(kind: Callable[[dict[str, Any]], T], config: Config, settings: dict[
 
 def to_record(message: Any) -> LogRecord:
     return LogRecord(message.offset(), message.timestamp()[1], message.value())
+
+
+class _NoTopicIds(Refused):
+    """Cursors are stored by topic id, so without ids all topics would share them."""
 
 
 class _Delivery:
@@ -109,46 +131,36 @@ class KafkaLog:
         self._trouble = ("", 0.0)  # the last connection error, and when
 
     def create(self, topics: Sequence[Topic]) -> None:
-        settings = self._config.log
         try:
-            cluster = self._admin().list_topics(timeout=REQUEST_SECONDS)
+            cluster = self._persist(lambda seconds: self._admin().list_topics(timeout=seconds))
+            missing = {topic for topic in topics if self._name(topic) not in cluster.topics}
+            if missing:
+                self._persist(self._reach_controller)
+                names = [self._name(topic) for topic in missing]
+                create_topics(self._admin(), self._config.log, cluster, names)
         except KafkaException as error:
             raise self._explain(error.args[0]) from None
-        missing = {topic for topic in topics if self._name(topic) not in cluster.topics}
-        if not missing:
-            return
-        replication = settings.replication or min(3, len(cluster.brokers))
-        options = {
-            "message.timestamp.type": "LogAppendTime",
-            "cleanup.policy": "delete",
-            "retention.ms": str(settings.retention.ms),
-            "retention.bytes": "-1",
-            "min.insync.replicas": str(replication // 2 + 1 if replication > 2 else 1),
-        }
-        wanted = [
-            NewTopic(self._name(topic), settings.partitions, replication, config=options)
-            for topic in missing
-        ]
-        for future in self._admin().create_topics(wanted, request_timeout=30).values():
-            try:
-                future.result()
-            except KafkaException as error:
-                if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    raise self._explain(error.args[0]) from None
         deadline = time.monotonic() + SEND_SECONDS
         for topic in missing:
             self._await_leaders(topic, deadline)
 
     def describe(self, topic: Topic) -> TopicInfo:
         name = self._name(topic)
-        asked = self._admin().describe_topics(
-            TopicCollection([name]), request_timeout=REQUEST_SECONDS
-        )
-        found = self._answer(topic, asked[name])
+
+        def ask(seconds: float) -> Any:
+            asked = self._admin().describe_topics(TopicCollection([name]), request_timeout=seconds)
+            return asked[name].result()
+
+        found = self._answer(topic, ask)
         halves = (
             found.topic_id.get_most_significant_bits(),
             found.topic_id.get_least_significant_bits(),
         )
+        if not any(halves):
+            raise _NoTopicIds(
+                f"Kafka at {self._config.log.kafka} gives its topics no ids; Fairlane needs "
+                "Kafka 2.8 or later, with `inter.broker.protocol.version` at least 2.8 if it is set"
+            )
         return TopicInfo(struct.pack(">qq", *halves), len(found.partitions))
 
     def bounds(self, topic: Topic) -> list[tuple[int, int]]:
@@ -156,10 +168,12 @@ class KafkaLog:
         places = [TopicPartition(self._name(topic), number) for number in range(count)]
 
         def offsets(spec: OffsetSpec) -> list[int]:
-            asked = self._admin().list_offsets(
-                dict.fromkeys(places, spec), request_timeout=REQUEST_SECONDS
-            )
-            return [self._answer(topic, asked[place]).offset for place in places]
+            def ask(seconds: float) -> list[int]:
+                wanted = dict.fromkeys(places, spec)
+                asked = self._admin().list_offsets(wanted, request_timeout=seconds)
+                return [asked[place].result().offset for place in places]
+
+            return self._answer(topic, ask)
 
         specs = (OffsetSpec.earliest(), OffsetSpec.latest())  # type: ignore[no-untyped-call]
         return list(zip(offsets(specs[0]), offsets(specs[1]), strict=True))
@@ -201,14 +215,19 @@ class KafkaLog:
         records: list[LogRecord] = []
         try:
             reader.assign([TopicPartition(self._name(topic), partition, offset)])
+            deadline = time.monotonic() + REQUEST_SECONDS
             while offset < end and (max_bytes > 0 or not records):
-                message = reader.poll(REQUEST_SECONDS)
+                message = reader.poll(max(0, deadline - time.monotonic()))
                 if message is None:
                     raise self._explain(KafkaError(KafkaError._TIMED_OUT))
                 if (error := message.error()) is not None:
                     if error.code() == KafkaError._PARTITION_EOF:
+                        records += filler(topic, offset, message.offset() or 0)
                         break
+                    if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
+                        continue  # the client looks up its group, but reads without it
                     raise self._explain(error)
+                deadline = time.monotonic() + REQUEST_SECONDS
                 records.append(to_record(message))
                 offset = records[-1].offset + 1
                 max_bytes -= len(records[-1].value or b" ")
@@ -219,8 +238,12 @@ class KafkaLog:
 
     def trim(self, topic: Topic, partition: int, offset: int) -> None:
         place = TopicPartition(self._name(topic), partition, offset)
-        for future in self._admin().delete_records([place], request_timeout=30).values():
-            self._answer(topic, future)
+
+        def ask(seconds: float) -> object:
+            asked = self._admin().delete_records([place], request_timeout=30)
+            return [future.result() for future in asked.values()]
+
+        self._answer(topic, ask)
 
     def close(self) -> None:
         with self._lock:
@@ -271,14 +294,36 @@ class KafkaLog:
             try:
                 self.bounds(topic)
                 return
+            except _NoTopicIds:
+                raise
             except (Refused, Unavailable):
                 if time.monotonic() > deadline:
                     raise Unavailable(f"topic {self._name(topic)} has no leader yet") from None
                 time.sleep(0.05)
 
-    def _answer(self, topic: Topic, future: Future[Any]) -> Any:
+    def _reach_controller(self, seconds: float) -> None:
+        self._admin().describe_cluster(request_timeout=seconds).result()
+
+    def _persist(self, ask: Callable[[float], T]) -> T:
+        """Ask again, of the brokers that lead now. The client would wait minutes for a lost one."""
+        deadline = time.monotonic() + REQUEST_SECONDS
+        seconds = min(_ATTEMPT_SECONDS, REQUEST_SECONDS)
+        while True:
+            try:
+                return ask(seconds)
+            except KafkaException as error:
+                if error.args[0].code() in _NO_TOPIC + _NOT_ALLOWED:
+                    raise
+                with suppress(KafkaException):
+                    self._admin().list_topics(timeout=min(1, seconds))
+                seconds = min(2 * seconds, deadline - time.monotonic())
+                if seconds < 0.2:
+                    raise
+                time.sleep(0.1)
+
+    def _answer(self, topic: Topic, ask: Callable[[float], T]) -> T:
         try:
-            return future.result()
+            return self._persist(ask)
         except KafkaException as error:
             if error.args[0].code() in _NO_TOPIC:
                 raise missing_topic(topic) from None
@@ -293,6 +338,8 @@ class KafkaLog:
         if error.code() in _NO_TOPIC:
             self._lacked_topic = True
             return Unavailable(f"{place} lacks a topic; run `fairlane init`")
+        if error.code() in _NOT_ALLOWED:
+            return Unavailable(f"{place}: {error.str()}; grant the ACLs of docs/deployment.md")
         if (admin := self._admin_client) is not None:
             admin.poll(0)  # delivers its connection errors
         trouble, when = self._trouble

@@ -88,6 +88,10 @@ class MemoryLog:
                     break
             return found
 
+    def expire(self, applied: Mapping[tuple[Topic, int], int]) -> bool:
+        """It has no retention."""
+        return False
+
     def read_many(
         self, offsets: Mapping[tuple[Topic, int], int]
     ) -> dict[tuple[Topic, int], list[LogRecord]]:

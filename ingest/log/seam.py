@@ -69,6 +69,12 @@ class LocalLog(Log, Protocol):
     def await_write(self, seen: bytes | None, timeout: float) -> bytes | None:
         """Wait for a write after the mark `seen`, and return the present mark. May end early."""
 
+    def expire(self, applied: Mapping[tuple[Topic, int], int]) -> bool:
+        """Drop some of what is older than the retention, and say whether more is left.
+
+        Of the topics that processors read, only what lies below these offsets may go.
+        """
+
     def read_many(
         self, offsets: Mapping[tuple[Topic, int], int]
     ) -> dict[tuple[Topic, int], list[LogRecord]]:
@@ -84,6 +90,16 @@ def pages(
         start = records[-1].offset + 1
 
 
+def filler(topic: Topic, start: int, end: int) -> list[LogRecord]:
+    """A record with no events, to stand for offsets that Kafka's transactions have used up.
+
+    Without it a cursor would stop short of a commit marker, and retention would seem to pass it.
+    """
+    return (
+        [LogRecord(end - 1, 0, b"[]")] if start < end and topic.lane in ("events", "bulk") else []
+    )
+
+
 def missing_topic(topic: Topic) -> Refused:
     return Refused(
         f"the log has no `{topic.lane}` topic for database `{topic.database}`; run `fairlane init`"
@@ -93,5 +109,6 @@ def missing_topic(topic: Topic) -> Refused:
 def passed_by_retention(topic: Topic, partition: int, offset: int, first: int) -> Refused:
     return Refused(
         f"retention has removed offsets {offset} to {first - 1} of partition {partition} of the "
-        f"`{topic.lane}` topic of database `{topic.database}`"
+        f"`{topic.lane}` topic of database `{topic.database}`; if a processor needs them, "
+        "run `fairlane accept-gap`"
     )

@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from fairlane.ingest.log.kafka import connect, to_record
-from fairlane.ingest.log.seam import LogRecord
+from fairlane.ingest.log.seam import LogRecord, filler
 from fairlane.processors.runners.workers import (
     COMMIT_SECONDS,
     FETCH_WAIT_MS,
@@ -30,6 +30,8 @@ _SETTINGS = {
     "enable.auto.commit": False,
     "enable.auto.offset.store": False,
     "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "enable.partition.eof": True,
     "partition.assignment.strategy": "roundrobin",  # faust's too, so the runners can share a group
     "session.timeout.ms": SESSION_MS,
     "heartbeat.interval.ms": HEARTBEAT_MS,
@@ -84,6 +86,11 @@ class GroupMember:
             error = message.error()
             if error is None:
                 fetched[message.topic(), message.partition()].append(to_record(message))
+            elif error.code() == KafkaError._PARTITION_EOF:
+                # The workers ignore it unless it lies beyond the last record.
+                fetched[message.topic(), message.partition()] += filler(
+                    self._topics[message.topic()], 0, message.offset()
+                )
             elif error.code() == KafkaError._AUTO_OFFSET_RESET:
                 raise outside_log(f"{message.topic()}[{message.partition()}] ({error.str()})")
             else:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from fairlane.ingest.log.seam import LocalLog, Log
@@ -19,6 +20,7 @@ from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 
 _FULL_READ_BYTES = 1 << 20  # a read that returns this much may have left more
+_EXPIRE_SECONDS = 60
 _IDLE_SECONDS = 0.25
 _PAUSED_SECONDS = 0.01  # how soon a feed that wants records is noticed
 
@@ -33,6 +35,7 @@ def run_direct(
             log.create([Topic(one.database, lane) for one in appliers for lane in INPUT_LANES])
             pools = [Workers(applier, supervisor) for applier in appliers]
             supervisor.start("fetch", partial(_follow, log, pools, supervisor.halted))
+            supervisor.start("expire", partial(_expire, log, pools, supervisor.halted))
         elif ids := await_topics(log, appliers, stop):
             from fairlane.processors.runners.consumer_group import GroupMember
 
@@ -67,6 +70,16 @@ def _follow(log: LocalLog, pools: list[Workers], halted: threading.Event) -> Non
             pacer.succeeded()
         except Unavailable as error:
             halted.wait(pacer.failed(error))
+
+
+def _expire(log: LocalLog, pools: list[Workers], halted: threading.Event) -> None:
+    pause: float = min(5, _EXPIRE_SECONDS)
+    while not halted.wait(pause):
+        feeds = [feed for workers in pools for feed in workers.feeds()]
+        pause = _EXPIRE_SECONDS
+        with suppress(Unavailable):  # the fetching reports an outage
+            if log.expire({(feed.topic, feed.partition): feed.position or 0 for feed in feeds}):
+                pause = _PAUSED_SECONDS
 
 
 def _fetch(log: LocalLog, pools: list[Workers]) -> float:

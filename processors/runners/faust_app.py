@@ -22,7 +22,8 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
 from fairlane.ingest.log import open_log
-from fairlane.ingest.log.seam import LogRecord
+from fairlane.ingest.log.kafka import METADATA_MS
+from fairlane.ingest.log.seam import LogRecord, filler
 from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import (
     CALL_BYTES,
@@ -46,6 +47,7 @@ from fairlane.schemas.errors import ConfigError, Unavailable
 
 _WATCH_SECONDS = 0.25
 _STOP_SECONDS = 10
+_REQUEST_MS = SESSION_MS + 3_000  # for a frozen broker; joining the group may take a session
 
 
 async def run_faust(config: Config, appliers: Sequence[Applier], stop: threading.Event) -> None:
@@ -164,6 +166,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             heartbeat_interval_ms=HEARTBEAT_MS,
             fetch_max_wait_ms=FETCH_WAIT_MS,
             fetch_max_bytes=8 << 20,
+            metadata_max_age_ms=METADATA_MS,
+            request_timeout_ms=_REQUEST_MS,
             retry_backoff_ms=500,  # it logs every attempt
             **self.app.security,
         )
@@ -179,7 +183,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             await asyncio.wait_for(super().on_thread_stop(), _STOP_SECONDS / 2)
         except (TimeoutError, asyncio.CancelledError):
             # With the broker down, aiokafka's stop() leaks the cancellation of its own retry.
-            await self._ensure_consumer()._client.close()
+            with suppress(TimeoutError, asyncio.CancelledError):  # a frozen broker never answers
+                await asyncio.wait_for(self._ensure_consumer()._client.close(), 1)
 
     async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
         self._ensure_consumer().pause(*map(TopicPartition._make, assigned))
@@ -245,13 +250,28 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     async def _keep_committing(self) -> None:
         committed: dict[TopicPartition, int | None] = {}
+        reached: dict[Feed, int] = {}
         while True:
             await asyncio.sleep(COMMIT_SECONDS)
+            reached = self._pass_markers(reached)
             positions = {self._place(feed): feed.position for feed in self._flowing}
             if positions and positions != committed:
                 with suppress(KafkaError):  # tried again next time
                     await self._ensure_consumer().commit(positions)
                     committed = positions
+
+    def _pass_markers(self, earlier: dict[Feed, int]) -> dict[Feed, int]:
+        """Offsets that the consumer passed a while ago, and that never arrived, held no record."""
+        subscription = self._ensure_consumer()._subscription.subscription
+        assignment = subscription and subscription.assignment
+        reached = {}
+        for feed in self._flowing if assignment else ():
+            if records := filler(feed.topic, feed.fetched, earlier.get(feed, 0)):
+                self.app.workers.offer(feed.topic, feed.partition, records)
+            state = assignment.state_value(self._place(feed))
+            if state and state.has_valid_position:
+                reached[feed] = state.position
+        return reached
 
     def _place(self, feed: Feed) -> TopicPartition:
         return TopicPartition(feed.topic.name(self.app.namespace), feed.partition)

@@ -6,7 +6,7 @@ from typing import Any
 from fairlane.schemas.config import LogConfig
 from fairlane.schemas.errors import ConfigError
 
-_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "GSSAPI")
+_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _REMEDY = "use `fairlane process --runner direct`"
 
 
@@ -23,7 +23,6 @@ def aiokafka_security(log: LogConfig) -> dict[str, Any]:
             "sasl_mechanism": mechanism,
             "sasl_plain_username": left.pop("sasl.username", None),
             "sasl_plain_password": left.pop("sasl.password", None),
-            "sasl_kerberos_service_name": left.pop("sasl.kerberos.service.name", "kafka"),
         }
     if protocol.endswith("SSL"):
         try:
@@ -41,6 +40,8 @@ def _tls_context(left: dict[str, str]) -> ssl.SSLContext:
     context = ssl.create_default_context(
         cafile=left.pop("ssl.ca.location", None), cadata=left.pop("ssl.ca.pem", None)
     )
+    # From Python 3.13 the default refuses a CA with no key usage, which librdkafka accepts.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if left.pop("ssl.endpoint.identification.algorithm", "https") == "none":
         context.check_hostname = False
     if "ssl.certificate.location" in left:

@@ -269,7 +269,7 @@ def watch_topics(log: Log, ids: dict[Topic, bytes], halted: threading.Event) -> 
 def outside_log(place: str) -> Refused:
     return Refused(
         f"the log no longer holds the next offset of {place}: retention has passed it, or the "
-        "topic was recreated. Restart for a new topic; else rebuild with `fairlane replay`"
+        "topic was recreated. Restart for a new topic; else run `fairlane accept-gap`"
     )
 
 

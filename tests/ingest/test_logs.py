@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from confluent_kafka import Uuid
 from confluent_kafka.admin import AdminClient, ConfigResource
 
 from fairlane.ingest.log import kafka as kafka_module
@@ -19,6 +20,7 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.routes import Topic
+from tests.servers import free_port
 from tests.support.java_producer import send_with_java
 
 EVENTS = Topic("free", "events")
@@ -120,17 +122,46 @@ def test_a_memory_log_that_is_down_takes_nothing():
     assert log.bounds(EVENTS) == [(0, 0), (0, 0)]
 
 
-def test_the_embedded_log_drops_only_what_retention_has_passed(tmp_path):
-    clock = ManualClock()
+def test_the_embedded_log_drops_only_what_is_old_and_applied(tmp_path):
+    clock, outcomes = ManualClock(), Topic("free", "outcomes")
     with closing(EmbeddedLog(configure(tmp_path, path="log", retention="1h"), clock)) as log:
-        log.append([Entry(EVENTS, "a", b"old")] * 700)
-        clock.advance(1800)
+        log.append([Entry(EVENTS, "a", b"old")] * 700 + [Entry(outcomes, "a", b"old")])
+        clock.advance(3601)
         log.append([Entry(EVENTS, "a", b"kept")])
-        clock.advance(1801)
-        for _ in range(2):
-            log.append([Entry(Topic("pro", "bulk"), "b", b"elsewhere")])
-        assert log.bounds(EVENTS)[HOME] == (700, 701)
+        assert log.bounds(EVENTS)[HOME] == (0, 701)
+        for applied, first, more in [
+            (0, 0, False),
+            (3, 3, False),
+            (701, 503, True),
+            (701, 700, False),
+        ]:
+            assert log.expire({(EVENTS, HOME): applied}) == more
+            assert log.bounds(EVENTS)[HOME] == (first, 701)
         assert values(log, offset=700) == [b"kept"]
+        assert log.bounds(outcomes)[HOME] == (1, 1)
+
+
+def test_a_broker_with_no_topic_ids_is_refused(kafka, tmp_path, namespace, monkeypatch):
+    describe = AdminClient.describe_topics
+
+    def without_ids(*arguments, **options):
+        asked = describe(*arguments, **options)
+        for future in asked.values():
+            future.result().topic_id = Uuid(0, 0)
+        return asked
+
+    monkeypatch.setattr(AdminClient, "describe_topics", without_ids)
+    with closing(open_log(configure(tmp_path, namespace, kafka=kafka.address))) as log:
+        for call in (lambda topic: log.create([topic]), log.describe, log.bounds):
+            with pytest.raises(Refused, match=r"2\.8 or later"):
+                call(EVENTS)
+
+
+def test_no_topic_is_made_with_fewer_replicas_than_brokers_are_named(kafka, tmp_path, namespace):
+    addresses = f"{kafka.address},127.0.0.1:{free_port()}"
+    config = configure(tmp_path, namespace, kafka=addresses)
+    with closing(open_log(config)) as log, pytest.raises(Refused, match="need 2 replicas"):
+        log.create([EVENTS])
 
 
 def test_processes_share_the_embedded_log_and_need_neither_fdb_nor_faust(tmp_path):

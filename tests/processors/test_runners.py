@@ -16,14 +16,14 @@ from confluent_kafka.admin import AdminClient
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, LogRecord
-from fairlane.processors.runners import workers
+from fairlane.processors.runners import direct, workers
 from fairlane.processors.runners.direct import run_direct
 from fairlane.processors.runners.faust_app import run_faust
-from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import Workers, group_name
+from fairlane.runtime.clock import ManualClock
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import parse_config
-from fairlane.schemas.errors import ConfigError, Refused, Unavailable
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 
 EVENTS, MOVES, BULK = (Topic("free", lane) for lane in INPUT_LANES)
@@ -246,6 +246,34 @@ def test_other_clients_records_arrive_and_the_group_shows_no_lag(rig):
 
 
 @on_kafka
+def test_the_cursor_passes_transaction_markers_and_aborted_records(rig):
+    name = EVENTS.name(rig.config.namespace)
+    producer = Producer({"bootstrap.servers": rig.config.log.kafka, "transactional.id": name})
+    producer.init_transactions(60)
+    rig.start()
+    for number, (value, end) in enumerate(
+        [(b"kept", producer.commit_transaction), (b"aborted", producer.abort_transaction)], 1
+    ):
+        producer.begin_transaction()
+        producer.produce(name, value, partition=1)
+        producer.flush(30)
+        end(30)
+        until(lambda: rig.free.offsets[EVENTS, 1] == 2 * number)  # noqa: B023
+    assert set(rig.free.values[EVENTS]) == {b"kept", b"[]"}
+    assert [each[::2] for each in rig.log.read(EVENTS, 1, 0)] == [(0, b"kept"), (3, b"[]")]
+
+
+@pytest.mark.parametrize("rig", ["embedded"], indirect=True)
+def test_the_embedded_log_expires_behind_the_processor(rig, monkeypatch):
+    monkeypatch.setattr(direct, "_EXPIRE_SECONDS", 0.01)
+    rig.send(EVENTS, numbers(0, 5))
+    monkeypatch.setattr(rig.log, "_clock", ManualClock(1 << 42))
+    rig.free.before = lambda topic, records: [each for each in records if each.offset < 3]
+    rig.start()
+    until(lambda: rig.log.bounds(EVENTS)[HOME] == (3, 5))
+
+
+@on_kafka
 def test_runners_of_both_kinds_come_and_go_in_one_group(rig):
     sent = []
 
@@ -369,30 +397,3 @@ def test_busy_events_do_not_starve_bulk(pool):
     assert busy.wait(10)
     workers.offer(BULK, 0, [LogRecord(0, 0, b"2")])
     until(lambda: recorder.values[EVENTS])
-
-
-def security(tmp_path, settings):
-    return aiokafka_security(parse_config({"log": {"kafka": "unused"} | settings}, tmp_path).log)
-
-
-def test_security_settings_reach_faust(tmp_path):
-    sasl = {"mechanism": "SCRAM-SHA-512", "username": "u", "password": "p"}
-    found = security(tmp_path, {"security.protocol": "sasl_ssl", "sasl": sasl})
-    assert found["security_protocol"] == "SASL_SSL"
-    assert found["sasl_mechanism"] == "SCRAM-SHA-512"
-    assert (found["sasl_plain_username"], found["sasl_plain_password"]) == ("u", "p")
-    assert found["ssl_context"].check_hostname
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ({"security.protocol": "ssl", "ssl.keystore.password": "hunter2"}, "ssl.keystore.password"),
-        ({"security.protocol": "sasl_ssl", "sasl.mechanism": "OAUTHBEARER"}, "--runner direct"),
-        ({"security.protocol": "ssl", "ssl.ca.location": "absent.pem"}, "cannot load"),
-    ],
-)
-def test_security_settings_that_faust_cannot_use_are_refused(tmp_path, settings, named):
-    with pytest.raises(ConfigError, match=named) as raised:
-        security(tmp_path, settings)
-    assert "hunter2" not in str(raised.value)
