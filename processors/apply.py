@@ -21,7 +21,7 @@ from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import Routing, take_in
 from fairlane.ingest.log.seam import Entry, LogRecord
 from fairlane.processors.backend import Backend
-from fairlane.processors.fences import obey_fences
+from fairlane.processors.fences import FenceWatch
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
@@ -61,7 +61,7 @@ class Processor:
         self._held_events = HeldEventApplier(self._database, self._forwarder)
         self._places: dict[tuple[Topic, int], tuple[Reader, Cursor]] = {}
         self._furthest: Counter[bytes] = Counter()  # the highest offset seen stored, by partition
-        self._fences_read = False
+        self._fences = FenceWatch(backend, self._database)
         self._urgent_until_ms = 0
 
     def position(self, topic: Topic, partition: int) -> int:
@@ -84,12 +84,12 @@ class Processor:
         self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
     ) -> dict[int, int]:
         with self._noting_outages():
-            self._obey_fences()
+            self._fences.after_outage()
             return self._apply(topic, batches)
 
     def maintain(self) -> bool:
         with self._noting_outages():
-            self._obey_fences()
+            self._fences.after_outage()
             return self._go_back() | self._held_events.step()
 
     @contextmanager
@@ -97,15 +97,8 @@ class Processor:
         try:
             yield
         except Unavailable:
-            self._fences_read = False
+            self._fences.interrupted()
             raise
-
-    def _obey_fences(self) -> None:
-        """Read the fences first. Otherwise events could be stored for an account that a replay
-        has taken away, and be removed with the rest of its rows."""
-        if not self._fences_read:
-            obey_fences(self._backend, self._database)
-            self._fences_read = True
 
     def _go_back(self) -> bool:
         """Apply again what a replay has set the cursors back over. A runner does not refetch it."""
@@ -155,6 +148,7 @@ class Processor:
         self, topic: Topic, pending: Sequence[tuple[Reader, Cursor, Sequence[LogRecord]]]
     ) -> None:
         """Partitions that have little to apply share a transaction."""
+        self._fences.before_storing()
         now_ms = self._backend.clock.now_ms()
         if topic.lane == "events":
             self._urgent_until_ms = now_ms + _URGENT_MS

@@ -25,6 +25,8 @@ from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Stamped
 
+_PROBE_SECONDS = 3.0
+
 
 class ReplayReport(Struct):
     accounts: int = 0
@@ -52,6 +54,7 @@ def replay(
     if into not in backend.config.shards().values():
         raise InvalidInput(f"no tier is on database `{into}`, so it has no shard for the accounts")
     destination.engine.read(partial(require_ready, database=into))
+    source_lost = source_lost and not _takes_writes(origin)
     if not source_lost:
         try:
             origin.engine.read(partial(require_ready, database=source))
@@ -70,17 +73,34 @@ def replay(
     )
     restorer.live = None if source_lost else origin
     taken = len(takeover.homes)
+    takeover.await_fences()
     restorer.run()
-    if len(takeover.homes) > taken and not source_lost:
+    if len(takeover.homes) > taken:
         # An account that was first met among the events may have begun to run meanwhile.
         restorer.strays = lambda _: []
+        takeover.await_fences()
         restorer.run()
     if takeover.homes:
         # The destination's own topics have never seen these accounts.
         take_snapshot(backend, into, lambda records: progress("new snapshot", records, 0))
         takeover.finish()
-    publish_outbox(backend.log, destination)  # or a rebuilt destination would wait for this again
+    # Log the accounts' release. If the destination were rebuilt without it, they would wait again.
+    publish_outbox(backend.log, destination)
     return _report(restorer, takeover.forwarded)
+
+
+def _takes_writes(database: Database) -> bool:
+    """A source that does can be fenced directly, which is safer than the operator's word."""
+
+    def write(unit: UnitOfWork) -> None:
+        require_ready(unit.tx, database.name)
+        unit.wake_scanners = True
+
+    try:
+        database.change(write, _PROBE_SECONDS)
+    except Unavailable:
+        return False
+    return True
 
 
 def _replace(
@@ -131,7 +151,8 @@ def _replace(
     homes = {
         account: found.homes[account]
         for account in left_out(database)
-        # Processors would pass over the batches of an incoming account that was left out.
+        # An incoming account is always restored, since processors skip the move batches of an
+        # account that waits for a replay.
         if account in accounts or not accounts or found.homes[account].state == "incoming"
     }
     gone = frozenset(
@@ -165,7 +186,7 @@ def _look(
     if metadata != source or source == into:
         status = status_of(backend.databases[metadata])
         if not (status and status.directory):
-            # The log speaks for the databases that cannot.
+            # Take the assignments of the databases that are down from their topics.
             for name in sorted(backend.databases.keys() - {source, *(x.name for x in others)}):
                 with suppress(Refused):
                     for account, at in survey(backend, name, progress).assignments.items():

@@ -14,6 +14,7 @@ from fairlane.fdb_layer.moves.destination import take_fence
 from fairlane.fdb_layer.moves.homes import in_pages
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
+from fairlane.processors.fences import FENCE_WAIT_SECONDS
 from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import outcome_entry, publish_outbox
 from fairlane.processors.replay.survey import Survey
@@ -52,6 +53,11 @@ class Takeover:
             if at.database == self.source.name and unmet:
                 homes[account] = _unmet(account, at)
         self._take([home for home in homes.values() if self._wanted(home.account)])
+
+    def await_fences(self) -> None:
+        """Call it before reading the events, in case a source that is said to be lost is alive."""
+        if self.source_lost and self.homes:
+            self.pause(FENCE_WAIT_SECONDS)
 
     def take_strays(self, events: list[Stamped]) -> list[Stamped]:
         """Forward other databases' events. Take over accounts that the source had not yet met."""
@@ -95,7 +101,8 @@ class Takeover:
             if home.departed and home.source == name and home.at.database == self.into.name
         ]
         fresh = [self._given_up(home) for home in homes if not home.vacated]
-        for page in in_pages(fresh):  # before any is given up, or a refusal would orphan it
+        # Check them all first. An account that was given up and then refused would have no home.
+        for page in in_pages(fresh):
             self.into.view(partial(replays.check_vacant, homes=page))
         for page in in_pages(fresh):
             if self.source_lost:
@@ -108,10 +115,14 @@ class Takeover:
             taken += [home for home in page if home.account in pending]
         if not taken:
             return
+        names = {home.account for home in taken}
         if self.source_lost:
             fences = [Fence(home.account, home.at) for home in taken]
             log.append([Entry(Topic(name, "moves"), each.account, pack(each)) for each in fences])
         else:
+            # A replay with --source-lost may have given these up in the log alone.
+            for page in in_pages([home for home in given if home.account in names]):
+                self.source.change(partial(replays.give_up, homes=page))
             self._quiesce([layout.account_id(home.account) for home in taken])
         self.backend.directory.announce({home.account: home.at for home in taken})
         self.homes |= {home.account: home for home in taken}

@@ -1,13 +1,17 @@
 """Replaying a database's accounts into another."""
 
 from contextlib import suppress
+from random import Random
 
 import pytest
 
+from fairlane.fdb_layer.engines.simulated import SimulatedEngine
+from fairlane.processors.backend import Backend
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.config import MetadataConfig
 from fairlane.schemas.errors import Refused
+from fairlane.schemas.routes import Topic
 from tests.support.moving import HOUR, THREE_DATABASES, Killed, MovingRig, kill_points, once, rig_on
 
 
@@ -211,3 +215,64 @@ def test_no_event_is_forwarded_to_a_database_that_has_left_the_configuration(emp
     assert rig.run_all() == once("i", 2)
     rig.move("free")
     rig.finish()
+
+
+def without_a_route_to_pro(rig):
+    """The replay's view of an installation whose `pro` is alive for everyone else."""
+    engines = rig.engines | {"pro": SimulatedEngine()}
+    engines["pro"].down = True
+    return Backend(rig.config, rig.log, rig.backend.cache, engines, rig.clock, Random(1))
+
+
+@pytest.mark.parametrize("reachable", [False, True])
+@pytest.mark.parametrize("known", [False, True])
+def test_a_source_that_is_wrongly_said_to_be_lost_loses_no_event(reachable, known):
+    """Its processor is always ahead on `events`, and reaches `moves` only at the very end."""
+    rig, sent = MovingRig(), []
+    rig.enqueue("acme" if known else "other", id="first", tier="pro")
+
+    def send(*_, applied=True):
+        sent.append(f"late{len(sent)}")
+        rig.send("pro", {"account": "acme", "function": "f", "id": sent[-1], "tier": "pro"})
+        topic, processor = Topic("pro", "events"), rig.processors["pro"]
+        for partition in range(len(rig.log.bounds(topic)) if applied else 0):
+            offset = processor.position(topic, partition)
+            processor.apply(topic, partition, rig.log.read(topic, partition, offset))
+
+    def pause(seconds):
+        send()
+        rig.clock.advance(seconds)
+
+    send(applied=False)
+    backend = rig.backend if reachable else without_a_route_to_pro(rig)
+    replay(backend, "free", "pro", source_lost=True, progress=send, pause=pause)
+    send()
+    rig.finish()
+    assert rig.place().startswith("free-")
+    assert rig.run_all() == dict.fromkeys(["first", *sent], 1)
+
+
+def test_a_source_that_answers_is_fenced_directly_although_it_is_said_to_be_lost(rig):
+    rig.enqueue("acme", count=2, id="i", tier="pro")
+    rig.settle(rig.lease())  # the result has not reached the log
+    replay(rig.backend, "free", "pro", source_lost=True, pause=rig.clock.advance)
+    assert [lease.id for lease in rig.lease(10)] == ["i1"]
+
+
+def test_a_source_may_return_between_a_killed_replay_and_its_repeat():
+    for switch in kill_points(2):
+        rig = MovingRig()
+        rig.enqueue("acme", id="job", tier="pro")
+        with suppress(Killed), rig.wired(switch):
+            take_over(rig, lost=True)
+        rig.engines["pro"].down = False
+        sent = ["job"]
+
+        def send(*_, rig=rig, sent=sent):
+            sent.append(f"late{len(sent)}")
+            rig.send("pro", {"account": "acme", "function": "f", "id": sent[-1]})
+            rig.apply("pro")
+
+        rig.replay("free", source="pro", progress=send)
+        rig.finish()
+        assert rig.run_all() == dict.fromkeys(sent, 1)
