@@ -95,7 +95,7 @@ func publish(driver *riverpgxv5.Driver) {
 }
 
 // The default of 100 ms would cap a thousand workers at 10,000 jobs a second.
-const fetchCooldown = 20 * time.Millisecond
+const fetchCooldown = 5 * time.Millisecond
 
 func work(driver *riverpgxv5.Driver) {
 	file := must(os.OpenFile(os.Getenv("BENCH_STARTS"), os.O_RDWR, 0))
