@@ -1,6 +1,7 @@
-"""Kill and freeze real servers and Fairlane's processes under load, then heal and audit."""
+"""Harm real servers and Fairlane's processes under load, time each stall, then heal and audit."""
 
 import argparse
+import re
 import secrets
 import shutil
 import signal
@@ -8,20 +9,28 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+import traceback
+from collections import namedtuple
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from random import Random
 
 from fairlane import NotFound, Producer
 from tests.chaos.audit import audit, limits_reached
-from tests.chaos.faults import torment
+from tests.chaos.faults import OVERLAPPING, Faults
 from tests.chaos.history import read_leases
-from tests.chaos.load import ACCOUNTS, FUNCTIONS, Load, settings
-from tests.servers import FdbCluster, Kafka, Missing, Redis
-from tests.support.deployment import Deployment
+from tests.chaos.installation import install
+from tests.chaos.load import CALLERS, Load, settings
+from tests.chaos.network import isolate_this_process
+from tests.chaos.stalls import GIVE_UP_SECONDS, LIMIT_SECONDS, Probes
+from tests.servers import Missing
+from tests.servers.kafka import classpath
 
-_TTL_SECONDS = 4
+Outcome = namedtuple("Outcome", "kind stall failed_publishes")
+
+_MORE_OVERLAPPING = 2  # times, in each round of all the kinds
 _DRAIN_SECONDS = 300
 _BREACHES_SHOWN = 20
 _began = time.monotonic()
@@ -34,65 +43,93 @@ def say(text):
     )
 
 
-def start(folder, embedded, stack):
-    """Return the deployment and its servers."""
-    kinds = {"kafka": Kafka, "redis": Redis}
-    if not embedded:
-        kinds = {"fdb-free": FdbCluster, "fdb-pro": FdbCluster} | kinds
-    servers = {name: stack.enter_context(kind(folder / name)) for name, kind in kinds.items()}
-    clusters = [server for server in servers.values() if isinstance(server, FdbCluster)]
-    site = stack.enter_context(
-        Deployment(folder, kafka=servers["kafka"], redis=servers["redis"], clusters=clusters)
-    )
-    site.init()
-    for runner in ("faust", "direct"):
-        site.process("--runner", runner, wait=False)
-    services = [site.serve(wait=False) for _ in range(2)]
-    for service in (*services, services[0]):
-        site.work(
-            module=Path(__file__).with_name("witness.py"),
-            service=service,
-            functions=FUNCTIONS,
-            concurrency=40,
-            ttl=_TTL_SECONDS,
-            wait=False,
-        )
-    site.wait_until_ready()
-    site.publish(settings())
-    site.drain()
-    return site, servers
+def inflict(kinds, targets, probes, load, rng, stop):
+    """One fault at a time, each kind before any comes again. Yield each one's `Outcome`."""
+    clusters = list(dict.fromkeys(target.cluster for target in targets if target.cluster))
+    deck = list(kinds)
+    if OVERLAPPING in kinds:
+        deck += [OVERLAPPING] * _MORE_OVERLAPPING
+    while True:
+        for kind in rng.sample(deck, len(deck)):
+            failed = load.counts["publishes that failed"]
+            for _ in kinds[kind]():
+                healed_at = time.time()
+                stalls = [probes.measure(healed_at)]
+                # Recovery goes on after work has resumed, and may stall it again.
+                for cluster in clusters:
+                    cluster.wait_until_whole()
+                stalls.append(probes.measure(healed_at))
+                probe, stall = max(stalls, key=lambda each: each[1])
+                say(f"  stalled for {stall:.1f} s, at {probe}")
+                before, failed = failed, load.counts["publishes that failed"]
+                yield Outcome(kind, stall, failed - before)
+                if stop.is_set() or stall >= GIVE_UP_SECONDS:
+                    return
 
 
-def suffer(site, servers, load, options):
-    """Servers and processes fail independently, so their faults overlap. Return how many."""
-    stop = threading.Event()
-    groups = [servers, {service.name: service for service in site.services}]
-    with ThreadPoolExecutor() as pool:
+def suffer(site, targets, load, options):
+    """Run the load and the faults, report the stalls, and return the breaches."""
+    stop, outcomes, breaches = threading.Event(), [], []
+    rngs = (Random(f"{options.seed} {number}") for number in count())
+    kinds = Faults(targets, next(rngs), stop, say).kinds()
+    if not (chosen := {name: kinds[name] for name in kinds if re.search(options.only, name)}):
+        sys.exit(f"--only matches none of these: {', '.join(kinds)}")
+    probes = Probes(load, site.config, site.folder)
+    site.publish([*settings(), *probes.settings()])
+    site.drain(_DRAIN_SECONDS)
+    say(f"started {', '.join(target.name for target in targets)}")
+    faults = inflict(chosen, targets, probes, load, next(rngs), stop)
+    with ThreadPoolExecutor(CALLERS + 3) as pool:
         try:
-            loading = pool.submit(load.run, stop)
-            faults = [
-                pool.submit(torment, group, Random(f"{options.seed} {number}"), stop, say)
-                for number, group in enumerate(groups)
-            ]
-            wait([loading, *faults], options.minutes * 60, FIRST_EXCEPTION)
+            loads = [pool.submit(load.run_tail, next(rngs), stop) for _ in range(CALLERS)]
+            loads.append(pool.submit(load.run_large_accounts, next(rngs), stop))
+            loads.append(pool.submit(probes.run, stop))
+            say(f"  with no fault, probes wait {probes.measure(time.time())[1]:.1f} s")
+            tasks = [*loads, pool.submit(outcomes.extend, faults)]
+            wait(tasks, options.minutes * 60, FIRST_COMPLETED)
         finally:
             stop.set()
-    loading.result()
-    return sum(each.result() for each in faults)
+    for error in filter(None, (task.exception() for task in tasks)):
+        traceback.print_exception(error)
+        breaches.append(f"the run was cut short: {error!r}")
+    for target in targets:
+        if not target.process.running():
+            breaches.append(f"{target.name} was not running at the end")
+            target.process.start()
+    say(f"healed after {len(outcomes)} faults; draining")
+    return [*breaches, *report_stalls(chosen, outcomes)]
+
+
+def report_stalls(kinds, outcomes):
+    """Print the table, and yield its breaches."""
+    print(f"{'fault':<46}{'times':>6}{'longest stall':>15}{'failed publishes':>18}")
+    for kind in sorted(kinds):
+        own = [each for each in outcomes if each.kind == kind]
+        longest = max((each.stall for each in own), default=0)
+        stall = f"{longest:.1f} s" if own else "not run"
+        print(f"{kind:<46}{len(own):>6}{stall:>15}{sum(e.failed_publishes for e in own):>18}")
+        if longest > LIMIT_SECONDS:
+            yield f"{kind}: work stalled for {stall} after its cause had ended"
 
 
 def judge(site, load):
     def state_of(item):
         try:
-            return site.admin.explain(*item).state
+            found = site.admin.explain(*item)
         except NotFound:
             return "unknown"
+        if found.reason == "expired":
+            expired.add(item)
+        return "expired" if item in expired else found.state
 
-    breaches = [f"{each.name} ended by itself" for each in site.services if not each.running()]
+    breaches, expired, moves = [], set(), 0
     try:
         site.drain(_DRAIN_SECONDS)
     except AssertionError as error:
         breaches.append(f"{error}: {site.admin.status()}")
+    for account in load.moved:
+        with suppress(NotFound):
+            moves += site.admin.account(account).epoch - 1
     leases = read_leases(site.folder)
     breaches += audit(load.sent, load.acknowledged, leases, state_of)
     breaches += [f"rejected: {each}" for each in site.admin.rejected().rejected]
@@ -101,23 +138,25 @@ def judge(site, load):
         breaches.append(f"`fairlane check` failed: {report}")
     figures = load.counts | {
         "items acknowledged": len(load.acknowledged),
+        "accounts": len({account for account, _, _ in load.acknowledged}),
         "leases": len(leases),
         "leases cut": sum(not lease.accepted for lease in leases),
+        "dead of expiries": len(expired),
         "limits reached": limits_reached(leases),
-        "moves made": sum(site.admin.account(account).epoch - 1 for account in ACCOUNTS),
+        "moves made": moves,
     }
-    say(", ".join(f"{name}: {count:,}" for name, count in figures.items()))
+    say(", ".join(f"{name}: {number:,}" for name, number in figures.items()))
     return breaches
 
 
 def run(folder, options):
     with ExitStack() as stack:
-        site, servers = start(folder, options.embedded_databases, stack)
+        site, targets = install(
+            folder, stack, production=options.production, embedded=options.embedded_databases
+        )
         producer = stack.enter_context(Producer(site.config))
-        load = Load(producer, list(site.config.shards()), Random(options.seed), options.rate)
-        say(f"started {', '.join([*servers, *(each.name for each in site.services)])}")
-        say(f"healed after {suffer(site, servers, load, options)} faults; draining")
-        return judge(site, load)
+        load = Load(producer, list(site.config.shards()), options.rate)
+        return suffer(site, targets, load, options) + judge(site, load)
 
 
 def main():
@@ -129,13 +168,31 @@ def main():
         default=secrets.randbelow(10**6),
         help="of the load and the faults; timing still varies",
     )
-    parser.add_argument("--rate", type=int, default=200, help="new items a second (default 200)")
+    parser.add_argument(
+        "--rate", type=int, help="new items a second (default 200, or 40 with --production)"
+    )
+    parser.add_argument(
+        "--production",
+        action="store_true",
+        help="replicated servers with TLS, a network namespace for each process, and partitions",
+    )
+    parser.add_argument(
+        "--only", type=re.compile, default="", help="a pattern for the kinds of fault to use"
+    )
     parser.add_argument(
         "--embedded-databases", action="store_true", help="LMDB in place of FoundationDB"
     )
     options = parser.parse_args()
+    if options.rate is None:
+        options.rate = 40 if options.production else 200
     if not (0 < options.minutes <= 600 and 0 < options.rate <= 10_000):
         parser.error("--minutes must be above 0 and at most 600, and --rate from 1 to 10,000")
+    if options.production:
+        try:
+            classpath()  # while Maven can still be reached
+            isolate_this_process()
+        except Missing as reason:
+            sys.exit(f"--production cannot run here: {reason}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="fairlane-chaos-"))
     say(f"seed {options.seed}; logs and histories stay in {folder} unless the run passes")
@@ -149,7 +206,7 @@ def main():
     if breaches:
         sys.exit(f"FAILED with seed {options.seed}: {len(breaches)} breaches; see {folder}")
     shutil.rmtree(folder)
-    say("passed: nothing lost, no two live leases on an item, no limit passed, a clean check")
+    say("passed: nothing lost, no two live leases, no limit passed, no long stall, a clean check")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,13 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from tests.chaos.load import ACCOUNT_CONCURRENCY, FORCED, SETTINGS, THROTTLE
+from tests.chaos.load import (
+    ACCOUNT_CONCURRENCY,
+    FORCED,
+    THROTTLE,
+    has_function_settings,
+    settings_of,
+)
 
 _ROUNDING = 0.002  # the services count whole milliseconds
 
@@ -20,7 +26,9 @@ def audit(sent, acknowledged, leases, state_of):
     for scope, limit, own in _scopes(leases):
         if len(holders := _most_at_once(own)) > limit:
             yield f"{scope} had {len(holders)} live leases, over its limit of {limit}: {holders}"
-    yield from _throttled([lease for lease in leases if lease.function == "throttled"])
+    yield from _throttled(
+        [each for each in leases if "throttle" in settings_of(each.account, each.function)]
+    )
 
 
 def limits_reached(leases):
@@ -33,6 +41,8 @@ def _ended(item, event, leases, state_of):
     outcome, state = ("fail", "dead") if fatal else ("complete", "completed")
     endings = [lease for lease in leases if lease.outcome == outcome]
     accepted = [lease for lease in endings if lease.accepted]
+    if not accepted and not has_function_settings(item[0]) and state_of(item) == "expired":
+        return  # a dead letter, as the default `max_expiries` allows
     if not endings:
         yield f"{item} was lost: it never ran to its end, and is {state_of(item)}"
     elif (fatal or not accepted) and state_of(item) != state:
@@ -63,10 +73,11 @@ def _in_turn(item, not_before, leases):
 
 def _scopes(leases):
     for account, own in _grouped(leases, lambda lease: lease.account).items():
-        yield account, ACCOUNT_CONCURRENCY, own
+        if account in ACCOUNT_CONCURRENCY:
+            yield account, ACCOUNT_CONCURRENCY[account], own
     queues = _grouped(leases, lambda lease: (lease.account, lease.function, lease.key))
     for queue, own in queues.items():
-        settings = SETTINGS.get(queue[1], {})
+        settings = settings_of(*queue[:2])
         for name in ("concurrency", "key_concurrency", "ordered"):
             if name in settings:
                 yield queue, int(settings[name]), own

@@ -4,7 +4,8 @@ import pytest
 
 from tests.chaos.audit import audit
 from tests.chaos.history import Lease
-from tests.chaos.load import ACCOUNTS, FORCED, Sent
+from tests.chaos.load import ACCOUNTS, FORCED, TAIL, Sent
+from tests.chaos.stalls import longest_stall
 
 STEADY = next(account for account in ACCOUNTS if account not in FORCED)
 
@@ -26,8 +27,8 @@ def breaches(leases, also=(), state="completed"):
     return list(audit(sent, items, leases, lambda _: state))
 
 
-def several(count, function, key=None):
-    return [lease(10, 11, str(n), function, key=key) for n in range(count)]
+def several(count, function, key=None, account=STEADY):
+    return [lease(10, 11, str(n), function, account, key) for n in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,7 @@ def several(count, function, key=None):
         [cut(10, 13, account=min(FORCED)), lease(11, 12, account=min(FORCED))],
         [lease(10, 11, outcome="fail", delay=1), lease(12, 13, attempt=2)],
         several(2, "limited") + several(2, "keyed", "a") + several(1, "ordered", "a"),
+        several(20, "throttled", account=TAIL[0]) + several(2, "ordered", "a", TAIL[1]),
     ],
 )
 def test_what_is_allowed_passes(leases):
@@ -54,6 +56,8 @@ def test_what_is_allowed_passes(leases):
         ([lease(10, 11, outcome="snooze", delay=2), lease(12, 13)], "before its delay"),
         ([cut(10, 11), lease(15, 16, attempt=2)], "an attempt"),
         (several(7, "plain"), "limit of 6"),
+        (several(3, "plain", account=TAIL[1]), "limit of 2"),
+        (several(2, "plain", account=TAIL[3]), "limit of 1"),
         (several(3, "limited"), "limit of 2"),
         (several(3, "keyed", "a"), "limit of 2"),
         (several(2, "ordered", "a"), "limit of 1"),
@@ -70,3 +74,14 @@ def test_an_item_that_never_ran_or_whose_result_vanished_is_lost():
     (vanished,) = breaches([cut(10, 11)], state="unknown")
     assert "was lost" in never
     assert "was lost" in vanished
+
+
+def test_a_stall_counts_from_the_end_of_its_cause_or_from_a_later_publish():
+    sent_at = {"before": 90, "after": 110}
+    assert longest_stall(sent_at, {"before": 104, "after": 111}, healed_at=100) == ("before", 4)
+    assert longest_stall(sent_at, {"before": 95, "after": 141}, healed_at=100) == ("after", 31)
+
+
+def test_only_an_account_with_the_default_settings_may_run_out_of_expiries():
+    assert breaches([cut(10, 11, account=TAIL[0])], state="expired") == []
+    assert "was lost" in breaches([cut(10, 11)], state="expired")[0]

@@ -17,6 +17,7 @@ executor = Executor(**options)
 # A file for each life, since kill -9 may cut a long line short.
 path = f"{options['name']}-{time.time_ns()}.history"
 file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+probes = os.open("probes", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 real_lease, real_report = LeaseCalls.lease, LeaseCalls.report
 snoozed = set()
 
@@ -51,6 +52,8 @@ def report(self, results, timeout):
 
 
 async def handle(item):
+    if item.function.startswith("probe"):
+        os.write(probes, f"{item.account}/{item.function}/{item.id} {time.time()}\n".encode())
     await asyncio.sleep(item.data["sleep"])
     ending = item.data["ending"]
     if ending == "fatal":
