@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.identity import Identity
 from fairlane.schemas.messages import pack
 from fairlane.schemas.stamps import Cursor, Cursors
 
@@ -34,6 +35,7 @@ class _Leadership(Struct, array_like=True):
 
 _decode_status = msgspec.msgpack.Decoder(Status).decode
 _decode_leadership = msgspec.msgpack.Decoder(_Leadership).decode
+_decode_identity = msgspec.msgpack.Decoder(Identity).decode
 decode_cursor = msgspec.msgpack.Decoder(Cursor).decode
 
 
@@ -91,6 +93,11 @@ def update_status(tx: Transaction, database: str, **changes: object) -> Status:
     status = replace(old or Status(), **changes)
     tx.set(layout.STATUS, pack(status))
     return status
+
+
+def read_identity(tx: Transaction) -> Identity | None:
+    value = tx.get(layout.IDENTITY)
+    return _decode_identity(value) if value else None
 
 
 def read_cursor(tx: Transaction, partition: bytes) -> Cursor:

@@ -26,9 +26,10 @@ from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Chunk, Reader, transaction_weight
+from fairlane.processors.targets import TargetCheck
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
-from fairlane.schemas.placement import check_targets, read_move_message
+from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import Cursor, partition_id
 
@@ -61,6 +62,7 @@ class Processor:
         self._held_events = HeldEventApplier(self._database, self._forwarder)
         self._places: dict[tuple[Topic, int], tuple[Reader, Cursor]] = {}
         self._furthest: Counter[bytes] = Counter()  # the highest offset seen stored, by partition
+        self._check_targets = TargetCheck(self._database)
         self._fences = FenceWatch(backend, self._database)
         self._urgent_until_ms = 0
 
@@ -73,7 +75,7 @@ class Processor:
 
         with self._noting_outages():
             cursor = self._database.engine.read(read)
-        reader = Reader(topic, partition, place, partial(check_targets, self._backend.config))
+        reader = Reader(topic, partition, place, self._check_targets)
         self._reach(reader, cursor)
         return cursor.offset
 

@@ -9,6 +9,7 @@ import msgspec
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue, Event, Move
+from fairlane.schemas.identity import Identity, tier_of
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, decode_move_message
 from fairlane.schemas.routes import Assignment
 
@@ -22,15 +23,22 @@ def choose_shard(account: str, shards: Sequence[str]) -> str:
     return shards[seed % len(shards)]
 
 
-def target_shard(config: Config, account: str, to: str, preferred: Sequence[str] = ()) -> str:
-    """Read a move's `to`. A tier means the first `preferred` shard that is in it, if any is."""
-    if to in config.tiers:
-        shards = config.shards_of(to)
-        return next((each for each in preferred if each in shards), choose_shard(account, shards))
-    if to not in config.shards():
-        targets = [*config.tiers, *config.shards()]
-        raise InvalidInput(f"`to`: {unknown_name('shard or tier', to, targets)}")
-    return to
+def first_assignment(config: Config, identity: Identity, account: str, tier: str) -> Assignment:
+    database, shards = identity.open_shards(config, tier)
+    return Assignment(choose_shard(account, shards), database, 1)
+
+
+def target_shard(
+    config: Config, identity: Identity, account: str, to: str, preferred: Sequence[str]
+) -> str:
+    """Read a move's `to`. A tier means the first `preferred` shard that is in it, if any is.
+
+    A shard that takes no more accounts stands for its tier, and such a tier for its successor.
+    """
+    if to in config.shards() and identity.is_open(to):
+        return to
+    _, shards = identity.open_shards(config, tier_of(to))
+    return next((each for each in preferred if each in shards), choose_shard(account, shards))
 
 
 def check_targets(config: Config, event: Event) -> None:
@@ -38,8 +46,8 @@ def check_targets(config: Config, event: Event) -> None:
     if isinstance(event, Enqueue):
         if event.tier is not None and event.tier not in config.tiers:
             raise InvalidInput(f"`tier`: {unknown_name('tier', event.tier, config.tiers)}")
-    elif isinstance(event, Move):
-        target_shard(config, event.account, event.to)
+    elif isinstance(event, Move) and event.to not in (targets := [*config.tiers, *config.shards()]):
+        raise InvalidInput(f"`to`: {unknown_name('shard or tier', event.to, targets)}")
 
 
 def check_assignment(at: Assignment) -> None:

@@ -1,15 +1,15 @@
 """Asking for a move: it is noted in the account's home, where the mover finds it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.schemas.errors import InvalidInput
+from fairlane.fdb_layer.meta import read_identity
 from fairlane.schemas.events import Move
 from fairlane.schemas.homes import Home, MoveRequest
+from fairlane.schemas.identity import UNKNOWN
 from fairlane.schemas.placement import target_shard
 from fairlane.schemas.reports import PlannedMove
 from fairlane.schemas.stamps import stamp_ms
@@ -19,15 +19,14 @@ def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
     home = unit.account(layout.account_id(event.account)).known_home
     if stamp <= home.last_move:
         return
-    # The target was known when the event was read; a held event may outlive it.
-    with suppress(InvalidInput):
-        preferred = [home.at.shard, *([home.request.shard] if home.request else [])]
-        shard = target_shard(unit.database.config, event.account, event.to, preferred)
-        home = replace(home, last_move=stamp, request=MoveRequest(shard, event.force))
-        if shard == home.at.shard:
-            state = "owner" if home.state == "preparing" else home.state
-            home = replace(home, state=state, request=None, force=event.force and state != "owner")
-        unit.set_home(home)
+    preferred = [home.at.shard, *([home.request.shard] if home.request else [])]
+    identity = read_identity(unit.tx) or UNKNOWN
+    shard = target_shard(unit.database.config, identity, event.account, event.to, preferred)
+    home = replace(home, last_move=stamp, request=MoveRequest(shard, event.force))
+    if shard == home.at.shard:
+        state = "owner" if home.state == "preparing" else home.state
+        home = replace(home, state=state, request=None, force=event.force and state != "owner")
+    unit.set_home(home)
 
 
 def may_rebalance(home: Home, rested_ms: int) -> bool:
@@ -43,11 +42,11 @@ def request_planned_moves(unit: UnitOfWork, moves: Sequence[PlannedMove]) -> lis
     """
     rested_ms = unit.now_ms - unit.database.config.rebalance.cool_down.ms
     unit.load_accounts(layout.account_id(move.account) for move in moves)
-    asked = []
+    identity, asked = read_identity(unit.tx) or UNKNOWN, []
     for move in moves:
         home = unit.account(layout.account_id(move.account)).home
         if home and not home.departed and home.at.shard == move.source:
-            if may_rebalance(home, rested_ms):
+            if may_rebalance(home, rested_ms) and identity.is_open(move.to):
                 home = unit.set_home(replace(home, request=MoveRequest(move.to, force=False)))
             if home.request and home.request.shard == move.to:
                 asked.append(move)
