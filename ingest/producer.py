@@ -3,28 +3,37 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Self, cast
 
 from fairlane.ingest.encoding import to_event, to_events
 from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.per_process import PerProcess
 from fairlane.schemas.events import DEFAULT_ENV, Event
 
 
 class _Base:
     def __init__(self, config: ConfigSource = None) -> None:
         """`config` is a file's path: by default $FAIRLANE_CONFIG, ./fairlane.toml, or embedded."""
-        self._publisher = Publisher.open(load_config(config))
+        self._publishers = PerProcess(partial(Publisher.open, load_config(config)), Publisher.close)
+        self._publishers.get()  # a wrong configuration fails here
+
+    @property
+    def _publisher(self) -> Publisher:
+        return self._publishers.get()
 
     @classmethod
     def _on(cls, publisher: Publisher) -> Self:
         producer = cls.__new__(cls)
-        producer._publisher = publisher
+        producer._publishers = PerProcess(lambda: publisher, Publisher.close)
+        producer._publishers.get()
         return producer
 
 
 class Producer(_Base):
     """Publishes events. Share one between threads: their concurrent calls share records.
+    A child process may inherit it, or be passed it, and then makes connections of its own.
 
     Every call returns once the log has its events. InvalidInput means that nothing was published.
     PublishError means that some may have been, and that repeating the call with its `ids` is safe.
@@ -89,7 +98,7 @@ class Producer(_Base):
 
     def close(self) -> None:
         """Wait for the calls under way, and disconnect."""
-        self._publisher.close()
+        self._publishers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +166,7 @@ class AsyncProducer(_Base):
 
     async def close(self) -> None:
         """See `Producer.close`."""
-        await asyncio.to_thread(self._publisher.close)
+        await asyncio.to_thread(self._publishers.close)
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,11 +2,13 @@
 
 import os
 import re
+from functools import partial
 from urllib.parse import urlsplit
 
 import msgspec
 import urllib3
 
+from fairlane.runtime.per_process import PerProcess
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.errors import (
@@ -32,12 +34,15 @@ class ServiceClient:
                 raise ConfigError("the token must be printable ASCII, with no line break")
             self._headers["Authorization"] = f"Bearer {token}"
         authority = str(server.tls_ca) if server.tls_ca else None
-        self._pool = urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS, ca_certs=authority)
+        self._pool = PerProcess(
+            partial(urllib3.PoolManager, maxsize=_IDLE_CONNECTIONS, ca_certs=authority),
+            urllib3.PoolManager.clear,
+        )
 
     def call(self, method: str, path: str, body: bytes | None = None, *, timeout: float) -> bytes:
         """Return the body of a 2xx reply, or raise the error that the reply names."""
         try:
-            reply = self._pool.request(
+            reply = self._pool.get().request(
                 method,
                 self._url + path,
                 body=body,
@@ -61,7 +66,7 @@ class ServiceClient:
         raise self._error(reply.status, reply.data, urlsplit(path).path)
 
     def close(self) -> None:
-        self._pool.clear()
+        self._pool.close()
 
     def _error(self, status: int, body: bytes, path: str) -> FairlaneError:
         # A load balancer answers in its own words, and a newer service may have new codes.

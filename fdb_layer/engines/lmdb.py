@@ -12,7 +12,7 @@ from pathlib import Path
 import lmdb
 
 from fairlane.fdb_layer.engines.checked import CheckedTransaction, added, namespace_prefix
-from fairlane.fdb_layer.engines.lmdb_environment import Busy, Environment
+from fairlane.fdb_layer.engines.lmdb_environment import Environment
 from fairlane.fdb_layer.engines.seam import (
     DEFAULT_TIMEOUT_SECONDS,
     Row,
@@ -21,6 +21,7 @@ from fairlane.fdb_layer.engines.seam import (
     T,
     Transaction,
 )
+from fairlane.fdb_layer.engines.writer_lock import Busy
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 
 # A watch also polls, since the last release's processes do not announce their commits.
@@ -154,8 +155,9 @@ class LmdbEngine:
                 except lmdb.ReadersFullError:
                     if not environment.drop_dead_readers():
                         raise
-        except Busy:
-            pass
+        except Busy as busy:
+            if str(busy):
+                raise Unavailable(f"{self._name} stayed locked by {busy}") from None
         except (lmdb.CorruptedError, lmdb.PageNotFoundError) as error:
             raise Refused(f"{self._name} is damaged: {error}") from None
         except lmdb.Error as error:

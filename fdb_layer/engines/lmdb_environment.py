@@ -1,28 +1,24 @@
 """One LMDB folder, as this process shares it among its threads and with other processes."""
 
-import fcntl
 import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import ClassVar
 
 import lmdb
 
 from fairlane.fdb_layer.engines.file_changes import FileChanges
+from fairlane.fdb_layer.engines.writer_lock import Busy, WriterLock
 
 # Address space only: the file grows as it fills.
 INITIAL_MAP_BYTES = 1 << 30
 
 _MAX_READERS = 1024
 _READER_CHECK_SECONDS = 5.0
-_LOCK_POLL_SECONDS = (0.0002, 0.002)  # the first pause and the longest
-
-
-class Busy(Exception):
-    """A lock was not free before the deadline."""
+_FORK_SECONDS = 5.0
 
 
 class Environment:
@@ -30,6 +26,8 @@ class Environment:
 
     _open: ClassVar[dict[Path, "Environment"]] = {}
     _open_lock = threading.Lock()
+
+    _forking = ExitStack()
 
     @classmethod
     def acquire(cls, path: Path) -> "Environment":
@@ -40,64 +38,112 @@ class Environment:
             cls._open[path]._handles += 1
             return cls._open[path]
 
+    @classmethod
+    def _before_fork(cls) -> None:
+        """LMDB forbids a child to use its parent's handle, so close each until it is next used."""
+        cls._open_lock.acquire()
+        cls._forking.callback(cls._open_lock.release)
+        for each in cls._open.values():
+            each._leave_parent()
+            with suppress(Busy):
+                cls._forking.enter_context(each._alone(time.monotonic() + _FORK_SECONDS))
+                each._close_map()
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls._forking.close()
+        for each in list(cls._open.values()):
+            each._leave_parent()
+
     def __init__(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         self.path = path
         self.commits = 0  # rises with each that this process hears of
-        self._listening: bool | None = None
-        self.committed = threading.Condition()
-        with ExitStack() as stack:
-            self._writer_file = stack.enter_context((path / "writer.lock").open("ab"))
-            self._turn_file = stack.enter_context((path / "turn.lock").open("ab"))
-            self._env = stack.enter_context(
-                lmdb.open(str(path), map_size=INITIAL_MAP_BYTES, max_readers=_MAX_READERS)
-            )
-            self._env.reader_check()
-            self._resources = stack.pop_all()
         self._handles = 0
+        self._start()
+        self._lock: WriterLock | None = WriterLock(path)
+        self._map()
+
+    def _start(self) -> None:
+        self.committed = threading.Condition()
+        self._env: lmdb.Environment | None = None
+        self._lock = None
+        self._changes: FileChanges | None = None
+        self._listening: bool | None = None
         self._writer = threading.Lock()
         self._readers_checked_at = time.monotonic()
         self._gate = threading.Condition()
         self._active = 0
         self._draining = 0
+        self._pid = os.getpid()
+
+    def _leave_parent(self) -> None:
+        """Also called on use, since a server that forks from C runs no fork handlers.
+
+        An inherited map is only dropped: closing it would free the parent's reader slots.
+        """
+        if self._pid != os.getpid():
+            if self._lock:
+                self._lock.close()  # or the two would hold the lock as one
+            self._start()
+
+    def _map(self) -> lmdb.Environment:
+        if self._env is None:
+            self._env = lmdb.open(
+                str(self.path), map_size=INITIAL_MAP_BYTES, max_readers=_MAX_READERS
+            )
+            self._env.reader_check()
+        return self._env
+
+    def _close_map(self) -> None:
+        if self._env is not None:
+            self._env.close()
+            self._env = None
 
     def release(self, deadline: float) -> None:
+        self._leave_parent()
         with self._open_lock:
             self._handles -= 1
             if not self._handles:
                 with self._alone(deadline):
                     del self._open[self.path]
-                    self._resources.close()
+                    self._close_map()
+                    for each in (self._lock, self._changes):
+                        if each:
+                            each.close()
 
     @contextmanager
     def begin(self, write: bool, deadline: float) -> Iterator["lmdb.Transaction[bytes]"]:
         """Commits on a clean exit."""
+        self._leave_parent()
         with ExitStack() as stack:
             if write:
                 self._lock_writer(stack, deadline)
             with self._gate:
                 if not self._gate.wait_for(lambda: not self._draining, _left(deadline)):
                     raise Busy
+                if not self._handles:
+                    raise lmdb.Error("it is closed")
+                env = self._map()
                 self._active += 1
             stack.callback(self._leave)
             # A killed reader keeps old pages from being used again.
             if write and time.monotonic() > self._readers_checked_at + _READER_CHECK_SECONDS:
                 self.drop_dead_readers()
-            yield stack.enter_context(self._env.begin(write=write))
-        if write:
-            with suppress(OSError, ValueError):  # the commit stands, and watchers also poll
-                os.utime(self._writer_file.fileno())
+            yield stack.enter_context(env.begin(write=write))
+        if write and self._lock:
+            self._lock.announce_commit()
             if not self._listening:
                 self._note_commit()
 
     def listen(self) -> bool:
         """Start to hear of other processes' commits, and say whether that is possible here."""
+        self._leave_parent()
         with self.committed:
             if self._listening is None:
                 self._listening = False
                 with suppress(OSError):
-                    changes = FileChanges(self.path / "writer.lock", self._note_commit)
-                    self._resources.callback(changes.close)
+                    self._changes = FileChanges(self.path / "writer.lock", self._note_commit)
                     self._listening = True
             return self._listening
 
@@ -108,25 +154,21 @@ class Environment:
 
     def drop_dead_readers(self) -> int:
         self._readers_checked_at = time.monotonic()
-        return self._env.reader_check()
+        with self._gate:
+            return self._map().reader_check()
 
     def grow(self, deadline: float) -> None:
         """Double the map. LMDB raises that to what another process has filled, if that is more."""
         with self._alone(deadline):
-            self._env.set_mapsize(2 * self._env.info()["map_size"])
+            self._map().set_mapsize(2 * self._map().info()["map_size"])
 
     def _lock_writer(self, stack: ExitStack, deadline: float) -> None:
-        # LMDB's own lock has no timeout, so a frozen writer would hang everyone else for ever.
         if not self._writer.acquire(timeout=_left(deadline)):
             raise Busy
         stack.callback(self._writer.release)
-        # Whoever waits holds the turn, so a busy process cannot take the lock straight back.
-        _lock_file(self._turn_file, deadline)
-        try:
-            _lock_file(self._writer_file, deadline)
-            stack.callback(fcntl.flock, self._writer_file, fcntl.LOCK_UN)
-        finally:
-            fcntl.flock(self._turn_file, fcntl.LOCK_UN)
+        self._lock = self._lock or WriterLock(self.path)
+        self._lock.acquire(deadline)
+        stack.callback(self._lock.release)
 
     def _leave(self) -> None:
         with self._gate:
@@ -152,13 +194,8 @@ def _left(deadline: float) -> float:
     return max(0.0, deadline - time.monotonic())
 
 
-def _lock_file(file: BinaryIO, deadline: float) -> None:
-    pause, longest = _LOCK_POLL_SECONDS
-    while True:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not _left(deadline):
-                raise Busy from None
-        time.sleep(pause)
-        pause = min(pause * 1.2, longest)
+os.register_at_fork(
+    before=Environment._before_fork,
+    after_in_parent=Environment._after_fork,
+    after_in_child=Environment._after_fork,
+)
