@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from datetime import datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlencode
 
@@ -13,9 +13,11 @@ from msgspec import Raw
 from msgspec.structs import asdict
 
 from fairlane._calls import CALLS, read_arguments
+from fairlane._servers import Servers
 from fairlane.ingest.encoding import to_event
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.per_process import PerProcess
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas import reports
 from fairlane.schemas.errors import FairlaneError, InvalidInput, NotFound, Refused, Unavailable
@@ -53,8 +55,8 @@ class Admin:
 
     def __init__(self, config: ConfigSource = None) -> None:
         self._config = config = load_config(config)
-        self._owned = ExitStack()
-        self._service = self._owned.enter_context(closing(ServiceClient(config.server)))
+        self._service = ServiceClient(config.server)
+        self._servers = PerProcess(partial(Servers, config), Servers.close)
         places = [config.log.path, *(each.path for each in config.databases.values())]
         self._embedded = all(places) and Address.of_url(config.server.url).loopback
 
@@ -255,14 +257,28 @@ class Admin:
         progress: Callable[[str, int, int], object] = _ignore,
     ) -> "ReplayReport":
         """Rebuild accounts from the log. `progress` gets a phase, how much is done, and of what."""
+        from fairlane.processors.gaps import refuse_gaps
         from fairlane.processors.replay.rebuild import replay
 
         if isinstance(accounts, str):
             raise InvalidInput("`accounts` must be a list of names")
-        return replay(self._backend, into, source, accounts, source_lost, progress)
+        report = replay(self._backend, into, source, accounts, source_lost, progress)
+        if not report.accounts:
+            refuse_gaps(self._backend, into)
+        return report
+
+    def accept_gap(self, database: str | None = None) -> list[reports.LogGap]:
+        """Let processors go on past events that retention removed unread, and list them."""
+        from fairlane.processors.gaps import accept_gaps
+
+        if database is not None:
+            self._config.check_database(database)
+        names = self._config.databases if database is None else [database]
+        return [gap for name in names for gap in accept_gaps(self._prepared, name)]
 
     def close(self) -> None:
-        self._owned.close()
+        self._servers.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -270,25 +286,17 @@ class Admin:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @cached_property
+    @property
     def _backend(self) -> "Backend":
-        from fairlane.processors.backend import open_backend
+        return self._servers.get().backend
 
-        return self._owned.enter_context(open_backend(self._config))
-
-    @cached_property
+    @property
     def _prepared(self) -> "Backend":
-        """The backend, after the `init` that an embedded log never needs from its user."""
-        if self._config.log.path is not None:
-            with suppress(Refused, Unavailable):  # such a database says so itself when it is used
-                self.init()
-        return self._backend
+        return self._servers.get().prepared
 
-    @cached_property
+    @property
     def _operations(self) -> "Operations":
-        from fairlane._operations import Operations
-
-        return Operations(self._prepared)
+        return self._servers.get().operations
 
     def _ask(self, name: str, reply: type[T], /, **values: Any) -> T:
         call = CALLS[name]

@@ -1,9 +1,10 @@
 """`fairlane doctor`: what is wrong with an installation, and the remedy."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
 from importlib.metadata import version
@@ -14,10 +15,12 @@ from msgspec import Struct
 
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.meta import read_status, require_ready
-from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis
+from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis, redis_trouble
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log
+from fairlane.processors.backend import open_backend
+from fairlane.processors.gaps import log_warnings, read_places
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
@@ -54,6 +57,7 @@ def examine(source: ConfigSource) -> list[Check]:
         "log": _log,
         "cache": _cache,
         **{f"database {name}": partial(_database, name) for name in config.databases},
+        "backlog": _backlog,
         "service": _service,
     }
 
@@ -96,7 +100,7 @@ def _log(config: Config) -> Iterator[Diagnosis]:
         except Unavailable as error:
             raise Unavailable(f"{error}; start it, or correct `log.kafka`") from None
         yield "ok", f"Kafka at {config.log.kafka} has all {len(topics)} topics"
-        wrong = list(_topic_settings(config, topics))
+        wrong = [*_topic_settings(config, topics), *_replicas(config, topics)]
         yield from wrong or [("ok", "the topics' settings are right")]
         yield _broker_clock(log, Topic(config.default_database, "events"))
 
@@ -134,6 +138,44 @@ def _topic_settings(config: Config, topics: list[Topic]) -> Iterator[Diagnosis]:
             yield "fail", f"{harm}: set {setting}={wanted} on {', '.join(names)}"
 
 
+def _replicas(config: Config, topics: list[Topic]) -> Iterator[Diagnosis]:
+    from confluent_kafka import KafkaException
+    from confluent_kafka.admin import AdminClient, ConfigResource  # type: ignore[attr-defined]
+
+    from fairlane.ingest.log.kafka import connect
+    from fairlane.ingest.log.kafka_topics import least_replicas
+
+    admin = connect(AdminClient, config, {})
+    try:
+        cluster = admin.list_topics(timeout=_TIMEOUT_SECONDS)
+    except KafkaException as error:
+        yield "warn", f"cannot read the topics' replicas ({error.args[0].str()})"
+        return
+    wanted, ours = least_replicas(config.log, cluster), {t.name(config.namespace) for t in topics}
+    partitions = [
+        (name, partition)
+        for name in ours & cluster.topics.keys()
+        for partition in cluster.topics[name].partitions.values()
+    ]
+    if few := {name for name, each in partitions if len(each.replicas) < wanted}:
+        yield (
+            "fail",
+            (
+                f"a broker's loss can lose events: give {', '.join(sorted(few))} {wanted} replicas "
+                "with kafka-reassign-partitions, or set `log.replication` to what you intend"
+            ),
+        )
+    if behind := {broker for _, each in partitions for broker in {*each.replicas} - {*each.isrs}}:
+        yield "warn", f"brokers {sorted(behind)} are down or behind; one more may stop publishes"
+    if replicated := {name for name, each in partitions if len(each.replicas) > 2}:
+        resources = [ConfigResource("topic", name) for name in sorted(replicated)]
+        with suppress(KafkaException):  # the check of the other settings reports it
+            asked = admin.describe_configs(resources, request_timeout=_TIMEOUT_SECONDS)
+            found = {each.name: asked[each].result().get("min.insync.replicas") for each in asked}
+            if weak := ", ".join(name for name, it in found.items() if it and it.value == "1"):
+                yield "fail", f"one broker may confirm alone: set min.insync.replicas=2 on {weak}"
+
+
 def _broker_clock(log: Log, topic: Topic) -> Diagnosis:
     """The broker stamps events, and tells its time no other way. An empty array is no event."""
     ends = log.bounds(topic)
@@ -165,12 +207,12 @@ def _cache(config: Config) -> Iterator[Diagnosis]:
 
     try:
         with connect_redis(config.cache.redis, _TIMEOUT_SECONDS) as client:
-            client.ping()
+            client.mget(["doctor-a", "doctor-b"])  # two slots, which a cluster refuses
         yield "ok", "Redis answers"
     except ValueError:
         yield "fail", BAD_REDIS_URL
     except (redis.RedisError, OSError) as error:
-        cause = type(error).__name__  # its text may hold the URL's secrets
+        cause = redis_trouble(error)
         yield "warn", f"lookups are slower without Redis ({cause}); check it and `cache.redis`"
 
 
@@ -190,6 +232,22 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
         engine.read(partial(require_ready, database=name), timeout=_TIMEOUT_SECONDS)
         require_writable_database(engine, place, _TIMEOUT_SECONDS)
         yield "ok", f"ready, at {place.cluster_file or place.path}"
+    if place.cluster_file and not os.access(place.cluster_file, os.W_OK):
+        yield "warn", f"make {place.cluster_file} writable, so that it can follow new coordinators"
+
+
+def _backlog(config: Config) -> Iterator[Diagnosis]:
+    # What cannot be reached has a check of its own.
+    with suppress(FairlaneError), open_backend(config) as backend:
+
+        def judge(name: str) -> list[Diagnosis]:
+            with suppress(FairlaneError):
+                found: list[Diagnosis] = [*log_warnings(backend, *read_places(backend, name))]
+                return found or [("ok", f"no event of `{name}` is near the retention")]
+            return []
+
+        with ThreadPoolExecutor() as pool:
+            yield from (each for found in pool.map(judge, config.databases) for each in found)
 
 
 def _service(config: Config) -> Iterator[Diagnosis]:

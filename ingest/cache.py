@@ -27,7 +27,7 @@ LOCAL_CAPACITY = 100_000
 REDIS_TTL_SECONDS = 600
 REDIS_TIMEOUT_SECONDS = 0.25
 REDIS_REST_MS = 5_000
-BAD_REDIS_URL = "`cache.redis` must look like redis://127.0.0.1:6379"
+BAD_REDIS_URL = "`cache.redis` must look like redis://127.0.0.1:6379, or rediss://… for TLS"
 _REDIS_BATCH = 1_000  # Redis serves nobody else during a command
 
 _PUT_UNLESS_OLDER = """
@@ -68,17 +68,32 @@ def open_producer_cache(config: Config, clock: Clock) -> Cache:
 
 
 def connect_redis(url: Secret, timeout: float) -> "Redis":
-    """A client that does not retry."""
-    from redis import Redis
+    """A client that does not retry. Raises ValueError for a wrong URL."""
+    from redis import Redis, RedisError
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    return Redis.from_url(
+    client = Redis.from_url(
         url.reveal(),
         socket_timeout=timeout,
         socket_connect_timeout=timeout,
         retry=Retry(NoBackoff(), 0),
     )
+    pool = client.connection_pool
+    try:
+        pool.connection_class(**pool.connection_kwargs)  # it does not connect yet
+    except (TypeError, RedisError):
+        raise ValueError("the URL has an option that the client does not know") from None
+    return client
+
+
+def redis_trouble(error: Exception) -> str:
+    """Without the error's text, which may hold the URL's secrets."""
+    from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError
+
+    if isinstance(error, AskError | ClusterCrossSlotError | ClusterDownError):
+        return "it is in cluster mode; name a single Redis server instead"
+    return type(error).__name__
 
 
 class LocalCache:
@@ -154,7 +169,7 @@ class RedisCache:
         return self._clock.now_ms() >= self._resting_until_ms
 
     def _rest(self, error: Exception) -> None:
-        logger.warning("going on without the Redis cache: %s", type(error).__name__)
+        logger.warning("going on without the Redis cache: %s", redis_trouble(error))
         self._resting_until_ms = self._clock.now_ms() + REDIS_REST_MS
 
 

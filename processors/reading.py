@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from fairlane.ingest.log.seam import LogRecord
 from fairlane.schemas.decoding import decode_json
@@ -13,7 +14,9 @@ from fairlane.schemas.events import (
     LAST_MS,
     Enqueue,
     Event,
+    Reschedule,
     decode_enqueues,
+    due_ms,
     parse_event,
     split_record,
 )
@@ -22,12 +25,16 @@ from fairlane.schemas.messages import FORWARD_PREFIX, Forward, HeldEvent, Reject
 from fairlane.schemas.placement import check_assignment
 from fairlane.schemas.routes import Assignment, Topic
 from fairlane.schemas.stamps import Cursor, Stamped, record_stamp, stamp_ms
+from fairlane.schemas.times import to_datetime
 
 # In units of one small event. Each queue that a transaction touches costs as much as several.
 _CHUNK_WEIGHT = 1_500
 _SMALL_CHUNK_WEIGHT = 200
 _QUEUE_WEIGHT = 5
 _BYTES_PER_WEIGHT = 1_000
+
+# A record this much older than an earlier one shows that the log's clock has been set back.
+CLOCK_JUMP_MS = 1_000
 
 _FIRST_BYTES = 1_000
 _MAX_ARRAY = 1 << 24  # a stamp has three bytes for the place
@@ -80,6 +87,7 @@ class Reader:
                 chunk.rejections.append(self.rejection(record, 0, error, record.value))
                 contents = _Contents([])
             stamps, via = contents.stamps, contents.via
+            set_back = not stamps and 0 < record.time_ms < time_ms - CLOCK_JUMP_MS
             start = cursor.index if record.offset == cursor.offset else 0
             for index, entry in enumerate(contents.events[start:], start):
                 if weight >= most:
@@ -100,6 +108,8 @@ class Reader:
                         weight += _QUEUE_WEIGHT
                     if self.check:
                         self.check(event)
+                    if set_back:
+                        event = _timed_from(event, record.time_ms)
                     chunk.events.append(Stamped(stamp, event, bulk, via))
                     chunk.places.append((record.offset, index))
                 except InvalidInput as error:
@@ -140,3 +150,13 @@ class Reader:
         if len(events) >= _MAX_ARRAY:
             raise InvalidInput(f"a record may hold at most {_MAX_ARRAY - 1} events")
         return _Contents(events)
+
+
+def _timed_from(event: Event, time_ms: int) -> Event:
+    """Stamps never go back, so count a delay from the record's own time and not from its stamp.
+
+    This depends only on the log, so a replay gives the same due time.
+    """
+    if isinstance(event, Enqueue | Reschedule) and event.at is None:
+        return replace(event, at=to_datetime(min(LAST_MS, due_ms(event, time_ms))), delay=None)
+    return event

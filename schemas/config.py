@@ -177,14 +177,14 @@ def parse_config(table: dict[str, Any], folder: Path) -> Config:
             {"free": {"database": "free", "shards": 4}, "pro": {"database": "pro", "shards": 2}},
         )
     if isinstance(table["log"], dict):
-        table["log"] = _gather_client_settings(table["log"])
+        table["log"] = _gather_client_settings(table["log"], folder)
     try:
         return msgspec.convert(table, Config, dec_hook=convert)
     except msgspec.ValidationError as error:
         raise ConfigError(describe(error, Config, "setting")) from None
 
 
-def _gather_client_settings(section: dict[str, Any]) -> dict[str, Any]:
+def _gather_client_settings(section: dict[str, Any], folder: Path) -> dict[str, Any]:
     own: dict[str, Any] = {}
     client: dict[str, str] = {}
     pending = list(section.items())
@@ -193,6 +193,8 @@ def _gather_client_settings(section: dict[str, Any]) -> dict[str, Any]:
             own[name] = value
         elif isinstance(value, dict):  # TOML reads an unquoted dotted name as nested tables
             pending.extend((f"{name}.{inner}", nested) for inner, nested in value.items())
+        elif name.startswith("ssl.") and name.endswith(".location") and value not in ("probe", ""):
+            client[name] = str(folder / Path(str(value)).expanduser())
         else:
             client[name] = str(value).lower() if isinstance(value, bool) else str(value)
     return {"client": client} | own

@@ -91,6 +91,18 @@ class DatabaseStatus(_Report, frozen=True, kw_only=True):
     last_snapshot_at: datetime | None = None
 
 
+class LogGap(_Report, frozen=True, kw_only=True):
+    """Offsets `first` to `last` were removed unread. They were written between the two times."""
+
+    database: str
+    lane: str
+    partition: int
+    first: int
+    last: int
+    after: datetime | None
+    before: datetime | None
+
+
 class ShardStatus(_Report, frozen=True, kw_only=True):
     name: str
     tier: str
@@ -107,6 +119,7 @@ class SystemStatus(_Report, frozen=True, kw_only=True):
     shards: list[ShardStatus]
     moves: list[MoveStatus]
     log_error: str | None = None
+    log_warnings: list[str] = []
 
 
 class Usage(_Report, frozen=True, kw_only=True):

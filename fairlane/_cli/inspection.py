@@ -46,6 +46,8 @@ def _show_system(report: SystemStatus) -> None:
     for name, error in [*((d.name, d.error) for d in report.databases), ("log", report.log_error)]:
         if error:
             say(f"{name}: {error}", err=True)
+    for warning in report.log_warnings:
+        say(f"log: {warning}", err=True)
 
 
 def _show_account(admin: Admin, account: str, as_json: bool) -> None:

@@ -54,6 +54,21 @@ def snapshot(admin: Admin, database: str | None, as_json: bool) -> None:
     conclude(as_json, {"records": records}, f"Wrote {each}.")
 
 
+@click.command("accept-gap")
+@click.option("--database", help="Only this one.")
+@options.operator
+def accept_gap(admin: Admin, database: str | None, as_json: bool) -> None:
+    """Go on without events that retention removed unread."""
+    from fairlane.processors.gaps import describe_gap
+
+    gaps = admin.accept_gap(database)
+    if not as_json:
+        for gap in gaps:
+            say(f"Lost: {describe_gap(gap)}.")
+    remedy = "Start the processors, and publish those events again."
+    conclude(as_json, {"gaps": gaps}, remedy if gaps else "There is no gap; nothing was changed.")
+
+
 @click.command()
 @click.option("--into", required=True, metavar="DB", help="The database to fill.")
 @click.option("--from", "source", metavar="DB", help="Whose accounts; by default its own.")

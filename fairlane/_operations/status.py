@@ -9,7 +9,7 @@ from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
 from fairlane.fdb_layer.views.totals import Depths, Totals, account_totals, read_depths
 from fairlane.fdb_layer.views.usage import counts_of
-from fairlane.processors.backend import Backend
+from fairlane.processors.gaps import Partitions, log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
@@ -50,9 +50,13 @@ def system_status(fanout: Fanout) -> SystemStatus:
     moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
     log_error = None
+    warnings: list[str] = []
     try:
         for name, own in depths.items():
-            lags[name] = _lag(backend, name, own.cursors)
+            partitions = backend.partitions(name, INPUT_LANES)
+            lags[name] = _lag(partitions, own.cursors)
+            if fanout.statuses[name].ready:
+                warnings += (text for _, text in log_warnings(backend, partitions, own.cursors))
         require_writable_log(backend.log, backend.config)
     except (Unavailable, Refused) as error:
         log_error = str(error)
@@ -85,6 +89,7 @@ def system_status(fanout: Fanout) -> SystemStatus:
         ],
         moves=moves,
         log_error=log_error,
+        log_warnings=warnings,
     )
 
 
@@ -116,9 +121,9 @@ def _database_status(
     )
 
 
-def _lag(backend: Backend, database: str, cursors: Cursors) -> dict[str, int]:
+def _lag(partitions: Partitions, cursors: Cursors) -> dict[str, int]:
     lag: dict[str, int] = dict.fromkeys(INPUT_LANES, 0)
-    for partition, (topic, _, first, end) in backend.partitions(database, INPUT_LANES).items():
+    for partition, (topic, _, first, end) in partitions.items():
         lag[topic.lane] += max(0, end - cursors.get(partition, Cursor(first)).offset)
     return lag
 

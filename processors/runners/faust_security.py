@@ -18,7 +18,10 @@ def aiokafka_security(log: LogConfig) -> dict[str, Any]:
     if protocol.startswith("SASL"):
         mechanism = left.pop("sasl.mechanism", left.pop("sasl.mechanisms", "GSSAPI")).upper()
         if mechanism not in _MECHANISMS:
-            raise ConfigError(f"the faust runner knows only {', '.join(_MECHANISMS)}; {_REMEDY}")
+            raise ConfigError(
+                f"the faust runner takes only {', '.join(_MECHANISMS)} as `log.sasl.mechanism`; "
+                f"for OAUTHBEARER, {_REMEDY}"
+            )
         settings |= {
             "sasl_mechanism": mechanism,
             "sasl_plain_username": left.pop("sasl.username", None),

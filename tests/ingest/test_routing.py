@@ -2,20 +2,27 @@
 
 import json
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
 import redis
 
+from fairlane import Producer
+from fairlane._doctor import examine
 from fairlane.ingest import cache as cache_module
 from fairlane.ingest.cache import LOCAL_TTL_MS, REDIS_REST_MS, LocalCache, RedisCache
 from fairlane.ingest.routing import LOOKUP_REST_MS, Router, service_lookup
+from fairlane.ingest.stored_routes import StoredRoutes
+from fairlane.processors.backend import open_backend
+from fairlane.processors.prepare import prepare
 from fairlane.runtime.clock import ManualClock
+from fairlane.runtime.config import load_config
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.config import Secret, parse_config
-from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.routes import Assignment
+from fairlane.schemas.errors import ConfigError, Unavailable
+from fairlane.schemas.routes import Assignment, Topic
+from tests.servers import free_port, write_config
 
 FREE, PRO = Assignment("free-0", "free", 9), Assignment("pro-1", "pro", 10)
 
@@ -77,6 +84,40 @@ def test_a_silent_redis_is_left_alone_for_a_while(caplog):
             assert len(caplog.records) == attempts
             clock.advance(REDIS_REST_MS / 1000)
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("option", ["ssl=true", "colour=red", "db=first"])
+def test_a_wrong_option_in_the_redis_url_is_refused_at_once(option):
+    with pytest.raises(ConfigError, match="rediss://"):
+        RedisCache(Secret(f"redis://127.0.0.1:{free_port()}?{option}"), "test", ManualClock())
+
+
+def test_redis_in_cluster_mode_is_named_and_done_without(tmp_path, redis_server, caplog):
+    class Clustered(type(redis_server)):
+        def _options(self):
+            bus = ["--cluster-port", str(free_port())]
+            return [*super()._options(), "--cluster-enabled", "yes", *bus]
+
+    with Clustered(tmp_path / "redis") as server:
+        cache = RedisCache(Secret(server.url), "test", ManualClock())
+        assert cache.get_many(["a", "b"]) == [None, None]
+        assert "cluster mode" in caplog.text
+        checks = examine(write_config(tmp_path / "fairlane.toml", redis=server))
+        assert any("cluster mode" in each.message for each in checks if each.name == "cache")
+
+
+def test_an_embedded_producer_reads_routes_with_no_service(tmp_path):
+    config = load_config(write_config(tmp_path / "fairlane.toml"))
+    with closing(StoredRoutes(config)) as routes, ExitStack() as stack:
+        assert routes.get_many(["a"]) == [None]
+        backend = stack.enter_context(open_backend(config))
+        prepare(backend)
+        [assigned] = backend.directory.lookup([AccountQuery("a", "pro")])
+        assert routes.get_many(["new", "a"]) == [None, assigned]
+        with Producer(config) as producer:
+            producer.enqueue_many({"account": name, "function": "f"} for name in ("a", "new"))
+        for database in ("free", "pro"):
+            assert sum(end for _, end in backend.log.bounds(Topic(database, "events"))) == 1
 
 
 class Metadata:

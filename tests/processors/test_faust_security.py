@@ -7,6 +7,7 @@ import pytest
 from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import ConfigError
+from tests.servers import Certificates
 
 
 def security(tmp_path, settings):
@@ -35,3 +36,15 @@ def test_security_settings_that_faust_cannot_use_are_refused(tmp_path, settings,
     with pytest.raises(ConfigError, match=named) as raised:
         security(tmp_path, settings)
     assert "hunter2" not in str(raised.value)
+
+
+def test_relative_tls_files_start_at_the_configurations_folder(tmp_path):
+    ca = Certificates(tmp_path / "tls").ca
+    settings = {"security.protocol": "ssl", "ssl.ca.location": str(ca.relative_to(tmp_path))}
+    assert len(security(tmp_path, settings)["ssl_context"].get_ca_certs()) == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"sasl.mechanism": "GSSAPI"}])
+def test_kerberos_is_refused(tmp_path, settings):
+    with pytest.raises(ConfigError, match="only PLAIN"):
+        security(tmp_path, {"security.protocol": "sasl_ssl"} | settings)

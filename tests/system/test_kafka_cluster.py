@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
-from confluent_kafka.admin import ConfigResource, NewPartitions
+from confluent_kafka.admin import ConfigResource, NewPartitions, NewTopic
 
 from fairlane import Admin, Producer
 from fairlane._doctor import examine
@@ -113,6 +113,18 @@ def test_topics_made_while_a_broker_is_down_get_three_replicas(cluster, configur
     assert {len(each.replicas) for each in partitions} == {3}
     [settings] = client.describe_configs([ConfigResource("topic", name)]).values()
     assert settings.result()["min.insync.replicas"].value == "2"
+    assert any("brokers [2] are down" in each.message for each in examine(config))
+
+
+def test_doctor_finds_too_few_replicas_and_confirmations(cluster, configure, namespace):
+    bulk = Topic("free", "bulk").name(namespace)
+    client = cluster.admin()
+    client.create_topics([NewTopic(bulk, 1, 3, config={"min.insync.replicas": "1"})])[bulk].result()
+    with Admin(configure(replication=2)) as admin:
+        admin.init()
+    failures = " ".join(each.message for each in examine(configure()) if each.status == "fail")
+    assert "3 replicas" in failures
+    assert f"min.insync.replicas=2 on {bulk}" in failures
 
 
 @pytest.mark.parametrize("runner", ["faust", "direct"])
