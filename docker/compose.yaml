@@ -5,7 +5,7 @@ x-fairlane: &fairlane
   build: { context: .., dockerfile: docker/Dockerfile }
   environment: &environment
     FAIRLANE_CONFIG: /etc/fairlane/fairlane.toml
-  volumes: [./config:/etc/fairlane:ro]
+  volumes: [config:/etc/fairlane]
 
 x-service: &service
   <<: *fairlane
@@ -75,16 +75,20 @@ services:
     networks: { default: { ipv4_address: 172.28.74.11 } }
     volumes: [fdb-pro:/var/fdb/data]
 
-  # The official image starts a server but creates no database.
+  # The official image starts a server but creates no database. This also copies the configuration
+  # to a volume, since a client rewrites its cluster file when the coordinators change.
   fdb-init:
     image: *foundationdb-image
     depends_on: [fdb-free, fdb-pro]
-    volumes: [./config:/etc/fairlane:ro]
+    volumes: [./config:/config:ro, config:/etc/fairlane]
     working_dir: /etc/fairlane
     entrypoint:
       - sh
       - -ec
       - |
+        cp /config/*.toml .
+        for file in /config/*.cluster; do [ -e "$${file##*/}" ] || cp "$$file" .; done
+        chown -R 10001 .
         for file in *.cluster; do
           fdbcli -C "$$file" --no-status --timeout 60 --exec 'configure new single ssd' 2>&1 |
             grep -E 'Database created|already exists'
@@ -113,7 +117,7 @@ services:
     entrypoint: [sh, /serve.sh]
     command: [--listen, "0.0.0.0:7480"]
     ports: ["127.0.0.1:7480:7480"]
-    volumes: [./config:/etc/fairlane:ro, ./serve.sh:/serve.sh:ro]
+    volumes: [config:/etc/fairlane, ./serve.sh:/serve.sh:ro]
     environment:
       <<: *environment
       PUBLISH_TOKEN: ${PUBLISH_TOKEN:?make docker/.env as docs/deployment.md shows}
@@ -127,6 +131,7 @@ networks:
       config: [{ subnet: 172.28.74.0/24, ip_range: 172.28.74.128/25 }]
 
 volumes:
+  config:
   kafka:
   fdb-free:
   fdb-pro:

@@ -63,6 +63,13 @@ def test_a_cluster_file_names_its_servers_fixed_address(database):
     assert ip_address(address) not in ip_network(network["ip_range"])
 
 
+def test_clients_can_rewrite_their_cluster_files():
+    for service in SERVICES.values():
+        assert "build" not in service or "config:/etc/fairlane" in service["volumes"]
+    assert "--uid 10001" in (DOCKER / "Dockerfile").read_text()
+    assert "chown -R 10001 ." in SERVICES["fdb-init"]["entrypoint"][-1]
+
+
 def test_ports_are_on_loopback_and_no_token_has_a_default():
     for service in SERVICES.values():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
