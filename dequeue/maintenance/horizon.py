@@ -18,7 +18,7 @@ from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Reader
-from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from fairlane.schemas.stamps import Cursor, stamp_ms
 
@@ -48,7 +48,7 @@ class HorizonSearch:
         self._unwritable = set()
         for hop in range(len(ends) + 2):
             if hop:
-                ends = {name: self._partitions(name) for name in ends}
+                ends = {name: backend.partitions(name, INPUT_LANES) for name in ends}
             for name in ends:
                 position = yield from self._await(name, ends[name], deadline_ms, name in live)
                 if position is None:
@@ -76,12 +76,6 @@ class HorizonSearch:
         if not own and position.lasting and position != self._known.get(name):
             self._database.transact(partial(horizons.write_peer, peer=name, position=position))
             self._known[name] = position
-
-    def _partitions(self, name: str) -> _Partitions:
-        try:
-            return self._backend.partitions(name, INPUT_LANES)
-        except Refused as error:  # a database that was added, and awaits `fairlane init`
-            raise Unavailable(str(error)) from error
 
     def _await(
         self, name: str, ends: _Partitions, deadline_ms: int, live: bool

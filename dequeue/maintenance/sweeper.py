@@ -1,5 +1,6 @@
 """The sweeper, which removes markers that no event still to come can need, and empty functions."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,7 +8,9 @@ from fairlane.dequeue.maintenance.horizon import HorizonSearch
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.sweeping import next_set_aside, sweep
 from fairlane.processors.backend import Backend
-from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.errors import Refused, Unavailable
+
+logger = logging.getLogger(__name__)
 
 _PAGE_ROWS = 1_000
 
@@ -38,7 +41,9 @@ class Sweeper:
             if busy is None and self._database.clock.now_ms() >= self._start_ms:
                 self._pass = self._run_pass()
                 busy = next(self._pass, None)
-        except Unavailable:  # the next step begins again; the scanner reports the outage
+        except (Unavailable, Refused) as error:
+            # Such as retention passing what the search was reading. The next step begins again.
+            logger.debug("sweeping %s was put off: %s", self._database.name, error)
             return False
         return bool(busy)
 

@@ -348,3 +348,20 @@ def test_a_function_that_is_used_while_it_is_being_removed_stays(rig, monkeypatc
     (function,) = rig.operations.functions("acme").functions
     assert (function.queued, function.weight) == (int("id" in event), event.get("weight", 1))
     assert rig.operations.check().problems == []
+
+
+def test_retention_passing_what_the_sweeper_reads_only_puts_it_off(rig):
+    read = rig.log.read
+
+    def trimmed(topic, *arguments):
+        if topic.database == "pro":
+            rig.trim("pro")()
+        return read(topic, *arguments)
+
+    finish_one(rig)
+    rig.send("pro", REPEAT)
+    rig.engines["pro"].down = True
+    rig.advance(3 * DAY)
+    rig.log.read = trimmed
+    sweep(rig)
+    assert has_marker(rig, "acme")
