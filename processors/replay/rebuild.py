@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.horizons import write_snapshot_horizon
 from fairlane.fdb_layer.meta import require_ready, update_status, write_cursor
 from fairlane.fdb_layer.moves.homes import in_pages, left_out, read_homes
 from fairlane.fdb_layer.moves.replays import release
@@ -135,14 +136,8 @@ def _replace(
             write_cursor(unit.tx, partition, cursor)
         started_ms = found.snapshot.started_ms if found.snapshot else 0
         times = {"snapshot_started_ms": started_ms, "snapshot_done_ms": started_ms}
-        update_status(
-            unit.tx,
-            name,
-            snapshot_held_ms=restorer.held_ms,
-            ready=True,
-            rebuilt_ms=unit.now_ms,
-            **times,
-        )
+        update_status(unit.tx, name, ready=True, rebuilt_ms=unit.now_ms, **times)
+        write_snapshot_horizon(unit.tx, restorer.horizon)
 
     if empty:
         set_status(database, ready=False)

@@ -15,6 +15,7 @@ from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
 from fairlane.ingest.log.seam import LogRecord, pages
 from fairlane.processors.backend import Backend
+from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.survey import OnProgress, Survey
 from fairlane.schemas.errors import InvalidInput
@@ -62,10 +63,6 @@ class Restorer:
     _parts: list[Part] = field(default_factory=list)
     _weight: float = 0
 
-    @property
-    def held_ms(self) -> int | None:
-        return min(self.horizon.accounts.values(), default=None)
-
     def run(self) -> None:
         key = layout.REPLAYS + self.source.encode()
         snapshot = self.found.snapshot.snapshot if self.found.snapshot else b""
@@ -89,6 +86,11 @@ class Restorer:
     def _read(self, phase: str, lanes: Sequence[Lane]) -> Iterator[None]:
         """Yields when `_places` has moved on."""
         partitions = self.backend.partitions(self.source, lanes)
+        if lanes == ("outcomes",):
+            # The main partition has the snapshot, and outcomes of format 1, which are the oldest.
+            main = main_partition(self.source, len(partitions))
+            first = {place: each for place, each in partitions.items() if each[1] == main}
+            partitions = first | partitions
         starts = {
             place: self._places.get(phase.encode() + place)
             or (

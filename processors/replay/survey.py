@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
+from fairlane.processors.outcomes import main_partition
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Assigned, Checkpoint, Homed, SnapshotEnd
@@ -56,9 +57,13 @@ class Survey:
 def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
     """Raises Refused if retention has removed something that a replay would need."""
     found, topic = Survey(), Topic(source, "outcomes")
+    # Fix the main partition's end first, so that the others hold all that its checkpoints cover.
+    earlier = backend.log.bounds(topic)
     bounds = backend.log.bounds(topic)
+    main = main_partition(source, len(earlier))
+    bounds[main] = earlier[main]
     done, total = 0, sum(end - first for first, end in bounds)
-    for partition, (first, end) in enumerate(bounds):
+    for partition, (first, end) in sorted(enumerate(bounds), key=lambda each: each[0] != main):
         for records in pages(backend.log, topic, partition, first, end):
             for record in records:
                 for message in _decode(record.value or b""):
