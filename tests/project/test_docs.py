@@ -108,7 +108,7 @@ def test_shell_samples_give_whole_commands(page):
 @each_page()
 def test_named_commands_flags_targets_and_files_exist(page):
     text = "\n".join([*spans(page), *samples(page, "sh")])
-    for name, rest in re.findall(r"^fairlane ([a-z]+)(.*)", text, re.MULTILINE):
+    for name, rest in re.findall(r"^fairlane ([a-z][a-z-]*)(.*)", text, re.MULTILINE):
         assert set(re.findall(r"--[a-z-]+", rest)) <= flags_of(main.commands[name]), name + rest
     targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"^(?:\w+=\w+ )?make (\w+)", text, re.MULTILINE)) <= set(targets)
