@@ -41,9 +41,11 @@ class Sweeper:
             if busy is None and self._database.clock.now_ms() >= self._start_ms:
                 self._pass = self._run_pass()
                 busy = next(self._pass, None)
-        except (Unavailable, Refused) as error:
-            # Such as retention passing what the search was reading. The next step begins again.
-            logger.debug("sweeping %s was put off: %s", self._database.name, error)
+        except Unavailable:  # the next step begins again; the scanner reports the outage
+            return False
+        except Refused as error:  # such as retention passing what the search was reading
+            logger.warning("sweeping %s was put off: %s", self._database.name, error)
+            self._start_ms = self._database.clock.now_ms() + self._rest_ms
             return False
         return bool(busy)
 
