@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -11,16 +12,18 @@ from fairlane.dequeue.scanner import Findings, Scanner
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.queue.claim import (
-    CLAIM_TIMEOUT_SECONDS,
-    Claim,
-    Visit,
-    abandon,
-    claim,
-    lease_pointers,
+from fairlane.fdb_layer.inbox.filing import file_entries, file_rows, split_rows
+from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.queue.claim import CLAIM_TIMEOUT_SECONDS, abandon, claim, lease_pointers
+from fairlane.fdb_layer.queue.grants import NO_FUNCTION, Settlement, is_shared
+from fairlane.fdb_layer.queue.scan import (
+    EXPIRY_ROWS,
+    found_pointer,
+    read_grant_statuses,
+    read_weights,
 )
-from fairlane.fdb_layer.queue.scan import found_pointer, read_grant_statuses, read_weights
-from fairlane.fdb_layer.queue.settle import Settlement, expire, settle
+from fairlane.fdb_layer.queue.settle import expire, settle
+from fairlane.fdb_layer.queue.visits import Claim, Visit
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import obey_fences
 from fairlane.schemas.errors import Unavailable
@@ -39,8 +42,10 @@ _IMPATIENCE_MS = 200
 
 _SETTLED_RESULTS = 2_000
 _REFILED_WEIGHT = 8  # of a result that writes its item, and perhaps an error, in three places
+_SHARED_WEIGHT = 2  # of a completion that may have to split its lease off a shared grant
 _SETTLED_GRANTS = 100
 _EXPIRED_GRANTS = 20
+_SPLIT_GRANTS = 3
 _RECONCILED_GRANTS = 500
 
 
@@ -64,19 +69,28 @@ class DatabaseClient:
         """Holding `turn`. A function that it could not visit is left out."""
         if not self.leasing:
             return []
-        functions = [want.function for want in request.wants]
+        queued = [want.function for want in request.wants if not want.entries]
+        lost: list[Visit] = []
         try:
-            contended = self.database.clock.now_ms() < self._contended_until_ms
-            if contended and not self._lease_pointers(request.service, functions):
-                return [Visit(each, untouched=True, contended=True) for each in functions]
-            visits, retried = claim(self.database, request)
+            contended = queued and self.database.clock.now_ms() < self._contended_until_ms
+            if contended and not self._lease_pointers(request.service, queued):
+                lost = [Visit(each, untouched=True, contended=True) for each in queued]
+                request = replace(request, wants=[want for want in request.wants if want.entries])
+            visits, retried = claim(self.database, request) if request.wants else ([], False)
         except Unavailable:
-            self.abandon(request.id, functions)
+            self.abandon(request.id, [want.function for want in request.wants])
             self.failed()
             return []
-        if retried or any(visit.contended for visit in visits):
+        if queued and (retried or any(visit.contended for visit in visits)):
             self._contended_until_ms = self.database.clock.now_ms() + _CONTENTION_MS
-        return visits
+        return visits + lost
+
+    def file(self, entries: Sequence[Entry]) -> None:
+        """Move items from the inbox to their queues."""
+        try:
+            self._change(partial(file_entries, entries=entries))
+        except Unavailable:
+            self.failed()
 
     def _lease_pointers(self, service: bytes, functions: list[bytes]) -> bool:
         """Wait a little for the other service, or these slots would go to a lighter account."""
@@ -126,6 +140,7 @@ class DatabaseClient:
     def failed(self) -> None:
         self.answering = self.leasing = False
         with self._scheduler.locked():
+            self._scheduler.inbox.keep_only(self.database.name, {})
             self._scheduler.due_index.forget(self.database.name)
 
     def _scan(self) -> Findings:
@@ -134,7 +149,8 @@ class DatabaseClient:
             self.scanner.restart()
             self._reaper.interrupted()
         started_ms = self.database.clock.now_ms()
-        findings = self.scanner.step(self._scheduler.due_index.version)
+        known = self._scheduler.inbox.rows[self.database.name]
+        findings = self.scanner.step(self._scheduler.due_index.version, known)
         self.answering = True
         if resuming:
             try:
@@ -152,18 +168,27 @@ class DatabaseClient:
             claim_id, functions = self._abandoned[0]
             if self._change(partial(abandon, claim_id=claim_id, functions=functions)):
                 del self._abandoned[0]
+        if findings.overdue:
+            self._change(partial(file_rows, rows=findings.overdue))
         self._reap(findings, started_ms)
         self._reconcile(findings)
         return findings
 
     def _reap(self, findings: Findings, scanned_ms: int) -> None:
         name, scheduler = self.database.name, self._scheduler
-        expired = []
+        expired, shared = [], []
         for expiry in findings.expiries:
             at_ms = self._reaper.deadline_ms(expiry.at_ms, expiry.ttl_ms)
             findings.next_ms = min(findings.next_ms, at_ms)
-            if at_ms <= scanned_ms:
+            if at_ms <= scanned_ms and expiry.reference.startswith(NO_FUNCTION):
+                shared.append(expiry.reference[len(NO_FUNCTION) :])
+            elif at_ms <= scanned_ms:
                 expired.append((expiry.reference, expiry.at_ms))
+        # Leases expire only from grants of their own, which the next scan finds.
+        for start in range(0, len(shared), _SPLIT_GRANTS):
+            self._change(partial(split_rows, rows=shared[start : start + _SPLIT_GRANTS]))
+        if shared or len(expired) == EXPIRY_ROWS:
+            findings.behind = True
         for start in range(0, len(expired), _EXPIRED_GRANTS):
             part = dict(expired[start : start + _EXPIRED_GRANTS])
             settlements, dead = self._change(partial(expire, until_ms=part))
@@ -190,6 +215,10 @@ class DatabaseClient:
             scheduler.due_index.notice(name, findings.notices)
             for each in seen if self.leasing else ():
                 scheduler.due_index.see(name, each)
+            if self.leasing:
+                scheduler.inbox.add(name, findings.entries)
+            if findings.inbox is not None:
+                scheduler.inbox.keep_only(name, findings.inbox)
             for shard, version in findings.laps.items():
                 scheduler.due_index.swept(shard, version)
         scheduler.changed()
@@ -203,19 +232,15 @@ class DatabaseClient:
     def _change(self, work: Callable[[UnitOfWork], T]) -> T:
         """Run a transaction that ends leases, and tell the due index at once what it has freed."""
         result, unit = self.database.change(lambda each: (work(each), each), CLAIM_TIMEOUT_SECONDS)
-        freed = [
-            function
-            for function in unit.functions.values()
-            if function.pointer or (function.released and function.account.concurrency is not None)
-        ]
-        if freed:
+        pointers = [function.pointer for function in unit.functions.values() if function.pointer]
+        if pointers or unit.freed:
             with self._scheduler.locked():
-                for function in freed:
-                    # Work that cannot be claimed would keep the long polls spinning.
-                    if function.pointer and self.leasing:
-                        self._scheduler.due_index.see(self.database.name, function.pointer)
-                    if function.released and function.account.room():
-                        self._scheduler.due_index.unblock(function.id[: layout.ACCOUNT_BYTES])
+                # Work that cannot be claimed would keep the long polls spinning.
+                for pointer in pointers if self.leasing else ():
+                    self._scheduler.due_index.see(self.database.name, pointer)
+                for node in unit.freed:
+                    if node not in unit.accounts or unit.accounts[node].room():
+                        self._scheduler.due_index.unblock(node)
             self._scheduler.changed()
         return result
 
@@ -237,12 +262,17 @@ def _write_signal(unit: UnitOfWork) -> None:
 
 def _parts(settlements: Sequence[Settlement]) -> Iterator[Sequence[Settlement]]:
     start = weight = 0
-    references: set[bytes] = set()
-    for place, settlement in enumerate(settlements):
-        references.add(settlement.reference)
-        if len(references) > _SETTLED_GRANTS or weight >= _SETTLED_RESULTS:
+    grants: set[bytes] = set()
+    for place, (reference, _, result) in enumerate(settlements):
+        outcome = result.outcome if result else None
+        shared = outcome == "complete" and is_shared(reference)
+        grant = reference[layout.FUNCTION_BYTES :] if shared else reference
+        grants.add(grant)
+        if len(grants) > _SETTLED_GRANTS or weight >= _SETTLED_RESULTS:
             yield settlements[start:place]
-            start, weight, references = place, 0, {settlement.reference}
-        light = settlement.result and settlement.result.outcome in ("complete", "extend")
-        weight += 1 if light else _REFILED_WEIGHT
+            start, weight, grants = place, 0, {grant}
+        if shared:
+            weight += _SHARED_WEIGHT
+        else:
+            weight += 1 if outcome in ("complete", "extend") else _REFILED_WEIGHT
     yield settlements[start:]

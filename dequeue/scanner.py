@@ -1,12 +1,14 @@
-"""Polls one database for due pointers and for leases that are about to run out."""
+"""Polls one database for due pointers, inbox rows, and leases that are about to run out."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.scanning import InboxScan, lists_since, overdue_rows, read_new_rows
 from fairlane.fdb_layer.queue.scan import Expiry, Scan, scan
 from fairlane.schemas.errors import Unavailable
 
@@ -22,6 +24,10 @@ _TAIL_ROWS = 1_000
 _RECENT_ROWS = 50
 _SWEEP_ROWS = 100
 _FIRST_SWEEP_ROWS = 1_000
+
+# The whole inbox is read less often the more rows it has, and between those reads only its end.
+_INBOX_ROWS_PER_MS = 10
+_INBOX_TAIL_MS = 300
 
 _TIMEOUT_SECONDS = 3.0
 
@@ -44,10 +50,13 @@ class Findings:
     pointers: list[tuple[str, Row]] = field(default_factory=list)
     # Shards that have been read whole, each with the due index's version when that read began.
     laps: dict[str, int] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)  # of inbox rows that were not known
+    inbox: dict[bytes, bytes] | None = None  # its lists, if it has been read whole
+    overdue: Sequence[bytes] = ()  # inbox rows to file
     notices: bytes = b""
     expiries: list[Expiry] = field(default_factory=list)
     next_ms: int = 0  # when to look again, unless signalled before
-    behind: bool = False  # whether pointers that are due may not have been read yet
+    behind: bool = False  # whether work that is due may not have been read yet
 
 
 class Scanner:
@@ -57,22 +66,30 @@ class Scanner:
         self.signal: bytes | None = None
         self._database = database
         self._shards: list[_Shard] = []
+        self._whole_inbox_ms = 0  # when it is next to be read whole
         self.restart()
 
     def restart(self) -> None:
         """Read everything afresh."""
+        self._whole_inbox_ms = 0
         shards = self._database.config.shards()
         self._shards = [_Shard(name) for name in shards if shards[name] == self._database.name]
 
-    def step(self, version: int) -> Findings:
+    def step(self, version: int, known_rows: Container[bytes]) -> Findings:
         now_ms = self._database.clock.now_ms()
         shards = self._shards
         for shard in shards:
             if not shard.sweep:
                 shard.lap_version = version
         spans = [_spans(shard, now_ms) for shard in shards]
-        work = partial(scan, pointers=list(chain(*spans)), until_ms=now_ms + _AHEAD_MS)
-        found = self._database.view(work, _TIMEOUT_SECONDS)
+        whole = not now_ms < self._whole_inbox_ms <= now_ms + SCAN_MS  # a clock may step back
+        lists = lists_since(0 if whole else now_ms - _INBOX_TAIL_MS)
+
+        def read(unit: UnitOfWork) -> tuple[Scan, InboxScan]:
+            found = scan(unit, [*chain(*spans), lists], now_ms + _AHEAD_MS)
+            return found, read_new_rows(unit, found.pages.pop(), known_rows)
+
+        found, inbox = self._database.view(read, _TIMEOUT_SECONDS)
         if not found.ready:
             raise Unavailable(
                 f"database `{self._database.name}` is not ready; run `fairlane init`, or "
@@ -84,8 +101,20 @@ class Scanner:
         pages = iter(found.pages)
         for shard, own in zip(shards, spans, strict=True):
             self._advance(shard, own, list(islice(pages, len(own))), found, findings, now_ms)
+        self._note_inbox(inbox, whole, findings, now_ms)
         self.signal = found.signal
         return findings
+
+    def _note_inbox(self, inbox: InboxScan, whole: bool, findings: Findings, now_ms: int) -> None:
+        findings.entries = inbox.entries
+        if whole:
+            findings.inbox, findings.overdue = inbox.lists, overdue_rows(inbox.lists, now_ms)
+            self._whole_inbox_ms = now_ms + len(inbox.lists) // _INBOX_ROWS_PER_MS
+        else:
+            # A row that was slow to commit lies before the end that has just been read.
+            findings.next_ms = min(findings.next_ms, self._whole_inbox_ms)
+        if inbox.more or findings.overdue:
+            findings.behind, findings.next_ms, self._whole_inbox_ms = True, now_ms, 0
 
     def _advance(
         self,

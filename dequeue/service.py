@@ -13,16 +13,11 @@ from fairlane.dequeue.fairness.keys import share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.claim import (
-    CLAIM_ID_BYTES,
-    MAX_CLAIM_BYTES,
-    Candidate,
-    Claim,
-    Visit,
-    Want,
-)
-from fairlane.fdb_layer.queue.grants import parse_token, token_prefix
-from fairlane.fdb_layer.queue.settle import Settlement
+from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
+from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES, MAX_CLAIM_BYTES
+from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefix
+from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name
 from fairlane.schemas.leases import LOST, Lease, LeaseRequest, Result, ResultStatus
@@ -45,6 +40,16 @@ class Delivery:
     leases: list[Lease] = field(default_factory=list)
     size: int = 0
     claims: list[tuple[str, bytes, list[bytes]]] = field(default_factory=list)
+
+
+@dataclass
+class _Round:
+    """One claim's picks and what it needs for them, each by function."""
+
+    picks: dict[bytes, Pick] = field(default_factory=dict)
+    wants: list[Want] = field(default_factory=list)
+    keys: dict[bytes, Sequence[Candidate]] = field(default_factory=dict)  # chosen among
+    to_file: list[Entry] = field(default_factory=list)
 
 
 class DequeueService:
@@ -88,16 +93,16 @@ class DequeueService:
                 late = bool(delivery.leases) and now_ms > deadline_ms
                 count = min(request.max - len(delivery.leases), _ROUND_ITEMS)
                 done = late or delivery.size >= MAX_CLAIM_BYTES
-                picks = [] if done else pool.pick(count, now_ms)
+                picks = (
+                    [] if done else pool.pick(count, now_ms, self.scheduler.due_index.has_pointer)
+                )
+                rounds = self._plan(picks, now_ms)
             if not picks:
                 if delivery.leases or not rescan:
                     break
                 rescan = False
                 self.scan(only_answering=True)
-            groups: dict[str, list[Pick]] = defaultdict(list)
-            for pick in picks:
-                groups[database_of(pick.leaf.id)].append(pick)
-            for database, own in groups.items():
+            for database, own in rounds.items():
                 self._claim(self.clients[database], request, pool, own, delivery)
         return delivery
 
@@ -151,22 +156,37 @@ class DequeueService:
                     return
             time.sleep(_HANDOVER_SECONDS)
 
+    def _plan(self, picks: list[Pick], now_ms: int) -> dict[str, _Round]:
+        """Holding the lock: serve each pick from the inbox or from its function's queues."""
+        inbox, work = self.scheduler.inbox, self.scheduler.due_index.work
+        rounds: dict[str, _Round] = defaultdict(_Round)
+        for pick in picks:
+            place = pick.leaf.id
+            function, own = place[: layout.FUNCTION_BYTES], rounds[database_of(place)]
+            own.picks[function] = pick
+            entries: Sequence[Entry] = ()
+            if inbox.has(place) and not work[place].stored(now_ms):
+                entries, own.keys[function] = inbox.take(pick)
+            elif inbox.has(place) and len(own.to_file) < FILED_ITEMS:
+                # Its queues have due work too. Only there can the two be put in one order.
+                own.to_file += inbox.take_front(place, FILED_ITEMS - len(own.to_file))
+            own.wants.append(Want(function, pick.items, pick.oldest, pick.leaf.favoured, entries))
+        return rounds
+
     def _claim(
         self,
         client: DatabaseClient,
         request: LeaseRequest,
         pool: Pool,
-        picks: list[Pick],
+        plan: _Round,
         delivery: Delivery,
     ) -> None:
         scheduler, database = self.scheduler, client.database.name
-        by_function = {pick.leaf.id[: layout.FUNCTION_BYTES]: pick for pick in picks}
-        considered: dict[bytes, list[Candidate]] = {}
 
         def choose(want: Want, candidates: list[Candidate], count: int) -> dict[bytes, int]:
-            considered[want.function] = candidates
+            plan.keys[want.function] = candidates
             with scheduler.locked():
-                leaf = by_function[want.function].leaf
+                leaf = plan.picks[want.function].leaf
                 return share_among_keys(leaf, candidates, count, want.oldest)
 
         claim = Claim(
@@ -175,10 +195,7 @@ class DequeueService:
             request.executor,
             max(1, round(request.ttl * 1000)),
             pool.filter.shards,
-            [
-                Want(function, pick.items, pick.oldest, pick.leaf.favoured)
-                for function, pick in by_function.items()
-            ],
+            plan.wants,
             choose,
             request.runs_alone,
         )
@@ -186,22 +203,40 @@ class DequeueService:
         with client.turn:
             version = scheduler.due_index.version
             try:
+                if plan.to_file:
+                    client.file(plan.to_file)
+                    version = scheduler.due_index.version
                 visits = {visit.function: visit for visit in client.claim(claim)}
             finally:
                 with scheduler.locked() as now_ms:
-                    for function, pick in by_function.items():
-                        visit = visits.get(function) or Visit(function, untouched=True)
-                        scheduler.due_index.visited(database, pick, visit, version)
-                        keys = considered.get(function, ())
+                    for want in plan.wants:
+                        function, pick = want.function, plan.picks[want.function]
+                        visit = visits.get(function) or Visit(
+                            function, untouched=True, unused=want.entries
+                        )
+                        if want.entries:
+                            self._took_from_inbox(client, pick, visit)
+                        else:
+                            scheduler.due_index.visited(database, pick, visit, version)
+                        keys = plan.keys.get(function, ())
                         scheduler.accounting.open(pool, pick, database, visit, keys, now_ms)
         scheduler.changed()
         waits = [wait for visit in visits.values() for wait in _deliver(database, visit, delivery)]
         if waits:
-            delivery.claims.append((database, claim.id, list(by_function)))
+            delivery.claims.append((database, claim.id, list(plan.picks)))
             with scheduler.locked():
                 self.counts[database, "leased"] += len(waits)
             if self.on_waits:
                 self.on_waits(database, waits)
+
+    def _took_from_inbox(self, client: DatabaseClient, pick: Pick, visit: Visit) -> None:
+        scheduler, database = self.scheduler, client.database.name
+        if visit.name is not None:
+            scheduler.due_index.weigh(pick.leaf, visit.account_weight, visit.environment_weight)
+        if visit.pointer and client.leasing:
+            scheduler.due_index.see(database, visit.pointer)
+        if visit.unused:
+            scheduler.inbox.put_back(database, visit.unused)
 
 
 def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:

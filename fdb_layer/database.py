@@ -1,7 +1,7 @@
 """A database, and the unit of work that caches scopes within one of its transactions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import TypeVar
 
@@ -9,6 +9,9 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Span, Transaction
+from fairlane.fdb_layer.inbox import revisions
+from fairlane.fdb_layer.inbox.rows import Inbox, SharedGrants
+from fairlane.fdb_layer.inbox.terms import TermsCache
 from fairlane.fdb_layer.meta import check_format, read_cursors
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.account import Account
@@ -36,19 +39,22 @@ class Database:
     config: Config
     clock: Clock
     rng: Random
+    terms: TermsCache = field(default_factory=TermsCache, compare=False)
 
     def change(
         self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> T:
         """Run `work`, then refresh the pointers and counters of all that it touched."""
 
-        def attempt(tx: Transaction) -> T:
+        def attempt(tx: Transaction) -> tuple[T, TermsCache]:
             unit = UnitOfWork(self, tx)
             result = work(unit)
             unit.flush()
-            return result
+            return result, unit.learned
 
-        return self.transact(attempt, timeout)
+        result, learned = self.transact(attempt, timeout)
+        self.terms.update(learned)
+        return result
 
     def transact(
         self, work: Callable[[Transaction], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -79,8 +85,13 @@ class UnitOfWork:
         self.functions: dict[bytes, Function] = {}
         self.outbox = Outbox()
         self.sweep_index = SweepIndex(self.window_ms)
+        self.inbox = Inbox(tx)
+        self.shared_grants = SharedGrants(tx)
+        self.learned = TermsCache()  # true only if this attempt commits
+        self.freed: set[bytes] = set()  # limited accounts that have had a slot back
         self.wake_scanners = False
         self._notices = 0
+        self._revised: dict[bytes, None] = {}
 
     def load(
         self, accounts: Iterable[bytes], fronts: Mapping[bytes, int], also: Sequence[Span] = ()
@@ -165,6 +176,7 @@ class UnitOfWork:
     def adopt(self, rules: Rules) -> None:
         """Merge rules into any scope. A key's function must be loaded; a function must exist."""
         node = rules.id
+        self.revise(node[: layout.ACCOUNT_BYTES])
         scope: Scope
         if len(node) == layout.KEY_QUEUE_BYTES:
             scope = key_queue = self.key_queue(node)
@@ -183,10 +195,18 @@ class UnitOfWork:
             if scope.rules() != rules:
                 scope.adopt(rules)
                 self._notices |= notices.reconfigured(node)
+        if len(node) >= layout.FUNCTION_BYTES:
+            function = self.functions[node[: layout.FUNCTION_BYTES]]
+            if function.holds_back and not function.info.unfiled:
+                function.update(unfiled=True)
         if len(node) > layout.ACCOUNT_BYTES and not (
             scope.configured and scope.configured.values()
         ):
             self.sweep_index.add(scope.prefix, self.now_ms)
+
+    def revise(self, account: bytes) -> None:
+        """Say that the account's home, settings or list of functions is no longer as it was."""
+        self._revised[account] = None
 
     def set_home(self, home: Home) -> Home:
         account = self.account(layout.account_id(home.account))
@@ -204,6 +224,7 @@ class UnitOfWork:
             prefix = layout.NEW_MARKERS + account.id
             self.tx.clear_range(prefix, layout.end_of(prefix))
         if home.unsettled or old:
+            self.revise(account.id)
             self.tx.add(layout.MOVE_SIGNAL, 1)
             self._notices |= notices.freed(account.id)
         returned = old is not None and old.since != home.since
@@ -235,9 +256,15 @@ class UnitOfWork:
         for function in self.functions.values():
             function.flush()
             if function.released and function.account.concurrency is not None:
-                self._notices |= notices.freed(function.account.id)
+                self.freed.add(function.account.id)
         for account in self.accounts.values():
             account.flush()
+        self.inbox.flush()
+        self.shared_grants.flush()
+        if self._revised:
+            revisions.revise(self.tx, list(self._revised), self.database.rng)
+        for group in {node[:1] for node in self.freed}:
+            self._notices |= notices.freed(group)
         if self._notices:
             self.tx.add(layout.NOTICES, self._notices, notices.WIDTH)
         if self._notices or self.wake_scanners:

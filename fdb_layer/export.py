@@ -92,12 +92,14 @@ def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
     running: dict[bytes, dict[str, Copy]] = defaultdict(dict)
     values = tx.get_many([key for _, _, key in live], snapshot=True)
     for (node, copy, _), body in zip(live, values, strict=True):
-        if body is None:
-            running[node][copy.record.id] = copy
-        else:
+        if body is not None:
             copy.data = decode_copy(body).data
+        elif entry := unit.inbox.find(node + layout.digest(copy.record.id)):
+            copy.data = entry.data
+        else:
+            running[node][copy.record.id] = copy
     for node, wanted in running.items():
-        for _, grant in grants_under(tx, node):
+        for _, grant in grants_under(unit, node):
             for lease in grant.leases.values():
                 if lease.record.id in wanted:
                     wanted.pop(lease.record.id).data = lease.data

@@ -77,6 +77,12 @@ SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_I
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
 CURSORS = _space(b"R", Owner.DATABASE)  # partition id -> Cursor
+# The next two pairs hold items of many accounts; see `inbox/`. A move first takes its own out.
+INBOX = _space(b"l", Owner.DATABASE)  # time + nonce + number + size -> tags of the waiting items
+INBOX_BODIES = _space(b"b", Owner.DATABASE)  # the same -> Body
+SHARED_GRANTS = _space(b"L", Owner.DATABASE)  # grant id -> tags of the running items
+SHARED_GRANT_BODIES = _space(b"B", Owner.DATABASE)  # grant id -> Body
+COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row that scanners have no need to read
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
@@ -93,11 +99,14 @@ WORK_SIGNAL = GENERAL + b"work"  # changes when there may be something new to le
 MOVE_SIGNAL = GENERAL + b"move"  # changes when the mover has something to do
 NOTICES = GENERAL + b"notices"  # counters that tell scanners which accounts to look at again
 REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
+REVISIONS = COUNTERS + b"revisions"  # see `inbox/revisions.py`
+INBOX_SIZE = COUNTERS + b"inbox"  # the sum of the sizes of the inbox's rows
 
 # The fields of a scope. A queue's items come last, so that one range read gets both.
 SETTINGS = b"\x00"  # Configured
 INFO = b"\x01"  # an account's Home, or a function's Info
-BUCKET = b"\x02"  # Bucket; every lease under a limit writes it, so that two such leases conflict
+BUCKET = b"\x02"  # Bucket; leases under a limit conflict on this key, stored or not
+REVISED = b"\x02\x01"  # never stored; a change of an account's revision aborts its readers
 LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
 BACKLOG = b"\x04"  # two counters: queued, dead
 TURN = b"\x05"  # a function's pointer lease

@@ -115,6 +115,12 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 _LATEST_WINS = ("completed", "cancelled", "schedule", "redrive", "discard")
 
 
+def ending_mark(item: ItemState, now_ms: int, window_ms: int) -> Mark:
+    # Never before the stamp, or a slow clock would leave the item outside its own window.
+    at_ms = max(now_ms, stamp_ms(item.stamp))
+    return Mark(at_ms + window_ms, at_ms)
+
+
 def completed(record: Record, mark: Mark, receipt: bytes) -> Record:
     """The marker that a completion leaves. It replaces all else that was known of the identity."""
     return Record(record.id, None, mark, receipt)

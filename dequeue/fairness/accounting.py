@@ -16,9 +16,9 @@ from fairlane.dequeue.fairness.keys import (
 from fairlane.dequeue.fairness.pool import Pick, Pool
 from fairlane.dequeue.fairness.shares import ByAge, Node, Share
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.claim import Candidate, Visit
+from fairlane.fdb_layer.queue.grants import Settlement
 from fairlane.fdb_layer.queue.scan import GrantStatus, RunTotals
-from fairlane.fdb_layer.queue.settle import Settlement
+from fairlane.fdb_layer.queue.visits import Candidate, Visit
 
 _TICK_MS = 20
 _TICK_MS_PER_GROUP = 0.2  # keeps charging to a small part of a core, however many leases run

@@ -15,8 +15,8 @@ from fairlane.dequeue.fairness.pools import FORGET_MS, Pools, Route
 from fairlane.dequeue.fairness.shares import ACCOUNT, ENVIRONMENT, FUNCTION, ROOT, Node
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import notices
-from fairlane.fdb_layer.queue.claim import Block, Visit
 from fairlane.fdb_layer.queue.function import FoundPointer
+from fairlane.fdb_layer.queue.visits import Block, Visit
 from fairlane.schemas.records import FunctionName
 
 # A block is looked at again after this long even with no notice, in case one was lost.
@@ -35,7 +35,6 @@ class DueWork(Struct, gc=False, eq=False):
     ready: int = 0
     oldest_ms: int = 0
     version: int = 0
-    inbox: object = None  # whatever its caller keeps the items in; the index never looks inside
     inbox_ready: int = 0
     inbox_oldest_ms: int = 0
 
@@ -96,16 +95,14 @@ class DueIndex:
         place: bytes,
         name: FunctionName,
         shard: str,
-        inbox: object,
         ready: int,
         oldest_ms: int,
-        weight: float | None = None,
     ) -> None:
         """Say that `ready` due items, in all, are held in memory for a function."""
         work = self._work_at(database, place, name, shard)
-        work.inbox, work.inbox_ready, work.inbox_oldest_ms = inbox, ready, oldest_ms
-        if weight is not None:
-            work.weight = weight
+        work.inbox_ready, work.inbox_oldest_ms = ready, oldest_ms
+        if work.pointer_hash is None:
+            work.weight = 1.0  # a function with another weight does not use the inbox
         self._show(work)
 
     def left(self, place: bytes, ready: int = 0, oldest_ms: int = 0) -> None:
@@ -113,9 +110,10 @@ class DueIndex:
         work = self.work.get(place)
         if work is not None:
             work.inbox_ready, work.inbox_oldest_ms = ready, oldest_ms
-            if not ready:
-                work.inbox = None
             self._show(work)
+
+    def has_pointer(self, place: bytes) -> bool:
+        return self.work[place].pointer_hash is not None
 
     def swept(self, shard: str, version: int) -> None:
         """Drop what a whole lap has not met. Another service has taken that work."""
@@ -210,7 +208,7 @@ class DueIndex:
         for route in self._pools.routes():
             for place in list(route.places) if route.database == database else ():
                 work = self.work[place]
-                work.inbox, work.inbox_ready = None, 0
+                work.inbox_ready = 0
                 self._drop_pointer(work)
         for node in [node for node, (place, _, _) in self._blocks.items() if place == database]:
             self.unblock(node)

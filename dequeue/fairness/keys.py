@@ -8,7 +8,8 @@ import heapq
 from collections.abc import Sequence
 
 from fairlane.dequeue.fairness.shares import Node, Share
-from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN, Candidate
+from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN
+from fairlane.fdb_layer.queue.visits import Candidate
 
 _MAX_KEYS = 5_000
 _FAVOURED_KEYS = 8

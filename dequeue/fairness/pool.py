@@ -1,6 +1,6 @@
 """A pool: the executors that ask for the same work, and the tree that shares out their time."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -99,12 +99,15 @@ class Pool:
             node = node.children.get(wanted[CHILD_ID[node.level]])
         return node
 
-    def pick(self, count: int, now_ms: int, functions: int = _MAX_FUNCTIONS) -> list[Pick]:
-        """Prepay up to `count` leases, at no more than so many functions."""
+    def pick(
+        self, count: int, now_ms: int, needs_visit: Callable[[bytes], bool] = lambda _: True
+    ) -> list[Pick]:
+        """Prepay up to `count` leases, at few enough places that need a visit to their queues."""
         picks: dict[bytes, Pick] = {}
+        visits = 0
         most = -(-count // _LEAST_PICKS)
         root, share = self.root, self.sequential_share
-        while count and root.line and len(picks) < functions:
+        while count and root.line and visits < _MAX_FUNCTIONS:
             # With one child there is no choice, and the sequential scan neither spends nor saves.
             parts = [share, share, share]
             node = root
@@ -131,6 +134,7 @@ class Pool:
                 _add(picks[node.id], items, oldest, by_age)
             else:
                 picks[node.id] = Pick(node, estimate_ms, items, oldest, by_age)
+                visits += needs_visit(node.id)
             node.ready -= items
             node.charge(0.0, estimate_ms * items, items, by_age, share, now_ms)
             count -= items

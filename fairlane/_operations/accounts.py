@@ -13,7 +13,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.views.items import held_page
 from fairlane.fdb_layer.views.moves import move_status
-from fairlane.fdb_layer.views.totals import Totals
+from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.fdb_layer.views.usage import account_usage, counts_of, environment_settings
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue
@@ -44,7 +44,7 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
     def read(unit: UnitOfWork) -> _Part:
         held, _ = held_page(unit, node, b"")
         return _Part(
-            Totals.of(unit.account(node).fields),
+            totals_of(unit, unit.account(node)),
             sum(isinstance(event, Enqueue) for _, event in held),
             account_usage(unit, [node])[0],
             environment_settings(unit, node),

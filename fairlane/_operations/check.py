@@ -65,7 +65,7 @@ def check(fanout: Fanout, repair: bool) -> CheckReport:
 
 
 def _finding(node: bytes, code: str, message: str, repaired: bool, unit: UnitOfWork) -> Finding:
-    home = unit.account(node[: layout.ACCOUNT_BYTES]).home
+    home = unit.account(node[: layout.ACCOUNT_BYTES]).home if node else None
     function = unit.function(node) if len(node) == layout.FUNCTION_BYTES else None
     names = function.info.name._asdict() if function and function.exists else {}
     return Finding(

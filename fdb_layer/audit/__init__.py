@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.audit import counters, items, pointers
+from fairlane.fdb_layer.audit import counters, items, pointers, shared
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
@@ -33,6 +33,7 @@ MESSAGES = {
     "wrong_order": "the index that keeps a key in order disagrees with its items",
     "stalled_move": "a move is missing from the mover's list",
     "wrong_running": "a count of running items disagrees with the leases",
+    "wrong_inbox_size": "the inbox's size disagrees with its rows",
     "wrong_count": "the counters disagree with the items or functions that they count",
 }
 
@@ -41,6 +42,9 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.FUNCTIONS, 500, [items.check_names, items.check_waiting]),
     (layout.DEAD, 500, [items.check_waiting]),
     (layout.GRANTS, 10, [items.check_grants]),
+    (layout.INBOX, 4, [shared.check_inbox]),
+    (layout.SHARED_GRANTS, 4, [shared.check_shared_grants]),
+    (layout.COUNTERS, 10, [shared.check_inbox_size]),
     (layout.EXPIRIES, 100, [items.check_expiries]),
     (layout.RECORDS, 200, [items.check_records]),
     (layout.POINTERS, 500, [pointers.check_strays]),

@@ -43,6 +43,12 @@ def check_running(page: Page, rows: list[Row]) -> None:
             continue
         if len({lease.record.id for lease in leases}) < len(leases):
             page.report("leased_twice", function, row)
+        # A function and its keys count a lease only once it has left its shared grant.
+        grants = page.unit.shared_grants
+        shared = {
+            each.record.id for each in grants.entries(grants.listed_under(function), function)
+        }
+        leases = [lease for lease in leases if lease.record.id not in shared]
         keys = (lease.item.key for lease in leases)
         counts = Counter(layout.key_queue_id(function, key) for key in keys if key is not None)
         _compare_running(page, {function: len(leases)} | counts, row)
@@ -212,7 +218,7 @@ def _count(unit: UnitOfWork, rows: Sequence[Row]) -> _Counts:
         functions = [unit.functions[node] for node in nodes]
         return _Counts(
             sum(_stored(each).backlog for each in functions),
-            sum(each.running for each in functions),
+            sum(each.running + unit.shared_grants.count_under(each.id) for each in functions),
         )
     dead = sum(key.startswith(layout.DEAD) for key, _ in rows)
     queued = sum(not key.startswith(layout.DEAD) and is_item(key) for key, _ in rows)

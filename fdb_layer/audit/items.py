@@ -4,7 +4,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.layout import function_of, is_item
-from fairlane.fdb_layer.queue.grants import decode_grant, expiry_key
+from fairlane.fdb_layer.queue.grants import NO_FUNCTION, decode_grant, expiry_key
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import INLINE_BYTES, decode_record, waiting_key
 from fairlane.schemas.messages import pack
@@ -24,7 +24,8 @@ def check_records(page: Page, rows: list[Row]) -> None:
         record, item = live[key]
         if waiting is None and function.account.known_home.departed and function.running == 0:
             continue  # a move removes records last
-        leases = None if waiting else page.leases(function.id)
+        waits = waiting or page.unit.inbox.find(key[len(layout.RECORDS) :])
+        leases = None if waits else page.leases(function.id)
         if leases is not None and not any(each.record.id == record.id for each in leases):
             page.report("lost_item", function.id, key)
         elif item.size > INLINE_BYTES and not _has_payload(page, function.id, item):
@@ -82,8 +83,12 @@ def check_grants(page: Page, rows: list[Row]) -> None:
 def check_expiries(page: Page, rows: list[Row]) -> None:
     references = [key[len(layout.EXPIRIES) + layout.TIME_BYTES :] for key, _ in rows]
     grants = page.tx.get_many([layout.GRANTS + reference for reference in references])
+    shared = page.unit.shared_grants
     for (key, _), reference, value in zip(rows, references, grants, strict=True):
         wanted = value and expiry_key(decode_grant(value).expires_ms, reference)
+        if reference.startswith(NO_FUNCTION):
+            row = reference[len(NO_FUNCTION) :]
+            wanted = shared.holder(row).expiry_key if shared.entries_of([row]) else None
         if key != wanted and page.mend("stray_expiry", reference, key):
             page.tx.clear(key)
 

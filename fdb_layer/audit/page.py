@@ -68,12 +68,16 @@ class Page:
         nodes = list(dict.fromkeys(functions))
         spans = [layout.under(layout.GRANTS + node, 1) for node in nodes]
         firsts = self.tx.scan_many(spans, snapshot=True)
-        self._leases |= {node: [] for node, rows in zip(nodes, firsts, strict=True) if not rows}
+        self._leases |= {
+            node: []
+            for node, rows in zip(nodes, firsts, strict=True)
+            if not rows and not self.unit.shared_grants.count_under(node)
+        }
 
     def leases(self, function: bytes) -> list[Leased] | None:
         """None if the function has more than one transaction should read."""
         if function not in self._leases:
-            grants = list(islice(grants_under(self.tx, function), _MAX_GRANTS + 1))
+            grants = list(islice(grants_under(self.unit, function), _MAX_GRANTS + 1))
             self._leases[function] = [each for _, grant in grants for each in grant.leases.values()]
             if len(grants) > _MAX_GRANTS:
                 self._leases[function] = None

@@ -97,6 +97,12 @@ class CheckedTransaction(ABC):
         elif begin < end:
             self._conflict(self._bound(begin), self._bound(end))
 
+    def abort_readers(self, key: bytes) -> None:
+        self._abort_readers(self._key(key))
+
+    def _abort_readers(self, key: bytes) -> None:  # noqa: B027
+        """Only for an engine whose writers can overlap."""
+
     def _key(self, key: bytes) -> bytes:
         if len(key) > MAX_KEY_BYTES:
             raise Refused(f"a key of {len(key)} bytes is over the limit of {MAX_KEY_BYTES}")

@@ -17,6 +17,7 @@ from fairlane.fdb_layer.engines.seam import Row, Span
 ADD = 2
 COMPARE_AND_CLEAR = 20
 READ_CONFLICT = 0
+WRITE_CONFLICT = 1
 
 _EXACT = 0  # the only streaming mode with no byte limit on a request
 _MAX_ROWS = 2**31 - 1

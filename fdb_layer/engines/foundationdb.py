@@ -11,7 +11,14 @@ from typing import Any
 import fdb
 
 from fairlane.fdb_layer.engines.checked import CheckedTransaction, namespace_prefix
-from fairlane.fdb_layer.engines.fdb_calls import ADD, COMPARE_AND_CLEAR, READ_CONFLICT, Calls, check
+from fairlane.fdb_layer.engines.fdb_calls import (
+    ADD,
+    COMPARE_AND_CLEAR,
+    READ_CONFLICT,
+    WRITE_CONFLICT,
+    Calls,
+    check,
+)
 from fairlane.fdb_layer.engines.seam import (
     DEFAULT_TIMEOUT_SECONDS,
     Row,
@@ -88,6 +95,10 @@ class _FdbTransaction(CheckedTransaction):
             self.tr.get_read_version().wait()
             self._has_version = True
         arguments = (begin, len(begin), end, len(end), READ_CONFLICT)
+        self._pending.append((self._calls.conflict, arguments))
+
+    def _abort_readers(self, key: bytes) -> None:
+        arguments = (key, len(key), key + b"\0", len(key) + 1, WRITE_CONFLICT)
         self._pending.append((self._calls.conflict, arguments))
 
 

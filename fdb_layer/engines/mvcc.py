@@ -85,6 +85,7 @@ class MvccTransaction(CheckedTransaction):
         self._writes: dict[bytes, bytes | list[Atomic] | None] = {}
         self._written_keys: list[bytes] = []
         self._cleared = Ranges()
+        self._as_if_written: list[bytes] = []
 
     def commit(self) -> bool:
         """Apply the writes, unless something that was read has changed."""
@@ -102,6 +103,8 @@ class MvccTransaction(CheckedTransaction):
                 if isinstance(write, list):
                     write = _applied(write, store.values.get(key))
                 store.put(key, write)
+            for key in self._as_if_written if self.written_bytes else ():
+                store.put(key, store.values.get(key))
             return True
 
     def release(self) -> None:
@@ -177,6 +180,9 @@ class MvccTransaction(CheckedTransaction):
                 low = key + b"\0"
             if low < high:
                 self._read.append((low, high))
+
+    def _abort_readers(self, key: bytes) -> None:
+        self._as_if_written.append(key)
 
     def _set(self, key: bytes, value: bytes | list[Atomic] | None) -> None:
         if key not in self._writes:

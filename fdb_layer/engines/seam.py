@@ -71,6 +71,9 @@ class Transaction(Protocol):
     def conflict(self, begin: bytes, end: bytes | None = None) -> None:
         """Treat a key, or [begin, end), as read. Keys already set or cleared are left out."""
 
+    def abort_readers(self, key: bytes) -> None:
+        """Treat a key as written, without the cost of a write. The transaction must write too."""
+
 
 class Engine(Protocol):
     """One database, confined to a namespace. Safe to share between threads."""

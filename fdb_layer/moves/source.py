@@ -1,17 +1,17 @@
 """The state machine of a move, as its source takes it one transaction at a time."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox.filing import file_some
 from fairlane.fdb_layer.moves import transfers
 from fairlane.fdb_layer.moves.transfers import Transfer
 from fairlane.fdb_layer.queue.grants import grants_under
-from fairlane.fdb_layer.queue.settle import REVOKED_GRANTS, revoke
+from fairlane.fdb_layer.queue.settle import first_grants, revoke
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import MoveBatch, pack
 from fairlane.schemas.routes import Assignment
@@ -32,6 +32,11 @@ class Step(NamedTuple):
 
 def advance(unit: UnitOfWork, account: bytes) -> Step:
     home = unit.account(account).known_home
+    # Nothing of an unsettled account enters a shared row, and the steps below look in none.
+    if (home.state == "fenced" or (home.request and home.state == "owner")) and file_some(
+        unit, account
+    ):
+        return Step(busy=True)
     if home.request and home.state in ("owner", "preparing"):
         database = unit.database.config.shards().get(home.request.shard)
         if database is None:  # the shard has left the configuration
@@ -70,8 +75,7 @@ def resend_now(unit: UnitOfWork, account: bytes) -> None:
 
 def revoke_some(unit: UnitOfWork, node: bytes) -> bool:
     """Of an account or a function."""
-    grants = islice(grants_under(unit.tx, node), REVOKED_GRANTS)
-    references = [reference for reference, _ in grants]
+    references = first_grants(grants_under(unit, node))
     revoke(unit, references)
     return bool(references)
 

@@ -159,6 +159,7 @@ def remove_function(unit: UnitOfWork, function: Function) -> None:
     queued, dead = layout.read_counters(function.fields.get(layout.BACKLOG), 2)
     function.account.count(-queued, -dead)
     function.unfile()
+    unit.revise(function.account.id)
     for space in layout.spaces_to_clear(layout.Owner.FUNCTION):
         unit.tx.clear_range(space + function.id, layout.end_of(space + function.id))
     del unit.functions[function.id]

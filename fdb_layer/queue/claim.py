@@ -1,8 +1,7 @@
 """Leasing: take capacity, then move items from their queues into grants."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
@@ -10,16 +9,25 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.queue.function import FoundPointer, Function
-from fairlane.fdb_layer.queue.grants import Grant, Leased, decode_grant, write_grant
+from fairlane.fdb_layer.inbox.filing import file_some
+from fairlane.fdb_layer.inbox.leasing import lease_entries
+from fairlane.fdb_layer.queue.function import Function
+from fairlane.fdb_layer.queue.grants import (
+    Grant,
+    Leased,
+    decode_grant,
+    stored_as_grants,
+    write_grant,
+)
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.fdb_layer.queue.key_queue import decode_child
 from fairlane.fdb_layer.queue.scan import RunTotals
 from fairlane.fdb_layer.queue.scope import UNLIMITED, settings_in
-from fairlane.fdb_layer.queue.settle import REVOKED_GRANTS, revoke
+from fairlane.fdb_layer.queue.settle import first_grants, revoke
+from fairlane.fdb_layer.queue.visits import SHORT_LEASE_MS, Block, Candidate, Claim, Visit, Want
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy, FunctionName
+from fairlane.schemas.records import Copy
 
 CLAIM_ID_BYTES = 12
 MAX_CLAIM_BYTES = 4_000_000
@@ -32,70 +40,9 @@ CLAIM_TIMEOUT_SECONDS = 3.0
 _GRANT_BYTES = 32_000
 
 FRONT_CHILDREN = 24
-_NEWEST_CHILDREN = 8
+NEWEST_CHILDREN = 8
 _REVIEW_ROWS = 400
 _TURN_MS = 1_000
-
-# Scanners come upon longer leases by themselves, in time for their expiry.
-_SHORT_LEASE_MS = 2_000
-
-
-class Want(NamedTuple):
-    function: bytes
-    items: int
-    oldest: int = 0  # how many of them go to its oldest keys
-    favoured: Sequence[bytes] = ()  # key queues to consider wherever they are in the line
-
-
-class Candidate(NamedTuple):
-    """A queue of a function that has due work. The function's own queue has the function's id."""
-
-    queue: bytes
-    oldest_ms: int
-    ready: int
-    weight: float
-    newest: bool = False  # found at the newly due end
-
-
-# Shares a number of leases out among the candidates. A retry calls it again.
-Chooser = Callable[[Want, list[Candidate], int], dict[bytes, int]]
-
-
-class Block(NamedTuple):
-    """An account or an environment can start nothing until a notice, or until `until_ms`."""
-
-    node: bytes
-    until_ms: int | None
-    notices: bytes
-
-
-@dataclass
-class Visit:
-    """What a claim did and learned at one function."""
-
-    function: bytes
-    name: FunctionName | None = None  # None if the function was not entered
-    grants: dict[bytes, Grant] = field(default_factory=dict)  # by reference, payloads filled in
-    pointer: FoundPointer | None = None
-    account_weight: float = 1
-    environment_weight: float = 1
-    max_attempts: int = 0  # the function's
-    usage: RunTotals = field(default_factory=RunTotals)
-    block: Block | None = None
-    untouched: bool = False  # its pointer was left as it was
-    contended: bool = False  # another service has the pointer's lease
-
-
-@dataclass(frozen=True)
-class Claim:
-    id: bytes  # made outside the retry loop, so that a retry can find what it already granted
-    service: bytes
-    executor: str
-    ttl_ms: int
-    shards: frozenset[str] | None
-    wants: Sequence[Want]
-    choose: Chooser
-    runs_alone: bool = False
 
 
 class _Turn(Struct, array_like=True):
@@ -129,39 +76,45 @@ def claim(database: Database, request: Claim) -> tuple[list[Visit], bool]:
     """Lease what the wants and the limits allow. Also says whether it had to try again."""
 
     def attempt(unit: UnitOfWork) -> tuple[list[Visit], UnitOfWork]:
-        visits = _recover(unit, request) or _Claiming(unit, request).run()
-        _fill_payloads(unit, visits)
+        visits = _recover(unit, request) or _lease(unit, request)
         return visits, unit
 
     visits, unit = database.change(attempt, CLAIM_TIMEOUT_SECONDS)
     for visit in visits:
-        function = unit.functions[visit.function]
-        if visit.grants:
-            visit.max_attempts = function.settings.max_attempts
-        visit.pointer, visit.usage = (
-            function.pointer,
-            RunTotals.of(function.fields.get(layout.LOAD)),
-        )
+        if function := unit.functions.get(visit.function):
+            visit.pointer, visit.max_attempts = function.pointer, function.settings.max_attempts
+            visit.usage = RunTotals.of(function.fields.get(layout.LOAD))
     return visits, unit.tx.attempt > 0
 
 
 def granted(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> dict[bytes, Grant]:
     """The grants that a claim has made. The read also keeps a late commit from adding any."""
     spans = [layout.under(layout.GRANTS + function + claim_id, 1 << 16) for function in functions]
-    rows = (row for rows in unit.tx.scan_many(spans) for row in rows)
-    return {key[len(layout.GRANTS) :]: decode_grant(value) for key, value in rows}
+    shared, *pages = unit.tx.scan_many(
+        [layout.under(layout.SHARED_GRANTS + claim_id, 1 << 16), *spans]
+    )
+    unit.shared_grants.note(shared)
+    entries = unit.shared_grants.entries_of([key[len(layout.SHARED_GRANTS) :] for key, _ in shared])
+    grants = {key[len(layout.GRANTS) :]: decode_grant(value) for key, value in chain(*pages)}
+    return grants | stored_as_grants(unit, entries)
 
 
 def abandon(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> bool:
     """Take back what a claim has granted, and keep it from committing later. False: call again."""
-    references = list(granted(unit, claim_id, functions))
-    revoke(unit, references[:REVOKED_GRANTS])
-    if len(references) > REVOKED_GRANTS:
+    if grants := granted(unit, claim_id, functions):
+        revoke(unit, first_grants(grants.items()))
         return False
-    for function in functions:
-        prefix = layout.GRANTS + function + claim_id
-        unit.tx.clear_range(prefix, layout.end_of(prefix))
+    for prefix in (layout.SHARED_GRANTS, *(layout.GRANTS + function for function in functions)):
+        unit.tx.clear_range(prefix + claim_id, layout.end_of(prefix + claim_id))
     return True
+
+
+def _lease(unit: UnitOfWork, request: Claim) -> list[Visit]:
+    queued = [want for want in request.wants if not want.entries]
+    visits = _Claiming(unit, request, queued).run() if queued else []
+    _fill_payloads(unit, visits)
+    # Second, so that it counts against an account's limit what the queues have just taken.
+    return visits + lease_entries(unit, request)
 
 
 def _recover(unit: UnitOfWork, request: Claim) -> list[Visit]:
@@ -169,10 +122,15 @@ def _recover(unit: UnitOfWork, request: Claim) -> list[Visit]:
         return []
     visits: dict[bytes, Visit] = {}
     grants = granted(unit, request.id, [want.function for want in request.wants])
+    unit.load_functions({reference[: layout.FUNCTION_BYTES]: 0 for reference in grants})
     for reference, grant in grants.items():
         function = unit.function(reference[: layout.FUNCTION_BYTES])
         visit = visits.setdefault(function.id, _visit_of(unit, function))
         visit.grants[reference] = grant
+    _fill_payloads(unit, list(visits.values()))
+    for want in request.wants:
+        if want.function in visits:
+            visits[want.function].unused = want.entries  # a later claim drops those that are gone
     return list(visits.values())
 
 
@@ -206,15 +164,17 @@ def _taken(turn: bytes | None, service: bytes, now_ms: int) -> bool:
 
 
 class _Claiming:
-    def __init__(self, unit: UnitOfWork, request: Claim) -> None:
+    def __init__(self, unit: UnitOfWork, request: Claim, wants: list[Want]) -> None:
         self.unit = unit
         self.request = request
+        self.wants = wants
         self.bytes_left = MAX_CLAIM_BYTES
+        self.filed = False
         self.reviewed_rows = 0
-        self.visits = {want.function: Visit(want.function) for want in request.wants}
+        self.visits = {want.function: Visit(want.function) for want in wants}
 
     def run(self) -> list[Visit]:
-        unit, wants = self.unit, self.request.wants
+        unit, wants = self.unit, self.wants
         keys = [
             layout.scope_prefix(want.function[: layout.ENVIRONMENT_BYTES]) + layout.SETTINGS
             for want in wants
@@ -271,7 +231,20 @@ class _Claiming:
                 return False
         function.stale = function.visited = True
         shards = self.request.shards
-        return not home.departed and (shards is None or home.at.shard in shards)
+        if home.departed or (function.info.unfiled and self._has_unfiled(function)):
+            return False
+        return shards is None or home.at.shard in shards
+
+    def _has_unfiled(self, function: Function) -> bool:
+        """New limits and `ordered` must see the items in shared rows, so those are filed first."""
+        if function.holds_back:
+            if self.filed:
+                return True  # one function's is enough for a transaction
+            self.filed = file_some(self.unit, function.id)
+            if self.filed:
+                return True
+        function.update(unfiled=False)
+        return False
 
     def _note_block(self, function: Function) -> None:
         account = function.account
@@ -297,7 +270,7 @@ class _Claiming:
             if count and function.serves_keys
             for span in (
                 function.children(count + FRONT_CHILDREN, unit.now_ms),
-                function.children(_NEWEST_CHILDREN, unit.now_ms, reverse=True),
+                function.children(NEWEST_CHILDREN, unit.now_ms, reverse=True),
             )
         ]
         pages = iter(unit.tx.scan_many(spans, snapshot=True))
@@ -361,7 +334,7 @@ class _Claiming:
         prefix = function.id + request.id
         unit.tx.conflict(layout.GRANTS + prefix, layout.end_of(layout.GRANTS + prefix))
         grants = self.visits[function.id].grants
-        alone_from = max(1, function.settings.max_expiries - 1) if request.runs_alone else 0
+        alone_from = function.alone_from if request.runs_alone else 0
         size = _GRANT_BYTES
         for row_bytes, lease in leases:
             if size >= _GRANT_BYTES:
@@ -372,7 +345,7 @@ class _Claiming:
             grant.leases[layout.digest(lease.record.id)] = lease
         for reference, grant in grants.items():
             write_grant(unit.tx, reference, grant)
-        unit.wake_scanners |= request.ttl_ms < _SHORT_LEASE_MS
+        unit.wake_scanners |= request.ttl_ms < SHORT_LEASE_MS
 
     def _review(self, function: Function) -> None:
         """Refresh a page of key queues, since new key settings may have unparked any."""

@@ -7,7 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
+from fairlane.fdb_layer.inbox.terms import holds_nothing_back
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.fdb_layer.queue.key_queue import KeyQueue, decode_child
@@ -22,6 +23,7 @@ class Info(Struct, frozen=True, array_like=True):
     copying: bool = False  # a move has brought some of its items, but not all
     review: bytes | None = None  # key queues from this key on have not seen the new settings
     tailored: bool = False  # whether any of its keys has ever had settings of its own
+    unfiled: bool = False  # its limits are new, and shared rows may have items that they must count
 
 
 class Pointer(Struct, array_like=True, gc=False):
@@ -46,6 +48,13 @@ decode_name = msgspec.msgpack.Decoder(FunctionName).decode
 decode_pointer = msgspec.msgpack.Decoder(Pointer).decode
 
 
+def create_function(tx: Transaction, node: bytes, name: FunctionName, shard: str) -> Info:
+    info = Info(name, shard)
+    tx.set(layout.NAMES + node, pack(name))
+    tx.set(layout.FUNCTIONS + node + layout.INFO, pack(info))
+    return info
+
+
 class Function(Queue):
     def __init__(self, account: Account, node: bytes, rows: list[Row], limit: int) -> None:
         super().__init__(account.tx, account.now_ms, node, rows, limit)
@@ -59,10 +68,8 @@ class Function(Queue):
             self.info = decode_info(value)
 
     def create(self, name: FunctionName) -> None:
-        self.exists = True
-        self.info = Info(name, self.account.known_home.at.shard)
-        self.tx.set(layout.NAMES + self.id, pack(name))
-        self.update()
+        self.exists = self.stale = True
+        self.info = create_function(self.tx, self.id, name, self.account.known_home.at.shard)
 
     def update(self, **changes: object) -> None:
         self.info = replace(self.info, **changes)
@@ -83,6 +90,16 @@ class Function(Queue):
     def limits_keys(self) -> bool:
         settings = self.settings
         return self.info.tailored or settings.ordered or settings.key_concurrency is not None
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether its or its keys' settings have a say in what starts, which bars the inbox."""
+        return self.info.tailored or not holds_nothing_back(self.settings)
+
+    @property
+    def alone_from(self) -> int:
+        """After this many expiries an item has one left, and is to run alone."""
+        return max(1, self.settings.max_expiries - 1)
 
     def room(self) -> int:
         return 0 if self.draining else super().room()

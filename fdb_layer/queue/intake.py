@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox.admission import Admission
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.items import merge_copies
@@ -54,13 +55,15 @@ def take_in(
     accounts: dict[str, list[Stamped]] = defaultdict(list)
     for each in events:
         accounts[each.event.account].append(each)
-    names = {
-        (each.event.account, each.event.env, each.event.function): None
-        for each in events
-        if isinstance(each.event, Enqueue)
+    # Any other event may change what holds for its account's enqueues.
+    mixed = {each.event.account for each in events if not isinstance(each.event, Enqueue)}
+    admission = Admission(unit)
+    enqueues = {
+        account: accounts.pop(account)
+        for account in list(accounts)
+        if account not in mixed and admission.known_owner(account)
     }
-    functions = {layout.function_id(FunctionName(*name)): 0 for name in names}
-    unit.load(map(layout.account_id, accounts), functions)
+    unit.load_accounts(map(layout.account_id, accounts))
     needed = RoutingNeeded()
     landing: list[Stamped] = []
     waiting: list[Stamped] = []
@@ -77,14 +80,17 @@ def take_in(
                     needed.forwards.append((home.at, each))
         elif home.arriving:
             spare_rows = _sort_out(unit, home, own, landing, waiting, spare_rows, were_held)
-        else:
+        elif account in mixed:
             landing += own
+        else:
+            enqueues[account] = own
     if needed.tiers or needed.forwards:
         raise needed
     for each in waiting:
         held.hold(unit.tx, each)
-    land(unit, landing)
-    return Counter(applied=len(landing), held=len(waiting), forwarded=len(routing.forwarded))
+    applied = len(landing) + sum(map(len, enqueues.values()))
+    land(unit, landing + admission.admit(enqueues))
+    return Counter(applied=applied, held=len(waiting), forwarded=len(routing.forwarded))
 
 
 def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 An identity has a record row. While its item waits, a second row holds the record with the payload,
 in a queue or among the dead letters. A lease takes that row into a grant and leaves the record row
-alone, so an item whose second row is missing is running.
+alone, so an item whose second row is missing is running, unless the inbox has it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -111,12 +111,16 @@ def _merge_one(
     if was:
         place = waiting_key(function.id, ours, was)
         value = prefetched.pop(place) if place in prefetched else unit.tx.get(place)
-        if value is None:
+        if value is not None:
+            data = decode_copy(value).data
+            _unfile_item(unit, function, place, was)
+        elif entry := unit.inbox.find(key[len(layout.RECORDS) :]):
+            data = entry.data
+            unit.inbox.remove(entry)
+        else:
             new = merge(ours, copy.record, running=True)
             write_record(unit, function, key, new)
             return new
-        data = decode_copy(value).data
-        _unfile_item(unit, function, place, was)
     item, theirs = new.item, copy.record.item
     if item and was and item.stamp == was.stamp:
         file_item(unit, function, new, data)

@@ -9,10 +9,10 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.meta import status_in
 from fairlane.fdb_layer.queue.function import FoundPointer, decode_pointer
-from fairlane.fdb_layer.queue.grants import decode_grant
+from fairlane.fdb_layer.queue.grants import decode_grant, is_shared, stored_as_grants
 from fairlane.fdb_layer.queue.scope import settings_in
 
-_EXPIRY_ROWS = 200
+EXPIRY_ROWS = 200
 _GENERAL_ROWS = 100
 
 
@@ -50,7 +50,7 @@ class Scan:
 
 def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
     tx = unit.tx
-    expiring = Span(layout.EXPIRIES, layout.EXPIRIES + layout.time(until_ms + 1), _EXPIRY_ROWS)
+    expiring = Span(layout.EXPIRIES, layout.EXPIRIES + layout.time(until_ms + 1), EXPIRY_ROWS)
     spans = [*pointers, expiring, layout.under(layout.GENERAL, _GENERAL_ROWS)]
     *pages, expiries, general = tx.scan_many(spans, snapshot=True)
     row = dict(general).get
@@ -76,13 +76,15 @@ def read_grant_statuses(unit: UnitOfWork, references: Sequence[bytes]) -> list[G
         layout.scope_prefix(each[: layout.FUNCTION_BYTES]) + layout.LOAD for each in references
     ]
     wanted = list(dict.fromkeys(keys + loads))
-    values = dict(zip(wanted, unit.tx.get_many(wanted), strict=True))
+    rows = [each[layout.FUNCTION_BYTES :] for each in references if is_shared(each)]
+    values = dict(zip(wanted, unit.shared_grants.load(rows, wanted, bodies=True), strict=True))
+    grants = stored_as_grants(unit, unit.shared_grants.entries_of(list(dict.fromkeys(rows))))
+    for reference, key in zip(references, keys, strict=True):
+        if value := values[key]:
+            grants[reference] = decode_grant(value)
     return [
-        GrantStatus(
-            reference, decode_grant(grant).leases if grant else (), RunTotals.of(values[load])
-        )
-        for reference, key, load in zip(references, keys, loads, strict=True)
-        for grant in [values[key]]
+        GrantStatus(each, grants[each].leases if each in grants else (), RunTotals.of(values[load]))
+        for each, load in zip(references, loads, strict=True)
     ]
 
 

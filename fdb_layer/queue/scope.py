@@ -101,12 +101,16 @@ class Scope:
         return next_start_ms(self.throttle, self.bucket) if self.throttle else 0
 
     def start(self, count: int) -> None:
-        if self.throttle:
-            self.bucket = spend(self.throttle, self.bucket, self.now_ms, count)
         if self._leases_must_conflict():
             # Not on the running count: a result that lands meanwhile only leaves more room.
             self.tx.conflict(self.prefix + layout.BUCKET)
+            self.tx.abort_readers(self.prefix + layout.BUCKET)
+        if self.throttle:
+            self.bucket = spend(self.throttle, self.bucket, self.now_ms, count)
             self._write_bucket()
+        self.count_running(count)
+
+    def count_running(self, count: int) -> None:
         self.running += count
         self._load += count
 

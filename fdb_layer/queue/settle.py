@@ -2,41 +2,49 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from random import Random
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox.completing import complete_shared
+from fairlane.fdb_layer.inbox.filing import split_grants
 from fairlane.fdb_layer.queue import items
 from fairlane.fdb_layer.queue.function import Function
-from fairlane.fdb_layer.queue.grants import Grant, Leased, decode_grant, write_grant
+from fairlane.fdb_layer.queue.grants import (
+    Grant,
+    Leased,
+    Settlement,
+    decode_grant,
+    receipt_of,
+    write_grant,
+)
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
-from fairlane.schemas.records import FunctionName, ItemState, Mark, Record, completed
+from fairlane.schemas.records import FunctionName, ItemState, Mark, Record, completed, ending_mark
 from fairlane.schemas.settings import Settings
-from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
 _RELEASE = Result("", "release")
 
 # So that the transactions fit, even if each item has a key queue of its own.
 _EXPIRED_LEASES = 1_000
-REVOKED_GRANTS = 5
+_REVOKED_LEASES = 500
+_REVOKED_GRANTS = 100
 
 _LONGEST_SPREAD_MS = 30_000
 
 
-class Settlement(NamedTuple):
-    reference: bytes
-    item: bytes  # the digest of its id
-    result: Result | None  # None for an expiry
-
-
 def settle(unit: UnitOfWork, settlements: Sequence[Settlement]) -> list[ResultStatus]:
-    references = list(dict.fromkeys(settlement.reference for settlement in settlements))
-    return _Settling(unit, read_grants(unit, references)).run(settlements)
+    done = complete_shared(unit, settlements)
+    if len(done) == len(settlements):
+        return [OK] * len(done)
+    rest = [each for place, each in enumerate(settlements) if place not in done]
+    references = list(dict.fromkeys(settlement.reference for settlement in rest))
+    statuses = iter(_Settling(unit, read_grants(unit, references)).run(rest))
+    return [OK if place in done else next(statuses) for place in range(len(settlements))]
 
 
 def expire(
@@ -64,6 +72,17 @@ def expire(
     ]
 
 
+def first_grants(grants: Iterable[tuple[bytes, Grant]]) -> list[bytes]:
+    """The references of as many as one transaction can revoke."""
+    references, leases = [], 0
+    for reference, grant in islice(grants, _REVOKED_GRANTS):
+        references.append(reference)
+        leases += len(grant.leases)
+        if leases >= _REVOKED_LEASES:
+            break
+    return references
+
+
 def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:
     """Take back whole grants, at no cost to their items."""
     grants = read_grants(unit, list(references))
@@ -76,6 +95,7 @@ def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:
 
 
 def read_grants(unit: UnitOfWork, references: Sequence[bytes]) -> dict[bytes, Grant]:
+    split_grants(unit, references)
     values = unit.tx.get_many([layout.GRANTS + reference for reference in references])
     return {
         each: decode_grant(value) for each, value in zip(references, values, strict=True) if value
@@ -147,7 +167,7 @@ class _Settling:
         key, grant = _record_key(settlement), self.grants.get(settlement.reference)
         lease = grant.leases.get(settlement.item) if grant else None
         receipt = (
-            _receipt(settlement.reference, result.outcome) if result and self.receipts else b""
+            receipt_of(settlement.reference, result.outcome) if result and self.receipts else b""
         )
         if grant is None or lease is None:
             return OK if key in self.records and self.records[key].receipt == receipt else LOST
@@ -182,9 +202,7 @@ class _Settling:
         return OK
 
     def _mark(self, item: ItemState) -> Mark:
-        # Never before the stamp, or a slow clock would leave the item outside its own window.
-        at_ms = max(self.unit.now_ms, stamp_ms(item.stamp))
-        return Mark(at_ms + self.unit.window_ms, at_ms)
+        return ending_mark(item, self.unit.now_ms, self.unit.window_ms)
 
     def _unfinished(
         self, function: Function, record: Record, lease: Leased, settlement: Settlement
@@ -234,10 +252,6 @@ class _Settling:
             death = settlement.reference[layout.FUNCTION_BYTES :].hex()
             item = replace(item, dead=True, death=death, died_ms=now_ms)
         return replace(record, item=item)
-
-
-def _receipt(reference: bytes, outcome: str) -> bytes:
-    return reference[layout.FUNCTION_BYTES :] + outcome[0].encode()  # their first letters differ
 
 
 def _record_key(settlement: Settlement) -> bytes:

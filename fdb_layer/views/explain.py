@@ -39,9 +39,13 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     say = partial(Explanation, **name._asdict(), id=item_id)
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     shard = function.account.known_home.at.shard
-    waits = explanation and explanation.reason == "turn" and function.running
+    waits = explanation and explanation.reason == "turn" and _runs(unit, function)
     running = running_items(unit, function.id, _HOLDERS) if waits else []
     return ItemView(record, explanation or _ended(record, say), shard, running)
+
+
+def _runs(unit: UnitOfWork, function: Function) -> int:
+    return function.running + unit.shared_grants.count_under(function.id)
 
 
 def _ended(record: Record, say: _Say) -> Explanation | None:
@@ -70,7 +74,8 @@ def _live(
     if item.dead:
         return _dead(item, say)
     place = waiting_key(function.id, record, item)
-    if unit.tx.get(place) is None:
+    identity = function.id + layout.digest(record.id)
+    if unit.tx.get(place) is None and unit.inbox.find(identity) is None:
         for _, grant, lease in leases_under(unit, function.id):
             if lease.record.id == record.id:
                 cancelled, expires_at = record.closes(item), to_datetime(lease.expires_ms)
@@ -84,9 +89,9 @@ def _live(
                     expires_at=expires_at,
                     cancelled=cancelled,
                 )
-        if function.running and not record.hollow:  # among more leases than are searched
+        if _runs(unit, function) and not record.hollow:  # among more leases than are searched
             return say(state="running", reason="running", message="An executor holds it.")
-    return _waiting(unit, function, record, item, place, partial(say, state="queued"))
+    return _waiting(unit, function, record, item, partial(say, state="queued"))
 
 
 def _dead(item: ItemState, say: _Say) -> Explanation:
@@ -102,7 +107,7 @@ def _dead(item: ItemState, say: _Say) -> Explanation:
 
 
 def _waiting(
-    unit: UnitOfWork, function: Function, record: Record, item: ItemState, place: bytes, say: _Say
+    unit: UnitOfWork, function: Function, record: Record, item: ItemState, say: _Say
 ) -> Explanation:
     home = function.account.known_home
     if home.state == "replaying" or record.hollow:
@@ -113,7 +118,9 @@ def _waiting(
         return say(
             reason="not_due", message=f"{what} not due until {_clock(due_at)}.", until=due_at
         )
-    if function.draining or (item.key is not None and not function.serves_keys):
+    if function.draining or (
+        item.key is not None and function.info.copying and function.settings.ordered
+    ):
         return say(reason="moving", message=f"Its account is moving to shard `{home.at.shard}`.")
     levels: dict[Level, Scope] = {
         "account": function.account,
@@ -125,10 +132,12 @@ def _waiting(
     )
     if key_queue:
         levels["key"] = key_queue
+    if function.info.unfiled:
+        _count_shared_leases(unit, function, key_queue, item.key)
     for level, scope in levels.items():
         if scope.settings.paused:
             return say(reason="paused", message=f"Its {level} is paused.", level=level)
-    if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item, place)):
+    if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
     for level, scope in reversed(levels.items()):
@@ -147,13 +156,28 @@ def _waiting(
     return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
 
 
-def _ahead(unit: UnitOfWork, key_queue: KeyQueue, item: ItemState, place: bytes) -> str | None:
+def _count_shared_leases(
+    unit: UnitOfWork, function: Function, key_queue: KeyQueue | None, key: str | None
+) -> None:
+    """The next claim will count these against the function's new limits."""
+    grants = unit.shared_grants
+    entries = grants.entries(grants.listed_under(function.id), function.id)
+    function.running += len(entries)
+    if key_queue:
+        key_queue.running += sum(entry.item.key == key for entry in entries)
+
+
+def _ahead(unit: UnitOfWork, key_queue: KeyQueue, item: ItemState) -> str | None:
     if key_queue.running:
         holders = running_items(unit, key_queue.id[: layout.FUNCTION_BYTES], 1, item.key)
         return holders[0].id if holders else None
-    first = key_queue.first()
-    value = unit.tx.get(first) if first and first != place else None
-    return decode_copy(value).record.id if value else None
+    function, first = key_queue.id[: layout.FUNCTION_BYTES], key_queue.first()
+    value = unit.tx.get(first) if first else None
+    records = [decode_copy(value).record] if value else []
+    entries = unit.inbox.entries(unit.inbox.listed_under(function), function)
+    records += [entry.record for entry in entries if entry.item.key == item.key]
+    earlier = [(x.item.stamp, x.id) for x in records if x.item and x.item.stamp < item.stamp]
+    return min(earlier)[1] if earlier else None
 
 
 def _full(unit: UnitOfWork, level: Level, scope: Scope, item: ItemState, say: _Say) -> Explanation:

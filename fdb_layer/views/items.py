@@ -29,11 +29,12 @@ _MAX_GRANTS = 5_000
 _HELD_ROWS = 2_000
 _DEAD_PAGE_BYTES = 4_000_000
 _FRONT_KEYS = 20
+_SEARCHED_ENTRIES = 2_000
 
 
 def leases_under(unit: UnitOfWork, node: bytes) -> Iterator[tuple[bytes, Grant, Leased]]:
     """The leases of an account or a function, each with its function's id."""
-    for reference, grant in islice(grants_under(unit.tx, node), _MAX_GRANTS):
+    for reference, grant in islice(grants_under(unit, node), _MAX_GRANTS):
         for lease in grant.leases.values():
             yield reference[: layout.FUNCTION_BYTES], grant, lease
 
@@ -78,6 +79,11 @@ def waiting_items(
             )
     rows = {at: value for rows in unit.tx.scan_many(spans) for at, value in rows}
     records = [decode_copy(value).record for at, value in rows.items() if layout.is_item(at)]
+    listed = islice(
+        unit.inbox.listed_under(function.id), limit if key is None else _SEARCHED_ENTRIES
+    )
+    entries = unit.inbox.entries(listed, function.id)
+    records += [entry.record for entry in entries if key in (None, entry.item.key)]
     found = [(each.due_ms(each.item), each.item, each.id) for each in records if each.item]
     found.sort(key=lambda each: (each[0], each[1].stamp))
     return [

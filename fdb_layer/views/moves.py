@@ -7,7 +7,7 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves.transfers import read_transfer
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.views.items import leases_under, running_item
-from fairlane.fdb_layer.views.totals import Totals
+from fairlane.fdb_layer.views.totals import totals_of
 from fairlane.schemas.reports import MoveStatus, RunningItem
 
 # The source leads a move, so where both sides report, the earlier step here is the one to show.
@@ -34,7 +34,7 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         to=to,
         force=home.force or bool(home.request and home.request.force),
         copied=transfer.copied if transfer else 0,
-        left=Totals.of(account.fields).queued + account.running if destination != here else 0,
+        left=totals_of(unit, account).queued + account.running if destination != here else 0,
     )
     if home.state == "replaying":
         message = "waiting for `fairlane replay` to finish; run it again if it has stopped"

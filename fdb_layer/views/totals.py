@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
+from fairlane.fdb_layer.inbox.rows import tag_prefix
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.queue.account import decode_home
 from fairlane.fdb_layer.queue.held import read_held
+from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Cursors
 
@@ -42,13 +44,24 @@ class Depths(NamedTuple):
     cursors: Cursors
 
 
+def totals_of(unit: UnitOfWork, scope: Scope) -> Totals:
+    """Of an account or a function, with its items in shared rows."""
+    stored = Totals.of(scope.fields)
+    # An account's own counter has its shared leases already.
+    shared = unit.shared_grants.count_under(scope.id) if len(scope.id) > layout.ACCOUNT_BYTES else 0
+    queued = stored.queued + unit.inbox.count_under(scope.id)
+    return stored._replace(queued=queued, running=stored.running + shared)
+
+
 def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
     """One pass over the scopes, of the accounts that have left too."""
     rows = chain.from_iterable(all_rows(database, layout.ACCOUNTS, _ACCOUNT_ROWS))
-    for _, scope in groupby(rows, lambda row: row[0][:-1]):
+    in_inbox = database.view(lambda unit: unit.inbox.counts_by_account())
+    for prefix, scope in groupby(rows, lambda row: row[0][:-1]):
         fields = {key[-1:]: value for key, value in scope}
         if layout.INFO in fields:
-            yield decode_home(fields[layout.INFO]), Totals.of(fields)
+            totals, more = Totals.of(fields), in_inbox[tag_prefix(prefix[len(layout.ACCOUNTS) :])]
+            yield decode_home(fields[layout.INFO]), totals._replace(queued=totals.queued + more)
 
 
 def read_depths(unit: UnitOfWork) -> Depths:

@@ -1,17 +1,18 @@
 """The load and limits of accounts, functions and keys."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox.rows import Entry
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.key_queue import KeyQueue, decode_child
 from fairlane.fdb_layer.queue.scope import Scope, rules_in
 from fairlane.fdb_layer.views.items import Listed, leases_under
-from fairlane.fdb_layer.views.totals import Totals
+from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.schemas.reports import FunctionSummary, KeySummary
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 from fairlane.schemas.times import to_datetime
@@ -24,6 +25,7 @@ _SAMPLED_ROWS = 8
 _KEY_ITEMS = 100
 _KEY_PAGE_ROWS = 300
 _KEY_PAGES = 20
+_SHARED_ITEMS = 2_000
 _ENVIRONMENT_ROWS = 1_000
 
 
@@ -54,6 +56,8 @@ def account_usage(unit: UnitOfWork, accounts: Sequence[bytes]) -> list[dict[str,
     times: dict[bytes, list[int]] = {node: [] for node in accounts}
     for node, since in _waiting_since(unit, [unit.functions[node] for node in nodes]).items():
         times[node[: layout.ACCOUNT_BYTES]] += since
+    for node, oldest in _in_inbox_since(unit, accounts).items():
+        times[node].append(oldest)
     return [
         limits_of(unit.accounts[node]) | {"oldest_wait": longest_wait(unit.now_ms, times[node])}
         for node in accounts
@@ -75,13 +79,15 @@ def function_page(
     unit.load_functions(nodes)
     functions = [unit.functions[node] for node in nodes]
     times = _waiting_since(unit, functions)
+    for node, since in _in_inbox_since(unit, nodes).items():
+        times.setdefault(node, []).append(since)
     summaries = {
         function.id: FunctionSummary(
             env=function.info.name.env,
             function=function.info.name.function,
-            keyed=function.info.keyed,
+            keyed=function.info.keyed or any(_shared_keys(unit, function, _SAMPLED_ROWS)),
             oldest_wait=longest_wait(unit.now_ms, times.get(function.id, ())),
-            **counts_of(Totals.of(function.fields)),
+            **counts_of(totals_of(unit, function)),
             **limits_of(function),
         )
         for function in functions
@@ -117,6 +123,29 @@ def _waiting_since(unit: UnitOfWork, functions: Sequence[Function]) -> dict[byte
     return times
 
 
+def _in_inbox_since(unit: UnitOfWork, nodes: Iterable[bytes]) -> dict[bytes, int]:
+    """For accounts or functions, when the first of each one's items in the inbox was enqueued."""
+    firsts = {node: list(islice(unit.inbox.listed_under(node), 1)) for node in nodes}
+    unit.inbox.load((each.row for own in firsts.values() for each in own), bodies=True)
+    return {
+        node: max(entry.item.due_ms, stamp_ms(entry.item.stamp))
+        for node, own in firsts.items()
+        for entry in unit.inbox.entries(own, node)
+    }
+
+
+def _shared_keys(unit: UnitOfWork, function: Function, limit: int) -> list[dict[str, list[Entry]]]:
+    """By key, the function's first items in the inbox, and then those in shared grants."""
+    found = []
+    for rows in (unit.inbox, unit.shared_grants):
+        keys: dict[str, list[Entry]] = {}
+        for entry in rows.entries(islice(rows.listed_under(function.id), limit), function.id):
+            if entry.item.key is not None:
+                keys.setdefault(entry.item.key, []).append(entry)
+        found.append(keys)
+    return found
+
+
 def _ready_ms(key: bytes) -> int:
     """An item that was due before it was enqueued has waited only since then."""
     due_ms = layout.time_at(key, len(key) - STAMP_BYTES - layout.TIME_BYTES)
@@ -142,17 +171,32 @@ def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> 
             key_queue.function = function.settings
         if not more or len(found) == limit:
             break
-    names = {node: _key_of(key_queue) for node, key_queue in found.items()}
+    waiting, running = _shared_keys(unit, function, _SHARED_ITEMS)
+    names: dict[bytes, str | None] = {
+        node: key
+        for key in (*waiting, *running)
+        if after < (node := layout.key_queue_id(function.id, key)) and not (more and node > last)
+    }
+    unit.load_key_queues({node: 0 for node in names if node not in found})
+    found = dict(sorted((function.key_queues | found).items()))
+    if len(found) > limit:
+        found, more = dict(islice(found.items(), limit)), True
+        last = max(found)
+    names = {node: names.get(node) or _key_of(key_queue) for node, key_queue in found.items()}
     if any(key_queue.running and names[node] is None for node, key_queue in found.items()):
         keys = (lease.item.key for _, _, lease in leases_under(unit, function.id))
         names |= {layout.key_queue_id(function.id, key): key for key in keys if key is not None}
     summaries = {
         node: KeySummary(
             key=name,
-            queued=min(_KEY_ITEMS, len(key_queue.rows)),
-            running=key_queue.running,
+            queued=min(_KEY_ITEMS, len(key_queue.rows) + len(waiting.get(name, ()))),
+            running=key_queue.running + len(running.get(name, ())),
             oldest_wait=longest_wait(
-                unit.now_ms, (_ready_ms(key) for key, _ in key_queue.rows[:1])
+                unit.now_ms,
+                [
+                    *(_ready_ms(key) for key, _ in key_queue.rows[:1]),
+                    *(stamp_ms(entry.item.stamp) for entry in waiting.get(name, ())),
+                ],
             ),
             **limits_of(key_queue),
         )

@@ -12,9 +12,9 @@ from fairlane.dequeue.fairness.pool import Pool, PoolFilter, place_of
 from fairlane.dequeue.fairness.pools import FORGET_MS, STEP
 from fairlane.dequeue.fairness.shares import Node
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.claim import Block, Visit
 from fairlane.fdb_layer.queue.function import FoundPointer, Pointer
-from fairlane.fdb_layer.queue.settle import Settlement
+from fairlane.fdb_layer.queue.grants import Settlement
+from fairlane.fdb_layer.queue.visits import Block, Visit
 from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.records import FunctionName
 from tests.support.rig import Rig
@@ -44,12 +44,12 @@ def see(index, account, function="f", env="default", ready=1, shard="s"):
 def offer(index, account, items, function="f"):
     name = FunctionName(account, "default", function)
     place = place_of("db", layout.function_id(name))
-    index.offer("db", place, name, "s", items, len(items), NOW)
+    index.offer("db", place, name, "s", len(items), NOW)
     return place
 
 
 def picked(pool):
-    return {pick.leaf.id: pick.items for pick in pool.pick(100_000, NOW, functions=100_000)}
+    return {pick.leaf.id: pick.items for pick in pool.pick(100_000, NOW, lambda _: False)}
 
 
 def size(node):
@@ -189,10 +189,10 @@ def test_items_in_memory_and_behind_a_pointer_add_up_and_leave_apart():
     assert (pick.items, index.work[place].stored(NOW)) == (5, 3)
     index.visited("db", pick, Visit(place[: layout.FUNCTION_BYTES]), index.version)
     index.swept("s", index.version)
-    assert (index.work[place].inbox, picked(pool)) == (["x", "y"], {place: 2})
+    assert picked(pool) == {place: 2}
     see(index, "a", ready=3)
     index.left(place)
-    assert (index.work[place].inbox, picked(pool)) == (None, {place: 3})
+    assert picked(pool) == {place: 3}
     offer(index, "a", ["z"])
     index.forget("db")
     assert not index.work and not picked(pool)

@@ -126,7 +126,8 @@ def test_keys_at_their_limit_cost_a_new_key_nothing(engine):
 )
 def test_a_throttled_backlog_does_not_slow_a_free_item(level, blocked):
     empty, crowded = Rig(), Rig()
-    crowded.command("configure", throttle={"limit": 1, "period": 60}, **level)
+    for rig in (empty, crowded):
+        rig.command("configure", throttle={"limit": 1, "period": 60}, **level)
     load(crowded, count=5_000 if FULL else 1_000, **blocked)
     assert len(crowded.lease(100)) == 1
     alone, among = reads_to_lease(empty, "free"), reads_to_lease(crowded, "free")
@@ -162,6 +163,7 @@ def test_a_flood_in_the_log_is_not_ahead_of_a_small_publish():
 def test_a_pointer_left_by_a_dead_service_is_waited_for_once():
     rig, pauses = Rig(), []
     rig.enqueue("acme")
+    rig.file_inbox()
     rig.service.clients["free"].pause = pauses.append
     function = layout.function_id(FunctionName("acme", "default", "f"))
     lease_pointers(rig.databases["free"], b"dead", [function])

@@ -33,6 +33,7 @@ def populated(**engines):
     rig.enqueue("acme", "plain", id="large", data="x" * 100_000)
     rig.enqueue("acme", "keyed", 2, key="k")
     rig.enqueue("acme", "keyed", key="k", delay=5)
+    rig.file_inbox()
     return rig
 
 
@@ -227,12 +228,14 @@ def test_a_large_function_is_verified_only_while_it_is_quiet(restless, paused):
     rig, operations = restless, Operations(restless.backend)
     rig.command("configure", "acme", function="plain", paused=paused)
     ids = rig.enqueue("acme", "plain", 60, id="n")
+    rig.file_inbox()
     rig.engines["free"].transact(add(PLAIN, layout.BACKLOG, 1, 16))
     rig.engines["free"].transact(add(ACCOUNT, layout.BACKLOG, 1, 16))
 
     def swap():  # leaves every counter as it was
         rig.command("cancel", "acme", function="plain", id=ids.pop(0))
         ids.extend(rig.enqueue("acme", "plain"))
+        rig.file_inbox()
 
     Restless.between = swap
     busy = operations.check()

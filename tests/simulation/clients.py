@@ -13,6 +13,7 @@ from fairlane.schemas.events import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process
+from tests.simulation.world import SMALL_ACCOUNTS
 
 FAR_SECONDS = 600
 _FUNCTIONS = (("default", "plain"), ("default", "keyed"), ("test", "keyed"), ("default", "ordered"))
@@ -59,6 +60,9 @@ class Workload:
         events = []
         for account in self._world.accounts[:2]:
             events.append(self.enqueue(account) | {"tier": self._rng.choice(("free", "pro"))})
+            if account in SMALL_ACCOUNTS:
+                events.append(configure((account,), concurrency=self._rng.choice((1, 2, None))))
+                continue
             events.append(configure((account, "default", "ordered"), ordered=True))
             events += [self.setting(account) for _ in range(self._rng.randrange(5))]
         return events
@@ -90,6 +94,8 @@ class Workload:
 
     def setting(self, account):
         rng = self._rng
+        if account in SMALL_ACCOUNTS and rng.random() < 0.6:
+            return configure((account,), concurrency=rng.choice((1, 2, 3)))
         size = rng.choice((1, 1, 2, 3, 3, 3, 4))
         scope = (account, *rng.choice(self._functions), f"k{rng.randrange(2)}")[:size]
         name = rng.choice([*_SETTINGS[size], *["concurrency"] * 2 * (size != 2)])

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
 from fairlane.fdb_layer.queue import claim, items
 from fairlane.fdb_layer.queue.grants import grants_under
@@ -54,7 +55,7 @@ def no_token_check(monkeypatch):
     settle = database_client.settle
 
     def for_the_holder(unit, settlement):
-        grants = grants_under(unit.tx, settlement.reference[: layout.FUNCTION_BYTES])
+        grants = grants_under(unit, settlement.reference[: layout.FUNCTION_BYTES])
         holders = (reference for reference, grant in grants if settlement.item in grant.leases)
         return settlement._replace(reference=next(holders, settlement.reference))
 
@@ -64,10 +65,20 @@ def no_token_check(monkeypatch):
     monkeypatch.setattr(database_client, "settle", credulous)
 
 
+def no_limit_on_leases_from_the_inbox(monkeypatch):
+    monkeypatch.setattr(leasing, "_room", lambda *_: 100)
+
+
+def no_new_revision_after_a_change(monkeypatch):
+    monkeypatch.setattr(revisions, "revise", lambda *_: None)
+
+
 FAULTS = (
     no_dedupe_check,
     source_removes_before_the_acknowledgement,
     no_wake_up_on_release,
     counter_added_twice_after_an_unknown_commit,
     no_token_check,
+    no_limit_on_leases_from_the_inbox,
+    no_new_revision_after_a_change,
 )

@@ -29,7 +29,14 @@ _SIZES = {
     "fdb_layer.export._HELD_ROWS": 2,
     "fdb_layer.export._PAGE_ROWS": 4,
     "fdb_layer.queue.intake._CATCH_UP_ROWS": 2,
-    "fdb_layer.moves.source.REVOKED_GRANTS": 1,
+    "fdb_layer.queue.settle._REVOKED_GRANTS": 1,
+    "fdb_layer.inbox.admission.INBOX_ROOM": 100,
+    "fdb_layer.inbox.admission._MANY_ITEMS": 2,
+    "fdb_layer.inbox.filing.FILED_ITEMS": 1,
+    "fdb_layer.inbox.leasing.FILED_ITEMS": 1,
+    "fdb_layer.inbox.leasing._LONGEST_SHARED_MS": 300,
+    "fdb_layer.inbox.rows._ROW_ITEMS": 2,
+    "fdb_layer.inbox.scanning.LONGEST_WAIT_MS": 500,
     "fdb_layer.moves.transfers.PART_FUNCTIONS": 2,
     "fdb_layer.moves.transfers._MAX_AWAITED": 1,
     "fdb_layer.moves.transfers._BATCH_ROWS": 4,
@@ -40,6 +47,7 @@ _SIZES = {
     "processors.replay.restore._BATCH_RECORDS": 4,
 }
 _ALWAYS = {
+    "fdb_layer.inbox.admission._MANY_TO_A_QUEUE": 2,
     "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
     "fdb_layer.moves.transfers._LEAST_ROWS": 2,
 }

@@ -22,6 +22,9 @@ from tests.simulation.scheduler import Scheduler
 PARTITIONS = 2
 ACCOUNTS = ("ant", "bee", "cat")
 
+# These mostly have no settings but a concurrency limit, so their items pass through the inbox.
+SMALL_ACCOUNTS = ("doe", "elk", "fly")
+
 # The chance at each opportunity. A storm has some of these faults, each at some part of this.
 _ENGINE_FAULTS = {"conflict": 0.1, "too_old": 0.02, "unknown": 0.15, "timeout": 0.04}
 _OTHER_FAULTS = {
@@ -45,6 +48,7 @@ class World:
         self.switching = rng.choice((0.1, 0.4, 0.8))
         self.read_bytes = rng.choice((1, 500, 1 << 20))
         self.accounts = ACCOUNTS[: rng.randint(1, len(ACCOUNTS))]
+        self.accounts += SMALL_ACCOUNTS[: rng.choice((0, 1, 1, 3))]
         settings = {
             "dedupe_window": rng.choice((2, 5, 86_400)),
             "metadata": {"database": rng.choice(("free", "pro"))},

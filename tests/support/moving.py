@@ -12,11 +12,13 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.ingest.log import open_log
 from fairlane.processors.backend import Backend
 from fairlane.processors.replay.rebuild import replay
 from fairlane.schemas.config import DatabaseConfig, parse_config
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import Copy
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from tests.support.deployment import FULL, new_namespace
 from tests.support.rig import Rig
@@ -148,9 +150,16 @@ class MovingRig(Rig):
                 return _field(key) in (layout.ITEMS, *fields)
             return space in _ITEM_SPACES
 
+        def as_queued(unit):
+            return {
+                waiting_key(x.function, x.record, x.item): pack(Copy(x.record, x.data))
+                for x in unit.inbox.entries(unit.inbox.listed_under(node))
+            }
+
+        rows = self.rows(database) | self.databases[database].view(as_queued)
         return {
             key: _decoded(key, value)
-            for key, value in self.rows(database).items()
+            for key, value in rows.items()
             if key[1:].startswith(node) and wanted(key) and value != msgpack.encode(None)
         }
 

@@ -1,9 +1,11 @@
 """The whole system in memory, on a manual clock, stepped by the test."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from fairlane._memory import MemorySystem
+from fairlane.fdb_layer.inbox.filing import file_rows
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.schemas.config import parse_config
@@ -41,6 +43,13 @@ class Rig(MemorySystem):
     def command(self, kind, account, **fields):
         self.publish({"type": kind, "account": account, **fields})
         self.pump()
+
+    def file_inbox(self):
+        """Put the inbox's items into their queues, as a long wait would."""
+        for database in self.databases.values():
+            for row in database.view(lambda unit: unit.inbox.load_all()):
+                database.change(partial(file_rows, rows=[row]))
+        self.service.scan()
 
     def advance(self, seconds):
         self.clock.advance(seconds)

@@ -1,0 +1,71 @@
+"""Completing leases straight from their shared grants."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox import revisions
+from fairlane.fdb_layer.inbox.rows import Entry, tag_of
+from fairlane.fdb_layer.queue.grants import Settlement, is_shared, receipt_of
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import Record, completed, ending_mark
+
+_ONE_ENDED = layout.counters(0, 1)
+_ONE_MS = layout.counters(0, 0, 1)
+
+
+def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[int]:
+    """Take the completions that need nothing but their shared grant, and return their places."""
+    # Any other result splits its function's leases off the shared grant, in the order sent.
+    split = {
+        reference
+        for reference, _, result in settlements
+        if result is None or result.outcome != "complete"
+    }
+    wanted = [
+        (place, reference, reference[layout.FUNCTION_BYTES :], item)
+        for place, (reference, item, _) in enumerate(settlements)
+        if is_shared(reference) and reference not in split
+    ]
+    if not wanted:
+        return set()
+    grants, tx = unit.shared_grants, unit.tx
+    (revised,) = grants.load((row for _, _, row, _ in wanted), [layout.REVISIONS], bodies=True)
+    ended: dict[bytes, tuple[Entry, list[Record]]] = {}
+    loads: dict[bytes, int] = defaultdict(int)
+    done = set()
+    for place, reference, row, item in wanted:
+        function = reference[: layout.FUNCTION_BYTES]
+        identity = function + item
+        entry = grants.entry(row, tag_of(identity))
+        if (
+            entry is None
+            or entry.identity != identity
+            or entry.terms.revision != revisions.of(revised, function)
+        ):
+            continue
+        grants.remove(entry)
+        mark = ending_mark(entry.item, unit.now_ms, unit.window_ms)
+        record = completed(entry.record, mark, receipt_of(reference, "complete"))
+        key = layout.RECORDS + identity
+        tx.set(key, pack(record))
+        unit.sweep_index.add(key, mark.until_ms)
+        ended.setdefault(function, (entry, []))[1].append(record)
+        loads[function] += (
+            _ONE_ENDED + max(0, unit.now_ms - grants.holder(row).started_ms) * _ONE_MS
+        )
+        done.add(place)
+    accounts: dict[bytes, int] = defaultdict(int)
+    for function, (entry, records) in ended.items():
+        account = function[: layout.ACCOUNT_BYTES]
+        # Only its account has counted a shared lease as running.
+        tx.add(layout.FUNCTIONS + function + layout.LOAD, loads[function], 24)
+        accounts[account] += loads[function] - len(records)
+        unit.outbox.add_records(entry.name, entry.terms.since, records)
+        if entry.terms.concurrency is not None:
+            unit.freed.add(account)
+    for account, load in accounts.items():
+        revisions.guard(tx, account)
+        tx.add(layout.ACCOUNTS + account + layout.LOAD, load, 24)
+    return done

@@ -1,0 +1,63 @@
+"""Which accounts and functions may use the inbox, and a process's memory of that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
+
+from msgspec import Struct
+
+from fairlane.fdb_layer.inbox.rows import Terms
+from fairlane.schemas.records import FunctionName
+from fairlane.schemas.settings import Settings
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_MOST_REMEMBERED = 150_000
+
+
+def holds_nothing_back(settings: Settings) -> bool:
+    """Whether an environment's or a function's settings have no say in what starts next."""
+    limits = (
+        settings.concurrency,
+        settings.throttle,
+        settings.key_concurrency,
+        settings.key_throttle,
+    )
+    return (
+        limits == (None,) * len(limits)
+        and settings.weight == 1
+        and not (settings.paused or settings.ordered)
+    )
+
+
+class KnownFunction(Struct, frozen=True, gc=False):
+    """A function that exists."""
+
+    revision: bytes
+    id: bytes
+    uses_inbox: bool
+    max_attempts: int
+
+
+@dataclass
+class TermsCache:
+    """Each value has its account's revision when it was read, and holds only at that one.
+
+    Threads share it without a lock: at worst one of them reads again what another had read.
+    """
+
+    accounts: dict[str, tuple[bytes, Terms | None]] = field(default_factory=dict)
+    functions: dict[FunctionName, KnownFunction] = field(default_factory=dict)
+
+    def update(self, learned: "TermsCache") -> None:
+        self.accounts = _merged(self.accounts, learned.accounts)
+        self.functions = _merged(self.functions, learned.functions)
+
+
+def _merged(old: dict[K, V], new: Mapping[K, V]) -> dict[K, V]:
+    old.update(new)
+    if len(old) <= _MOST_REMEMBERED:
+        return old
+    return dict(islice(old.copy().items(), _MOST_REMEMBERED // 4, None))
