@@ -2,7 +2,9 @@
 
 import os
 import re
+import ssl
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
@@ -33,11 +35,7 @@ class ServiceClient:
             if not re.fullmatch(r"[ -~]+", token):
                 raise ConfigError("the token must be printable ASCII, with no line break")
             self._headers["Authorization"] = f"Bearer {token}"
-        authority = str(server.tls_ca) if server.tls_ca else None
-        self._pool = PerProcess(
-            partial(urllib3.PoolManager, maxsize=_IDLE_CONNECTIONS, ca_certs=authority),
-            urllib3.PoolManager.clear,
-        )
+        self._pool = PerProcess(partial(_new_pool, server.tls_ca), urllib3.PoolManager.clear)
 
     def call(self, method: str, path: str, body: bytes | None = None, *, timeout: float) -> bytes:
         """Return the body of a 2xx reply, or raise the error that the reply names."""
@@ -79,3 +77,14 @@ class ServiceClient:
                 "check that `server.url` leads to a running Fairlane service"
             )
         return reply.exception(fallback)
+
+
+def _new_pool(authority: Path | None) -> urllib3.PoolManager:
+    if authority is None:
+        return urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
+    context = urllib3.util.create_urllib3_context()
+    # From Python 3.13 the default refuses a self-made CA that states no key usage.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return urllib3.PoolManager(
+        maxsize=_IDLE_CONNECTIONS, ca_certs=str(authority), ssl_context=context
+    )

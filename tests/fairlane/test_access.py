@@ -13,7 +13,7 @@ from fairlane._http.server import Listener
 from fairlane._services import running_dev
 from fairlane.runtime.addresses import Address
 from fairlane.schemas.config import Secret, ServerConfig
-from tests.servers import free_port
+from tests.servers import Certificates, free_port
 from tests.support.running_service import Site, error_of, serving
 
 TOKENS = {role: f"secret-{role}" for role in ("publish", "execute", "admin")}
@@ -97,6 +97,14 @@ def test_the_clients_speak_tls_with_their_tokens(secured, monkeypatch):
 
     monkeypatch.setenv("FAIRLANE_TOKEN", TOKENS["admin"])
     assert secured.report("status", "acme")["database"] == "pro"
+
+
+def test_a_plain_self_made_authority_is_trusted_on_every_python(tmp_path):
+    tls = Certificates(tmp_path)
+    server = {"tls_cert": str(tls.cert), "tls_key": str(tls.key), "tls_ca": str(tls.ca)}
+    url = f"https://127.0.0.1:{free_port()}"
+    with serving(tmp_path, url=url, server=server) as site, LeaseClient(site.config) as client:
+        assert client.lease("e") == []
 
 
 def test_an_unknown_certificate_is_refused(secured):
