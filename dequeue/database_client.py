@@ -178,9 +178,11 @@ class DatabaseClient:
         name, scheduler = self.database.name, self._scheduler
         expired, shared = [], []
         for expiry in findings.expiries:
-            at_ms = self._reaper.deadline_ms(expiry.at_ms, expiry.ttl_ms)
+            at_ms, splits = expiry.at_ms, expiry.reference.startswith(NO_FUNCTION)
+            if not splits:  # a split ends no lease, so it needs no grace after an outage
+                at_ms = self._reaper.deadline_ms(at_ms, expiry.ttl_ms)
             findings.next_ms = min(findings.next_ms, at_ms)
-            if at_ms <= scanned_ms and expiry.reference.startswith(NO_FUNCTION):
+            if at_ms <= scanned_ms and splits:
                 shared.append(expiry.reference[len(NO_FUNCTION) :])
             elif at_ms <= scanned_ms:
                 expired.append((expiry.reference, expiry.at_ms))

@@ -195,6 +195,8 @@ RACES = {
     "clear of an absent key": ([("get", b"c")], [("clear", b"c")], True),
     "clear of an empty range": ([("get", b"c")], [("clear_range", b"bb", b"cc")], True),
     "add by the rival": ([("get", b"c")], [("add", b"c", 1)], True),
+    "readers aborted": ([("get", b"c")], [("abort_readers", b"c"), ("set", b"e", b"")], True),
+    "others aborted": ([("get", b"b")], [("abort_readers", b"c"), ("set", b"e", b"")], False),
     "new row in a range": ([("scan", Span(b"a", b"z", 9))], SET_C, True),
     "row at a range's end": ([("scan", Span(b"a", b"c", 9))], SET_C, False),
     "row past the limit": ([("scan", Span(b"a", b"z", 1))], SET_C, False),
