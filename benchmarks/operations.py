@@ -59,7 +59,7 @@ class _CountingTransaction:
                 self._counts.update(reads=len(result), rows=sum(map(len, result)))
             case "set" | "clear" | "clear_range" | "add" | "clear_if_zero":
                 self._counts.update(writes=1)
-            case "conflict":
+            case "conflict" | "abort_readers":
                 pass
             case _:
                 raise Failed(f"the seam has a new operation, `{name}`; say here how it counts")
