@@ -25,7 +25,7 @@ from fairlane.fdb_layer.queue.scan import (
 from fairlane.fdb_layer.queue.settle import expire, settle
 from fairlane.fdb_layer.queue.visits import Claim, Visit
 from fairlane.processors.backend import Backend
-from fairlane.processors.fences import obey_fences
+from fairlane.processors.fences import before_leasing
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, ResultStatus
 
@@ -54,7 +54,7 @@ class DatabaseClient:
         self.database = database
         self.scanner = Scanner(database)
         self.answering = True
-        self.leasing = False  # only once its fences have been read
+        self.leasing = False  # only once no replay can have taken its accounts
         self.pause: Callable[[float], object] = lambda _: None  # real only where threads run
         self._reaper = Reaper()
         self._backend = backend
@@ -154,7 +154,7 @@ class DatabaseClient:
         self.answering = True
         if resuming:
             try:
-                obey_fences(self._backend, self.database)
+                before_leasing(self._backend, self.database)
             except Unavailable as error:
                 # Results are still taken while it is only the log that cannot be read.
                 return Findings(next_ms=self._without_log(error))

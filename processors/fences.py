@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from functools import partial
 
+from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors, require_ready
 from fairlane.fdb_layer.moves.destination import take_fence
+from fairlane.fdb_layer.moves.homes import all_homes, in_pages, read_homes
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
-from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.stamps import Cursor, Cursors
@@ -69,6 +71,37 @@ def obey_fences(
                 if isinstance(message, Fence):
                     database.change(partial(_take, message), _TIMEOUT_SECONDS)
     return {place: end for place, (*_, end) in partitions.items()}
+
+
+def before_leasing(backend: Backend, database: Database) -> None:
+    """Raises `Unavailable` if the database may still hold an account that a replay has taken."""
+    try:
+        obey_fences(backend, database)
+    except Unavailable as error:
+        # A replay reserves an account at its destination before it sends the fence. So while the
+        # log is down, the other databases together can show that no fence is waiting there.
+        try:
+            account = _taken_account(backend, database)
+        except Unavailable as other:
+            raise Unavailable(f"{error}; and {other}") from None
+        if account is not None:
+            raise Unavailable(f"{error}; and a replay has taken account `{account}`") from None
+
+
+def _taken_account(backend: Backend, database: Database) -> str | None:
+    """One that this database would lease, although it has come to another since it came here."""
+    for each in backend.databases.values():
+        each.engine.read(partial(require_ready, database=each.name), timeout=_TIMEOUT_SECONDS)
+    others = [each for each in backend.databases.values() if each.name != database.name]
+    if not others:
+        return None
+    since = {home.account: home.since for home in all_homes(database) if not home.departed}
+    for page in in_pages([layout.account_id(account) for account in since]):
+        for other in others:
+            for home in other.view(partial(read_homes, accounts=page), _TIMEOUT_SECONDS):
+                if home.since > since[home.account]:
+                    return home.account
+    return None
 
 
 def _take(fence: Fence, unit: UnitOfWork) -> None:

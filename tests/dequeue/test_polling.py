@@ -123,7 +123,8 @@ def test_a_poll_for_blocked_work_does_not_spin(obstacle):
         rig.engines["free"].down = True
         rig.service.scan()
     if obstacle == "log":
-        rig.engines["free"].down, rig.log.down = False, True
+        rig.engines["free"].down = False
+        rig.engines["pro"].down = rig.log.down = True
         rig.service.scan()
         assert rig.settle(held, "release") == ["ok"]
     tries, lease = [], rig.service.lease

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from random import Random
+from unittest.mock import patch
 
 import pytest
 
@@ -10,7 +11,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.config import MetadataConfig
-from fairlane.schemas.errors import Refused
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import Topic
 from tests.support.moving import HOUR, THREE_DATABASES, Killed, MovingRig, kill_points, once, rig_on
 
@@ -131,6 +132,37 @@ def test_a_lost_source_that_returns_leases_nothing_and_forwards_what_it_missed(r
     rig.move("pro")
     assert rig.run_all() == {"i2": 1}
     rig.finish()
+
+
+@pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
+def test_a_service_that_starts_without_the_log_leases_what_no_replay_took(kind, request):
+    with rig_on(kind, request) as rig:
+        for account, moves in {"stayed": [], "left": ["pro"], "back": ["pro", "free"]}.items():
+            rig.enqueue(account, id=account)
+            for tier in moves:
+                rig.command("move", account, to=tier)
+        rig.restart()
+        with patch.object(rig.log, "describe", side_effect=Unavailable("the log is down")):
+            leases = rig.lease(10)
+            assert sorted(lease.id for lease in leases) == ["back", "left", "stayed"]
+            assert rig.settle(leases) == ["ok"] * 3
+        rig.finish()
+
+
+@pytest.mark.parametrize("then", ["nothing", "moves on", "goes down", "loses its data"])
+def test_a_lost_source_that_returns_without_the_log_leases_nothing(then):
+    rig = MovingRig(**THREE_DATABASES)
+    rig.enqueue("acme", id="x", tier="pro")
+    rig.engines["pro"].down = True
+    replay(rig.backend, "max", "pro", source_lost=True)
+    if then == "moves on":
+        rig.command("move", "acme", to="free")
+    elif then == "loses its data":
+        rig.lose("max")
+    rig.engines["max"].down = then == "goes down"
+    rig.engines["pro"].down, rig.log.down = False, True
+    rig.restart()
+    assert rig.lease(10, shards=rig.config.shards_of("pro")) == []
 
 
 def test_the_metadatas_database_is_taken_over_once_another_is_named(rig):
