@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from fairlane.executor.handlers import Fatal, Item, data_of, error_text, item_of, result_of
+from fairlane.executor.handlers import Item, error_text, item_of, result_of
+from fairlane.executor.payloads import UNREADABLE, decode_any, misfit
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.config import Secret, ServerConfig
@@ -99,9 +100,9 @@ class LeaseClient:
         items, unreadable = [], []
         for lease in self._calls.lease(request):
             try:
-                items.append(item_of(lease, data_of(lease)))
-            except Fatal as error:
-                unreadable.append(result_of(lease.token, error))
+                items.append(item_of(lease, decode_any(lease.data)))
+            except UNREADABLE as error:
+                unreadable.append(result_of(lease.token, misfit(error)))
         with suppress(Unavailable):  # Those leases then expire; the caller must get the others.
             self._calls.report(unreadable)
         return items

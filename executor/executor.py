@@ -1,36 +1,51 @@
 """The executor that users register their handlers with."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from contextlib import asynccontextmanager
 from datetime import timedelta
-from random import Random
 from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
+from fairlane.executor import signals
 from fairlane.executor.client import LeaseCalls, checked
-from fairlane.executor.handlers import Handler, Item, Job
+from fairlane.executor.context import current_lease
+from fairlane.executor.handlers import Item, logger
+from fairlane.executor.lease_renewer import Observer
+from fairlane.executor.lifespan import LifespanSource, checked_lifespan
+from fairlane.executor.registration import (
+    Handler,
+    Middleware,
+    checked_count,
+    checked_duration,
+    checked_timeout,
+)
 from fairlane.executor.worker_loop import WorkerLoop
 from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.leases import DEFAULT_TTL_SECONDS, Lease, LeaseRequest
-from fairlane.schemas.limits import MAX_NAME_BYTES
+from fairlane.schemas.leases import DEFAULT_TTL_SECONDS, LeaseRequest
+from fairlane.schemas.limits import MAX_LEASES, MAX_NAME_BYTES
 from fairlane.schemas.times import seconds
 
 F = TypeVar("F", bound=Callable[[Item], Any])
+B = TypeVar("B", bound=Callable[[list[Item]], Any])
 
 
 class Executor:
     """Leases items for its functions and runs their handlers, at most `concurrency` at a time.
 
-    Leases last `ttl` and are renewed for as long as a handler runs. `envs` and `shards` narrow
-    what is leased. A stop gives running handlers `grace` to finish. Nothing is read or opened
-    until it runs.
+    Leases last `ttl` and are renewed for as long as a handler runs, which is at most `timeout`.
+    `envs` and `shards` narrow what is leased. A stop gives running handlers `grace` to finish.
+    `lifespan` is entered once in each process that runs handlers, and what it yields is
+    `item.context`. Nothing is read or opened until it runs.
     """
 
     def __init__(
@@ -43,12 +58,14 @@ class Executor:
         shards: Collection[str] | None = None,
         name: str | None = None,
         grace: float | timedelta = 20,
+        timeout: float | timedelta | None = None,
+        lifespan: LifespanSource | None = None,
     ) -> None:
-        if not isinstance(concurrency, int) or concurrency < 1:
-            raise InvalidInput(f"`concurrency` must be a whole number from 1, not {concurrency!r}")
         self._config = config
-        self._concurrency = concurrency
+        self._concurrency = checked_count("concurrency", concurrency)
         self._grace = seconds(grace)
+        self._timeout = checked_timeout(timeout)
+        self._lifespan = checked_lifespan(lifespan)
         self._name = name
         self._request = checked(
             LeaseRequest, {"executor": name or "-", "ttl": ttl, "envs": envs, "shards": shards}
@@ -56,55 +73,178 @@ class Executor:
         if [] in (self._request.envs, self._request.shards):
             raise InvalidInput("an empty `envs` or `shards` would match nothing; None means all")
         self._handlers: dict[str, Handler] = {}
+        self._middleware: list[Middleware] = []
+        self._observer: Observer | None = None
         self._worker_loop: WorkerLoop | None = None
         self._stop_asked = False
 
-    def function(self, name: str) -> Callable[[F], F]:
-        """Register a `def` or `async def` handler for the function `name`."""
-        if not isinstance(name, str):
-            raise InvalidInput('give the function a name: `@executor.function("send-email")`')
-        if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
-            raise InvalidInput(f"a function's name must be 1 to {MAX_NAME_BYTES} bytes")
+    def function(
+        self,
+        name: str,
+        *aliases: str,
+        timeout: float | timedelta | None = None,
+        isolate: bool = False,
+        interruptible: bool = False,
+        concurrency: int | None = None,
+    ) -> Callable[[F], F]:
+        """Register a `def` or `async def` handler for the function `name`, and for any `aliases`.
 
-        def register(handler: F) -> F:
-            if self._worker_loop is not None:
-                raise InvalidInput(f"register `{name}` before the executor runs")
-            if name in self._handlers:
-                raise InvalidInput(f"function `{name}` already has a handler")
-            self._handlers[name] = Handler.of(handler)
-            return handler
+        With `isolate`, each run has a child process to itself. With `interruptible`, a cancel or a
+        lost lease stops the run. `concurrency` is the most slots that it takes in this executor.
+        """
+        return self._registrar(
+            (name, *aliases), timeout, concurrency, isolate=isolate, interruptible=interruptible
+        )
 
-        return register
+    def batch(
+        self,
+        name: str,
+        *aliases: str,
+        size: int = 100,
+        wait: float | timedelta = 1,
+        timeout: float | timedelta | None = None,
+        isolate: bool = False,
+        interruptible: bool = False,
+        concurrency: int | None = None,
+    ) -> Callable[[B], B]:
+        """Register a handler of up to `size` items of one account, environment, function and key.
+
+        A batch fills for up to `wait`, and runs in one slot. Raising fails all of its items, and
+        returning `{id: exception}` fails those. The other options are those of `function`.
+        """
+        if checked_count("size", size) > MAX_LEASES:
+            raise InvalidInput(f"`size` must be at most {MAX_LEASES}, not {size}")
+        return self._registrar(
+            (name, *aliases),
+            timeout,
+            concurrency,
+            isolate=isolate,
+            interruptible=interruptible,
+            batch_size=size,
+            batch_wait=checked_duration("wait", wait),
+        )
+
+    def middleware(self, generator: F) -> F:
+        """Register a generator, sync or async, that is around each run. The first is outermost."""
+        self._require_idle("middleware")
+        self._middleware.append(Middleware.of(generator))
+        return generator
 
     def run(self) -> None:
         """Work until `stop()` or, on the main thread, SIGTERM or SIGINT."""
-        with self._stopping_on_signals():
-            asyncio.run(self.run_async())
+
+        def on_signal(number: int) -> None:
+            if number == signal.SIGINT and self._stop_asked and self._worker_loop is not None:
+                self._worker_loop.stop(at_once=True)
+            self.stop()
+
+        on_main = threading.current_thread() is threading.main_thread()
+        with signals.handling(signals.STOP_SIGNALS, on_signal):
+            _run_on_new_loop(self._run(owns_process=on_main))
 
     async def run_async(self) -> None:
-        """Work on the caller's loop until `stop()` or cancellation. Signals are left alone."""
-        if not self._handlers:
-            raise InvalidInput('the executor has no handlers; add `@executor.function("name")`')
-        if self._worker_loop is not None:
-            raise InvalidInput("the executor is already running")
-        name = self._name or f"{socket.gethostname()}:{os.getpid()}"
-        request = self._lease_request(executor=name)
-        calls = LeaseCalls(load_config(self._config).server)
-        self._worker_loop = WorkerLoop(
-            calls, self._handlers, request, self._concurrency, self._grace, Random()
-        )
+        """Work on the caller's loop until `stop()` or cancellation.
+
+        If nothing in the program handles SIGTERM, that signal drains the executor before it kills.
+        """
+        await self._run()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[asyncio.Task[None]]:
+        """Work in the background of an asyncio or ASGI program, and drain on leaving the block.
+
+        The task that it yields is done early if the executor has failed; leaving raises the error.
+        """
+        started = asyncio.Event()
+        task = asyncio.create_task(self._run(on_started=started.set))
+        task.add_done_callback(lambda _: started.set())
         try:
-            if self._stop_asked:
-                self._worker_loop.stop()
-            await self._worker_loop.run()
+            await started.wait()
+            if task.done():
+                task.result()
+            yield task
         finally:
-            self._worker_loop, self._stop_asked = None, False
+            if not task.done():
+                self.stop()
+            await task
 
     def stop(self) -> None:
         """Ask the current run, or else the next, to end. Returns at once; safe from any thread."""
         self._stop_asked = True
         if (loop := self._worker_loop) is not None:
             loop.stop()
+
+    async def _run(
+        self, *, owns_process: bool = False, on_started: Callable[[], None] = lambda: None
+    ) -> None:
+        server = self._check()
+        if self._worker_loop is not None:
+            raise InvalidInput("the executor is already running")
+        name = self._name or f"{socket.gethostname()}:{os.getpid()}"
+        self._worker_loop = loop = WorkerLoop(
+            LeaseCalls(server),
+            self._handlers_for_a_run(),
+            self._lease_request(executor=name, runs_alone=True),
+            concurrency=self._concurrency,
+            grace=self._grace,
+            lifespan=self._lifespan,
+            observer=self._observer,
+            owns_process=owns_process,
+        )
+        try:
+            if self._stop_asked:
+                loop.stop()
+            with (
+                signals.default_signals_in_children(),
+                signals.delaying_sigterm(loop.stop, loop.release_all),
+            ):
+                await loop.run(on_started)
+        finally:
+            self._worker_loop, self._stop_asked = None, False
+
+    def _check(self) -> ServerConfig:
+        """Raise if it could not start, else say where its service is."""
+        if not self._handlers:
+            raise InvalidInput('the executor has no handlers; add `@executor.function("name")`')
+        return load_config(self._config).server
+
+    def _registrar(
+        self,
+        names: tuple[str, ...],
+        timeout: float | timedelta | None,
+        concurrency: int | None,
+        **options: Any,
+    ) -> Callable[[Any], Any]:
+        for name in names:
+            if not isinstance(name, str):
+                raise InvalidInput('give the function a name: `@executor.function("send-email")`')
+            if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+                raise InvalidInput(f"a function's name must be 1 to {MAX_NAME_BYTES} bytes")
+        options["timeout"] = checked_timeout(timeout) or self._timeout
+        if concurrency is not None:
+            options["concurrency"] = checked_count("concurrency", concurrency)
+
+        def register(call: Any) -> Any:
+            self._require_idle(f"`{names[0]}`")
+            for name in names:
+                if name in self._handlers:
+                    raise InvalidInput(f"function `{name}` already has a handler")
+            self._handlers |= dict.fromkeys(names, Handler.of(call, **options))
+            return call
+
+        return register
+
+    def _require_idle(self, what: str) -> None:
+        if self._worker_loop is not None:
+            raise InvalidInput(f"register {what} before the executor runs")
+
+    def _handlers_for_a_run(self) -> dict[str, Handler]:
+        """Copies with the middleware, for the lifespan to give its context to."""
+        copies = {
+            handler: dataclasses.replace(handler, middleware=tuple(self._middleware))
+            for handler in self._handlers.values()
+        }
+        return {name: copies[handler] for name, handler in self._handlers.items()}
 
     def _override(
         self,
@@ -119,14 +259,6 @@ class Executor:
             envs=envs or self._request.envs, shards=shards or self._request.shards
         )
 
-    def _wrap_handlers(self, wrap: Callable[[Handler], Handler]) -> None:
-        """Let `fairlane work` measure each run."""
-        self._handlers = {name: wrap(handler) for name, handler in self._handlers.items()}
-
-    def _job(self, lease: Lease) -> Job:
-        """The run of a lease, for the testing kit."""
-        return Job(self._handlers[lease.function], lease)
-
     def _request_with(self, **changes: Any) -> LeaseRequest:
         return checked(LeaseRequest, asdict(self._request) | changes)
 
@@ -134,18 +266,26 @@ class Executor:
         """A request for the items that its handlers can run."""
         return self._request_with(functions=list(self._handlers), **changes)
 
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        def on_signal(number: int, _: object) -> None:
-            if number == signal.SIGINT and self._stop_asked and self._worker_loop is not None:
-                self._worker_loop.stop(at_once=True)
-            self.stop()
 
-        on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if on_main else ()
-        previous = {number: signal.signal(number, on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+def _run_on_new_loop(main: Coroutine[Any, Any, None]) -> None:
+    """Like `asyncio.run`, but a handler's callback that exits or stops the loop ends nothing."""
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(main)
+        task.add_done_callback(lambda _: loop.stop())
+        while not task.done():
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:
+                if not _in_a_handlers_callback(error):
+                    raise
+                logger.exception("a callback that a handler scheduled tried to exit")
+        task.result()
+
+
+def _in_a_handlers_callback(error: BaseException) -> bool:
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        isinstance(each, asyncio.Handle) and each._context.get(current_lease)  # type: ignore[attr-defined]
+        for each in callers
+    )

@@ -1,39 +1,44 @@
 """What a handler is given, what it may raise, and how its end becomes a result."""
 
-import asyncio
-import inspect
 import logging
-from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import msgspec
-
-from fairlane.runtime.tracing import handler_span
-from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.leases import Lease, Result
 from fairlane.schemas.limits import MAX_ERROR_CHARS
 from fairlane.schemas.times import seconds
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # With a default, a bare `Item` passes `mypy --strict`. `typing` has defaults from Python 3.13.
+    T = typing_extensions.TypeVar("T", default=Any)
+else:
+    T = TypeVar("T")
+
 logger = logging.getLogger("fairlane.executor")
-_decode_data = msgspec.json.Decoder().decode
 
 
 @dataclass(slots=True)
-class Item:
-    """A leased unit of work. `cancelled` turns true if it is cancelled or its lease is lost."""
+class Item(Generic[T]):
+    """A leased unit of work. `cancelled` turns true if it is cancelled or its lease is lost.
+
+    A handler that takes an `Item[T]` gets `data` as a `T`. `context` is what the lifespan yielded.
+    """
 
     account: str
     env: str
     function: str
     id: str
     key: str | None
-    data: Any
+    data: T
     attempt: int
     due_at: datetime
     token: str = field(repr=False)
     cancelled: bool = False
+    context: Any = field(default=None, repr=False, compare=False)
 
 
 class Retry(Exception):
@@ -58,76 +63,15 @@ class Fatal(Exception):
     """Make the item a dead letter, whatever attempts it has left."""
 
 
-class Handler(NamedTuple):
-    call: Callable[[Item], Any]
-    is_async: bool
+class Timeout(Exception):
+    """The error of a run that went past its `timeout`. It is never raised inside a handler."""
 
     @classmethod
-    def of(cls, call: Callable[[Item], Any]) -> "Handler":
-        if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
-            raise InvalidInput("a handler must not `yield`: calling it would not run its body")
-        return cls(call, inspect.iscoroutinefunction(call))
+    def after(cls, timeout: float | None) -> "Timeout":
+        return cls(f"it ran for more than {timeout:g} s")
 
 
-class Job:
-    """One handler on one lease. Running it needs no network or thread, and never raises."""
-
-    __slots__ = ("_lease", "handler", "item")
-
-    def __init__(self, handler: Handler, lease: Lease) -> None:
-        self.handler = handler
-        self.item = item_of(lease)
-        self._lease = lease
-
-    def run(self, drive: Callable[[Coroutine[Any, Any, Result]], Result] = asyncio.run) -> Result:
-        """Call the handler on this thread. If it returns an awaitable, `drive` awaits that."""
-        if self.handler.is_async:
-            return drive(self.run_async())
-        try:
-            self.item.data = data_of(self._lease)
-            with handler_span(self._lease):
-                returned = self.handler.call(self.item)
-                if returned is not None and inspect.isawaitable(returned):
-                    return drive(self._await(returned))
-        except BaseException as error:
-            return self._failed(error)
-        return Result(self.item.token, "complete")
-
-    async def run_async(self) -> Result:
-        """Call the handler, of either kind, on the running loop."""
-        try:
-            self.item.data = data_of(self._lease)
-            with handler_span(self._lease):
-                returned = self.handler.call(self.item)
-                if self.handler.is_async or inspect.isawaitable(returned):
-                    await returned
-        except BaseException as error:
-            return self._failed(error)
-        return Result(self.item.token, "complete")
-
-    async def _await(self, awaitable: Any) -> Result:
-        try:
-            await awaitable
-        except BaseException as error:
-            return self._failed(error)
-        return Result(self.item.token, "complete")
-
-    def _failed(self, error: BaseException) -> Result:
-        result = result_of(self.item.token, error)
-        if result.outcome == "fail":
-            foreseen = isinstance(error, Retry | asyncio.CancelledError)
-            logger.log(
-                logging.INFO if foreseen else logging.WARNING,
-                "%s failed on attempt %d: %r",
-                label(self.item),
-                self.item.attempt,
-                result.error,
-                exc_info=None if foreseen or result.fatal else error,
-            )
-        return result
-
-
-def item_of(lease: Lease, data: Any = None) -> Item:
+def item_of(lease: Lease, data: Any = None, context: Any = None) -> Item:
     return Item(
         lease.account,
         lease.env,
@@ -138,24 +82,27 @@ def item_of(lease: Lease, data: Any = None) -> Item:
         lease.attempt,
         lease.due_at,
         lease.token,
+        False,
+        context,
     )
 
 
-def data_of(lease: Lease) -> Any:
-    try:
-        return _decode_data(lease.data)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise Fatal(f"Python cannot read this item's `data`: {error}") from None
-
-
-def result_of(token: str, error: BaseException) -> Result:
+def unwrapped(error: BaseException) -> BaseException:
     # A TaskGroup wraps whatever its tasks raise.
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    if isinstance(error, Snooze):
-        return Result(token, "snooze", delay=error.delay)
-    delay = error.after if isinstance(error, Retry) else None
-    return Result(token, "fail", error_text(error), delay, fatal=isinstance(error, Fatal))
+    return error
+
+
+def result_of(token: str, error: BaseException) -> Result:
+    error = unwrapped(error)
+    # A subclass may have no delay, or one that the service would refuse. That is a plain failure.
+    with suppress(Exception):
+        if isinstance(error, Snooze):
+            return Result(token, "snooze", delay=seconds(error.delay))
+        if isinstance(error, Retry) and error.after is not None:
+            return Result(token, "fail", error_text(error), seconds(error.after))
+    return Result(token, "fail", error_text(error), fatal=isinstance(error, Fatal))
 
 
 def error_text(error: BaseException | str) -> str:
@@ -169,5 +116,5 @@ def error_text(error: BaseException | str) -> str:
     return error[:MAX_ERROR_CHARS].encode(errors="backslashreplace").decode()[:MAX_ERROR_CHARS]
 
 
-def label(item: Item) -> str:
+def label(item: Item | Lease) -> str:
     return f"item {item.id!r} of {item.account!r}/{item.env!r}/{item.function!r}"

@@ -7,11 +7,12 @@ does not hold up the others.
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from random import Random
 
 from fairlane.executor.client import TIMEOUT_SECONDS, LeaseCalls
-from fairlane.executor.handlers import Job, label, logger
+from fairlane.executor.handlers import label, logger
+from fairlane.executor.jobs import Job
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, Result, ResultStatus
 from fairlane.schemas.limits import MAX_RESULTS
@@ -21,6 +22,10 @@ LONGEST_PAUSE_SECONDS = 2.0
 
 # Renewals also carry news of a cancel, so even long leases are renewed this often.
 _LONGEST_RENEWAL_SECONDS = 10.0
+_INTERRUPTIBLE_RENEWAL_SECONDS = 1.0
+
+# Told of each run that has ended: its function, its outcome and its seconds.
+Observer = Callable[[str, str, float], None]
 
 _End = tuple[Job, Result]
 
@@ -38,7 +43,9 @@ class LeaseRenewer:
         ttl: float,
         random: Random,
         on_failure: Callable[[BaseException], None],
+        observer: Observer | None,
     ) -> None:
+        self._observer = observer
         self._calls = calls
         self._slots = slots
         self._ttl = ttl
@@ -60,6 +67,7 @@ class LeaseRenewer:
         self._slots_wanted = 1
         self._renewal_failures = 0
         self._repeat_failures = 0
+        self._next_renewal = 0.0  # of every lease; interruptible ones are renewed in between
 
     @property
     def running(self) -> int:
@@ -71,6 +79,7 @@ class LeaseRenewer:
             return self._unreported
 
     def start(self) -> None:
+        self._next_renewal = time.monotonic() + self._renewal_seconds
         for step in (self._renew, self._report_new, self._report_again):
             name = f"fairlane{step.__name__}"
             threading.Thread(target=self._repeat, args=[step], name=name, daemon=True).start()
@@ -92,12 +101,27 @@ class LeaseRenewer:
         with self._lock:
             self._running.update(dict.fromkeys(jobs, time.monotonic()))
 
+    def holds(self, job: Job) -> bool:
+        return job in self._running
+
+    def earliest_start(self, but: Collection[Job]) -> float | None:
+        """When the oldest of the other jobs took its slot, if there are any."""
+        with self._lock:
+            return min((at for job, at in self._running.items() if job not in but), default=None)
+
+    def say_alone(self, job: Job, alone: bool) -> str:
+        """Tell the service whether the job has this executor to itself, and return its status."""
+        renewal = Result(job.lease.token, "extend", ttl=self._ttl, alone=alone)
+        return self._extend([job], [renewal])[0].status
+
     def finish(self, job: Job, result: Result) -> None:
         """Free the job's slot and report its result. Only a job's first result counts."""
         with self._lock:
-            if job not in self._running:
+            began = self._running.pop(job, None)
+            if began is None:
                 return
-            result.held = round(time.monotonic() - self._running.pop(job), 3)
+            if result.held is None:
+                result.held = int((time.monotonic() - began) * 1000 + 0.5) / 1000  # round() is slow
             self._unreported += 1
             self._new.append((job, result))
             if len(self._new) == 1:
@@ -106,7 +130,7 @@ class LeaseRenewer:
                 self._has_room.notify()
 
     def release(self, job: Job) -> None:
-        self.finish(job, Result(job.item.token, "release"))
+        self.finish(job, Result(job.lease.token, "release"))
 
     def release_all(self) -> None:
         with self._lock:
@@ -131,22 +155,32 @@ class LeaseRenewer:
     def _renew(self) -> None:
         failures, self._renewal_failures = self._renewal_failures, 0
         pause = pause_seconds(failures, self._longest_pause, self._random)
-        if self._closed.wait(pause if failures else self._renewal_seconds):
+        if not failures:
+            pause = min(self._next_renewal - time.monotonic(), _INTERRUPTIBLE_RENEWAL_SECONDS)
+        if self._closed.wait(pause):
             return
         with self._lock:
             self._lost.intersection_update(self._running)
             jobs = list(self._running.keys() - self._lost)
-        renewals = [Result(job.item.token, "extend", ttl=self._ttl) for job in jobs]
+        everything = failures or time.monotonic() >= self._next_renewal
+        if not everything:
+            jobs = [job for job in jobs if job.handler.interruptible]
+        renewals = [Result(job.lease.token, "extend", ttl=self._ttl) for job in jobs]
+        if any(reply.status == "retry" for reply in self._extend(jobs, renewals)):
+            self._renewal_failures = failures + 1
+        if everything:
+            self._next_renewal = time.monotonic() + self._renewal_seconds
+
+    def _extend(self, jobs: list[Job], renewals: list[Result]) -> list[ResultStatus]:
         replies = self._send(renewals, timeout=max(self._renewal_seconds, 1))
         for job, reply in zip(jobs, replies, strict=True):
-            if reply.status == "retry":
-                self._renewal_failures = failures + 1
-            elif reply.cancelled:
+            if reply.cancelled:
                 job.item.cancelled = True
             elif reply.status == "lost" and job in self._running:  # Else its result came first.
                 job.item.cancelled = True
                 self._lost.add(job)
-                logger.warning("lost the lease on %s; it may run elsewhere", label(job.item))
+                logger.warning("lost the lease on %s; it may run elsewhere", label(job.lease))
+        return replies
 
     def _report_new(self) -> None:
         with self._lock:
@@ -154,6 +188,9 @@ class LeaseRenewer:
             ends, self._new = self._new, []
             self._has_room.notify()
         self._report(ends)
+        if self._observer:
+            for job, result in ends:
+                self._observer(job.lease.function, result.outcome, result.held or 0)
 
     def _report_again(self) -> None:
         with self._lock:
@@ -178,7 +215,7 @@ class LeaseRenewer:
                     job.item.cancelled = True
                     logger.warning(
                         "lost the lease on %s before its `%s` arrived",
-                        label(job.item),
+                        label(job.lease),
                         result.outcome,
                     )
         finally:

@@ -1,77 +1,98 @@
-"""The loop of a running executor: it leases items, starts their handlers and drains at a stop."""
+"""One run of an executor: it starts the parts that lease, run and report, and drains at a stop."""
 
 import asyncio
 import atexit
-import threading
-import time
-from collections.abc import Callable, Coroutine, Mapping
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from queue import SimpleQueue
 from random import Random
-from typing import Any
 
-from msgspec.structs import replace
-
+from fairlane.executor.admission import Admission, most_leases
 from fairlane.executor.client import LeaseCalls
-from fairlane.executor.handlers import Handler, Job, logger
-from fairlane.executor.lease_renewer import LONGEST_PAUSE_SECONDS, LeaseRenewer, pause_seconds
-from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.leases import LeaseRequest, Result
-from fairlane.schemas.limits import MAX_LEASES
-
-# A stop waits out the open poll, in order to release what that brings.
-_POLL_SECONDS = 1.0
-
-# Under load, how long a free slot waits for others to share a lease request with.
-_GATHER_SECONDS = 0.01
-
-# Splitting a smaller batch costs more in requests than the overlap gains.
-_SMALLEST_SPLIT = 100
+from fairlane.executor.fetcher import Fetcher
+from fairlane.executor.handlers import logger
+from fairlane.executor.lease_renewer import LeaseRenewer, Observer
+from fairlane.executor.lifespan import LifespanSource
+from fairlane.executor.registration import Handler
+from fairlane.executor.runner import Runner, guarded_thread
+from fairlane.executor.waiting import block_until, until
+from fairlane.executor.watchdog import LoopStuck
+from fairlane.schemas.leases import LeaseRequest
 
 # After the grace period: for cancelled handlers to unwind, and again for the last results.
 _WIND_UP_SECONDS = 4.0
-_TICK_SECONDS = 0.02
 
 
 class WorkerLoop:
-    """A thread leases, the loop and a pool of threads run handlers, and the renewer reports."""
+    """A thread leases, the runner runs handlers, and the renewer reports."""
 
     def __init__(
         self,
         calls: LeaseCalls,
         handlers: Mapping[str, Handler],
         request: LeaseRequest,
+        *,
         concurrency: int,
         grace: float,
-        random: Random,
+        lifespan: LifespanSource | None,
+        observer: Observer | None,
+        owns_process: bool,
     ) -> None:
         self._calls = calls
-        self._handlers = handlers
-        self._request = request
-        self._concurrency = concurrency
         self._grace = grace
-        self._random = random
+        self._owns_process = owns_process
         self._loop = asyncio.get_running_loop()
-        self._renewer = LeaseRenewer(calls, concurrency, request.ttl, random, self._fail)
-        self._fetcher = self._thread(self._fetch)
-        self._tasks: dict[Job, asyncio.Task[None]] = {}
-        self._thread_jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self._idle_threads = threading.Semaphore(0)
-        self._threads = 0
-        self._stopping = False
+        random = Random()
+        limited = any(each.concurrency or each.batch_size for each in handlers.values())
+        # With batches there are more leases than slots, and it is Admission that counts the slots.
+        leases = most_leases(handlers.values(), concurrency) if limited else concurrency
+        self._renewer = LeaseRenewer(calls, leases, request.ttl, random, self._fail, observer)
+        self._admission: Admission | None = None
+        finish = self._renewer.finish
+        if limited:
+            self._admission = Admission(
+                handlers, concurrency, lambda jobs: self._runner.start(jobs), finish
+            )
+            finish = self._admission.finish
+        self._runner: Runner = Runner(handlers, lifespan, concurrency, finish, self._fail)
+        fetcher = Fetcher(
+            calls,
+            request,
+            handlers,
+            concurrency,
+            self._renewer,
+            self._runner,
+            self._admission,
+            random,
+        )
+        self._fetching = guarded_thread(fetcher.fetch, self._fail)
         self._stopped = asyncio.Event()
         self._out_of_grace = False
         self._failure: BaseException | None = None
 
-    async def run(self) -> None:
+    @property
+    def running(self) -> int:
+        return (self._admission or self._renewer).running
+
+    @property
+    def abandoned(self) -> int:
+        return self._runner.watchdog.abandoned
+
+    async def run(self, on_started: Callable[[], None]) -> None:
         try:
+            await self._runner.open()
             self._renewer.start()
-            self._fetcher.start()
+            if self._admission:
+                guarded_thread(self._admission.keep_time, self._fail).start()
+            self._fetching.start()
+            on_started()
             await self._stopped.wait()
         finally:
-            self._stopping = True
+            self._stop_starting()
             try:
-                await _until(lambda: self._out_of_grace or not self._renewer.running, self._grace)
+                await until(lambda: self._out_of_grace or not self._renewer.running, self._grace)
             finally:
                 await self._wind_up()
         if self._failure is not None:
@@ -79,109 +100,51 @@ class WorkerLoop:
 
     def stop(self, *, at_once: bool = False) -> None:
         """Takes no lock, so that a signal handler may call it."""
-        self._stopping = True
+        self._runner.stopping = True
         self._out_of_grace |= at_once
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._stopped.set)
 
+    def release_all(self) -> None:
+        """For a process that is about to end, with whatever handlers still run in it."""
+        self._renewer.release_all()
+        block_until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
+
+    def _stop_starting(self) -> None:
+        self._runner.stopping = True
+        if self._admission:
+            self._admission.close()
+
     def _fail(self, error: BaseException) -> None:
-        if self._failure is None:
+        if self._failure is None or isinstance(error, LoopStuck):
             self._failure = error
             logger.error("stopping: %s", error)
         self.stop()
+        if isinstance(error, LoopStuck):
+            self._drain_without_the_loop()
 
-    def _thread(self, work: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                work()
-            except BaseException as error:
-                self._fail(error)
-
-        # Daemons, unlike a ThreadPoolExecutor's, so that a stuck handler cannot prevent the exit.
-        return threading.Thread(target=guarded, name=f"fairlane{work.__name__}", daemon=True)
-
-    def _fetch(self) -> None:
-        # Half the slots at a time: one half is being leased while the other runs.
-        batch = min(max((self._concurrency + 1) // 2, _SMALLEST_SPLIT), MAX_LEASES)
-        worthwhile = min(max(self._concurrency // 4, 1), batch)
-        failures, loaded = 0, False
-        while not self._stopping:
-            free = self._renewer.wait_for_slots(1, _POLL_SECONDS / 10)
-            if loaded and 0 < free < worthwhile:
-                free = self._renewer.wait_for_slots(worthwhile, _GATHER_SECONDS)
-            if not free or self._stopping:
-                continue
-            request = replace(self._request, max=min(free, batch), wait=_POLL_SECONDS)
-            asked_at = time.monotonic()
-            try:
-                leases = self._calls.lease(request)
-            except Unavailable as error:
-                if not failures:
-                    logger.warning("cannot lease, and will keep trying: %s", error)
-                pause = pause_seconds(failures, LONGEST_PAUSE_SECONDS, self._random)
-                _block_until(lambda: self._stopping, pause)
-                failures += 1
-                continue
-            if failures:
-                logger.warning("leasing again")
-            failures, loaded = 0, len(leases) == request.max
-            self._dispatch([Job(self._handlers[lease.function], lease) for lease in leases])
-            if not leases and time.monotonic() - asked_at < _TICK_SECONDS:
-                time.sleep(_TICK_SECONDS)  # A service that is stopping may not hold polls open.
-
-    def _dispatch(self, jobs: list[Job]) -> None:
-        self._renewer.hold(jobs)
-        for_loop = []
-        for job in jobs:
-            if self._stopping:
-                self._renewer.release(job)
-            elif job.handler.is_async:
-                for_loop.append(job)
-            else:
-                self._thread_jobs.put(job)
-                if not self._idle_threads.acquire(blocking=False):
-                    self._threads += 1
-                    self._thread(self._work).start()
-        if for_loop:
-            self._loop.call_soon_threadsafe(self._start_tasks, for_loop)
-
-    def _start_tasks(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            task = self._loop.create_task(self._run_task(job))
-            if not task.done():  # A loop may start its tasks eagerly.
-                self._tasks[job] = task
-
-    async def _run_task(self, job: Job) -> None:
-        if self._stopping or job.item.cancelled:
-            self._renewer.release(job)
-        else:
-            result = await job.run_async()
-            if self._out_of_grace and (task := asyncio.current_task()) and task.cancelling():
-                self._renewer.release(job)  # We cut it short, however it took that.
-            else:
-                self._renewer.finish(job, result)
-        self._tasks.pop(job, None)
-
-    def _work(self) -> None:
-        while job := self._thread_jobs.get():
-            unwanted = self._stopping or job.item.cancelled
-            result = Result(job.item.token, "release") if unwanted else job.run(self._drive)
-            if self._out_of_grace and result.outcome == "fail":
-                result = Result(job.item.token, "release")  # The exit itself may be the cause.
-            self._idle_threads.release()  # Before the slot, so that threads never outnumber slots.
-            self._renewer.finish(job, result)
-
-    def _drive(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+    def _drain_without_the_loop(self) -> None:
+        self._stop_starting()
+        for job in self._runner.tasks():
+            job.verdict = job.verdict or job.released()
+            for member in job.members:
+                self._renewer.release(member)
+        block_until(lambda: not (self._renewer.running or self._fetching.is_alive()), self._grace)
+        if self._owns_process and not self._stopped.is_set():
+            # The main thread is inside the handler, so `run` can neither return nor raise.
+            self._runner.close_children()
+            self.release_all()
+            sys.stderr.flush()
+            os._exit(1)
 
     async def _wind_up(self) -> None:
-        self._out_of_grace = True
+        runner = self._runner
         try:
-            await asyncio.sleep(0)  # A task that has yet to start now releases its own item.
-            for task in self._tasks.values():
-                task.cancel()
-            await _until(lambda: not (self._tasks or self._fetcher.is_alive()), _WIND_UP_SECONDS)
-            await _until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
+            await runner.interrupt()
+            await until(
+                lambda: not (runner.unwinding or self._fetching.is_alive()), _WIND_UP_SECONDS
+            )
+            await until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
         finally:
             if self._renewer.running:
                 # A thread cannot be stopped, and its item must not start elsewhere while it runs.
@@ -189,37 +152,21 @@ class WorkerLoop:
                     "%d handlers outlasted the grace period; their items are released at exit",
                     self._renewer.running,
                 )
-                atexit.register(self._release_at_exit)
-                self._thread(self._outwait_handlers).start()
+                atexit.register(self.release_all)
+                guarded_thread(self._outwait_handlers, self._fail).start()
             else:
                 self._close()
+            await runner.close()
 
     def _outwait_handlers(self) -> None:
-        _block_until(lambda: not self._renewer.running, float("inf"))
-        _block_until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
-        atexit.unregister(self._release_at_exit)
+        block_until(lambda: not self._renewer.running, math.inf)
+        block_until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
+        atexit.unregister(self.release_all)
         self._close()
-
-    def _release_at_exit(self) -> None:
-        self._renewer.release_all()
-        _block_until(lambda: not self._renewer.unreported, _WIND_UP_SECONDS)
 
     def _close(self) -> None:
         if unreported := self._renewer.unreported:
             logger.warning("%d results were not delivered; those items will run again", unreported)
-        for _ in range(self._threads):
-            self._thread_jobs.put(None)
+        self._runner.watchdog.close()
         self._renewer.close()
         self._calls.close()
-
-
-async def _until(done: Callable[[], bool], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while not done() and time.monotonic() < deadline:
-        await asyncio.sleep(_TICK_SECONDS)
-
-
-def _block_until(done: Callable[[], bool], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while not done() and time.monotonic() < deadline:
-        time.sleep(_TICK_SECONDS)

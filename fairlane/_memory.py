@@ -1,9 +1,13 @@
 """The whole system in memory, with no thread: it moves only when it is stepped."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
+from typing import IO
 
 from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
@@ -16,14 +20,51 @@ from fairlane.fdb_layer.queue.scan import found_pointer
 from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.ingest.cache import LocalCache
 from fairlane.ingest.log.memory import MemoryLog
-from fairlane.ingest.log.seam import Log
+from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.apply import Processor
 from fairlane.processors.backend import Backend
 from fairlane.processors.prepare import prepare
-from fairlane.runtime.clock import ManualClock
+from fairlane.runtime.clock import Clock, ManualClock
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
+
+
+class RecordingLog(MemoryLog):
+    """The testing kit's log, which remembers what was published, by child processes too."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self.published: list[tuple[int, bytes]] = []  # each record, with its time
+        self.forwarding = False  # set while the system itself appends
+        self._pid = os.getpid()
+        self._from_children: IO[bytes] | None = None
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        super().append(entries)
+        if self._from_children and os.getpid() != self._pid:
+            # This is a forked copy of the log, which will be thrown away.
+            self._from_children.write(pickle.dumps(list(entries)))
+        elif not self.forwarding:
+            now_ms = self._clock.now_ms()
+            self.published += [(now_ms, entry.value) for entry in entries]
+
+    @contextmanager
+    def hearing_children(self) -> Iterator[None]:
+        """Children that are forked inside the block can publish, for `collect` to take."""
+        with tempfile.TemporaryFile("a+b", buffering=0) as self._from_children:
+            try:
+                yield
+            finally:
+                self._from_children = None
+
+    def collect(self) -> None:
+        if file := self._from_children:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            while file.tell() < size:
+                self.append(pickle.load(file))
+            file.truncate(0)
 
 
 class MemorySystem:

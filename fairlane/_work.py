@@ -1,22 +1,32 @@
-"""`fairlane work`: finding the user's executor, and measuring its handlers."""
+"""`fairlane work`: finding the user's executor, measuring it, and running several copies."""
 
 import importlib
 import os
+import signal
+import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
 
+from fairlane.executor import signals
 from fairlane.executor.executor import Executor
-from fairlane.executor.handlers import Handler, Item, result_of
+from fairlane.executor.handlers import logger
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.errors import InvalidInput, unknown_name
 
-if TYPE_CHECKING:
-    from prometheus_client import Gauge, Histogram
+_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_PARENT = "_FAIRLANE_WORK_PARENT"
+_PARENT_CHECK_SECONDS = 0.5
+_TICK_SECONDS = 0.1
+
+# An executor that ends sooner than this is restarted after a pause, which doubles.
+_SETTLED_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 def load_executor(target: str) -> Executor:
@@ -58,7 +68,19 @@ def serving_metrics(executor: Executor, address: Address) -> Iterator[None]:
         registry=metrics.registry,
     )
     running = Gauge("fairlane_handlers_running", "Handlers running now", registry=metrics.registry)
-    executor._wrap_handlers(lambda handler: _measured(handler, durations, running))
+    running.set_function(lambda: loop.running if (loop := executor._worker_loop) else 0)
+    abandoned = Gauge(
+        "fairlane_handlers_abandoned",
+        "Handlers that still run after their timeout",
+        registry=metrics.registry,
+    )
+    abandoned.set_function(lambda: loop.abandoned if (loop := executor._worker_loop) else 0)
+
+    def observe(function: str, outcome: str, seconds: float) -> None:
+        if outcome != "release":
+            durations.labels(function, outcome).observe(seconds)
+
+    executor._observer = observe
     supervisor = Supervisor()
     with closing(Listener(ServerConfig(), address)) as listener:
         listener.start(PROBES, Parts(metrics), supervisor)
@@ -68,25 +90,57 @@ def serving_metrics(executor: Executor, address: Address) -> Iterator[None]:
             supervisor.finish()
 
 
-def _measured(handler: Handler, durations: "Histogram", running: "Gauge") -> Handler:
-    @contextmanager
-    def measuring(item: Item) -> Iterator[None]:
-        outcome, start = "complete", time.perf_counter()
-        try:
-            with running.track_inprogress():
-                yield
-        except BaseException as error:
-            outcome = result_of(item.token, error).outcome
-            raise
-        finally:
-            durations.labels(item.function, outcome).observe(time.perf_counter() - start)
+def run_processes(commands: Sequence[Sequence[str]]) -> int:
+    """Keep a process running for each command until a signal, and return the exit status."""
+    children: dict[int, subprocess.Popen[bytes]] = {}
+    started = dict.fromkeys(range(len(commands)), 0.0)
+    restart_at, pauses = started.copy(), started.copy()
+    received: list[int] = []
+    stopping, status = False, 0
+    with signals.handling(_STOPPING + _PASSED_ON, received.append):
+        while children or not stopping:
+            now = time.monotonic()
+            while received:
+                number = received.pop(0)
+                stopping |= number in _STOPPING
+                for child in children.values():
+                    child.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+            for place, command in enumerate(commands):
+                if place not in children:
+                    if not stopping and now >= restart_at[place]:
+                        children[place], started[place] = _start(command), now
+                elif (code := children[place].poll()) is not None:
+                    pid = children.pop(place).pid
+                    if stopping:
+                        status = status or max(code, 0)
+                    else:
+                        pauses[place] = _next_pause(pauses[place], now - started[place])
+                        restart_at[place] = now + pauses[place]
+                        logger.error("executor %d ended with status %d; restarting", pid, code)
+            time.sleep(_TICK_SECONDS)
+    return status
 
-    def call(item: Item) -> Any:
-        with measuring(item):
-            return handler.call(item)
 
-    async def call_async(item: Item) -> None:
-        with measuring(item):
-            await handler.call(item)
+def stop_with_parent(executor: Executor) -> None:
+    """In a child of `run_processes`, drain if that parent is killed."""
+    parent = os.environ.pop(_PARENT, None)
 
-    return Handler(call_async if handler.is_async else call, handler.is_async)
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(_PARENT_CHECK_SECONDS)
+        executor.stop()
+
+    if parent:
+        threading.Thread(target=watch, name="fairlane_parent", daemon=True).start()
+
+
+def _start(command: Sequence[str]) -> subprocess.Popen[bytes]:
+    # In a group of its own, or a terminal's Ctrl-C would reach it twice and end its grace period.
+    environment = os.environ | {_PARENT: str(os.getpid())}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
+
+
+def _next_pause(last: float, lived: float) -> float:
+    if lived >= _SETTLED_SECONDS:
+        return 0
+    return min(max(2 * last, _TICK_SECONDS), _LONGEST_PAUSE_SECONDS)

@@ -1,29 +1,58 @@
 """The real queue in memory, on a manual clock, for testing handlers with no servers."""
 
 import asyncio
+import os
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import datetime, timedelta
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from random import Random
+from typing import Any, Self
+from unittest.mock import patch
+from weakref import WeakSet
 
-from fairlane._memory import MemorySystem
+from msgspec.structs import replace
+
+from fairlane._memory import MemorySystem, RecordingLog
 from fairlane._operations import Operations
 from fairlane.executor.executor import Executor
-from fairlane.executor.handlers import Item, Job
-from fairlane.ingest.producer import AsyncProducer, Producer
+from fairlane.executor.handlers import Item
+from fairlane.executor.jobs import Job
+from fairlane.executor.payloads import decode_any
+from fairlane.executor.stepping import Stepper
+from fairlane.ingest.producer import AsyncProducer, Producer, _Base
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
-from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms, parse_event, split_record
 from fairlane.schemas.leases import Result
-from fairlane.schemas.limits import MAX_TTL_SECONDS
+from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
 from fairlane.schemas.reports import DeadLetter, Explanation
 from fairlane.schemas.times import seconds, to_datetime
 
-__all__ = ["MemoryQueue"]
+__all__ = ["MemoryQueue", "make_item"]
 
 _MAX_RUNS = 10_000
+
+# A forked child would otherwise make the same item ids as its parent and its siblings.
+_id_sources: WeakSet[Random] = WeakSet()
+
+
+def _reseed() -> None:
+    for source in _id_sources:
+        source.seed()
+
+
+os.register_at_fork(after_in_child=_reseed)
+
+
+def make_item(data: Any = None, **fields: Any) -> Item:
+    """An item for calling a handler directly. `fields` are any of Item's attributes."""
+    names = {"account": "test", "env": DEFAULT_ENV, "function": "test", "id": "1", "key": None}
+    run = {"attempt": 1, "due_at": datetime.now(UTC), "token": ""}
+    given: dict[str, Any] = names | run | fields
+    return Item(data=data, **given)
 
 
 class MemoryQueue:
@@ -35,7 +64,10 @@ class MemoryQueue:
     def __init__(self, config: ConfigSource = None) -> None:
         settings = parse_config({}, Path()) if config is None else load_config(config)
         self._clock = ManualClock(SystemClock().now_ms())
-        self._system = MemorySystem(settings, self._clock)
+        self._log = RecordingLog(self._clock)
+        self._system = MemorySystem(settings, self._clock, log=self._log)
+        self._log.published.clear()
+        _id_sources.add(self._system.backend.rng)
         self._operations = Operations(self._system.backend)
 
     def producer(self) -> Producer:
@@ -54,7 +86,7 @@ class MemoryQueue:
     def drain(
         self, executor: Executor, *, within: float | timedelta = 0, max_runs: int = _MAX_RUNS
     ) -> list[Item]:
-        """Run the executor's handlers, one item at a time, and return the items in that order.
+        """Run the executor's handlers, one run at a time, and return the items in that order.
 
         It ends when nothing is due. For up to `within`, it first moves the clock on to whatever
         is due next. It raises Refused if there is still work after `max_runs`.
@@ -62,34 +94,81 @@ class MemoryQueue:
         with suppress(RuntimeError):  # there is no loop
             asyncio.get_running_loop()
             raise InvalidInput("inside an event loop, use `await queue.drain_async(executor)`")
-        ran = []
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            for job in self._jobs(executor, within, max_runs):
-                self._system.service.settle([job.run(runner.run)])
-                ran.append(job.item)
+        ran: list[Item] = []
+        stepper = Stepper(executor)
+        with self._hearing(stepper), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            runner.run(stepper.open())
+            try:
+                for job in self._jobs(executor, stepper, within, max_runs):
+                    handler = job.handler
+                    if handler.is_async or handler.timeout or handler.isolate:
+                        result = runner.run(stepper.run(job))
+                    else:  # on the test's thread, where its database transaction may be
+                        result = job.run(runner.run)
+                    ran += self._settle(stepper, job, result)
+            finally:
+                runner.run(stepper.close())
         return ran
 
     async def drain_async(
         self, executor: Executor, *, within: float | timedelta = 0, max_runs: int = _MAX_RUNS
     ) -> list[Item]:
         """`drain` on the running loop. Plain handlers run on a thread, as in an executor."""
-        ran = []
-        for job in self._jobs(executor, within, max_runs):
-            result = await (job.run_async() if job.handler.is_async else asyncio.to_thread(job.run))
-            self._system.service.settle([result])
-            ran.append(job.item)
+        ran: list[Item] = []
+        stepper = Stepper(executor)
+        with self._hearing(stepper):
+            await stepper.open()
+            try:
+                for job in self._jobs(executor, stepper, within, max_runs):
+                    ran += self._settle(stepper, job, await stepper.run(job))
+            finally:
+                await stepper.close()
         return ran
+
+    def enqueued(self, function: str | None = None, *, account: str | None = None) -> list[Item]:
+        """Every enqueue that has been published, oldest first, whether or not it has run."""
+        return [
+            make_item(
+                decode_any(event.data),
+                account=event.account,
+                env=event.env,
+                function=event.function,
+                id=event.id or "",
+                key=event.key,
+                due_at=to_datetime(due_ms(event, time_ms)),
+            )
+            for time_ms, record in self._log.published
+            for event in map(parse_event, split_record(record))
+            if isinstance(event, Enqueue)
+            and function in (None, event.function)
+            and account in (None, event.account)
+        ]
+
+    @contextmanager
+    def capturing(self) -> Iterator[Self]:
+        """Inside the block every producer publishes here, even one that was made before it."""
+        publisher = self._system.backend.publisher()
+
+        def open_nothing(producer: _Base, config: ConfigSource = None) -> None:
+            vars(producer).update(vars(self.producer()))
+
+        with (
+            closing(publisher),
+            patch.object(_Base, "__init__", open_nothing),
+            patch.object(_Base, "_publisher", property(lambda _: publisher)),
+        ):
+            yield self
 
     def explain(
         self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
     ) -> Explanation:
         """An item's `state`, why it waits, its attempts and its last error. Raises NotFound."""
-        self._system.pump()
+        self._pump()
         return self._operations.explain(account, function, id, env)
 
     def dead(self) -> list[DeadLetter]:
         """Every dead letter."""
-        self._system.pump()
+        self._pump()
         page = self._operations.dead()
         letters = list(page.dead)
         while page.next is not None:
@@ -97,26 +176,57 @@ class MemoryQueue:
             letters += page.dead
         return letters
 
-    def _jobs(self, executor: Executor, within: float | timedelta, max_runs: int) -> Iterator[Job]:
-        system = self._system
+    def _pump(self) -> None:
+        self._log.forwarding = True
+        try:
+            self._system.pump()
+        finally:
+            self._log.forwarding = False
+
+    def _hearing(self, stepper: Stepper) -> AbstractContextManager[None]:
+        isolates = any(handler.isolate for handler in stepper.handlers.values())
+        return self._log.hearing_children() if isolates else nullcontext()
+
+    def _settle(self, stepper: Stepper, job: Job, result: Result) -> list[Item]:
+        self._log.collect()
+        self._system.service.settle(job.results(result))
+        stepper.check()
+        if job.handler.isolate:  # Only the child has read the data.
+            for member in job.members:
+                with suppress(Exception):
+                    member.item.data = job.handler.decode(member.lease.data)
+        return [member.item for member in job.members]
+
+    def _jobs(
+        self, executor: Executor, stepper: Stepper, within: float | timedelta, max_runs: int
+    ) -> Iterator[Job]:
+        service = self._system.service
         request = executor._lease_request(ttl=MAX_TTL_SECONDS)
         until_ms = self._clock.now_ms() + round(seconds(within) * 1000)
-        wanted = system.service.filter_of(request)
+        wanted = service.filter_of(request)
         runs = 0
         while True:
-            system.pump()
-            while system.service.outlook(wanted)[0]:
-                for lease in system.service.lease(request).leases:
-                    if runs >= max_runs:
-                        system.service.settle([Result(lease.token, "release")])
-                        raise Refused(
-                            f"`{lease.function}` still has work after {runs} runs; if its items "
-                            "are meant to go on, shorten `within` or raise `max_runs`"
-                        )
-                    runs += 1
-                    yield executor._job(lease)
-                    system.pump()
-            wake_ms = system.next_wake_ms()
+            self._pump()
+            while service.outlook(wanted)[0]:
+                if not (leases := service.lease(request).leases):
+                    continue
+                function = leases[0].function
+                if runs >= max_runs:
+                    service.settle([Result(leases[0].token, "release")])
+                    raise Refused(
+                        f"`{function}` still has work after {runs} runs; if its items "
+                        "are meant to go on, shorten `within` or raise `max_runs`"
+                    )
+                while stepper.handlers[function].batch_size and len(leases) < max_runs - runs:
+                    count = min(max_runs - runs - len(leases), MAX_LEASES)
+                    more = service.lease(replace(request, max=count, functions=[function])).leases
+                    if not more:
+                        break
+                    leases += more
+                runs += len(leases)
+                yield from stepper.jobs(leases)
+                self._pump()
+            wake_ms = self._system.next_wake_ms()
             if wake_ms is None or wake_ms > until_ms:
                 return
             self._clock.advance((wake_ms - self._clock.now_ms()) / 1000)

@@ -4,11 +4,17 @@ import json
 import logging
 import time
 from datetime import UTC, datetime
+from typing import Any
 
 # These report every failed attempt, several times a second, while a broker is down. faust's
 # services log under the module of the subclass.
 _LIBRARIES = ("aiokafka", "faust", "mode.", "fairlane.processors.runners.faust_app")
 _REPEAT_SECONDS = 30
+
+# The attribute of a record that holds its item's identity. A plainer name could be one that a
+# program passes in `extra=`, and `logging` raises if a record already has it.
+ITEM_ATTRIBUTE = "fairlane"
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", ITEM_ATTRIBUTE}
 
 
 def printable(text: str) -> str:
@@ -20,7 +26,11 @@ def printable(text: str) -> str:
 
 class _TextFormat(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"{_time(record)} {record.levelname} {record.name}: {printable(record.message)}"
+        message = record.message
+        item = getattr(record, ITEM_ATTRIBUTE, None)
+        if item and not record.name.startswith("fairlane."):  # Ours name the item in their text.
+            message += f" [{' '.join(f'{name}={value!r}' for name, value in item.items())}]"
+        return f"{_time(record)} {record.levelname} {record.name}: {printable(message)}"
 
     def format(self, record: logging.LogRecord) -> str:
         # A traceback is indented, so that no text inside it can pass for a record.
@@ -37,7 +47,20 @@ class _JsonFormat(logging.Formatter):
         }
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)
-        return json.dumps(fields)
+        fields |= getattr(record, ITEM_ATTRIBUTE, {})
+        for name, value in vars(record).items():
+            if name not in _STANDARD:
+                fields[f"extra_{name}" if name in fields else str(name)] = _as_json(value)
+        return json.dumps(fields, default=str)
+
+
+def _as_json(value: object) -> Any:
+    """The value, or its text if it has a cycle, a NaN or a key that JSON cannot hold."""
+    try:
+        json.dumps(value, default=str, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)
+    return value
 
 
 class _Sparing(logging.Filter):

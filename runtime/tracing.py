@@ -18,9 +18,13 @@ def current_traceparent() -> str | None:
     return carrier.get("traceparent")
 
 
+def tracing() -> bool:
+    return "opentelemetry.trace" in sys.modules
+
+
 def handler_span(lease: Lease) -> AbstractContextManager[object]:
     """A span for one run of a handler, in the trace that published its item."""
-    if "opentelemetry.trace" not in sys.modules:
+    if not tracing():
         return _UNTRACED
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator

@@ -107,6 +107,12 @@ def serve(config: Path | None, role: tuple[str, ...], listen: Address | None) ->
 @click.argument("target", metavar="MODULE:NAME")
 @click.option("--env", "envs", multiple=True, help="Lease only from this one; may be repeated.")
 @click.option("--shard", "shards", multiple=True, help="Lease only from this one; may be repeated.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Run this many executors, and restart any that ends. Their metrics ports count up.",
+)
 @_metrics
 @options.service
 def work(
@@ -114,14 +120,28 @@ def work(
     target: str,
     envs: tuple[str, ...],
     shards: tuple[str, ...],
+    processes: int | None,
     metrics: Address | None,
 ) -> None:
     """Run the Executor called NAME in MODULE."""
-    from fairlane._work import load_executor, serving_metrics
+    from fairlane._work import load_executor, run_processes, serving_metrics, stop_with_parent
 
     if config is not None:  # so that a Producer in the module finds it too
         os.environ["FAIRLANE_CONFIG"] = str(config.absolute())
     executor = load_executor(target)
     executor._override(config=config, envs=envs, shards=shards)
+    if processes:
+        executor._check()  # or each child would fail for it, again and again
+        given = click.get_current_context().params
+        line = [sys.executable, "-m", "fairlane", "work", target]
+        line += [f"--log-format={given['log_format']}", f"--log-level={given['log_level']}"]
+        line += [*(f"--env={each}" for each in envs), *(f"--shard={each}" for each in shards)]
+        line += [f"--config={config}"] if config else []
+        lines = [line] * processes
+        if metrics:
+            addresses = (Address(metrics.host, metrics.port + n) for n in range(processes))
+            lines = [[*line, f"--metrics={Address.parse(str(each))}"] for each in addresses]
+        raise SystemExit(run_processes(lines))
+    stop_with_parent(executor)
     with serving_metrics(executor, metrics) if metrics else nullcontext():
         executor.run()

@@ -1,5 +1,6 @@
-"""The pytest fixture. It installs outside `fairlane`, so that pytest loads nothing else."""
+"""The pytest fixtures. They install outside `fairlane`, so that pytest loads nothing else."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -14,3 +15,10 @@ def fairlane_queue() -> "MemoryQueue":
     from fairlane.testing import MemoryQueue
 
     return MemoryQueue()
+
+
+@pytest.fixture
+def fairlane_capture(fairlane_queue: "MemoryQueue") -> Iterator["MemoryQueue"]:
+    """`fairlane_queue`, to which every Producer and AsyncProducer publishes during the test."""
+    with fairlane_queue.capturing():
+        yield fairlane_queue

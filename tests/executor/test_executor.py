@@ -3,42 +3,13 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from fairlane.executor.executor import Executor
 from fairlane.schemas.errors import ConfigError, Denied, InvalidInput
-from tests.support.scripted_service import ScriptedService, error_reply, eventually
-
-
-@pytest.fixture
-def service():
-    """Also checks that an executor leaves no thread behind."""
-    before = set(threading.enumerate())
-    with ScriptedService() as service:
-        yield service
-        eventually(
-            lambda: not any("fairlane" in each.name for each in set(threading.enumerate()) - before)
-        )
-
-
-@contextmanager
-def running(executor):
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(executor.run)
-        try:
-            yield run
-        finally:
-            executor.stop()
-        run.result()
-
-
-def executor_of(service, handler, **options):
-    executor = Executor(service.config, **options)
-    assert executor.function("f")(handler) is handler
-    return executor
+from tests.executor.support import executor_of, running
+from tests.support.scripted_service import error_reply, eventually
 
 
 def test_both_kinds_share_the_slots_and_nothing_more_is_leased(service):
@@ -192,7 +163,7 @@ def test_a_thread_that_outlasts_the_grace_keeps_its_lease(service):
 
 PROGRAM = """
 import sys, time
-from fairlane.dequeue.executor import Executor
+from fairlane.executor.executor import Executor
 assert not {"faust", "fdb", "aiohttp"} & set(sys.modules)
 executor = Executor(ttl=0.1, grace=0.5)
 
@@ -246,6 +217,15 @@ def test_a_stop_that_comes_first_is_kept(service):
         (lambda: Executor(shards=[]), "shards"),
         (lambda: Executor().function(print), "give the function a name"),
         (lambda: Executor().run(), "no handlers"),
+        (lambda: Executor(timeout=0), "timeout"),
+        (lambda: Executor(lifespan=3), "lifespan"),
+        (lambda: Executor().function("f", timeout="soon"), "timeout"),
+        (lambda: Executor().function("f", concurrency=0), "concurrency"),
+        (lambda: Executor().function("f", 60), "give the function a name"),
+        (lambda: Executor().function("f", interruptible=True)(print), "isolate=True"),
+        (lambda: Executor().batch("f", size=0), "size"),
+        (lambda: Executor().batch("f", wait=-1), "wait"),
+        (lambda: Executor().middleware(print), "yield"),
         (lambda: list(map(Executor().function("f"), [print, print])), "already"),
     ],
 )

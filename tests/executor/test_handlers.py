@@ -4,7 +4,9 @@ from datetime import timedelta
 import msgspec
 import pytest
 
-from fairlane.executor.handlers import Fatal, Handler, Job, Retry, Snooze
+from fairlane.executor.handlers import Fatal, Retry, Snooze
+from fairlane.executor.jobs import Job
+from fairlane.executor.registration import Handler
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.leases import Lease, Result
 from fairlane.schemas.limits import MAX_ERROR_CHARS

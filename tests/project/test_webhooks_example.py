@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from fairlane.executor.handlers import Handler, Job
+from fairlane.executor.jobs import Job
+from fairlane.executor.registration import Handler
 from fairlane.schemas.events import parse_event
 from fairlane.schemas.leases import Lease
 from tests.servers import free_port

@@ -1,10 +1,12 @@
 """A loopback stand-in for the dequeue service, with scripted replies."""
 
 import json
+import re
 import threading
 import time
 from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from pathlib import Path
 
 from fairlane.schemas.config import parse_config
@@ -12,10 +14,10 @@ from fairlane.schemas.config import parse_config
 MOMENT = "2030-01-01T00:00:00Z"
 
 
-def lease_json(id, function="f", data="null"):
+def lease_json(id, function="f", data="null", **others):
     """The token is the id, and `data` is JSON text."""
     fields = {"token": id, "account": "acme", "env": "default", "function": function, "id": id}
-    fields |= {"key": None, "attempt": 1, "due_at": MOMENT, "expires_at": MOMENT}
+    fields |= {"key": None, "attempt": 1, "due_at": MOMENT, "expires_at": MOMENT} | others
     return json.dumps(fields)[:-1] + f', "data": {data}}}'
 
 
@@ -23,8 +25,8 @@ def error_reply(status, code, message):
     return status, json.dumps({"error": {"code": code, "message": message}})
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 20
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
@@ -38,6 +40,7 @@ class ScriptedService:
 
     def __init__(self):
         self.offers = deque()
+        self._lock = threading.Lock()
         self.requests = []
         self.headers = []
         self.peers = set()
@@ -77,7 +80,16 @@ class ScriptedService:
             self.results += body["results"]
             return 200, json.dumps({"results": statuses})
         self.requests.append(body)
-        leases = [self.offers.popleft() for _ in range(min(body.get("max", 1), len(self.offers)))]
+        with self._lock:
+            wanted = body.get("functions")
+            offers = (
+                each
+                for each in list(self.offers)
+                if not wanted or re.search(r'"function": "(.*?)"', each)[1] in wanted
+            )
+            leases = list(islice(offers, body.get("max", 1)))
+            for each in leases:
+                self.offers.remove(each)
         return 200, f'{{"leases": [{",".join(leases)}]}}'
 
 

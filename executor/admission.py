@@ -1,0 +1,196 @@
+"""Decides when leased jobs start, for an executor with batches or limits on single functions."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from fairlane.executor.jobs import Batch, Job
+from fairlane.executor.registration import Handler
+from fairlane.schemas.leases import Lease, Result
+
+# A handler may have this many batches filling at once, or two for each slot if that is more.
+_LEAST_FILLING = 32
+
+BatchKey = tuple[str, str, str, str | None]
+
+
+def batch_key(lease: Lease) -> BatchKey:
+    return lease.account, lease.env, lease.function, lease.key
+
+
+def most_leases(handlers: Iterable[Handler], slots: int) -> int:
+    """Enough for full batches in every slot, and for those that are filling."""
+    return (3 * slots + _LEAST_FILLING) * max(each.batch_size or 1 for each in handlers)
+
+
+class _Filling(NamedTuple):
+    deadline: float
+    jobs: list[Job]
+
+
+class Admission:
+    """A batch takes no slot while it fills. It then waits for one, like any job that finds none."""
+
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        slots: int,
+        start: Callable[[list[Job]], None],
+        report: Callable[[Job, Result], None],
+    ) -> None:
+        self._handlers = handlers
+        self._slots = slots
+        self._start = start
+        self._report = report
+        lock = threading.RLock()
+        self._has_room = threading.Condition(lock)
+        self._has_filling = threading.Condition(lock)
+        self._filling: dict[Handler, dict[BatchKey, _Filling]] = {
+            handler: {} for handler in handlers.values() if handler.batch_size
+        }
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Job, float] = {}  # with when each started
+        self._taken: Counter[Handler] = Counter()  # slots in use or waited for
+        self._in_use: Counter[Handler] = Counter()
+        self._closed = False
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def room(self, timeout: float, wanted: str | None = None) -> dict[str, int]:
+        """How many items each function may lease, once `wanted` or any may, or the time is up."""
+        with self._has_room:
+            self._has_room.wait_for(
+                lambda: wanted in self._room() if wanted else self._room(), timeout
+            )
+            return self._room()
+
+    def shortfall(self, handler: Handler) -> int:
+        """How many more items to ask for at once, to fill the handler's batches.
+
+        No more than they have, since what comes may be of other accounts or keys.
+        """
+        with self._has_room:
+            sizes = [len(each.jobs) for each in self._filling[handler].values()]
+            return min(sum(sizes), handler.batch_size * len(sizes) - sum(sizes))
+
+    def add(self, jobs: Iterable[Job]) -> int:
+        """Return how many of them joined a batch that was already filling."""
+        joined = 0
+        with self._has_room:
+            for job in jobs:
+                if not job.handler.batch_size:
+                    self._queue(job)
+                elif job.lease.alone:
+                    self._queue(Batch([job]))
+                else:
+                    joined += self._fill(job)
+        self._admit()
+        return joined
+
+    def finish(self, job: Job, result: Result) -> None:
+        """Free the job's slot and report its items. Only a job's first result counts."""
+        with self._has_room:
+            began = self._running.pop(job, None)
+            if began is None:
+                return
+            self._taken[job.handler] -= 1
+            self._in_use[job.handler] -= 1
+            self._has_room.notify()
+        # The members of a batch shared one slot, and their account is charged for one.
+        held = round((time.monotonic() - began) / len(job.members), 6)
+        for member, own in zip(job.members, job.results(result), strict=True):
+            own.held = held
+            self._report(member, own)
+        self._admit()
+
+    def keep_time(self) -> None:
+        """Until `close`, send each batch on when it has waited long enough."""
+        while not self._closed:
+            with self._has_filling:
+                oldest = [
+                    (next(iter(batches.values())).deadline, handler)
+                    for handler, batches in self._filling.items()
+                    if batches
+                ]
+                now = time.monotonic()
+                due = [handler for deadline, handler in oldest if deadline <= now]
+                for handler in due:
+                    self._seal_oldest(handler)
+                if not due and not self._closed:
+                    self._has_filling.wait(min((at - now for at, _ in oldest), default=None))
+            self._admit()
+
+    def close(self) -> None:
+        """Release all that has not started, now and from now on."""
+        with self._has_filling:
+            self._closed = True
+            self._has_filling.notify()
+        self._admit()
+
+    def _limit(self, handler: Handler) -> int:
+        return min(handler.concurrency or self._slots, self._slots)
+
+    def _room(self) -> dict[str, int]:
+        # What waits for its own function's limit does not keep other functions from leasing.
+        free = self._slots - sum(min(n, self._limit(each)) for each, n in self._taken.items())
+        room = {}
+        for name, handler in self._handlers.items():
+            own = min(free, self._limit(handler) - self._taken[handler])
+            if own > 0:
+                room[name] = free if handler.batch_size else own
+        return room
+
+    def _fill(self, job: Job) -> bool:
+        handler, key = job.handler, batch_key(job.lease)
+        batches = self._filling[handler]
+        joined = key in batches
+        if not joined:
+            batches[key] = _Filling(time.monotonic() + handler.batch_wait, [])
+            self._has_filling.notify()
+        batches[key].jobs.append(job)
+        if len(batches[key].jobs) == handler.batch_size:
+            self._queue(Batch(batches.pop(key).jobs))
+        elif len(batches) > max(2 * self._limit(handler), _LEAST_FILLING):
+            self._seal_oldest(handler)
+        return joined
+
+    def _seal_oldest(self, handler: Handler) -> None:
+        batches = self._filling[handler]
+        self._queue(Batch(batches.pop(next(iter(batches))).jobs))
+
+    def _queue(self, job: Job) -> None:
+        self._taken[job.handler] += 1
+        self._waiting.append(job)
+
+    def _admit(self) -> None:
+        if self._closed:
+            self._release_waiting()
+            return
+        admitted: list[Job] = []
+        with self._has_room:
+            passed_over = []
+            while self._waiting and len(self._running) < self._slots:
+                job = self._waiting.popleft()
+                if self._in_use[job.handler] < self._limit(job.handler):
+                    self._in_use[job.handler] += 1
+                    self._running[job] = time.monotonic()
+                    admitted.append(job)
+                else:
+                    passed_over.append(job)
+            self._waiting.extendleft(reversed(passed_over))
+        if admitted:
+            self._start(admitted)
+
+    def _release_waiting(self) -> None:
+        with self._has_room:
+            for handler, batches in self._filling.items():
+                while batches:
+                    self._seal_oldest(handler)
+            waiting, self._waiting = self._waiting, deque()
+        for job in waiting:
+            for member in job.members:
+                self._report(member, member.released())

@@ -1,0 +1,179 @@
+"""The processes behind `isolate`: a fork server, and the children that it forks to run handlers.
+
+The fork server is forked before the executor starts its threads or its lifespan, so every child is
+a clean copy of the program, and nothing is pickled or imported again. It runs no handler, so it is
+always able to kill the children when the executor has died.
+"""
+
+import asyncio
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from fairlane.executor import signals
+from fairlane.executor.context import TaskFactory
+from fairlane.executor.handlers import error_text, logger
+from fairlane.executor.jobs import Batch, Job
+from fairlane.executor.lifespan import Lifespan, LifespanSource
+from fairlane.executor.registration import Handler
+from fairlane.schemas.leases import Lease
+
+# The fork server is sent FORK, QUIT or a pid to reap. It answers with a pid or an exit code.
+NUMBER = struct.Struct("q")
+FORK, QUIT = 0, -1
+
+_PARENT_CHECK_MS = 200
+
+_decode_leases = msgspec.json.Decoder(list[Lease]).decode
+
+
+def fork(main: Callable[[], None]) -> int:
+    """Return the pid of a child that runs `main` in a process group of its own, and then exits."""
+    _flush()  # or the child would write the same buffered text again
+    if pid := os.fork():
+        with suppress(OSError):  # It has done so itself, or has died.
+            os.setpgid(pid, pid)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        main()
+        _flush()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def kill_group(pid: int) -> None:
+    """Kill a child and whatever it has started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def serve_forks(
+    control: socket.socket,
+    executor_pid: int,
+    handlers: Mapping[str, Handler],
+    lifespan: LifespanSource | None,
+) -> None:
+    asyncio._set_running_loop(None)
+    children: set[int] = set()
+    poller = select.poll()
+    poller.register(control, select.POLLIN)
+
+    def child_main(ours: list[socket.socket], theirs: list[socket.socket]) -> None:
+        for each in (control, *theirs):
+            each.close()
+        _Child(handlers, *(Connection(each.detach()) for each in ours)).serve(lifespan)
+
+    # A supervisor may signal every process of a service. The executor decides when these end.
+    with signals.handling(signals.STOP_SIGNALS, lambda _: None), suppress(ConnectionError):
+        try:
+            # The socket alone would not tell: another fork of the executor may hold it open.
+            while os.getppid() == executor_pid:
+                if not poller.poll(_PARENT_CHECK_MS):
+                    continue
+                message = control.recv(NUMBER.size)
+                (number,) = NUMBER.unpack(message) if message else (QUIT,)
+                if number == QUIT:
+                    break
+                if number == FORK:
+                    children.add(_fork_child(control, child_main))
+                else:
+                    code = os.waitstatus_to_exitcode(os.waitpid(number, 0)[1])
+                    children.remove(number)
+                    control.sendall(NUMBER.pack(code))
+        finally:
+            for pid in children:
+                kill_group(pid)
+            for pid in children:
+                os.waitpid(pid, 0)
+
+
+def _fork_child(
+    control: socket.socket, main: Callable[[list[socket.socket], list[socket.socket]], None]
+) -> int:
+    pairs = socket.socketpair(), socket.socketpair()
+    ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    pid = fork(partial(main, ours, theirs))
+    with suppress(ConnectionError):  # The executor has died, and the caller must kill this child.
+        socket.send_fds(control, [NUMBER.pack(pid)], [each.fileno() for each in theirs])
+    for each in ours + theirs:
+        each.close()
+    return pid
+
+
+class _Child:
+    """Runs one job at a time, on its main thread."""
+
+    def __init__(self, handlers: Mapping[str, Handler], jobs: Connection, cancels: Connection):
+        self._handlers = handlers
+        self._jobs = jobs
+        self._cancels = cancels
+        self._members: list[Job] = []
+        self._cancelled: set[str] = set()
+        self._runner = asyncio.Runner()
+
+    def serve(self, source: LifespanSource | None) -> None:
+        # The executor learns of a crash when this socket closes, so no other process may hold it.
+        os.register_at_fork(after_in_child=self._jobs.close)
+        threading.Thread(target=self._hear_cancels, name="fairlane_cancels", daemon=True).start()
+        TaskFactory.on(self._runner.get_loop())
+        lifespan = Lifespan(source, self._handlers.values())
+        with signals.default_signals_in_children():
+            try:
+                self._runner.run(lifespan.open())
+            except BaseException as error:
+                logger.exception("the lifespan failed in a child process")
+                self._jobs.send_bytes(error_text(error).encode())
+                return
+            with suppress(EOFError, ConnectionError):
+                self._jobs.send_bytes(b"")
+                while message := self._jobs.recv_bytes():
+                    self._jobs.send_bytes(self._run(_decode_leases(message)))
+            self._runner.run(lifespan.close())
+
+    def _run(self, leases: list[Lease]) -> bytes:
+        handler = self._handlers[leases[0].function]
+        self._members = members = [Job(handler, lease) for lease in leases]
+        self._mark_cancelled()
+        job = Batch(members) if handler.batch_size else members[0]
+        results = job.results(job.run(self._drive, self._drive))
+        self._cancelled.clear()
+        _flush()  # A later run may be killed.
+        return msgspec.json.encode(results)
+
+    def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return self._runner.run(coroutine, context=copy_context())
+
+    def _hear_cancels(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._cancelled.add(self._cancels.recv_bytes().decode())
+                self._mark_cancelled()
+        kill_group(os.getpid())  # The executor has gone.
+
+    def _mark_cancelled(self) -> None:
+        for member in self._members:
+            if member.lease.token in self._cancelled:
+                member.item.cancelled = True
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # It may be closed, or None.
+            stream.flush()
