@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections import namedtuple
+from collections import Counter, namedtuple
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -136,9 +136,12 @@ def judge(site, load):
     report = site.report("check", status=None)
     if not report["ok"]:
         breaches.append(f"`fairlane check` failed: {report}")
+    sizes = Counter(account for account, _, _ in load.acknowledged).values()
     figures = load.counts | {
         "items acknowledged": len(load.acknowledged),
-        "accounts": len({account for account, _, _ in load.acknowledged}),
+        "accounts": len(sizes),
+        "accounts with one item": sum(size == 1 for size in sizes),
+        "items of the largest": max(sizes),
         "leases": len(leases),
         "leases cut": sum(not lease.accepted for lease in leases),
         "dead of expiries": len(expired),

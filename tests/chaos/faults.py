@@ -82,6 +82,9 @@ class Faults:
         self._last(f"kill -9 and wipe {target.name}", self._rng.uniform(*_FAULT_SECONDS))
         target.process.start()
         yield
+        self._say(f"renew the coordinators of {target.name.rpartition('-')[0]}")
+        target.cluster.renew_coordinators()
+        yield
 
     def _isolate(self, role):
         yield self._partition(self._next(role), [HERE, *(t.machine for t in self._targets)], "all")

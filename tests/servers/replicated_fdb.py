@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import socket
+import ssl
 import subprocess
 from pathlib import Path
 
@@ -18,8 +19,11 @@ from tests.servers.hosts import Process
 
 
 class FdbProcess(Server):
-    def __init__(self, folder, machine, port, connection, env):
-        self._env = env
+    def __init__(self, folder, machine, port, connection, certificates):
+        self._env = os.environ | certificates.fdb_env
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._tls.load_verify_locations(certificates.ca)
+        self._tls.load_cert_chain(certificates.bundle)
         super().__init__(folder, machine, port)
         (self.folder / "fdb.cluster").write_text(connection)
 
@@ -39,8 +43,10 @@ class FdbProcess(Server):
         return Process([*self.machine.enter, *command], self.folder / "fdbserver.log", self._env)
 
     def _ready(self):
+        """With a whole handshake: after a failed one, the server shuns the address for 9 s."""
         try:
-            socket.create_connection((self.machine.ip, self.port), timeout=1).close()
+            with socket.create_connection((self.machine.ip, self.port), timeout=10) as plain:
+                self._tls.wrap_socket(plain, server_hostname=self.machine.ip).close()
         except OSError:
             return False
         return True
@@ -60,14 +66,25 @@ class ReplicatedFdb(Cluster):
         self.address = ",".join(f"{machine.ip}:{port}:tls" for machine, port in places)
         connection = f"fairlane:{secrets.token_hex(8)}@{self.address}\n"
         self.members = [
-            FdbProcess(folder / f"process-{number}", *place, connection, self._env)
+            FdbProcess(folder / f"process-{number}", *place, connection, self.certificates)
             for number, place in enumerate(places)
         ]
         self.cluster_file = folder / "fdb.cluster"
-        self.cluster_file.write_text(connection)
+        # fdbcli has a copy, so that clients must follow a change of coordinators by themselves.
+        self._cli_file = folder / "fdbcli.cluster"
+        for file in (self.cluster_file, self._cli_file):
+            file.write_text(connection)
+
+    def renew_coordinators(self):
+        """Write the cluster's state to every coordinator, as an operator must after a lost disk.
+
+        One that returns empty may stay so, and two empty ones would start a new database.
+        """
+        reply = self.cli(f"coordinators description=fairlane_{secrets.token_hex(4)}")
+        assert "Coordination state changed" in reply, reply
 
     def cli(self, line):
-        command = ["fdbcli", "-C", self.cluster_file, "--no-status", "--timeout", "20"]
+        command = ["fdbcli", "-C", self._cli_file, "--no-status", "--timeout", "20"]
         done = subprocess.run(
             [*command, "--exec", line], env=self._env, capture_output=True, text=True, timeout=60
         )
@@ -86,10 +103,18 @@ class ReplicatedFdb(Cluster):
             self._configured = "Database created" in reply or "already exists" in reply
         status = self.status()
         tolerance = status.get("fault_tolerance", {})
+        processes = status.get("processes", {}).values()
         return (
-            len(status.get("processes", ())) == len(self.members)
+            len(processes) == len(self.members)
+            and all(map(_stores_data, processes))
             and status.get("database_available", False)
             and status.get("recovery_state", {}).get("name") == "fully_recovered"
             and status.get("data", {}).get("state", {}).get("min_replicas_remaining", 0) >= 2
             and tolerance.get("max_zone_failures_without_losing_data", 0) > 0
         )
+
+
+def _stores_data(process):
+    """A lost disk's storage server has no figures, but for a minute counts as a copy."""
+    stores = [role for role in process["roles"] if role["role"] == "storage"]
+    return bool(stores) and all("data_version" in role for role in stores)
