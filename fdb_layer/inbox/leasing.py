@@ -26,12 +26,15 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
     entries = [entry for want in request.wants for entry in want.entries]
     if not entries:
         return []
+    # An account's entries may have different revisions, and any of them may be the current one.
     limited = {
-        entry.identity[: layout.ACCOUNT_BYTES]: entry.terms
+        entry.identity[: layout.ACCOUNT_BYTES]: None
         for entry in entries
         if entry.terms.concurrency is not None or entry.terms.throttled
     }
-    unit.load_accounts([node for node, terms in limited.items() if terms.throttled])
+    unit.load_accounts(
+        entry.identity[: layout.ACCOUNT_BYTES] for entry in entries if entry.terms.throttled
+    )
     counted = [node for node in limited if node not in unit.accounts]
     row, *loads = unit.inbox.load(
         (entry.row for entry in entries),

@@ -94,6 +94,16 @@ def test_a_new_limit_counts_what_runs_already(rig, scope):
     assert len(rig.lease(5)) == 1
 
 
+@pytest.mark.parametrize(("before", "after"), ["fg", "gf"])
+def test_a_new_throttle_holds_in_a_claim_with_items_from_before_it(rig, before, after):
+    rig.command("configure", "a", concurrency=100)
+    rig.enqueue("a", before)
+    rig.command("configure", "a", throttle={"limit": 1, "period": 3600, "burst": 1})
+    rig.enqueue("a", after, count=5)
+    assert shared(rig) == (6, 0)
+    assert len(rig.lease(20) + rig.lease(20)) == 1
+
+
 def test_two_services_lease_each_item_once_and_keep_the_limit(rig):
     rig.command("configure", "a", concurrency=3)
     rig.enqueue("a", count=10)
