@@ -1,7 +1,7 @@
 """What the CLI does, for programs."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from datetime import datetime, timedelta
 from functools import partial
@@ -48,9 +48,10 @@ def _ignore(*_: object) -> None:
 class Admin:
     """Operates an installation through the service at `server.url`, with an admin token.
 
-    `init`, `check`, `snapshot` and `replay` reach the servers themselves. So does every call when
-    all is embedded and no local service answers. A change is an event: its call returns once the
-    log has it, and it takes effect when a processor has applied it.
+    `init`, `check`, `snapshot`, `replay`, `accept_gap`, `export_rejected` and those that retire
+    reach the servers themselves. So does every call when all is embedded and no local service
+    answers. A change is an event: its call returns once the log has it, and it takes effect when a
+    processor has applied it.
     """
 
     def __init__(self, config: ConfigSource = None) -> None:
@@ -106,6 +107,15 @@ class Admin:
         self, database: str | None = None, *, limit: int = DEFAULT_PAGE
     ) -> reports.RejectedList:
         return self._ask("rejected", reports.RejectedList, database=database, limit=limit)
+
+    def export_rejected(self, database: str | None = None) -> Iterator[bytes | None]:
+        """Each rejected event as a line to publish again, or None if the log no longer has it."""
+        from fairlane.processors.rejections import rejected_lines
+
+        if database is not None:
+            self._config.check_database(database)
+        names = self._config.databases if database is None else [database]
+        return (line for name in names for line in rejected_lines(self._prepared, name))
 
     def configure(
         self,
@@ -275,6 +285,32 @@ class Admin:
             self._config.check_database(database)
         names = self._config.databases if database is None else [database]
         return [gap for name in names for gap in accept_gaps(self._prepared, name)]
+
+    def retire(
+        self,
+        tier: str | None = None,
+        *,
+        database: str | None = None,
+        to: str | None = None,
+        keep: int = 0,
+        timeout: float | timedelta | None = None,
+        progress: Callable[[str], object] = _ignore,
+    ) -> int:
+        """Move all accounts of a tier or a database `to` a tier, or onto its first `keep` shards.
+
+        Return how many it moved, once the configuration can leave the emptied shards out. Raise
+        Unavailable after `timeout`; a second call goes on. `progress` gets what it waits for.
+        """
+        from fairlane.processors.retirement import Retirement
+
+        limit = float("inf") if timeout is None else seconds(timeout)
+        return Retirement(self._prepared, tier, database).run(to, keep, limit, progress)
+
+    def cancel_retirement(self, tier: str | None = None, *, database: str | None = None) -> None:
+        """Let its shards take accounts again. Those that have left stay where they are."""
+        from fairlane.processors.retirement import Retirement
+
+        Retirement(self._prepared, tier, database).cancel()
 
     def close(self) -> None:
         self._servers.close()

@@ -8,12 +8,15 @@ from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
 from importlib.metadata import version
+from random import Random
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
+from fairlane.fdb_layer.guard import closed_shards, compare, read_found
 from fairlane.fdb_layer.meta import read_status, require_ready
 from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis, redis_trouble
 from fairlane.ingest.log import open_log
@@ -23,6 +26,7 @@ from fairlane.processors.backend import open_backend
 from fairlane.processors.gaps import log_warnings, read_places
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.runtime.addresses import Address
+from fairlane.runtime.clock import SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.config import Config
@@ -45,6 +49,10 @@ class Check(Struct):
 class _Health(Struct):
     version: str
     time: datetime
+
+
+class _Readiness(Struct):
+    warnings: list[str] = []
 
 
 def examine(source: ConfigSource) -> list[Check]:
@@ -229,6 +237,11 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
         if status is None and config.log.path is not None:
             yield "warn", "empty; `fairlane dev` or `fairlane init` prepares it"
             return
+        database = Database(name, engine, config, SystemClock(), Random())
+        found = read_found(database, _TIMEOUT_SECONDS)
+        compare(database, found)
+        if warning := closed_shards(found.identity, database):
+            yield "warn", warning
         engine.read(partial(require_ready, database=name), timeout=_TIMEOUT_SECONDS)
         require_writable_database(engine, place, _TIMEOUT_SECONDS)
         yield "ok", f"ready, at {place.cluster_file or place.path}"
@@ -267,6 +280,9 @@ def _service(config: Config) -> Iterator[Diagnosis]:
         if health.version != version("fairlane"):
             yield "warn", f"this is version {version('fairlane')}; upgrade whichever is older"
         yield judge_clock("its", health.time.timestamp(), before, after)
+        with suppress(Unavailable):  # the checks of the log and the databases say why
+            reply = client.call("GET", "/readyz", timeout=_TIMEOUT_SECONDS)
+            yield from (("warn", x) for x in msgspec.json.decode(reply, type=_Readiness).warnings)
         try:
             client.call("GET", "/v1/activity", timeout=_TIMEOUT_SECONDS)
         except (Denied, NotFound) as error:

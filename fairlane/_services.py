@@ -9,8 +9,10 @@ from fairlane._http.handlers import Parts
 from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
+from fairlane.fdb_layer.identity import Mismatch
 from fairlane.processors.backend import Backend, open_backend
 from fairlane.processors.prepare import prepare
+from fairlane.processors.removals import FormerTopics
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.supervisor import Supervisor
@@ -61,6 +63,8 @@ def running(
         stack.callback(supervisor.finish)
         if init or config.log.path is not None:
             _prepare(backend, supervisor)
+        if backend.guard:
+            backend.guard.start()
         if databases:
             _start_processors(parts, databases, runner, supervisor)
         if listener:
@@ -83,6 +87,8 @@ def _prepare(backend: Backend, supervisor: Supervisor) -> None:
     backend.log.create([Topic(name, lane) for name in backend.databases for lane in LANES])
     try:
         prepare(backend)
+    except Mismatch:
+        raise
     except (Refused, Unavailable) as error:
         logger.error("%s", error)
         supervisor.start("prepare", keep_trying)
@@ -109,6 +115,8 @@ def _start_processors(
         supervisor.start(
             "direct", lambda: run_direct(config, backend.log, processors, supervisor.halted)
         )
+    if config.metadata_database in databases:
+        supervisor.start("former topics", lambda: FormerTopics(backend).run(supervisor.halted))
     logger.info("processing %s with the %s runner", ", ".join(databases), runner)
 
 

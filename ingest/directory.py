@@ -5,9 +5,11 @@ from functools import partial
 
 from fairlane.fdb_layer.assignments import PAGE, assign, read_assignments, require_directory
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.meta import read_identity
 from fairlane.ingest.cache import Cache
 from fairlane.schemas.assignments import AccountQuery
-from fairlane.schemas.placement import choose_shard
+from fairlane.schemas.identity import UNKNOWN
+from fairlane.schemas.placement import first_assignment
 from fairlane.schemas.routes import Assignment
 
 # Short, since callers have other databases to serve.
@@ -32,16 +34,32 @@ class Directory:
             accounts, lambda page: self._database.view(partial(read, page), _TIMEOUT_SECONDS)
         )
 
-    def lookup(self, queries: Sequence[AccountQuery]) -> list[Assignment]:
-        """Assign the accounts that are new. Raises InvalidInput if one names an unknown tier."""
+    def lookup(self, queries: Sequence[AccountQuery], *, lenient: bool = False) -> list[Assignment]:
+        """Assign the accounts that are new.
+
+        A tier that the installation has never had raises InvalidInput, or if `lenient` means the
+        default one.
+        """
+        config = self._database.config
         found = self.find([query.account for query in queries])
-        self._cache.put_many(found)
-        new = {
-            query.account: self._first_assignment(query)
+        tiers = {
+            query.account: query.tier or config.default_tier
             for query in reversed(queries)
             if query.account not in found
         }
-        found |= self.announce(new)
+
+        def write(page: Sequence[str], unit: UnitOfWork) -> dict[str, Assignment]:
+            require_directory(unit)
+            # Read in this transaction, so that no account is placed on a shard once it is closed.
+            identity = read_identity(unit.tx) or UNKNOWN
+            for tier in () if lenient else set(tiers.values()) - identity.tiers.keys():
+                config.shards_of(tier)
+            return assign(unit, {x: first_assignment(config, identity, x, tiers[x]) for x in page})
+
+        found |= _paged(
+            list(tiers), lambda page: self._database.change(partial(write, page), _TIMEOUT_SECONDS)
+        )
+        self._cache.put_many(found)
         return [found[query.account] for query in queries]
 
     def announce(
@@ -60,12 +78,6 @@ class Directory:
         )
         self._cache.put_many(stored)
         return stored
-
-    def _first_assignment(self, query: AccountQuery) -> Assignment:
-        config = self._database.config
-        tier = query.tier or config.default_tier
-        shard = choose_shard(query.account, config.shards_of(tier))
-        return Assignment(shard, config.tiers[tier].database, 1)
 
 
 def _paged(

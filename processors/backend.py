@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from random import Random
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.engines.seam import Engine
+from fairlane.fdb_layer.guard import Guard
 from fairlane.ingest.cache import Cache, open_cache
 from fairlane.ingest.directory import Directory
 from fairlane.ingest.log import open_log
@@ -28,7 +30,10 @@ class Backend:
         engines: Mapping[str, Engine],
         clock: Clock,
         rng: Random,
+        *,
+        guarded: bool = False,
     ) -> None:
+        """`guarded` is for stores that outlast a configuration: each is compared with it first."""
         self.config = config
         self.log = log
         self.cache = cache
@@ -37,6 +42,12 @@ class Backend:
         self.databases = {
             name: Database(name, engine, config, clock, rng) for name, engine in engines.items()
         }
+        self.guard = Guard(self.databases) if guarded else None
+        if self.guard:
+            self.databases = {
+                name: replace(each, engine=self.guard.engines[name])
+                for name, each in self.databases.items()
+            }
         self.directory = Directory(self.databases[config.metadata_database], cache)
 
     def publisher(self) -> Publisher:
@@ -70,4 +81,4 @@ def open_backend(config: Config) -> Iterator[Backend]:
             name: stack.enter_context(closing(open_engine(place, config.namespace)))
             for name, place in config.databases.items()
         }
-        yield Backend(config, log, cache, engines, clock, Random())
+        yield Backend(config, log, cache, engines, clock, Random(), guarded=True)

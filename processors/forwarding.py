@@ -63,14 +63,11 @@ class Forwarder:
             self.counts["rejected"] += len(rejections)
 
     def _look_up(self, tiers: Mapping[str, str | None]) -> Mapping[str, Assignment | None]:
-        known = self._backend.config.tiers
         if tiers and not self.directory_down:
-            queries = [
-                AccountQuery(account, tier if tier in known else None)
-                for account, tier in tiers.items()
-            ]
+            queries = [AccountQuery(account, tier) for account, tier in tiers.items()]
             try:
-                routes = dict(zip(tiers, self._backend.directory.lookup(queries), strict=True))
+                found = self._backend.directory.lookup(queries, lenient=True)
+                routes = dict(zip(tiers, found, strict=True))
             except Unavailable as error:
                 logger.warning("holding the events of new accounts: %s", error)
                 self.directory_down = True

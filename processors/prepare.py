@@ -8,6 +8,7 @@ from fairlane.fdb_layer.meta import Status, read_status, update_status
 from fairlane.fdb_layer.migrations import OnProgress, migrate
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
+from fairlane.processors.removals import FormerTopics, apply_removals
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import LANES, Assignment, Topic
 
@@ -15,6 +16,9 @@ from fairlane.schemas.routes import LANES, Assignment, Topic
 def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
     """Safe to repeat, and to run from several processes at once."""
     backend.log.create([Topic(name, lane) for name in backend.databases for lane in LANES])
+    if backend.guard:
+        apply_removals(backend, backend.guard)
+        backend.guard.start()
     _migrate_all(backend, progress)
     for database in backend.databases.values():
         # In this order, so that history which another process has just begun has its status too.
@@ -28,6 +32,9 @@ def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
                 f"run `fairlane replay --into {database.name}`"
             )
     restore_directory(backend, backend.databases.values(), {})
+    if backend.guard:
+        # Before the services restart, since they then stop keeping markers for these events.
+        FormerTopics(backend).step()
 
 
 def _migrate_all(backend: Backend, progress: OnProgress) -> None:

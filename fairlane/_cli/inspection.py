@@ -1,5 +1,6 @@
 """The commands that only look."""
 
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -7,7 +8,7 @@ import click
 
 from fairlane._admin import Admin
 from fairlane._cli import options
-from fairlane._cli.output import attributes, details, page_end, print_json, say, table
+from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
 from fairlane.schemas.reports import AccountOrder, MoveStatus, SystemStatus
 
 _LOAD = ("queued", "running", "dead")
@@ -108,10 +109,13 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
 
 @click.command()
 @click.option("--database", help="Only this one's.")
+@click.option("--export", is_flag=True, help="Print them all, whole, for `fairlane publish`.")
 @options.limit
 @options.operator
-def rejected(admin: Admin, database: str | None, limit: int, as_json: bool) -> None:
+def rejected(admin: Admin, database: str | None, export: bool, limit: int, as_json: bool) -> None:
     """List the latest events that processors could not accept."""
+    if export:
+        return _export_rejected(admin, database)
     report = admin.rejected(database, limit=limit)
     if as_json:
         return print_json(report)
@@ -124,6 +128,19 @@ def rejected(admin: Admin, database: str | None, limit: int, as_json: bool) -> N
             for e in report.rejected
         ),
     )
+
+
+def _export_rejected(admin: Admin, database: str | None) -> None:
+    missing = 0
+    for line in admin.export_rejected(database):
+        if line is None:
+            missing += 1
+        elif sys.stdout.isatty():
+            say(line.decode(errors="backslashreplace"))
+        else:
+            click.echo(line)
+    if missing:
+        say(f"Left out {counted(missing, 'event')} that the log no longer has.", err=True)
 
 
 @click.command()

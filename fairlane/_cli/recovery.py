@@ -5,6 +5,7 @@ import click
 from fairlane._admin import Admin
 from fairlane._cli import options
 from fairlane._cli.output import attributes, conclude, counted, print_json, progress_bar, say
+from fairlane.schemas.errors import InvalidInput
 
 
 @click.command()
@@ -67,6 +68,46 @@ def accept_gap(admin: Admin, database: str | None, as_json: bool) -> None:
             say(f"Lost: {describe_gap(gap)}.")
     remedy = "Start the processors, and publish those events again."
     conclude(as_json, {"gaps": gaps}, remedy if gaps else "There is no gap; nothing was changed.")
+
+
+@click.command()
+@click.option("--tier", help="The tier to empty or shrink.")
+@click.option("--database", help="Empty every tier on this database.")
+@click.option("--to", metavar="TIER", help="The tier that takes the accounts.")
+@click.option("--keep", type=click.IntRange(1), metavar="N", help="Shrink the tier to N shards.")
+@click.option("--cancel", is_flag=True, help="Let the shards take accounts again.")
+@options.duration("--timeout", "Stop after this long; run it again to go on.")
+@options.operator
+def retire(
+    admin: Admin,
+    tier: str | None,
+    database: str | None,
+    to: str | None,
+    keep: int | None,
+    cancel: bool,
+    timeout: float | None,
+    as_json: bool,
+) -> None:
+    """Empty shards, a tier or a database, so that it can be removed."""
+    if cancel:
+        if to or keep:
+            raise InvalidInput("--cancel takes only --tier or --database")
+        admin.cancel_retirement(tier, database=database)
+        return conclude(as_json, {"cancelled": True}, "Its shards take accounts again.")
+    with progress_bar() as progress:
+        moved = admin.retire(
+            tier,
+            database=database,
+            to=to,
+            keep=keep or 0,
+            timeout=timeout,
+            progress=lambda text: progress(text, 0, None),
+        )
+    text = (
+        f"Moved {counted(moved, 'account')}, and none is left. Now edit the configuration, run "
+        "`fairlane init` and restart the services."
+    )
+    conclude(as_json, {"moved": moved}, text)
 
 
 @click.command()

@@ -17,7 +17,8 @@ from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._metrics import WAIT_BOUNDS, Metrics
-from fairlane.fdb_layer.meta import require_ready
+from fairlane.fdb_layer.guard import outdated
+from fairlane.fdb_layer.meta import read_identity, require_ready
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
 from fairlane.schemas.config import Role
@@ -67,6 +68,7 @@ class Readiness(Struct):
     ready: bool
     databases: dict[str, bool]
     log: bool
+    warnings: list[str]  # what it lacks of the installation's tiers and databases
 
 
 class WaitHistogram(Struct):
@@ -207,10 +209,13 @@ async def health(context: Context, _: None) -> Health:
 
 async def readiness(context: Context, _: None) -> web.Response:
     backend = context.parts.backend
+    warnings: set[str] = set()
 
     def probe_database(name: str) -> None:
         engine = backend.databases[name].engine
         engine.read(partial(require_ready, database=name), timeout=_PROBE_SECONDS)
+        if warning := outdated(engine.read(read_identity, timeout=_PROBE_SECONDS), backend.config):
+            warnings.add(warning)
         require_writable_database(engine, backend.config.databases[name], _PROBE_SECONDS)
 
     async def answers(probe: Callable[..., object], *arguments: object) -> bool:
@@ -232,7 +237,7 @@ async def readiness(context: Context, _: None) -> web.Response:
         "admin": log or any(usable),
     }
     ready = any(able[role] for role in context.parts.roles)
-    return json_response(Readiness(ready, databases, log), 200 if ready else 503)
+    return json_response(Readiness(ready, databases, log, sorted(warnings)), 200 if ready else 503)
 
 
 async def scrape(context: Context, _: None) -> web.Response:

@@ -50,10 +50,9 @@ def check(fanout: Fanout, repair: bool) -> CheckReport:
         owners = partial(_check_owners, backend, homes, repair)
         for findings in fanout.each(owners, [backend.config.metadata_database]).values():
             problems += findings
-    problems += [
-        Finding(database=name, code="unreachable", message=error)
-        for name, error in fanout.errors.items()
-    ]
+    for name, error in fanout.errors.items():
+        code = "configuration" if name in fanout.mismatched else "unreachable"
+        problems.append(Finding(database=name, code=code, message=error))
     return CheckReport(
         ok=all(problem.repaired for problem in problems),
         accounts=len(homes),

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.identity import Mismatch
 from fairlane.fdb_layer.meta import Status, read_status, require_ready
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound, Refused, Unavailable
@@ -40,6 +41,7 @@ class Fanout:
         self.errors: dict[str, str] = {}
         self.statuses: dict[str, Status] = {}
         self.answered: set[str] = set()
+        self.mismatched: set[str] = set()  # those that the configuration does not fit
 
     def each(
         self, work: Callable[[Database], T], names: Iterable[str] | None = None
@@ -52,6 +54,9 @@ class Fanout:
                     answers[name] = work(self._probe(name))
             except (Unavailable, Refused) as error:
                 self.errors[name] = str(error)
+                if isinstance(error, Mismatch):
+                    self.answered.add(name)
+                    self.mismatched.add(name)
         return answers
 
     def _probe(self, name: str) -> Database:

@@ -54,8 +54,8 @@ class Survey:
             self.assignments[account] = at
 
 
-def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
-    """Raises Refused if retention has removed something that a replay would need."""
+def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *_: None) -> Survey:
+    """What is left of the `outcomes` topic, whether or not that is enough for a replay."""
     found, topic = Survey(), Topic(source, "outcomes")
     # Fix the main partition's end first, so that the others hold all that its checkpoints cover.
     earlier = backend.log.bounds(topic)
@@ -70,7 +70,13 @@ def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
                     _note(found, message, source)
             done += len(records)
             progress("surveying", min(done, total), total)
-    for partition, (first, end) in enumerate(bounds):
+    return found
+
+
+def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
+    """Raises Refused if retention has removed something that a replay would need."""
+    found, topic = read_outcomes(backend, source, progress), Topic(source, "outcomes")
+    for partition, (first, end) in enumerate(backend.log.bounds(topic)):
         _check_covered(found, topic, partition, found.outcomes_start(partition), first, end)
     partitions = backend.partitions(source, INPUT_LANES)
     for place, (topic, partition, first, end) in partitions.items():

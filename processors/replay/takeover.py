@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.meta import read_identity
 from fairlane.fdb_layer.moves import replays, source
 from fairlane.fdb_layer.moves.destination import take_fence
 from fairlane.fdb_layer.moves.homes import in_pages
@@ -19,7 +20,9 @@ from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import outcome_entry, publish_outbox
 from fairlane.processors.replay.survey import Survey
 from fairlane.schemas.assignments import AccountQuery
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
+from fairlane.schemas.identity import UNKNOWN
 from fairlane.schemas.messages import Fence, Homed, pack
 from fairlane.schemas.placement import choose_shard
 from fairlane.schemas.routes import Assignment, Topic
@@ -62,15 +65,9 @@ class Takeover:
     def take_strays(self, events: list[Stamped]) -> list[Stamped]:
         """Forward other databases' events. Take over accounts that the source had not yet met."""
         events = [each for each in events if self._wanted(each.event.account)]
-        tiers = self.backend.config.tiers
-        queries = {
-            each.event.account: tier
-            if (tier := getattr(each.event, "tier", None)) in tiers
-            else None
-            for each in reversed(events)
-        }
-        found = self.backend.directory.lookup([AccountQuery(*query) for query in queries.items()])
-        places = dict(zip(queries, found, strict=True))
+        tiers = {each.event.account: getattr(each.event, "tier", None) for each in reversed(events)}
+        queries = [AccountQuery(*query) for query in tiers.items()]
+        places = dict(zip(tiers, self.backend.directory.lookup(queries, lenient=True), strict=True))
         for account, at in places.items():
             home = self.found.homes.get(account)
             places[account] = home.at if home and home.at.epoch > at.epoch else at
@@ -127,14 +124,24 @@ class Takeover:
         self.backend.directory.announce({home.account: home.at for home in taken})
         self.homes |= {home.account: home for home in taken}
 
+    @cached_property
+    def _open_shards(self) -> list[str]:
+        identity = self.into.engine.read(read_identity) or UNKNOWN
+        shards = self.backend.config.shards()
+        found = [x for x in shards if shards[x] == self.into.name and identity.is_open(x)]
+        if not found:
+            raise Refused(
+                f"the tiers of `{self.into.name}` are being retired; replay into another "
+                "database, or run `fairlane retire --cancel`"
+            )
+        return found
+
     def _given_up(self, home: Home) -> Home:
         if home.state in ("leaving", "incoming", "replaying"):
             raise replays.in_a_move(home, self.source.name)
-        shards = self.backend.config.shards()
-        shard = choose_shard(
-            home.account, [each for each in shards if shards[each] == self.into.name]
+        at = Assignment(
+            choose_shard(home.account, self._open_shards), self.into.name, home.at.epoch + 1
         )
-        at = Assignment(shard, self.into.name, home.at.epoch + 1)
         return replace(
             home, state="gone", at=at, source=self.source.name, request=None, force=False
         )

@@ -101,7 +101,7 @@ def test_toml_samples_are_configurations(page, tmp_path):
 @each_page("sh")
 def test_shell_samples_give_whole_commands(page):
     script = "\n".join(samples(page, "sh")).replace("\\\n", "")
-    for line in re.findall(r"^(?:[^#\n]* )?fairlane (.*)", script, re.MULTILINE):
+    for line in re.findall(r"^(?:[^#\n]* )?fairlane ([^>\n]*)", script, re.MULTILINE):
         parse_command(shlex.split(line, comments=True))
 
 
