@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout, work_signal
+from fairlane.fdb_layer import layout, shard_totals, work_signal
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Span, Transaction
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.rows import Inbox, SharedGrants
@@ -259,6 +259,7 @@ class UnitOfWork:
                 self.freed.add(function.account.id)
         for account in self.accounts.values():
             account.flush()
+        shard_totals.record_changes(self.tx, self.accounts.values(), self.shared_grants)
         self.inbox.flush()
         self.shared_grants.flush()
         if self._revised:

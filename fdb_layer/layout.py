@@ -73,6 +73,7 @@ UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a m
 TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
 ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
+CARRIED = _space(b"T", Owner.ACCOUNT, kept=True)  # account + shard left -> see `shard_totals.py`
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
@@ -83,6 +84,7 @@ INBOX_BODIES = _space(b"b", Owner.DATABASE)  # the same -> Body
 SHARED_GRANTS = _space(b"L", Owner.DATABASE)  # grant id -> tags of the running items
 SHARED_GRANT_BODIES = _space(b"B", Owner.DATABASE)  # grant id -> Body
 COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row that scanners have no need to read
+SHARD_TOTALS = _space(b"S", Owner.DATABASE)  # shard -> counters; see `shard_totals.py`
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act

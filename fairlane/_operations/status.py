@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
 
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
-from fairlane.fdb_layer.views.totals import Depths, Totals, account_totals, read_depths
+from fairlane.fdb_layer.views.totals import (
+    Depths,
+    Totals,
+    account_totals,
+    read_depths,
+    totals_by_shard,
+)
 from fairlane.fdb_layer.views.usage import counts_of
 from fairlane.processors.gaps import Partitions, log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
@@ -43,9 +50,43 @@ def by_account(totals_in: AccountTotals) -> dict[str, tuple[Home, Totals]]:
     return found
 
 
+@dataclass
+class _Sum:
+    accounts: int = 0
+    parts: list[Totals] = field(default_factory=list)
+
+    def add(self, accounts: int, totals: Totals) -> None:
+        self.accounts += accounts
+        self.parts.append(totals)
+
+
+_Sums = defaultdict[str, _Sum]
+
+
 def system_status(fanout: Fanout) -> SystemStatus:
-    backend = fanout.backend
+    in_database, on_shard = _Sums(_Sum), _Sums(_Sum)
     totals_in = read_account_totals(fanout)
+    for name, accounts in totals_in.items():
+        for home, totals in accounts:
+            in_database[name].add(not home.departed, totals)
+    for home, totals in by_account(totals_in).values():
+        on_shard[home.at.shard].add(1, totals)
+    return _status(fanout, in_database, on_shard)
+
+
+def brief_status(fanout: Fanout) -> SystemStatus:
+    """Reads no account, and so lacks `leases_ended` and `executor_time`."""
+    in_database, on_shard = _Sums(_Sum), _Sums(_Sum)
+    for name, shards in fanout.each(lambda database: database.view(totals_by_shard)).items():
+        for shard, each in shards.items():
+            totals = Totals(*(max(0, count) for count in (each.queued, each.dead, each.running)))
+            in_database[name].add(each.accounts, totals)
+            on_shard[shard].add(each.accounts, totals)
+    return _status(fanout, in_database, on_shard)
+
+
+def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus:
+    backend = fanout.backend
     depths = fanout.each(lambda database: database.view(read_depths))
     moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
@@ -60,13 +101,10 @@ def system_status(fanout: Fanout) -> SystemStatus:
         require_writable_log(backend.log, backend.config)
     except (Unavailable, Refused) as error:
         log_error = str(error)
-    on_shard: dict[str, list[Totals]] = defaultdict(list)
-    for home, totals in by_account(totals_in).values():
-        on_shard[home.at.shard].append(totals)
     return SystemStatus(
         at=to_datetime(backend.clock.now_ms()),
         databases=[
-            _database_status(fanout, name, totals_in[name], depths[name], lags.get(name))
+            _database_status(fanout, name, in_database[name], depths[name], lags.get(name))
             if name not in fanout.errors
             else DatabaseStatus(
                 name=name, reachable=name in fanout.answered, ready=False, error=fanout.errors[name]
@@ -78,14 +116,14 @@ def system_status(fanout: Fanout) -> SystemStatus:
                 name=shard,
                 tier=name,
                 database=tier.database,
-                accounts=len(on_shard[shard]),
+                accounts=on_shard[shard].accounts,
                 queued=totals.queued,
                 running=totals.running,
                 dead=totals.dead,
             )
             for name, tier in backend.config.tiers.items()
             for shard in backend.config.shards_of(name)
-            for totals in [Totals.sum(on_shard[shard])]
+            for totals in [Totals.sum(on_shard[shard].parts)]
         ],
         moves=moves,
         log_error=log_error,
@@ -96,7 +134,7 @@ def system_status(fanout: Fanout) -> SystemStatus:
 def _database_status(
     fanout: Fanout,
     name: str,
-    accounts: list[tuple[Home, Totals]],
+    counts: _Sum,
     depths: Depths,
     lag: dict[str, int] | None,
 ) -> DatabaseStatus:
@@ -112,12 +150,12 @@ def _database_status(
         reachable=True,
         ready=error is None,
         error=error,
-        accounts=sum(not home.departed for home, _ in accounts),
+        accounts=counts.accounts,
         held=depths.held,
         outbox=depths.outbox,
         lag=lag,
         last_snapshot_at=to_datetime(status.snapshot_done_ms) if status.snapshot_done_ms else None,
-        **counts_of(Totals.sum([totals for _, totals in accounts])),
+        **counts_of(Totals.sum(counts.parts)),
     )
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit import counters, items, pointers, shared
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
+from fairlane.fdb_layer.audit.totals import check_totals
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.schemas.errors import Unavailable
@@ -35,6 +36,7 @@ MESSAGES = {
     "wrong_running": "a count of running items disagrees with the leases",
     "wrong_inbox_size": "the inbox's size disagrees with its rows",
     "wrong_count": "the counters disagree with the items or functions that they count",
+    "wrong_totals": "a shard's totals, which metrics show, disagree with its accounts",
 }
 
 # Each space with its page size. What a later check relies on is repaired by an earlier one.
@@ -97,6 +99,11 @@ class Audit:
                 if len(rows) < size:
                     break
                 begin = layout.after(rows[-1][0])
+        # The shards' totals are compared with the accounts' counters, so those must be right.
+        if all(each.repaired for each in self.found) and (
+            wrong := check_totals(self._database, self._repair)
+        ):
+            self.found[Found("wrong_totals", b"", self._repair)] = wrong
 
     def _note(self, page: Page, faults: dict[Check, list[Fault]]) -> None:
         self.items += page.items

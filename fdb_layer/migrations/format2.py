@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, shard_totals
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.queue.items import decode_record
@@ -59,9 +59,16 @@ def _index_unset(space: bytes, unit: UnitOfWork, begin: bytes) -> _Page:
     return len(rows), layout.end_of(rows[-1][0][:size]) if len(rows) == _PAGE_ROWS else None
 
 
+def _add_up_accounts(unit: UnitOfWork, begin: bytes) -> _Page:
+    sums, rows, following = shard_totals.count_page(unit.tx, begin)
+    shard_totals.add(unit.tx, sums)
+    return rows, following
+
+
 STEPS = (
     Step("indexing markers", _index_markers),
     Step("indexing functions", _index_functions),
     Step("indexing environments", partial(_index_unset, layout.ENVIRONMENTS)),
     Step("indexing keys", partial(_index_unset, layout.KEY_QUEUES)),
+    Step("adding up accounts", _add_up_accounts),
 )

@@ -15,6 +15,17 @@ class Account(Scope):
         super().__init__(tx, now_ms, node, rows)
         value = self.fields.get(layout.INFO)
         self.home: Home | None = decode_home(value) if value else None
+        self.stored_home = self.home
+        self.granted = 0  # the change in its leases that are in its functions' own grants
+
+    @property
+    def backlog_change(self) -> int:
+        return self._backlog
+
+    @property
+    def count_changes(self) -> int:
+        """What this transaction adds to its shard's totals, packed."""
+        return self._backlog + (self.granted << 128)
 
     @property
     def known_home(self) -> Home:

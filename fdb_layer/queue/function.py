@@ -109,9 +109,14 @@ class Function(Queue):
         self.account.count(queued, dead)
         self.queued += queued
 
+    def count_running(self, count: int) -> None:
+        super().count_running(count)
+        self.account.granted += count
+
     def end(self, count: int, spent_ms: int) -> None:
         super().end(count, spent_ms)
         self.account.end(count, spent_ms)
+        self.account.granted -= count
         self.stale |= self.info.shard != self.account.known_home.at.shard
 
     def adopt(self, rules: Rules) -> None:

@@ -1,16 +1,18 @@
-"""The counters of every account of a database, and the depth of its own queues."""
+"""The counters of a database's accounts and shards, and the depth of its own queues."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, shard_totals
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.inbox.rows import tag_prefix
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.queue.account import decode_home
 from fairlane.fdb_layer.queue.held import read_held
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.shard_totals import ShardTotals
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Cursors
 
@@ -62,6 +64,19 @@ def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
         if layout.INFO in fields:
             totals, more = Totals.of(fields), in_inbox[tag_prefix(prefix[len(layout.ACCOUNTS) :])]
             yield decode_home(fields[layout.INFO]), totals._replace(queued=totals.queued + more)
+
+
+def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardTotals]:
+    """Reads no account: only a row for each shard, and the shared rows."""
+    packed = Counter(shard_totals.read_all(unit.tx))
+    for rows, one in (
+        (unit.inbox, ShardTotals(queued=1)),
+        (unit.shared_grants, ShardTotals(running=1)),
+    ):
+        entries = rows.entries_of(list(rows.load_all()))
+        for shard, count in Counter(entry.terms.shard for entry in entries).items():
+            packed[shard] += count * layout.counters(*one)
+    return {shard: ShardTotals.of(each) for shard, each in packed.items()}
 
 
 def read_depths(unit: UnitOfWork) -> Depths:
