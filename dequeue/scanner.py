@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.inbox.rows import Entry
@@ -63,7 +63,7 @@ class Scanner:
     """One step at a time."""
 
     def __init__(self, database: Database) -> None:
-        self.signal: bytes | None = None
+        self.signal = work_signal.state_in({})
         self._database = database
         self._shards: list[_Shard] = []
         self._whole_inbox_ms = 0  # when it is next to be read whole

@@ -8,7 +8,6 @@ from fairlane.dequeue.database_client import DatabaseClient
 from fairlane.dequeue.maintenance.leader import MaintenanceLeader
 from fairlane.dequeue.scanner import SCAN_MS
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout
 from fairlane.runtime.retries import repeat
 from fairlane.runtime.supervisor import Supervisor
 
@@ -55,4 +54,4 @@ class _ScanLoop:
             self._halted.wait(self._paced_until - time.monotonic() - _BURST_SECONDS)
         wait_ms = min(SCAN_MS, findings.next_ms - client.database.clock.now_ms())
         if wait_ms > 0 and not self._halted.is_set():
-            client.database.engine.watch(layout.WORK_SIGNAL, client.scanner.signal, wait_ms / 1000)
+            client.database.engine.watch(client.scanner.signal, wait_ms / 1000)

@@ -53,7 +53,7 @@ class MaintenanceLeader:
         signal = engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
         if not self._mover.step():
             busy = self._relay.drain() or self._mover.active
-            engine.watch(layout.MOVE_SIGNAL, signal, _BUSY_SECONDS if busy else _IDLE_SECONDS)
+            engine.watch({layout.MOVE_SIGNAL: signal}, _BUSY_SECONDS if busy else _IDLE_SECONDS)
 
     def clean_up(self) -> None:
         if self._halted.wait(_CLEAN_UP_SECONDS) or not self._leading:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -123,26 +123,27 @@ class FdbEngine:
     ) -> T:
         return self._run(work, timeout, writable=False)
 
-    def watch(self, key: bytes, seen: bytes | None, timeout: float) -> None:
-        def arm(tx: _FdbTransaction) -> Any:
-            if tx.get(key) != seen:
-                return None
-            future = tx.tr.watch(self._prefix + key)
+    def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
+        def arm(tx: _FdbTransaction) -> list[Any]:
+            if tx.get_many(list(seen)) != list(seen.values()):
+                return []
+            armed = [tx.tr.watch(self._prefix + key) for key in seen]
             tx.tr.commit().wait()
-            return future
+            return armed
 
         woken = threading.Event()
         self._watchers.add(woken)
-        future = None
+        futures: list[Any] = []
         try:
             setup = min(max(timeout, _MIN_WATCH_SETUP_SECONDS), DEFAULT_TIMEOUT_SECONDS)
-            future = self._run(arm, setup, writable=False)
-            if future is not None:
+            futures = self._run(arm, setup, writable=False)
+            for future in futures:
                 future.on_ready(lambda _: woken.set())
+            if futures:
                 woken.wait(timeout)
         finally:
             self._watchers.discard(woken)
-            if future is not None:
+            for future in futures:
                 future.cancel()  # or it counts against the connection's limit until the key changes
 
     def close(self) -> None:

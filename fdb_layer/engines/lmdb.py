@@ -4,7 +4,7 @@ Writers take turns, so nothing ever conflicts.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -24,8 +24,8 @@ from fairlane.fdb_layer.engines.seam import (
 from fairlane.fdb_layer.engines.writer_lock import Busy
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 
-# A watch also polls, since the last release's processes do not announce their commits.
-_BACKSTOP_SECONDS = 0.25
+# A watch also polls, since a process may die before it has announced its commit.
+_BACKSTOP_SECONDS = 2.0
 # Where commits cannot be heard, the pause between polls is a part of the time since a watch last
 # saw a change, within these bounds: quick while work flows, nearly free when idle.
 _POLL_SECONDS = (0.002, 0.05)
@@ -113,16 +113,18 @@ class LmdbEngine:
     ) -> T:
         return self._run(work, timeout, self.stats, writable=False)
 
-    def watch(self, key: bytes, seen: bytes | None, timeout: float) -> None:
+    def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
         environment, uncounted = self._environment, Stats()
         heard = not self._closed and environment.listen()
         shortest, longest = (_BACKSTOP_SECONDS,) * 2 if heard else _POLL_SECONDS
         deadline = time.monotonic() + timeout
         while True:
             commits = environment.commits
-            value = self._run(lambda tx: tx.get(key), DEFAULT_TIMEOUT_SECONDS, uncounted, False)
+            values = self._run(
+                lambda tx: tx.get_many(list(seen)), DEFAULT_TIMEOUT_SECONDS, uncounted, False
+            )
             now = time.monotonic()
-            if value != seen:
+            if values != list(seen.values()):
                 self._changed_at = now
                 return
             pause = min(max(shortest, (now - self._changed_at) * _POLL_PART), longest)

@@ -1,6 +1,6 @@
 """The operations that queue rules are written against, with FoundationDB's semantics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -94,7 +94,7 @@ class Engine(Protocol):
     ) -> T:
         """Like `transact`, for work that writes nothing. It blocks no writer."""
 
-    def watch(self, key: bytes, seen: bytes | None, timeout: float) -> None:
-        """Block until `key` differs from `seen`, or `timeout`. A hint: it may return early."""
+    def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
+        """Block until a key differs from `seen`, or `timeout`. A hint: it may return early."""
 
     def close(self) -> None: ...

@@ -1,7 +1,7 @@
 """The in-memory engine for tests, which fails in the ways that FoundationDB does."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from random import Random
 
@@ -61,11 +61,14 @@ class SimulatedEngine:
     ) -> T:
         return self._run(work, writable=False)
 
-    def watch(self, key: bytes, seen: bytes | None, timeout: float) -> None:
+    def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
         self._check_up()
         with self._changed:
             self._changed.wait_for(
-                lambda: self._closed or self._store.values.get(key) != seen, timeout
+                lambda: (
+                    self._closed or any(self._store.values.get(key) != seen[key] for key in seen)
+                ),
+                timeout,
             )
 
     def close(self) -> None:

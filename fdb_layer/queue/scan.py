@@ -42,7 +42,7 @@ class GrantStatus(NamedTuple):
 @dataclass
 class Scan:
     ready: bool
-    signal: bytes | None
+    signal: work_signal.State
     notices: bytes
     pages: list[list[Row]]
     expiries: list[Expiry]

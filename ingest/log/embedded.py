@@ -92,7 +92,7 @@ class EmbeddedLog:
         return self._engine.read(work)
 
     def await_write(self, seen: bytes | None, timeout: float) -> bytes | None:
-        self._engine.watch(_WRITES, seen, timeout)
+        self._engine.watch({_WRITES: seen}, timeout)
         return self._engine.read(lambda tx: tx.get(_WRITES))
 
     def expire(self, applied: Mapping[tuple[Topic, int], int]) -> bool:

@@ -89,7 +89,7 @@ def test_processes_lose_no_update_and_wake_a_watch(engine, tmp_path, namespace):
             stack.enter_context(other_process(tmp_path / "engine", namespace, script))
             for _ in range(3)
         ]
-        engine.watch(b"n", None, 600)
+        engine.watch({b"n": None}, 600)
         assert dump(engine)
         assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert number(dump(engine)[b"n"]) == 150
@@ -168,7 +168,7 @@ def test_watches_that_time_out_are_given_back(fdb_clusters, tmp_path, namespace)
     db = fdb.open(str(copy))
     db.options.set_max_watches(3)
     for key in range(10):
-        engine.watch(b"%d" % key, None, 0.01)
+        engine.watch({b"%d" % key: None, b"other": None}, 0.01)
     tr = db.create_transaction()
     watch = tr.watch(namespace.encode())
     tr.commit().wait()

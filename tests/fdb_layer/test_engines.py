@@ -258,25 +258,26 @@ def test_the_simulation_conflicts_exactly_when_foundationdb_does(engine):
         assert (real, dump(engine)) == (ours, dump(simulated)), (calls, rival)
 
 
-def test_a_watch_wakes_on_a_change(engine):
+@pytest.mark.parametrize("key", [b"a", b"b"])
+def test_a_watch_wakes_on_a_change_of_any_of_its_keys(engine, key):
     with ThreadPoolExecutor() as pool:
-        watching = pool.submit(engine.watch, b"a", None, 60)
+        watching = pool.submit(engine.watch, {b"a": None, b"b": None}, 60)
         time.sleep(0.1)
         put(engine, {b"other": b""})
         assert not watching.done()
-        put(engine, {b"a": b""})
+        put(engine, {key: b""})
         watching.result(timeout=20)
-        pool.submit(engine.watch, b"a", b"stale", 60).result(timeout=20)
+        pool.submit(engine.watch, {b"c": None, key: b"stale"}, 60).result(timeout=20)
 
 
 def test_a_watch_with_no_change_waits_out_its_timeout(engine):
     started = time.monotonic()
-    engine.watch(b"a", None, 0.1)
+    engine.watch({b"a": None}, 0.1)
     assert time.monotonic() - started >= 0.09
 
 
 def test_closing_ends_watches_and_later_calls(engine):
-    watcher = threading.Thread(target=engine.watch, args=(b"a", None, 60))
+    watcher = threading.Thread(target=engine.watch, args=({b"a": None}, 60))
     watcher.start()
     time.sleep(0.2)
     engine.close()

@@ -6,7 +6,7 @@ from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, work_signal
 from fairlane.processors.apply import Processor
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
@@ -101,19 +101,19 @@ class ServiceHost(_Supervised):
                 self.repeat(self._sweep, Sweeper(backend, database), name)
 
     def _scan(self, process, client, name):
-        signal = self.world.peek(name, layout.WORK_SIGNAL)
+        signal = self._peek(name, work_signal.KEYS)
         findings = client.scan()
         process.sleep(1 if findings.behind else 150)
-        self._watch(name, layout.WORK_SIGNAL, signal, findings.next_ms - process.now_ms())
+        self._watch(name, signal, findings.next_ms - process.now_ms())
 
     def _move(self, process, mover, relay, name):
-        signal = self.world.peek(name, layout.MOVE_SIGNAL)
+        signal = self._peek(name, [layout.MOVE_SIGNAL])
         if mover.step():
             process.sleep(1)
         else:
             if self.world.rng.random() < 0.5:
                 relay.drain()
-            self._watch(name, layout.MOVE_SIGNAL, signal, 300 if mover.active else 1_500)
+            self._watch(name, signal, 300 if mover.active else 1_500)
 
     def _sweep(self, process, sweeper, name):
         markers = self.world.count(name, layout.RECORDS)
@@ -121,8 +121,11 @@ class ServiceHost(_Supervised):
         self.world.reached["swept"] += self.world.count(name, layout.RECORDS) < markers
         process.sleep(5 if busy else 700)
 
-    def _watch(self, name, key, seen, timeout_ms):
-        self.world.scheduler.wait(lambda: self.world.peek(name, key) != seen, max(1, timeout_ms))
+    def _peek(self, name, keys):
+        return {key: self.world.peek(name, key) for key in keys}
+
+    def _watch(self, name, seen, timeout_ms):
+        self.world.scheduler.wait(lambda: self._peek(name, seen) != seen, max(1, timeout_ms))
 
 
 class WatchedRelay(Relay):
