@@ -45,8 +45,10 @@ from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import ConfigError, Unavailable
 
-_WATCH_SECONDS = 0.25
+_WATCH_SECONDS = 1.0
 _STOP_SECONDS = 10
+# Empty fetches are most of an idle runner's cost. A rebalance may have to wait for one.
+_QUIET_FETCH_WAIT_MS = SESSION_MS // 2
 _REQUEST_MS = SESSION_MS + 3_000  # for a frozen broker; joining the group may take a session
 
 
@@ -108,6 +110,7 @@ class _App(faust.App):
             topic_disable_leader=True,
             stream_wait_empty=False,
             stream_recovery_delay=0,
+            broker_commit_interval=3600,  # it has nothing to commit
         )
         self.boot_strategy.enable_kafka_producer = False
         self.boot_strategy.enable_sensors = False
@@ -193,6 +196,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         self.app.workers.hold([])
         self._flowing = {}
+        self._set_fetch_wait(FETCH_WAIT_MS)
         await super().on_partitions_revoked(revoked)
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
@@ -202,7 +206,18 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def verify_event_path(self, now: float, tp: TP) -> None:
         """faust would report every quiet partition as stuck."""
 
+    async def _keepalive2(self) -> None:
+        """It would only wake the app's loop, as `_run_apps` does."""
+
+    def _set_fetch_wait(self, wait_ms: int) -> None:
+        fetcher = self._ensure_consumer()._fetcher
+        fetcher._fetch_max_wait_ms = wait_ms
+        fetcher._fetcher_timeout = wait_ms / 2000  # how often it looks around without being woken
+
     async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
+        if self.app.workers.quiet():
+            self._set_fetch_wait(_QUIET_FETCH_WAIT_MS)
+            kwargs["timeout"] = _QUIET_FETCH_WAIT_MS / 1000
         if self._gathering:  # a fetch, too, costs much the same whatever it brings
             await asyncio.sleep(GATHER_SECONDS)
         self._gathering = False
@@ -222,6 +237,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             if messages
         }
         sizes = [record_size(record) for records in bundles.values() for record in records]
+        if sizes:
+            self._set_fetch_wait(FETCH_WAIT_MS)
         self._gathering = len(sizes) > 1 and sum(sizes) < CALL_BYTES
         return {place: [replace(fetched[place][-1], value=each)] for place, each in bundles.items()}
 
@@ -229,6 +246,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         consumer = self._ensure_consumer()
         consumer.pause(*consumer.assignment())
         self._flowing = {}
+        self._set_fetch_wait(FETCH_WAIT_MS)
         held = self.assignment()
         self.app.workers.hold((self.app.inputs[name], partition) for name, partition in held)
         return held

@@ -23,6 +23,10 @@ CALL_BYTES = 256 * 1024
 OVERLAP = 2  # transactions of one lane: one can compute while the other commits
 MAINTAIN_SECONDS = 0.5
 
+# A runner that has had no record for this long looks around less often, to save CPU.
+_QUIET_SECONDS = 5.0
+_QUIET_MAINTAIN_SECONDS = 2.0
+
 # While records come in a stream, a call that would be small waits this long after the last one,
 # since much of a transaction's cost is the same whatever it holds. A lone record never waits.
 GATHER_SECONDS = 0.01
@@ -41,9 +45,9 @@ _RECORD_BYTES = 150  # about what a record costs beside its value
 # Consumer groups. The session is the shortest that a broker allows by default.
 SESSION_MS = 6_000
 HEARTBEAT_MS = 1_500
-FETCH_WAIT_MS = 400  # a broker answers at once when a record arrives; this sets the idle cost
+FETCH_WAIT_MS = 400  # a broker answers at once when a record arrives; a resumed feed waits this
 COMMIT_SECONDS = 1.0
-WATCH_TOPICS_SECONDS = 2.0
+WATCH_TOPICS_SECONDS = 5.0
 
 
 class Applier(Protocol):
@@ -99,6 +103,7 @@ class Workers:
             None
         )  # a feed's `wants_records` has changed
         self._applier = applier
+        self._active_at = time.monotonic()
         self._halted = supervisor.halted
         self._lock = threading.Lock()
         self._lanes = {topic: _Lane(threading.Condition(self._lock)) for topic in self.topics}
@@ -112,6 +117,7 @@ class Workers:
     def hold(self, partitions: Iterable[tuple[Topic, int]]) -> None:
         """Start afresh with just these. Each wants records once its stored offset has been read."""
         with self._lock:
+            self._active_at = time.monotonic()
             for lane in self._lanes.values():
                 lane.feeds.clear()
             for topic, number in partitions:
@@ -123,6 +129,11 @@ class Workers:
         with self._lock:
             return [feed for lane in self._lanes.values() for feed in lane.feeds.values()]
 
+    def quiet(self) -> bool:
+        """Whether every feed wants records, and none has had any for a while."""
+        rested = time.monotonic() - self._active_at > _QUIET_SECONDS
+        return rested and all(feed.wants_records for feed in self.feeds())
+
     def offer(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> None:
         """Never blocks: the runner stops fetching for a feed that wants no records."""
         lane = self._lanes[topic]
@@ -130,6 +141,7 @@ class Workers:
             feed = lane.feeds.get(partition)
             if feed is None or feed.position is None:
                 return
+            self._active_at = time.monotonic()
             was_waiting = any(f.records for f in lane.feeds.values() if _is_free(lane, f))
             for record in records:
                 if record.offset >= feed.fetched:
@@ -224,7 +236,8 @@ class Workers:
         pause = 0.0
         while not self._halted.wait(pause):
             try:
-                pause = 0 if self._applier.maintain() else MAINTAIN_SECONDS
+                rest = _QUIET_MAINTAIN_SECONDS if self.quiet() else MAINTAIN_SECONDS
+                pause = 0 if self._applier.maintain() else rest
                 pacer.succeeded()
             except Unavailable as error:
                 pause = max(MAINTAIN_SECONDS, pacer.failed(error))

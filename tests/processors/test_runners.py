@@ -180,6 +180,24 @@ def test_trouble_stays_in_its_database_and_a_flood_in_its_lane(rig, monkeypatch)
     assert rig.free.values[BULK] == flood
 
 
+@pytest.mark.parametrize("rig", ["faust"], indirect=True)
+def test_a_quiet_runner_takes_up_a_flood_and_a_second_member(rig, monkeypatch):
+    monkeypatch.setattr(workers, "_QUIET_SECONDS", 0.2)
+    rig.start()
+    rig.send(EVENTS, numbers(0, 1))
+    until(lambda: rig.free.values[EVENTS])
+    time.sleep(2)
+    rig.send(EVENTS, numbers(1, 300, 10_000))
+    until(lambda: len(rig.free.values[EVENTS]) == 300)
+    time.sleep(2)
+    other = Recorder("free")
+    rig.start(other)
+    until(lambda: other.offsets)
+    for key in KEYS.values():
+        rig.send(BULK, [key.encode()], key)
+    until(lambda: len({*rig.free.values[BULK], *other.values[BULK]}) == 2)
+
+
 def test_a_refusal_ends_the_run(rig):
     def refuse(topic, records):
         raise Refused("a newer format")
