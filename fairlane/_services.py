@@ -130,7 +130,9 @@ def _start_roles(parts: Parts, supervisor: Supervisor) -> None:
         start_threads(parts.dequeue, supervisor)
     if "admin" in parts.roles:
         from fairlane._operations import Operations
+        from fairlane._operations.fanout import Fanout
+        from fairlane._operations.status import brief_status
 
         pools = parts.dequeue.pools if "dequeue" in parts.roles else None
         parts.operations = Operations(parts.backend, pools)
-        parts.metrics.status = parts.operations.status
+        parts.metrics.status = lambda: brief_status(Fanout(parts.backend))

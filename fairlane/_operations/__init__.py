@@ -9,7 +9,7 @@ from fairlane._operations.check import check
 from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_limit, check_names
-from fairlane._operations.status import brief_status, read_moves, system_status
+from fairlane._operations.status import read_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
@@ -33,9 +33,6 @@ class Operations:
 
     def status(self) -> reports.SystemStatus:
         return system_status(Fanout(self._backend))
-
-    def brief_status(self) -> reports.SystemStatus:
-        return brief_status(Fanout(self._backend))
 
     def account(self, account: str) -> reports.AccountStatus:
         check_names(account=account)

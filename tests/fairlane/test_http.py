@@ -57,6 +57,7 @@ def test_an_item_goes_through_with_its_data_as_sent(site):
     samples = [sample for family in families for sample in family.samples]
     for name in ("leases_total", "wait_seconds_count", "results_total", "database_writes_total"):
         assert sum(each.value for each in samples if each.name == f"fairlane_{name}") >= 1
+    assert sum(each.value for each in samples if each.name == "fairlane_accounts") >= 1
     assert not {"acme", "through"} & {value for each in samples for value in each.labels.values()}
 
 
