@@ -89,6 +89,7 @@ class DatabaseStatus(_Report, frozen=True, kw_only=True):
     outbox: int = 0  # rows that wait for the relay; counted to 1,000, or 4 MB
     lag: dict[str, int] | None = None  # by lane, records not yet applied; null if unknown
     last_snapshot_at: datetime | None = None
+    warnings: list[str] = []  # where its shards differ from the service's configuration
 
 
 class LogGap(_Report, frozen=True, kw_only=True):

@@ -47,6 +47,8 @@ def _show_system(report: SystemStatus) -> None:
     for name, error in [*((d.name, d.error) for d in report.databases), ("log", report.log_error)]:
         if error:
             say(f"{name}: {error}", err=True)
+    for warning in dict.fromkeys(text for each in report.databases for text in each.warnings):
+        say(warning, err=True)
     for warning in report.log_warnings:
         say(f"log: {warning}", err=True)
 

@@ -7,6 +7,8 @@ from functools import partial
 
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.guard import closed_shards, outdated
+from fairlane.fdb_layer.meta import read_identity
 from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
 from fairlane.fdb_layer.views.totals import (
     Depths,
@@ -88,6 +90,7 @@ def brief_status(fanout: Fanout) -> SystemStatus:
 def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus:
     backend = fanout.backend
     depths = fanout.each(lambda database: database.view(read_depths))
+    differences = fanout.each(_differences)
     moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
     log_error = None
@@ -104,7 +107,9 @@ def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus
     return SystemStatus(
         at=to_datetime(backend.clock.now_ms()),
         databases=[
-            _database_status(fanout, name, in_database[name], depths[name], lags.get(name))
+            _database_status(
+                fanout, name, in_database[name], depths[name], lags.get(name), differences[name]
+            )
             if name not in fanout.errors
             else DatabaseStatus(
                 name=name, reachable=name in fanout.answered, ready=False, error=fanout.errors[name]
@@ -131,12 +136,19 @@ def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus
     )
 
 
+def _differences(database: Database) -> list[str]:
+    identity = database.engine.read(read_identity)
+    found = outdated(identity, database.config), closed_shards(identity, database)
+    return [text for text in found if text]
+
+
 def _database_status(
     fanout: Fanout,
     name: str,
     counts: _Sum,
     depths: Depths,
     lag: dict[str, int] | None,
+    warnings: list[str],
 ) -> DatabaseStatus:
     status = fanout.statuses[name]
     error = None if status.ready else "it waits for `fairlane replay` to finish"
@@ -154,6 +166,7 @@ def _database_status(
         held=depths.held,
         outbox=depths.outbox,
         lag=lag,
+        warnings=warnings,
         last_snapshot_at=to_datetime(status.snapshot_done_ms) if status.snapshot_done_ms else None,
         **counts_of(Totals.sum(counts.parts)),
     )

@@ -53,12 +53,14 @@ def test_a_service_says_that_it_lacks_a_tier_that_was_added(tmp_path):
         (warning,) = ready.json()["warnings"]
         assert ready.status == 200 and "started without tier `gold`" in warning
         assert warning in site.run("doctor").stdout
+        assert site.run("status").stderr.count(warning) == 1
 
 
 def test_doctor_warns_of_closed_shards_until_the_retirement_is_cancelled(tmp_path):
     site = Site(tmp_path)
     assert site.report("retire", "--tier", "free", "--keep", 3) == {"moved": 0}
     assert "no account is placed on free-3" in site.run("doctor").stdout
+    assert "no account is placed on free-3" in site.run("status").stderr
     assert site.run("retire", "--tier", "free", "--cancel", "--keep", 1).exit_code == 2
     site.report("retire", "--tier", "free", "--cancel")
     assert "no account is placed" not in site.run("doctor").stdout
