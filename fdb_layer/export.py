@@ -81,7 +81,7 @@ def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
         if room < 0:
             following = key
             break
-        if not stored.hollow:
+        if not stored.lacks_payload:
             # The merge drops a running item that has been cancelled.
             copies.append((layout.function_of(key), Copy(merge(stored, stored))))
     live = [

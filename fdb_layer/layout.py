@@ -111,7 +111,7 @@ BUCKET = b"\x02"  # Bucket; leases under a limit conflict on this key, stored or
 REVISED = b"\x02\x01"  # never stored; a change of an account's revision aborts its readers
 LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
 BACKLOG = b"\x04"  # two counters: queued, dead
-TURN = b"\x05"  # a function's pointer lease
+POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
 ITEMS = b"\x10"  # + due + stamp -> Copy
 

@@ -96,7 +96,11 @@ def _remove_markers(tx: Transaction, due: dict[bytes, int]) -> None:
     """A record that has been written since, and must stay, has a later entry or will get one."""
     for (key, before_ms), value in zip(due.items(), tx.get_many(list(due)), strict=True):
         record = decode_record(value) if value else None
-        if record and (not record.item or record.hollow) and record.needed_until_ms < before_ms:
+        if (
+            record
+            and (not record.item or record.lacks_payload)
+            and record.needed_until_ms < before_ms
+        ):
             tx.clear(key)
 
 

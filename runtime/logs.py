@@ -63,7 +63,7 @@ def _as_json(value: object) -> Any:
     return value
 
 
-class _Sparing(logging.Filter):
+class _RateLimit(logging.Filter):
     """Lets each line of those libraries' code speak once in a while."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ def start_logging(form: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormat() if form == "json" else _TextFormat())
     if level != "debug":
-        handler.addFilter(_Sparing())
+        handler.addFilter(_RateLimit())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
 

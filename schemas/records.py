@@ -33,7 +33,7 @@ class NewDueTime(Struct, frozen=True, array_like=True, order=True, gc=False):
     until_ms: int
 
 
-class Verdict(Struct, frozen=True, array_like=True, order=True, gc=False):
+class DeadLetterAction(Struct, frozen=True, array_like=True, order=True, gc=False):
     """A redrive or discard of one death, or with no `death` of the one that it finds."""
 
     stamp: bytes
@@ -54,7 +54,7 @@ class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     expiries: int = 0
     error: str | None = None
     scheduled: bytes = b""  # reschedules up to this stamp applied to an earlier run
-    judged: bytes = b""  # redrives and discards up to this stamp applied to an earlier death
+    acted_on: bytes = b""  # redrives and discards up to this stamp applied to an earlier death
     dead: bool = False
     death: str | None = None  # kept through a redrive, until the next lease ends
     died_ms: int = 0
@@ -70,9 +70,9 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     receipt: bytes = b""  # the last result taken, so that its repeat is recognised
     cancelled: Mark | None = None
     schedule: NewDueTime | None = None
-    redrive: Verdict | None = None
-    discard: Verdict | None = None
-    hollow: bool = False  # a replay has met the item's state but not yet its payload
+    redrive: DeadLetterAction | None = None
+    discard: DeadLetterAction | None = None
+    lacks_payload: bool = False  # a replay has met the item's state but not yet its payload
 
     @property
     def closed_until_ms(self) -> int:
@@ -152,10 +152,10 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
         return Copy(Record(event.id, cancelled=Mark(until_ms, time_ms)))
     if isinstance(event, Reschedule):
         return Copy(Record(event.id, schedule=NewDueTime(stamp, due_ms(event, time_ms), until_ms)))
-    verdict = Verdict(stamp, event.death or "", until_ms)
+    action = DeadLetterAction(stamp, event.death or "", until_ms)
     if isinstance(event, Redrive):
-        return Copy(Record(event.id, redrive=verdict))
-    return Copy(Record(event.id, discard=verdict))
+        return Copy(Record(event.id, redrive=action))
+    return Copy(Record(event.id, discard=action))
 
 
 def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
@@ -168,7 +168,7 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
         for name in _LATEST_WINS
         if (value := getattr(theirs, name))
     }
-    record = replace(ours, hollow=False, **latest)
+    record = replace(ours, lacks_payload=False, **latest)
     if running:
         return record
     items = [item for item in (ours.item, theirs.item) if item and not record.closes(item)]
@@ -196,9 +196,9 @@ def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int]
     return item.revision == 0, item.stamp, -item.revision, *ties
 
 
-def _acts_on(verdict: Verdict, item: ItemState) -> bool:
+def _acts_on(action: DeadLetterAction, item: ItemState) -> bool:
     return (
         item.death is not None
-        and verdict.death in ("", item.death)
-        and verdict.stamp > max(item.judged, item.stamp)
+        and action.death in ("", item.death)
+        and action.stamp > max(item.acted_on, item.stamp)
     )

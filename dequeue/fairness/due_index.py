@@ -11,7 +11,7 @@ from itertools import takewhile
 from msgspec import Struct
 
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, level_of, place_of
-from fairlane.dequeue.fairness.pools import FORGET_MS, Pools, Route
+from fairlane.dequeue.fairness.pools import FORGET_MS, Category, Pools
 from fairlane.dequeue.fairness.shares import ACCOUNT, ENVIRONMENT, FUNCTION, ROOT, Node
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import notices
@@ -28,7 +28,7 @@ class DueWork(Struct, gc=False, eq=False):
     """A function's work in one database: behind a stored pointer, held in memory, or both."""
 
     place: bytes
-    route: Route
+    category: Category
     weight: float | None = None  # the function's, if known
     pointer_hash: int | None = None  # of the pointer's key, which would take more memory
     due_ms: int = 0
@@ -205,8 +205,8 @@ class DueIndex:
 
     def forget(self, database: str) -> None:
         """Stop offering a database's work, stored or in memory, until it is read afresh."""
-        for route in self._pools.routes():
-            for place in list(route.places) if route.database == database else ():
+        for category in self._pools.categories():
+            for place in list(category.places) if category.database == database else ():
                 work = self.work[place]
                 work.inbox_ready = 0
                 self._drop_pointer(work)
@@ -216,28 +216,28 @@ class DueIndex:
     def _work_at(self, database: str, place: bytes, name: FunctionName, shard: str) -> DueWork:
         work = self.work.get(place)
         if work is None:
-            work = self.work[place] = DueWork(place, self._pools.route(name, shard, database))
-            work.route.places[place] = None
-        elif work.route.shard != shard:
-            self._sighted[work.route.shard].pop(place, None)
-            self._leave_route(work)
-            work.route = self._pools.route(name, shard, database)
-            work.route.places[place] = None
+            work = self.work[place] = DueWork(place, self._pools.category(name, shard, database))
+            work.category.places[place] = None
+        elif work.category.shard != shard:
+            self._sighted[work.category.shard].pop(place, None)
+            self._leave_category(work)
+            work.category = self._pools.category(name, shard, database)
+            work.category.places[place] = None
             if work.pointer_hash is not None:
                 self._sight(work)
         return work
 
-    def _leave_route(self, work: DueWork) -> None:
-        route = work.route
-        for pool in route.pools:
+    def _leave_category(self, work: DueWork) -> None:
+        category = work.category
+        for pool in category.pools:
             _hide(pool, work.place)
-        del route.places[work.place]
-        if not route.places:
-            self._pools.drop_route(route)
+        del category.places[work.place]
+        if not category.places:
+            self._pools.drop_category(category)
 
     def _sight(self, work: DueWork) -> None:
         self.version += 1
-        sighted = self._sighted[work.route.shard]
+        sighted = self._sighted[work.category.shard]
         sighted.pop(work.place, None)
         sighted[work.place] = self.version
 
@@ -263,7 +263,7 @@ class DueIndex:
 
     def _drop_pointer(self, work: DueWork) -> None:
         work.pointer_hash = None
-        self._sighted[work.route.shard].pop(work.place, None)
+        self._sighted[work.category.shard].pop(work.place, None)
         self._show(work)
 
     def _show_to(self, place: bytes, pool: Pool) -> None:
@@ -274,13 +274,13 @@ class DueIndex:
         ready, oldest_ms = work.inbox_ready, work.inbox_oldest_ms
         if work.pointer_hash is None:
             if not ready:
-                self._leave_route(work)
+                self._leave_category(work)
                 del self.work[work.place]
                 return
         elif work.due_ms <= self._now_ms:
             oldest_ms = min(oldest_ms, work.oldest_ms) if ready else work.oldest_ms
             ready += work.ready
-        for pool in pools or work.route.pools:
+        for pool in pools or work.category.pools:
             if not ready:
                 _hide(pool, work.place)
                 continue

@@ -22,7 +22,7 @@ _MANY_POOLS = 200
 _QUIET_MS = 10_000
 
 
-class Route(Struct, eq=False):
+class Category(Struct, eq=False):
     """The places that no filter can tell apart: those of one function name, env and shard."""
 
     name: FunctionName  # with no account
@@ -37,7 +37,7 @@ class Pools:
         self.by_filter: dict[PoolFilter, Pool] = {}  # the least recently used first
         self._sequential_share = sequential_share
         self._service = service
-        self._routes: dict[str, dict[tuple[str, str], Route]] = {}  # by function name
+        self._categories: dict[str, dict[tuple[str, str], Category]] = {}  # by function name
         self._by_function: dict[str | None, dict[Pool, None]] = {}  # None: they take any function
         self._filling: dict[Pool, Iterator[None]] = {}
         self._cleaning: deque[Iterator[None]] = deque()
@@ -58,13 +58,13 @@ class Pools:
             del self._filling[pool]
         return pool
 
-    def route(self, name: FunctionName, shard: str, database: str) -> Route:
+    def category(self, name: FunctionName, shard: str, database: str) -> Category:
         _, env, function = name
-        routes = self._routes.get(function)
-        if routes is None:
-            routes = self._routes[function] = {}
-        route = routes.get((env, shard))
-        if route is None:
+        categories = self._categories.get(function)
+        if categories is None:
+            categories = self._categories[function] = {}
+        category = categories.get((env, shard))
+        if category is None:
             pools = [
                 pool
                 for wanted in (function, None)
@@ -72,19 +72,19 @@ class Pools:
                 if pool.filter.admits(name, shard)
             ]
             name = FunctionName("", env, function)
-            route = routes[env, shard] = Route(name, shard, database, pools, {})
-        return route
+            category = categories[env, shard] = Category(name, shard, database, pools, {})
+        return category
 
-    def drop_route(self, route: Route) -> None:
-        _, env, function = route.name
-        del self._routes[function][env, route.shard]
-        if not self._routes[function]:
-            del self._routes[function]
+    def drop_category(self, category: Category) -> None:
+        _, env, function = category.name
+        del self._categories[function][env, category.shard]
+        if not self._categories[function]:
+            del self._categories[function]
 
-    def routes(self, functions: frozenset[str] | None = None) -> Iterator[Route]:
-        """Routes may come and go while this is being read."""
-        for function in list(self._routes) if functions is None else sorted(functions):
-            yield from list(self._routes.get(function, {}).values())
+    def categories(self, functions: frozenset[str] | None = None) -> Iterator[Category]:
+        """Categories may come and go while this is being read."""
+        for function in list(self._categories) if functions is None else sorted(functions):
+            yield from list(self._categories.get(function, {}).values())
 
     def clean(self, now_ms: int) -> None:
         """Take a step in forgetting the pools and nodes that are no longer used."""
@@ -100,12 +100,12 @@ class Pools:
             self._cleaning.popleft()
 
     def _fill(self, pool: Pool, show: Callable[[bytes, Pool], None]) -> Iterator[None]:
-        for route in self.routes(pool.filter.functions):
-            # A route that was made after the pool has had it from the start.
-            if pool.filter.admits(route.name, route.shard) and pool not in route.pools:
-                route.pools.append(pool)
-                for place in list(route.places):
-                    if place in route.places:
+        for category in self.categories(pool.filter.functions):
+            # A category that was made after the pool has had it from the start.
+            if pool.filter.admits(category.name, category.shard) and pool not in category.pools:
+                category.pools.append(pool)
+                for place in list(category.places):
+                    if place in category.places:
                         show(place, pool)
                     yield
             else:
@@ -125,9 +125,9 @@ class Pools:
         self._cleaning.append(self._empty(pool))
 
     def _empty(self, pool: Pool) -> Iterator[None]:
-        for route in self.routes(pool.filter.functions):
-            if pool in route.pools:
-                route.pools.remove(pool)
+        for category in self.categories(pool.filter.functions):
+            if pool in category.pools:
+                category.pools.remove(pool)
             yield
         yield from pool.root.prune(inf, with_work=True)
 

@@ -29,7 +29,7 @@ class Side(NamedTuple, Generic[T]):
         return self.home is not None and not self.home.vacated
 
 
-class Whereabouts(NamedTuple, Generic[T]):
+class Location(NamedTuple, Generic[T]):
     at: Assignment | None  # None if no database that answered knows the account
     sides: dict[str, Side[T]]
     missing: list[str]  # databases that have some of it, or may have, and did not answer
@@ -72,7 +72,7 @@ class Fanout:
             )
         return database
 
-    def follow(self, account: str, work: Callable[[UnitOfWork], T]) -> Whereabouts[T]:
+    def follow(self, account: str, work: Callable[[UnitOfWork], T]) -> Location[T]:
         """Do `work` wherever the account has a part.
 
         A move's destination is read after its source, so nothing slips between the two reads.
@@ -100,7 +100,7 @@ class Fanout:
                 if visits[other] < (_MAX_VISITS if latest and home.departed else 1):
                     todo = [*(each for each in todo if each != other), other]
         missing = [name for name in self.errors if name in named or at is None]
-        return Whereabouts(at, sides, missing)
+        return Location(at, sides, missing)
 
     def _assignment(self, account: str) -> Assignment | None:
         """None if the metadata cannot be asked."""

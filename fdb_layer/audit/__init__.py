@@ -65,9 +65,9 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (
         layout.NAMES,
         50,
-        [counters.check_running, counters.glance_at_functions, pointers.check_functions],
+        [counters.check_running, counters.count_small_functions, pointers.check_functions],
     ),
-    (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.glance_at_accounts]),
+    (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_small_accounts]),
 )
 
 _MENDS_AT_ONCE = 20

@@ -18,7 +18,7 @@ from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.scope import Scope
 
-_GLANCE_ROWS = 32
+_SMALL_ROWS = 32
 _COUNT_ROWS = 2_000
 
 
@@ -79,15 +79,15 @@ def _compare_running(page: Page, counts: dict[bytes, int], row: bytes) -> None:
             queue.stale = queue.released = True
 
 
-def glance_at_functions(page: Page, rows: list[Row]) -> None:
+def count_small_functions(page: Page, rows: list[Row]) -> None:
     """For the rows of names. Passes the small functions that are right; the rest are recounted."""
-    _glance(page, _functions(page, rows))
+    _count_small(page, _functions(page, rows))
 
 
-def glance_at_accounts(page: Page, rows: list[Row]) -> None:
+def count_small_accounts(page: Page, rows: list[Row]) -> None:
     nodes = [key[1:-1] for key, _ in rows if key[-1:] == layout.INFO]
     page.unit.load_accounts(nodes)
-    _glance(page, [node for node in nodes if _counted(page.unit, node)])
+    _count_small(page, [node for node in nodes if _counted(page.unit, node)])
 
 
 def _functions(page: Page, rows: list[Row]) -> list[bytes]:
@@ -101,14 +101,14 @@ def _counted(unit: UnitOfWork, node: bytes) -> bool:
     return home is not None and home.state != "fenced"
 
 
-def _glance(page: Page, nodes: list[bytes]) -> None:
-    spans = [layout.under(prefix, _GLANCE_ROWS) for node in nodes for prefix in _prefixes(node)]
+def _count_small(page: Page, nodes: list[bytes]) -> None:
+    spans = [layout.under(prefix, _SMALL_ROWS) for node in nodes for prefix in _prefixes(node)]
     results = iter(page.tx.scan_many(spans, snapshot=True))
     pages = {node: [next(results) for _ in _prefixes(node)] for node in nodes}
     small = {
         node: [row for rows in parts for row in rows]
         for node, parts in pages.items()
-        if all(len(rows) < _GLANCE_ROWS for rows in parts)
+        if all(len(rows) < _SMALL_ROWS for rows in parts)
     }
     named = (key for rows in small.values() for key, _ in rows if key.startswith(layout.NAMES))
     page.unit.load_functions({function_of(key): 0 for key in named})
@@ -128,9 +128,9 @@ def recount(database: Database, node: bytes) -> Recount | None:
     todo = [(prefix, b"") for prefix in _prefixes(node)]
     total, first = _Counts(), None
     while True:
-        counts, todo, stored, basis, witness = database.view(partial(_step, node, todo))
-        first = first or witness
-        if witness != first:
+        counts, todo, stored, basis, fingerprint = database.view(partial(_step, node, todo))
+        first = first or fingerprint
+        if fingerprint != first:
             return None
         total = _Counts(total.backlog + counts.backlog, total.running + counts.running)
         if not todo:
@@ -149,10 +149,10 @@ def _step(
             todo = [(prefix, layout.after(rows[-1][0])), *todo]
     scope, basis = _scope(unit, node), _basis(unit, node)
     counts, todo = (_count(unit, rows), todo) if _counted(unit, node) else (_stored(scope), [])
-    return counts, todo, _stored(scope), basis, (basis, _witness(unit, scope))
+    return counts, todo, _stored(scope), basis, (basis, _fingerprint(unit, scope))
 
 
-def _witness(unit: UnitOfWork, scope: Scope) -> object:
+def _fingerprint(unit: UnitOfWork, scope: Scope) -> object:
     """Changes whenever the scope's items do, even if an enqueue and a cancel keep the counts equal.
 
     Leases change the scope. Events file a new pointer, or where there is none, move a cursor or

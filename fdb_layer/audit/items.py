@@ -15,7 +15,7 @@ def check_records(page: Page, rows: list[Row]) -> None:
     live = {
         key: (record, record.item)
         for key, value in rows
-        if (record := decode_record(value)).item and not record.hollow
+        if (record := decode_record(value)).item and not record.lacks_payload
     }
     owned = page.owned([row for row in rows if row[0] in live])
     places = [waiting_key(function.id, *live[key]) for function, key, _ in owned]

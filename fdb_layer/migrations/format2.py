@@ -35,7 +35,7 @@ def _index_markers(unit: UnitOfWork, begin: bytes) -> _Page:
     rows = unit.tx.scan(layout.under(layout.RECORDS, _PAGE_ROWS, begin), snapshot=True)
     for key, value in rows:
         record = decode_record(value)
-        if record.item is None or record.hollow:
+        if record.item is None or record.lacks_payload:
             unit.sweep_index.add(key, record.needed_until_ms)
     return len(rows), layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
 

@@ -42,15 +42,15 @@ _GRANT_BYTES = 32_000
 FRONT_CHILDREN = 24
 NEWEST_CHILDREN = 8
 _REVIEW_ROWS = 400
-_TURN_MS = 1_000
+_POINTER_LEASE_MS = 1_000
 
 
-class _Turn(Struct, array_like=True):
+class _PointerLease(Struct, array_like=True):
     service: bytes
     until_ms: int
 
 
-_decode_turn = msgspec.msgpack.Decoder(_Turn).decode
+_decode_pointer_lease = msgspec.msgpack.Decoder(_PointerLease).decode
 
 
 def lease_pointers(database: Database, service: bytes, functions: Sequence[bytes]) -> set[bytes]:
@@ -61,11 +61,11 @@ def lease_pointers(database: Database, service: bytes, functions: Sequence[bytes
     """
 
     def reserve(unit: UnitOfWork) -> set[bytes]:
-        keys = [layout.scope_prefix(function) + layout.TURN for function in functions]
+        keys = [layout.scope_prefix(function) + layout.POINTER_LEASE for function in functions]
         won = set()
         for function, key, value in zip(functions, keys, unit.tx.get_many(keys), strict=True):
             if not _taken(value, service, unit.now_ms):
-                unit.tx.set(key, pack(_Turn(service, unit.now_ms + _TURN_MS)))
+                unit.tx.set(key, pack(_PointerLease(service, unit.now_ms + _POINTER_LEASE_MS)))
                 won.add(function)
         return won
 
@@ -158,8 +158,8 @@ def _fill_payloads(unit: UnitOfWork, visits: list[Visit]) -> None:
         lease.data = copy.data
 
 
-def _taken(turn: bytes | None, service: bytes, now_ms: int) -> bool:
-    held = _decode_turn(turn) if turn else None
+def _taken(pointer_lease: bytes | None, service: bytes, now_ms: int) -> bool:
+    held = _decode_pointer_lease(pointer_lease) if pointer_lease else None
     return held is not None and held.service != service and held.until_ms > now_ms
 
 
@@ -208,12 +208,12 @@ class _Claiming:
         """Decide whether to go into a function, whose pointer is then refreshed."""
         unit, visit = self.unit, self.visits[want.function]
         function = unit.functions[want.function]
-        turn = function.fields.get(layout.TURN)
-        if _taken(turn, self.request.service, unit.now_ms):
+        pointer_lease = function.fields.get(layout.POINTER_LEASE)
+        if _taken(pointer_lease, self.request.service, unit.now_ms):
             visit.untouched = visit.contended = True
             return False
-        if turn:
-            unit.tx.clear(function.prefix + layout.TURN)
+        if pointer_lease:
+            unit.tx.clear(function.prefix + layout.POINTER_LEASE)
             unit.wake_scanners = True
         if not function.exists:
             return False

@@ -58,7 +58,7 @@ def merge_copies(
         for function, key, copy in work
         if (old := stored.get(key))
         and old.item
-        and not old.hollow
+        and not old.lacks_payload
         and merge(old, copy.record) != old
     }
     waiting_keys = [
@@ -101,13 +101,13 @@ def _merge_one(
     replaying: bool,
 ) -> Record:
     ours = old or Record(copy.record.id)
-    if ours.hollow and not replaying and function.account.known_home.state != "replaying":
+    if ours.lacks_payload and not replaying and function.account.known_home.state != "replaying":
         ours = replace(ours, item=None)
     new = merge(ours, copy.record)
     if new == old:
         return new
     data = None
-    was = None if ours.hollow else ours.item
+    was = None if ours.lacks_payload else ours.item
     if was:
         place = waiting_key(function.id, ours, was)
         value = prefetched.pop(place) if place in prefetched else unit.tx.get(place)
@@ -130,7 +130,7 @@ def _merge_one(
         if item and theirs and item.stamp == theirs.stamp and copy.data is not None:
             file_item(unit, function, new, copy.data, new=True)
         elif item:
-            new = replace(new, hollow=True)
+            new = replace(new, lacks_payload=True)
     write_record(unit, function, key, new)
     return new
 
@@ -148,7 +148,7 @@ def load_key_queues(unit: UnitOfWork, items: Iterable[tuple[Function, ItemState 
 def write_record(unit: UnitOfWork, function: Function, key: bytes, record: Record) -> None:
     value = pack(record)
     function.tx.set(key, value)
-    if record.item is None or record.hollow:
+    if record.item is None or record.lacks_payload:
         unit.sweep_index.add(key, record.needed_until_ms)
     if record.item is None and function.account.known_home.copies_markers:
         function.tx.set(layout.NEW_MARKERS + key[len(layout.RECORDS) :], value)

@@ -213,13 +213,13 @@ class _Settling:
             cancelled = max(filter(None, (record.cancelled, self._mark(item))))
             return replace(record, item=None, cancelled=cancelled)
         settings = function.settings
-        verdicts = (record.redrive, record.discard)
+        actions = (record.redrive, record.discard)
         item = replace(
             item,
             revision=item.revision + 1,
             due_ms=lease.record.due_ms(item),
             scheduled=lease.record.schedule.stamp if lease.record.schedule else item.scheduled,
-            judged=max((verdict.stamp for verdict in verdicts if verdict), default=item.judged),
+            acted_on=max((action.stamp for action in actions if action), default=item.acted_on),
             death=None,
         )
         dead = False

@@ -25,7 +25,9 @@ _Say = Callable[..., Explanation]
 
 class ItemView(NamedTuple):
     record: Record
-    explanation: Explanation | None  # None if all that is here is an early reschedule or verdict
+    explanation: (
+        Explanation | None
+    )  # None if only an early reschedule, redrive or discard
     shard: str
     running: list[RunningItem]  # some of its function's, if it only waits for an executor
 
@@ -89,7 +91,9 @@ def _live(
                     expires_at=expires_at,
                     cancelled=cancelled,
                 )
-        if _runs(unit, function) and not record.hollow:  # among more leases than are searched
+        if (
+            _runs(unit, function) and not record.lacks_payload
+        ):  # among too many leases to search
             return say(state="running", reason="running", message="An executor holds it.")
     return _waiting(unit, function, record, item, partial(say, state="queued"))
 
@@ -110,7 +114,7 @@ def _waiting(
     unit: UnitOfWork, function: Function, record: Record, item: ItemState, say: _Say
 ) -> Explanation:
     home = function.account.known_home
-    if home.state == "replaying" or record.hollow:
+    if home.state == "replaying" or record.lacks_payload:
         return say(reason="replaying", message="Its account is being replayed from the log.")
     if record.due_ms(item) > unit.now_ms:
         due_at = to_datetime(record.due_ms(item))

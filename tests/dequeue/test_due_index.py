@@ -113,7 +113,7 @@ def test_filters_that_never_come_again_do_not_pile_up():
         index.tick(NOW + 100 * number)
         index.pool(only("f", f"other{number}"))
     assert len(index.pools) <= 201
-    assert len(next(iter(index.work.values())).route.pools) <= 202
+    assert len(next(iter(index.work.values())).category.pools) <= 202
 
 
 def test_a_poll_takes_one_step_and_a_lease_waits_for_the_whole_pool(shown):

@@ -20,7 +20,7 @@ from fairlane._services import running_dev
 from fairlane.ingest.log.kafka import connect
 from fairlane.processors.apply import Processor
 from fairlane.runtime.config import load_config
-from fairlane.runtime.logs import _Sparing, _TextFormat
+from fairlane.runtime.logs import _RateLimit, _TextFormat
 from tests.servers import free_port
 from tests.support.running_service import Site, error_of, serving, until
 
@@ -139,14 +139,14 @@ def test_a_log_line_cannot_be_forged_or_flooded():
         return logging.LogRecord(name, logging.ERROR, "file", 1, message, (), None)
 
     assert _TextFormat().format(record("fairlane", "a\nb\x1b[2J")).endswith(r"a\nb\x1b[2J")
-    sparing = _Sparing()
-    assert [sparing.filter(record("aiokafka.conn", n)) for n in "123"] == [True, False, False]
-    assert all(sparing.filter(record("fairlane", n)) for n in "123")
+    limit = _RateLimit()
+    assert [limit.filter(record("aiokafka.conn", n)) for n in "123"] == [True, False, False]
+    assert all(limit.filter(record("fairlane", n)) for n in "123")
 
 
 def test_a_missing_group_coordinator_is_logged_only_if_it_lasts(monkeypatch):
     errors = (GroupCoordinatorNotAvailableError(),)
     record = logging.LogRecord("aiokafka.group", logging.ERROR, "file", 1, "%s", errors, None)
-    sparing, times = _Sparing(), iter([100, 129, 131])
+    limit, times = _RateLimit(), iter([100, 129, 131])
     monkeypatch.setattr("fairlane.runtime.logs.time", SimpleNamespace(monotonic=times.__next__))
-    assert [sparing.filter(record) for _ in range(3)] == [False, False, True]
+    assert [limit.filter(record) for _ in range(3)] == [False, False, True]

@@ -218,7 +218,7 @@ class Restless(SimulatedEngine):
 @pytest.fixture
 def restless(monkeypatch):
     monkeypatch.setattr(Restless, "between", None)
-    monkeypatch.setattr(counters, "_GLANCE_ROWS", 4)
+    monkeypatch.setattr(counters, "_SMALL_ROWS", 4)
     monkeypatch.setattr(counters, "_COUNT_ROWS", 10)
     return Rig({"free": Restless(), "pro": Restless()})
 

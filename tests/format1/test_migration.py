@@ -41,7 +41,7 @@ def unindexed_markers(rows):
     }
     records = {key: decode_record(row) for key, row in rows.items() if key[:1] == layout.RECORDS}
     return {
-        key for key, record in records.items() if record.item is None or record.hollow
+        key for key, record in records.items() if record.item is None or record.lacks_payload
     } - entries
 
 
