@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
-from fairlane.fdb_layer.guard import closed_shards, compare, read_found
+from fairlane.fdb_layer.guard import closed_shards, compare, read_stored
 from fairlane.fdb_layer.meta import read_status, require_ready
 from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis, redis_trouble
 from fairlane.ingest.log import open_log
@@ -238,9 +238,9 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
             yield "warn", "empty; `fairlane dev` or `fairlane init` prepares it"
             return
         database = Database(name, engine, config, SystemClock(), Random())
-        found = read_found(database, _TIMEOUT_SECONDS)
+        found = read_stored(database, _TIMEOUT_SECONDS)
         compare(database, found)
-        if warning := closed_shards(found.identity, database):
+        if warning := closed_shards(found.topology, database):
             yield "warn", warning
         engine.read(partial(require_ready, database=name), timeout=_TIMEOUT_SECONDS)
         require_writable_database(engine, place, _TIMEOUT_SECONDS)

@@ -9,7 +9,7 @@ from fairlane._http.handlers import Parts
 from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
-from fairlane.fdb_layer.identity import Mismatch
+from fairlane.fdb_layer.topology import Mismatch
 from fairlane.processors.backend import Backend, open_backend
 from fairlane.processors.prepare import prepare
 from fairlane.processors.removals import FormerTopics

@@ -15,17 +15,17 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Transaction
-from fairlane.fdb_layer.identity import (
+from fairlane.fdb_layer.meta import CURRENT, check_not_newer, read_topology
+from fairlane.fdb_layer.topology import (
     Mismatch,
     check_accounts,
     check_name,
     stored_status,
-    update_identity,
+    update_topology,
 )
-from fairlane.fdb_layer.meta import CURRENT, check_not_newer, read_identity
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.identity import UNKNOWN, Identity
+from fairlane.schemas.topology import UNKNOWN, Topology
 
 logger = logging.getLogger(__name__)
 
@@ -34,46 +34,46 @@ T = TypeVar("T")
 _PROBE_SECONDS = 1.5
 
 
-class Found(NamedTuple):
-    identity: Identity | None
+class Stored(NamedTuple):
+    topology: Topology | None
     ready: bool  # not empty, being replayed or in an older format
 
 
-def read_found(database: Database, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Found:
+def read_stored(database: Database, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Stored:
     """Refuses a store that says it is another database."""
 
-    def read(tx: Transaction) -> Found:
+    def read(tx: Transaction) -> Stored:
         version = tx.get(layout.FORMAT)
         check_not_newer(version, database.name)
         status = stored_status(tx)
-        return Found(read_identity(tx), version == CURRENT and status is not None and status.ready)
+        return Stored(read_topology(tx), version == CURRENT and status is not None and status.ready)
 
     found = database.engine.read(read, timeout=timeout)
-    if found.identity:
-        check_name(database, found.identity.name)
+    if found.topology:
+        check_name(database, found.topology.name)
     return found
 
 
-def compare(database: Database, found: Found) -> None:
+def compare(database: Database, found: Stored) -> None:
     """Refuse a configuration that lacks something, or has a removed database. Writes nothing."""
-    if found.identity is None:
+    if found.topology is None:
         check_accounts(database)
-    elif missing := found.identity.missing_from(database.config):
+    elif missing := found.topology.missing_from(database.config):
         check_accounts(database)
         raise Mismatch(
             f"the configuration lacks {', '.join(missing)}. If the file is out of date, update "
             "it. To remove them from the installation, run `fairlane init` with this file first"
         )
-    elif removed := [name for name in found.identity.former if name in database.config.databases]:
+    elif removed := [name for name in found.topology.former if name in database.config.databases]:
         raise Mismatch(
             f"database `{removed[0]}` has been removed from the installation. If the file is out "
             "of date, update it. To bring the database back, run `fairlane init` with this file"
         )
 
 
-def outdated(identity: Identity | None, config: Config) -> str | None:
+def outdated(topology: Topology | None, config: Config) -> str | None:
     """A warning for a running process, if the installation has grown since it started."""
-    if identity is None or not (missing := identity.missing_from(config)):
+    if topology is None or not (missing := topology.missing_from(config)):
         return None
     return (
         f"the service was started without {', '.join(missing)}, and leases nothing there; "
@@ -81,12 +81,12 @@ def outdated(identity: Identity | None, config: Config) -> str | None:
     )
 
 
-def closed_shards(identity: Identity | None, database: Database) -> str | None:
+def closed_shards(topology: Topology | None, database: Database) -> str | None:
     """A warning, if the configuration has shards on this database that take no accounts."""
     closed = [
         shard
         for shard, name in database.config.shards().items()
-        if identity and name == database.name and not identity.is_open(shard)
+        if topology and name == database.name and not topology.is_open(shard)
     ]
     if not closed:
         return None
@@ -106,7 +106,7 @@ class Guard:
         }
         # Only services and `init` store new tiers. A command may be run with a draft of the file.
         self._adding = False
-        self._compared: dict[str, Found] = {}
+        self._compared: dict[str, Stored] = {}
 
     def start(self) -> None:
         """Compare now with each database that answers, and store what the file adds."""
@@ -115,37 +115,37 @@ class Guard:
         for name, database in self.unguarded.items():
             with suppress(Unavailable):
                 self._admit(name, _PROBE_SECONDS)
-                if warning := closed_shards(read_found(database).identity, database):
+                if warning := closed_shards(read_stored(database).topology, database):
                     logger.warning("%s", warning)
 
     def _admit(self, name: str, timeout: float) -> bool:
         """Return whether the answer holds until the database's next outage."""
         database = self.unguarded[name]
-        found, before = read_found(database, timeout), self._compared.get(name)
-        if before and before.identity and found.identity:
+        found, before = read_stored(database, timeout), self._compared.get(name)
+        if before and before.topology and found.topology:
             return True  # a process that is running does not stop for a tier that was added since
         if found != before:
             compare(database, found)
-        identity = found.identity
-        if found.ready and (identity is None or self._adds_to(identity, database)):
-            identity = self._store(database, identity)
-        self._compared[name] = Found(identity, found.ready)
-        return identity is not None
+        topology = found.topology
+        if found.ready and (topology is None or self._adds_to(topology, database)):
+            topology = self._store(database, topology)
+        self._compared[name] = Stored(topology, found.ready)
+        return topology is not None
 
-    def _adds_to(self, identity: Identity, database: Database) -> bool:
-        return self._adding and identity != identity.with_additions(database.config)
+    def _adds_to(self, topology: Topology, database: Database) -> bool:
+        return self._adding and topology != topology.with_additions(database.config)
 
-    def _store(self, database: Database, identity: Identity | None) -> Identity:
+    def _store(self, database: Database, topology: Topology | None) -> Topology:
         """Compare the other databases first, so that a wrong file leaves no mark on any."""
         for other in self.unguarded.values():
             with suppress(Unavailable):
                 if other is not database:
-                    found = read_found(other, _PROBE_SECONDS)
+                    found = read_stored(other, _PROBE_SECONDS)
                     compare(other, found)
                     # A new or rebuilt database learns from the others what has been retired.
-                    identity = identity or found.identity
-        first = replace(identity or UNKNOWN, name=database.name)
-        update_identity(
+                    topology = topology or found.topology
+        first = replace(topology or UNKNOWN, name=database.name)
+        update_topology(
             database, lambda old: (old if old.tiers else first).with_additions(database.config)
         )
         return first

@@ -90,7 +90,7 @@ SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
-IDENTITY = _space(b"I", Owner.DATABASE)  # one row: Identity, its name and the tiers
+TOPOLOGY = _space(b"I", Owner.DATABASE)  # one row: Topology, its name and the tiers
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
 FORMAT = GENERAL + b"format"  # the version, as decimal text

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.errors import Refused, Unavailable
-from fairlane.schemas.identity import Identity
 from fairlane.schemas.messages import pack
 from fairlane.schemas.stamps import Cursor, Cursors
+from fairlane.schemas.topology import Topology
 
 _MAX_CURSORS = 100_000
 
@@ -35,7 +35,7 @@ class _Leadership(Struct, array_like=True):
 
 _decode_status = msgspec.msgpack.Decoder(Status).decode
 _decode_leadership = msgspec.msgpack.Decoder(_Leadership).decode
-_decode_identity = msgspec.msgpack.Decoder(Identity).decode
+_decode_topology = msgspec.msgpack.Decoder(Topology).decode
 decode_cursor = msgspec.msgpack.Decoder(Cursor).decode
 
 
@@ -95,9 +95,9 @@ def update_status(tx: Transaction, database: str, **changes: object) -> Status:
     return status
 
 
-def read_identity(tx: Transaction) -> Identity | None:
-    value = tx.get(layout.IDENTITY)
-    return _decode_identity(value) if value else None
+def read_topology(tx: Transaction) -> Topology | None:
+    value = tx.get(layout.TOPOLOGY)
+    return _decode_topology(value) if value else None
 
 
 def read_cursor(tx: Transaction, partition: bytes) -> Cursor:

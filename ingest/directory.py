@@ -5,12 +5,12 @@ from functools import partial
 
 from fairlane.fdb_layer.assignments import PAGE, assign, read_assignments, require_directory
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.meta import read_identity
+from fairlane.fdb_layer.meta import read_topology
 from fairlane.ingest.cache import Cache
 from fairlane.schemas.assignments import AccountQuery
-from fairlane.schemas.identity import UNKNOWN
 from fairlane.schemas.placement import first_assignment
 from fairlane.schemas.routes import Assignment
+from fairlane.schemas.topology import UNKNOWN
 
 # Short, since callers have other databases to serve.
 _TIMEOUT_SECONDS = 1.5
@@ -51,10 +51,10 @@ class Directory:
         def write(page: Sequence[str], unit: UnitOfWork) -> dict[str, Assignment]:
             require_directory(unit)
             # Read in this transaction, so that no account is placed on a shard once it is closed.
-            identity = read_identity(unit.tx) or UNKNOWN
-            for tier in () if lenient else set(tiers.values()) - identity.tiers.keys():
+            topology = read_topology(unit.tx) or UNKNOWN
+            for tier in () if lenient else set(tiers.values()) - topology.tiers.keys():
                 config.shards_of(tier)
-            return assign(unit, {x: first_assignment(config, identity, x, tiers[x]) for x in page})
+            return assign(unit, {x: first_assignment(config, topology, x, tiers[x]) for x in page})
 
         found |= _paged(
             list(tiers), lambda page: self._database.change(partial(write, page), _TIMEOUT_SECONDS)

@@ -7,9 +7,9 @@ from functools import partial
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.guard import Guard, read_found
-from fairlane.fdb_layer.identity import check_accounts, update_identity, would_strand
-from fairlane.fdb_layer.meta import read_cursor, read_identity, write_cursor
+from fairlane.fdb_layer.guard import Guard, read_stored
+from fairlane.fdb_layer.meta import read_cursor, read_topology, write_cursor
+from fairlane.fdb_layer.topology import check_accounts, update_topology, would_strand
 from fairlane.ingest.log.seam import Entry, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.forwarding import forward
@@ -19,10 +19,10 @@ from fairlane.processors.replay.survey import read_outcomes
 from fairlane.runtime.retries import repeat
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Refused, Unavailable
-from fairlane.schemas.identity import Identity
 from fairlane.schemas.messages import Checkpoint
 from fairlane.schemas.routes import Lane, Topic
 from fairlane.schemas.stamps import Cursor, Cursors
+from fairlane.schemas.topology import Topology
 
 logger = logging.getLogger(__name__)
 
@@ -36,34 +36,34 @@ _PRODUCERS_LANES: tuple[Lane, ...] = ("events", "bulk")
 
 def apply_removals(backend: Backend, guard: Guard) -> None:
     """Refuses, and changes nothing, if an account needs what the configuration leaves out."""
-    config, identities, errors = backend.config, {}, []
+    config, topologies, errors = backend.config, {}, []
     for database in guard.unguarded.values():
         try:
-            if identity := read_found(database).identity:
-                identities[database.name] = identity
+            if topology := read_stored(database).topology:
+                topologies[database.name] = topology
         except Unavailable as error:
             errors.append(error)
-    databases = [guard.unguarded[name] for name in identities]
-    if any(identity.missing_from(config) for identity in identities.values()):
+    databases = [guard.unguarded[name] for name in topologies]
+    if any(topology.missing_from(config) for topology in topologies.values()):
         if errors:
             raise errors[0]
         for database in databases:
             check_accounts(database)
-        names = {name for each in identities.values() for name in each.databases}
+        names = {name for each in topologies.values() for name in each.databases}
         for name in sorted(names - config.databases.keys()):
             _check_vacated(backend, name)
         # A running process may have placed an account there meanwhile, so close and check again.
         for database in databases:
-            update_identity(database, partial(Identity.closed_to, config=config))
+            update_topology(database, partial(Topology.closed_to, config=config))
         for database in databases:
             check_accounts(database)
-    returning = {name for each in identities.values() for name in each.former} & {*config.databases}
+    returning = {name for each in topologies.values() for name in each.former} & {*config.databases}
     if returning and errors:
         raise errors[0]
-    for name in returning & identities.keys():
+    for name in returning & topologies.keys():
         _skip_forwarded(backend, guard.unguarded[name])
     for database in databases:
-        update_identity(
+        update_topology(
             database, lambda old: old.with_removals(config).with_additions(config, reopen=True)
         )
 
@@ -104,8 +104,8 @@ class FormerTopics:
     def step(self) -> None:
         backend = self._backend
         metadata = backend.databases[backend.config.metadata_database]
-        identity = metadata.engine.read(read_identity)
-        for name in identity.former if identity else ():
+        topology = metadata.engine.read(read_topology)
+        for name in topology.former if topology else ():
             if name not in backend.databases:
                 with suppress(Refused):  # its topics have been deleted
                     self._forward(name)

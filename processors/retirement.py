@@ -9,15 +9,15 @@ from functools import partial
 from msgspec.structs import replace
 
 from fairlane.fdb_layer.assignments import all_assignments
-from fairlane.fdb_layer.identity import update_identity
-from fairlane.fdb_layer.meta import read_identity, require_ready
+from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.fdb_layer.queue.held import has_held
+from fairlane.fdb_layer.topology import update_topology
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.events import Move
-from fairlane.schemas.identity import Identity
+from fairlane.schemas.topology import Topology
 
 _MOVES_AT_ONCE = 200  # an account pauses during its move, and more at once make each one longer
 _POLL_SECONDS = 0.5
@@ -100,27 +100,27 @@ class Retirement:
         if to is None:
             raise InvalidInput("give `to`, the tier that takes the accounts; or `keep`, to shrink")
         first = config.shards_of(to)[0]
-        identity = self.backend.databases[config.metadata_database].engine.read(read_identity)
-        if to in self._tiers or (identity and not identity.is_open(first)):
+        topology = self.backend.databases[config.metadata_database].engine.read(read_topology)
+        if to in self._tiers or (topology and not topology.is_open(first)):
             raise InvalidInput(f"tier `{to}` is being retired itself, so it takes no accounts")
         return to
 
     def _store(self, keep: int | None, to: str | None) -> None:
         config = self.backend.config
 
-        def change(identity: Identity) -> Identity:
-            identity = identity.with_additions(config)
-            tiers = dict(identity.tiers)
+        def change(topology: Topology) -> Topology:
+            topology = topology.with_additions(config)
+            tiers = dict(topology.tiers)
             for name in self._tiers:
                 count = tiers[name].shards if keep is None else min(keep, tiers[name].shards)
                 tiers[name] = replace(tiers[name], open=count, to=to)
-            return replace(identity, tiers=tiers)
+            return replace(topology, tiers=tiers)
 
         databases = self.backend.databases.values()
         for database in databases:
             database.engine.read(partial(require_ready, database=database.name))
         for database in databases:
-            update_identity(database, change)
+            update_topology(database, change)
 
     def _accounts(self, shards: set[str]) -> tuple[set[str], set[str]]:
         """Those that must be asked to move, and those whose move must end first.

@@ -9,9 +9,9 @@ import msgspec
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue, Event, Move
-from fairlane.schemas.identity import Identity, tier_of
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, decode_move_message
 from fairlane.schemas.routes import Assignment
+from fairlane.schemas.topology import Topology, tier_of
 
 _SHARD = re.compile(r"[\w-]{1,60}-\d{1,4}", re.ASCII)
 _MAX_EPOCH = 1 << 31
@@ -23,21 +23,21 @@ def choose_shard(account: str, shards: Sequence[str]) -> str:
     return shards[seed % len(shards)]
 
 
-def first_assignment(config: Config, identity: Identity, account: str, tier: str) -> Assignment:
-    database, shards = identity.open_shards(config, tier)
+def first_assignment(config: Config, topology: Topology, account: str, tier: str) -> Assignment:
+    database, shards = topology.open_shards(config, tier)
     return Assignment(choose_shard(account, shards), database, 1)
 
 
 def target_shard(
-    config: Config, identity: Identity, account: str, to: str, preferred: Sequence[str]
+    config: Config, topology: Topology, account: str, to: str, preferred: Sequence[str]
 ) -> str:
     """Read a move's `to`. A tier means the first `preferred` shard that is in it, if any is.
 
     A shard that takes no more accounts stands for its tier, and such a tier for its successor.
     """
-    if to in config.shards() and identity.is_open(to):
+    if to in config.shards() and topology.is_open(to):
         return to
-    _, shards = identity.open_shards(config, tier_of(to))
+    _, shards = topology.open_shards(config, tier_of(to))
     return next((each for each in preferred if each in shards), choose_shard(account, shards))
 
 

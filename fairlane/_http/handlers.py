@@ -18,7 +18,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._metrics import WAIT_BOUNDS, Metrics
 from fairlane.fdb_layer.guard import outdated
-from fairlane.fdb_layer.meta import read_identity, require_ready
+from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
 from fairlane.schemas.config import Role
@@ -214,7 +214,7 @@ async def readiness(context: Context, _: None) -> web.Response:
     def probe_database(name: str) -> None:
         engine = backend.databases[name].engine
         engine.read(partial(require_ready, database=name), timeout=_PROBE_SECONDS)
-        if warning := outdated(engine.read(read_identity, timeout=_PROBE_SECONDS), backend.config):
+        if warning := outdated(engine.read(read_topology, timeout=_PROBE_SECONDS), backend.config):
             warnings.add(warning)
         require_writable_database(engine, backend.config.databases[name], _PROBE_SECONDS)
 

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.identity import Mismatch
 from fairlane.fdb_layer.meta import Status, read_status, require_ready
+from fairlane.fdb_layer.topology import Mismatch
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound, Refused, Unavailable
 from fairlane.schemas.homes import Home

@@ -8,7 +8,7 @@ from functools import partial
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.guard import closed_shards, outdated
-from fairlane.fdb_layer.meta import read_identity
+from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
 from fairlane.fdb_layer.views.totals import (
     Depths,
@@ -137,8 +137,8 @@ def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus
 
 
 def _differences(database: Database) -> list[str]:
-    identity = database.engine.read(read_identity)
-    found = outdated(identity, database.config), closed_shards(identity, database)
+    topology = database.engine.read(read_topology)
+    found = outdated(topology, database.config), closed_shards(topology, database)
     return [text for text in found if text]
 
 

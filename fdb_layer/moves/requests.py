@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.meta import read_identity
+from fairlane.fdb_layer.meta import read_topology
 from fairlane.schemas.events import Move
 from fairlane.schemas.homes import Home, MoveRequest
-from fairlane.schemas.identity import UNKNOWN
 from fairlane.schemas.placement import target_shard
 from fairlane.schemas.reports import PlannedMove
 from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.topology import UNKNOWN
 
 
 def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
@@ -20,8 +20,8 @@ def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
     if stamp <= home.last_move:
         return
     preferred = [home.at.shard, *([home.request.shard] if home.request else [])]
-    identity = read_identity(unit.tx) or UNKNOWN
-    shard = target_shard(unit.database.config, identity, event.account, event.to, preferred)
+    topology = read_topology(unit.tx) or UNKNOWN
+    shard = target_shard(unit.database.config, topology, event.account, event.to, preferred)
     home = replace(home, last_move=stamp, request=MoveRequest(shard, event.force))
     if shard == home.at.shard:
         state = "owner" if home.state == "preparing" else home.state
@@ -42,11 +42,11 @@ def request_planned_moves(unit: UnitOfWork, moves: Sequence[PlannedMove]) -> lis
     """
     rested_ms = unit.now_ms - unit.database.config.rebalance.cool_down.ms
     unit.load_accounts(layout.account_id(move.account) for move in moves)
-    identity, asked = read_identity(unit.tx) or UNKNOWN, []
+    topology, asked = read_topology(unit.tx) or UNKNOWN, []
     for move in moves:
         home = unit.account(layout.account_id(move.account)).home
         if home and not home.departed and home.at.shard == move.source:
-            if may_rebalance(home, rested_ms) and identity.is_open(move.to):
+            if may_rebalance(home, rested_ms) and topology.is_open(move.to):
                 home = unit.set_home(replace(home, request=MoveRequest(move.to, force=False)))
             if home.request and home.request.shard == move.to:
                 asked.append(move)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.meta import read_identity
+from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves import replays, source
 from fairlane.fdb_layer.moves.destination import take_fence
 from fairlane.fdb_layer.moves.homes import in_pages
@@ -22,11 +22,11 @@ from fairlane.processors.replay.survey import Survey
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
-from fairlane.schemas.identity import UNKNOWN
 from fairlane.schemas.messages import Fence, Homed, pack
 from fairlane.schemas.placement import choose_shard
 from fairlane.schemas.routes import Assignment, Topic
 from fairlane.schemas.stamps import Stamped
+from fairlane.schemas.topology import UNKNOWN
 
 # Running jobs get ten seconds to end before their leases are revoked.
 _PATIENCE_STEPS = 100
@@ -126,9 +126,9 @@ class Takeover:
 
     @cached_property
     def _open_shards(self) -> list[str]:
-        identity = self.into.engine.read(read_identity) or UNKNOWN
+        topology = self.into.engine.read(read_topology) or UNKNOWN
         shards = self.backend.config.shards()
-        found = [x for x in shards if shards[x] == self.into.name and identity.is_open(x)]
+        found = [x for x in shards if shards[x] == self.into.name and topology.is_open(x)]
         if not found:
             raise Refused(
                 f"the tiers of `{self.into.name}` are being retired; replay into another "

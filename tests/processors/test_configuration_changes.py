@@ -12,7 +12,7 @@ from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.rebalancer import start_moves
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
-from fairlane.fdb_layer.meta import read_identity
+from fairlane.fdb_layer.meta import read_topology
 from fairlane.ingest.cache import LocalCache
 from fairlane.processors.backend import Backend
 from fairlane.processors.prepare import prepare
@@ -158,14 +158,14 @@ def test_a_format_1_database_is_judged_by_its_accounts(edit, start):
     assert [engine.stats.writes for engine in rig.engines.values()] == writes
 
 
-def test_a_format_1_database_gets_its_identity_when_it_is_migrated():
+def test_a_format_1_database_gets_its_topology_when_it_is_migrated():
     rig = format1.load({})
     rig.clock.advance(10)  # the old services have stopped
     init(rig)
     for name, engine in rig.engines.items():
-        identity = engine.read(read_identity)
-        assert (identity.name, identity.databases) == (name, ["free", "pro"])
-        assert {x: tier.shards for x, tier in identity.tiers.items()} == {"free": 4, "pro": 2}
+        topology = engine.read(read_topology)
+        assert (topology.name, topology.databases) == (name, ["free", "pro"])
+        assert {x: tier.shards for x, tier in topology.tiers.items()} == {"free": 4, "pro": 2}
 
 
 def test_a_store_with_no_accounts_takes_no_name_from_a_wrong_file():
@@ -403,7 +403,7 @@ def test_a_retirement_that_cannot_work_changes_nothing(rig, arguments, error):
     before = stored(rig)
     with pytest.raises((InvalidInput, Refused), match=error):
         retire(rig, **arguments)
-    assert stored(rig) == before and layout.IDENTITY in before["free"]
+    assert stored(rig) == before and layout.TOPOLOGY in before["free"]
 
 
 def test_rejected_events_come_back_whole_and_can_be_sent_twice(rig):

@@ -9,12 +9,12 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.meta import Status, read_identity
+from fairlane.fdb_layer.meta import Status, read_topology
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
-from fairlane.schemas.identity import Identity
 from fairlane.schemas.messages import pack
+from fairlane.schemas.topology import Topology
 
 
 class Mismatch(Refused):
@@ -27,13 +27,13 @@ def stored_status(tx: Transaction) -> Status | None:
     return msgspec.msgpack.decode(value, type=Status) if value else None
 
 
-def update_identity(database: Database, change: Callable[[Identity], Identity]) -> None:
+def update_topology(database: Database, change: Callable[[Topology], Topology]) -> None:
     def work(tx: Transaction) -> None:
-        old = read_identity(tx)
-        new = change(old or Identity(database.name))
+        old = read_topology(tx)
+        new = change(old or Topology(database.name))
         check_name(database, new.name)
         if new != old:
-            tx.set(layout.IDENTITY, pack(new))
+            tx.set(layout.TOPOLOGY, pack(new))
 
     database.transact(work)
 

@@ -20,7 +20,7 @@ class Tier(Struct, frozen=True, omit_defaults=True):
     to: str | None = None  # the tier that takes its accounts when none of its shards is open
 
 
-class Identity(Struct, frozen=True, omit_defaults=True):
+class Topology(Struct, frozen=True, omit_defaults=True):
     name: str
     databases: list[str] = []
     tiers: dict[str, Tier] = {}  # all that the installation has ever had
@@ -38,7 +38,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
                 )
         return missing
 
-    def with_additions(self, config: Config, *, reopen: bool = False) -> "Identity":
+    def with_additions(self, config: Config, *, reopen: bool = False) -> "Topology":
         """What has been removed comes back only with `reopen`."""
         former = [name for name in self.former if not (reopen and name in config.databases)]
         tiers = dict(self.tiers)
@@ -49,9 +49,9 @@ class Identity(Struct, frozen=True, omit_defaults=True):
                 count = old.open if retiring else new.shards
                 tiers[name] = replace(old, database=new.database, shards=new.shards, open=count)
         databases = sorted({*self.databases, *config.databases} - {*former})
-        return Identity(self.name, databases, tiers, former)
+        return Topology(self.name, databases, tiers, former)
 
-    def closed_to(self, config: Config) -> "Identity":
+    def closed_to(self, config: Config) -> "Topology":
         """With no more accounts for the shards that the configuration lacks."""
         tiers = {
             name: replace(tier, open=min(tier.open, _count(config, name, tier)))
@@ -59,13 +59,13 @@ class Identity(Struct, frozen=True, omit_defaults=True):
         }
         return replace(self, tiers=tiers)
 
-    def with_removals(self, config: Config) -> "Identity":
+    def with_removals(self, config: Config) -> "Topology":
         tiers = dict(self.closed_to(config).tiers)
         for name, tier in tiers.items():
             if (count := _count(config, name, tier)) < tier.shards:
                 tiers[name] = replace(tier, shards=count, shrunk=True)
         kept = [name for name in self.databases if name in config.databases]
-        return Identity(self.name, kept, tiers, sorted({*self.former, *self.databases} - {*kept}))
+        return Topology(self.name, kept, tiers, sorted({*self.former, *self.databases} - {*kept}))
 
     def is_open(self, shard: str) -> bool:
         name, _, number = shard.rpartition("-")
@@ -96,7 +96,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
 
 
 # For a database that has stored none yet. It leaves every choice to the configuration.
-UNKNOWN = Identity("")
+UNKNOWN = Topology("")
 
 
 def tier_of(tier_or_shard: str) -> str:
