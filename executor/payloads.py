@@ -20,6 +20,13 @@ decode_any: Decoder = msgspec.json.Decoder().decode
 # What a decoder raises for data that no later attempt could read either.
 UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
+# From Python 3.14 annotations are evaluated when they are read, and some may name nothing.
+_LAZILY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _LAZILY["annotation_format"] = Format.FORWARDREF
+
 
 def misfit(error: BaseException) -> Fatal:
     return Fatal(f"the handler cannot take this item's `data`: {error}")
@@ -45,7 +52,9 @@ def decoder_for(handler: Callable[..., Any]) -> Decoder:
 
 def _first_hint(handler: Callable[..., Any]) -> Any:
     try:
-        annotation = next(iter(inspect.signature(handler).parameters.values())).annotation
+        annotation = next(
+            iter(inspect.signature(handler, **_LAZILY).parameters.values())
+        ).annotation
     except (ValueError, StopIteration):  # a built-in, or no parameter
         return None
     # Only this annotation is evaluated: the others may name what is imported only for mypy.

@@ -1,14 +1,14 @@
 """Runs an executor's jobs one at a time, through the runner that production uses."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fairlane.executor.admission import BatchKey, batch_key
 from fairlane.executor.executor import Executor
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.runner import Runner
-from fairlane.executor.waiting import until
+from fairlane.executor.waiting import TICK_SECONDS, until
 from fairlane.schemas.leases import Lease, Result
 
 _UNWIND_SECONDS = 4.0
@@ -53,10 +53,14 @@ class Stepper:
             for start in range(0, len(group), size)
         ]
 
-    async def run(self, job: Job) -> Result:
-        self._ends[job] = self._loop.create_future()
+    async def run(self, job: Job, hear_cancels: Callable[[Job], None]) -> Result:
+        end: asyncio.Future[Result] = self._loop.create_future()
+        self._ends[job] = end
         self._runner.start([job])
-        return await self._ends[job]
+        while job.handler.interruptible and not end.done():
+            hear_cancels(job)
+            await asyncio.wait([end], timeout=TICK_SECONDS)
+        return await end
 
     def check(self) -> None:
         """Raise what would have stopped a real executor."""

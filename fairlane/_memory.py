@@ -3,6 +3,7 @@
 import os
 import pickle
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -36,7 +37,7 @@ class RecordingLog(MemoryLog):
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)
         self.published: list[tuple[int, bytes]] = []  # each record, with its time
-        self.forwarding = False  # set while the system itself appends
+        self._unrecorded_thread: int | None = None
         self._pid = os.getpid()
         self._from_children: IO[bytes] | None = None
 
@@ -45,14 +46,23 @@ class RecordingLog(MemoryLog):
         if self._from_children and os.getpid() != self._pid:
             # This is a forked copy of the log, which will be thrown away.
             self._from_children.write(pickle.dumps(list(entries)))
-        elif not self.forwarding:
+        elif threading.get_ident() != self._unrecorded_thread:
             now_ms = self._clock.now_ms()
             self.published += [(now_ms, entry.value) for entry in entries]
 
     @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For the system's own appends. A handler's thread may be publishing meanwhile."""
+        self._unrecorded_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._unrecorded_thread = None
+
+    @contextmanager
     def hearing_children(self) -> Iterator[None]:
         """Children that are forked inside the block can publish, for `collect` to take."""
-        with tempfile.TemporaryFile("a+b", buffering=0) as self._from_children:
+        with tempfile.TemporaryFile(buffering=0) as self._from_children:
             try:
                 yield
             finally:
@@ -64,7 +74,7 @@ class RecordingLog(MemoryLog):
             file.seek(0)
             while file.tell() < size:
                 self.append(pickle.load(file))
-            file.truncate(0)
+            file.truncate(file.seek(0))  # The children share this position.
 
 
 class MemorySystem:

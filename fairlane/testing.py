@@ -102,7 +102,7 @@ class MemoryQueue:
                 for job in self._jobs(executor, stepper, within, max_runs):
                     handler = job.handler
                     if handler.is_async or handler.timeout or handler.isolate:
-                        result = runner.run(stepper.run(job))
+                        result = runner.run(stepper.run(job, self._hear_cancels))
                     else:  # on the test's thread, where its database transaction may be
                         result = job.run(runner.run)
                     ran += self._settle(stepper, job, result)
@@ -120,7 +120,8 @@ class MemoryQueue:
             await stepper.open()
             try:
                 for job in self._jobs(executor, stepper, within, max_runs):
-                    ran += self._settle(stepper, job, await stepper.run(job))
+                    result = await stepper.run(job, self._hear_cancels)
+                    ran += self._settle(stepper, job, result)
             finally:
                 await stepper.close()
         return ran
@@ -177,11 +178,14 @@ class MemoryQueue:
         return letters
 
     def _pump(self) -> None:
-        self._log.forwarding = True
-        try:
+        with self._log.unrecorded():
             self._system.pump()
-        finally:
-            self._log.forwarding = False
+
+    def _hear_cancels(self, job: Job) -> None:
+        self._pump()
+        renewals = [Result(each.lease.token, "extend", ttl=MAX_TTL_SECONDS) for each in job.members]
+        for member, reply in zip(job.members, self._system.service.settle(renewals), strict=True):
+            member.item.cancelled |= bool(reply.cancelled)
 
     def _hearing(self, stepper: Stepper) -> AbstractContextManager[None]:
         isolates = any(handler.isolate for handler in stepper.handlers.values())
