@@ -13,7 +13,17 @@ from types import SimpleNamespace
 
 import click
 
-from benchmarks import fairness, idle, latency, many_accounts, operations, rates, scale, soak
+from benchmarks import (
+    executors,
+    fairness,
+    idle,
+    latency,
+    many_accounts,
+    operations,
+    rates,
+    scale,
+    soak,
+)
 from benchmarks.bench import BACKENDS, QUEUES, Bench
 from benchmarks.ours import CONCURRENCY
 from benchmarks.report import lines
@@ -36,6 +46,8 @@ PARTS = _SHARING | {
     "soak": soak.run,
     "fairness": fairness.run,
     "scale": scale.run,
+    "isolated": executors.run_isolated,
+    "async-path": executors.run_async_path,
 }
 GROUPS = {
     "targets": [*_SHARING, "many-accounts", "operations", "idle"],
@@ -67,7 +79,7 @@ def _file(option, meaning):
 @_names("--backend", BACKENDS, "Fairlane's forms, by default both", ",".join(BACKENDS))
 @_names("--only", QUEUES, "Only these queues, whatever --backend says")
 @_names("--cases", [*rates.CASES, *scale.CASES], "Only these cases of long-tail or scale")
-@click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 outside the targets.")
+@click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 of fairness or scale.")
 @click.option("--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales every count.")
 @click.option("--items", type=click.IntRange(100), help="In a timed run, whatever --size says.")
 @click.option(
@@ -76,6 +88,7 @@ def _file(option, meaning):
     default=CONCURRENCY,
     help="Of each Fairlane executor.",
 )
+@click.option("--children", type=click.IntRange(1, 256), help="Of `isolated`; by default 10.")
 @click.option("--minutes", type=click.FloatRange(0.5), default=8.0, help="Of a soak; by default 8.")
 @click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
 @_file("--chart", "Draw fairness as SVG.")

@@ -69,8 +69,10 @@ class Fairlane(Session):
     def start_executors(self):
         for index in range(self._executors):
             config = self._configs[index % len(self._configs)]
-            work = ["work", f"{_PROGRAM}:executor", "--config", config]
-            self.spawn(numbered("executor", index), [*_CLI, *work])
+            self.work(numbered("executor", index), "with_fairlane", FAIRLANE_CONFIG=config)
+
+    def work(self, name, program, **env):
+        self.spawn(name, [*_CLI, "work", f"benchmarks.programs.{program}:executor"], **env)
 
     def stop_executors(self):
         for index in range(self._executors):

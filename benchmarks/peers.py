@@ -4,6 +4,8 @@ import asyncio
 import secrets
 import subprocess
 import sys
+import time
+from functools import partial
 from importlib.util import find_spec
 
 import redis
@@ -122,6 +124,18 @@ class Dramatiq(_OnRedis):
 class Celery(_OnRedis):
     package, server, share = "celery", "celery-redis", 0.2
     unfinished = ("celery", "unacked")
+
+    def __init__(self, *given, children=0):
+        """With `children` it uses the prefork pool."""
+        super().__init__(*given)
+        self.env["BENCH_CHILDREN"] = str(children)
+
+    def stored(self, count, workload):
+        """Publish items while the worker is frozen, and wait until Redis has them."""
+        self.publish(count, workload)
+        waiting = partial(self._redis.llen, "celery")
+        for _ in self.waiting(lambda: waiting() >= count, "the items to be stored", waiting):
+            time.sleep(0.1)
 
 
 class BullMq(_OnRedis):

@@ -26,7 +26,9 @@ def publish():
 
 def work():
     alone = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    app.worker_main(["worker", "--pool=solo", "--loglevel=warning", *alone])
+    children = int(setting("CHILDREN"))
+    pool = ["--pool=prefork", f"--concurrency={children}"] if children else ["--pool=solo"]
+    app.worker_main(["worker", *pool, "--loglevel=warning", *alone])
 
 
 if __name__ == "__main__":
