@@ -105,6 +105,14 @@ def test_the_annotation_is_found_on_any_callable(fairlane_queue, handler):
     assert len(run(fairlane_queue, handler, VALUES)) == 1
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_lazy_annotation_that_names_nothing_is_left_alone(fairlane_queue):
+    def handler(item: Item[Plain]) -> OnlyForMypy:  # noqa: F821
+        quoted(item)
+
+    assert len(run(fairlane_queue, handler, VALUES)) == 1
+
+
 def test_a_type_that_cannot_be_read_is_refused_at_once():
     def unknown(item: "Item[Missing]"): ...  # noqa: F821
     def ordinary_class(item: Item[Fields]): ...
