@@ -53,6 +53,11 @@ def test_executors_are_timed_in_children_and_beside_the_last_release(tmp_path):
         assert [row["asks"] for row in plain["targets"]] == ["at least 0.97", "at most 1.03"]
 
 
+def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
+    _, (report,) = run_small("migration", tmp_path / "figures.json")
+    assert report["figures"]["from format 1"]["fairlane-embedded"]["items"] == 6_000
+
+
 @pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
 def test_two_commands_fill_every_row_that_needs_no_peer_or_server(tmp_path):
     run_small("rates", tmp_path / "figures.json")
