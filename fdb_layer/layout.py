@@ -138,7 +138,7 @@ def environment_id(account: str, env: str) -> bytes:
     return account_id(account) + digest(env, 6)
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=1 << 13)
 def function_id(name: FunctionName) -> bytes:
     both = f"{len(name.env)}:{name.env}{name.function}"
     return environment_id(name.account, name.env) + digest(both, 8)
