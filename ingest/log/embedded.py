@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer.engines import open_engine
-from fairlane.fdb_layer.engines.seam import MAX_VALUE_BYTES, Span, Transaction
+from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.ingest.batching import Batcher
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, LogRecord, TopicInfo, missing_topic, passed_by_retention
@@ -28,7 +28,8 @@ _PLACE = struct.Struct(">QH")
 _HEADER = struct.Struct(">QH")
 _WRITES = b"w"
 
-_CHUNK_BYTES = MAX_VALUE_BYTES - _HEADER.size
+# A row fills one LMDB page. Longer ones need runs of free pages, so the file would keep growing.
+_CHUNK_BYTES = 4_080 - _HEADER.size
 _ROW_BYTES = 64  # about what a record costs beside its value
 _TRANSACTION_BYTES = 4_000_000
 _SWEEP_RECORDS = 500  # for each partition, so that no write waits long behind a sweep
