@@ -42,8 +42,8 @@ _IMPATIENCE_MS = 200
 
 _SETTLED_RESULTS = 2_000
 _REFILED_WEIGHT = 8  # of a result that writes its item, and perhaps an error, in three places
-_SHARED_WEIGHT = 2  # of a completion that may have to split its lease off a shared grant
 _SETTLED_GRANTS = 100
+_SHARED_GRANT_WEIGHT = 5  # one result may split all of its leases off, each with a key of its own
 _EXPIRED_GRANTS = 20
 _SPLIT_GRANTS = 3
 _RECONCILED_GRANTS = 500
@@ -263,18 +263,19 @@ def _write_signal(unit: UnitOfWork) -> None:
 
 
 def _parts(settlements: Sequence[Settlement]) -> Iterator[Sequence[Settlement]]:
-    start = weight = 0
+    start = weight = grants_weight = 0
     grants: set[bytes] = set()
     for place, (reference, _, result) in enumerate(settlements):
-        outcome = result.outcome if result else None
-        shared = outcome == "complete" and is_shared(reference)
+        shared = is_shared(reference)
         grant = reference[layout.FUNCTION_BYTES :] if shared else reference
-        grants.add(grant)
-        if len(grants) > _SETTLED_GRANTS or weight >= _SETTLED_RESULTS:
+        own = _SHARED_GRANT_WEIGHT if shared else 1
+        full = grant not in grants and grants_weight + own > _SETTLED_GRANTS
+        if full or weight >= _SETTLED_RESULTS:
             yield settlements[start:place]
-            start, weight, grants = place, 0, {grant}
-        if shared:
-            weight += _SHARED_WEIGHT
-        else:
-            weight += 1 if outcome in ("complete", "extend") else _REFILED_WEIGHT
+            start, weight, grants_weight, grants = place, 0, 0, set()
+        if grant not in grants:
+            grants.add(grant)
+            grants_weight += own
+        cheap = result is not None and result.outcome in ("complete", "extend")
+        weight += (1 if cheap else _REFILED_WEIGHT) + shared
     yield settlements[start:]

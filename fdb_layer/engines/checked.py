@@ -39,6 +39,7 @@ class CheckedTransaction(ABC):
 
     def __init__(self, prefix: bytes, stats: Stats, attempt: int, writable: bool) -> None:
         self.attempt = attempt
+        self.maybe_committed = False
         self.written_bytes = 0
         self._prefix = prefix
         self._stats = stats

@@ -155,12 +155,13 @@ class FdbEngine:
     def _run(self, work: Callable[[_FdbTransaction], T], timeout: float, writable: bool) -> T:
         if self._closed:
             raise Unavailable(f"the connection to {self._name} is closed")
-        attempts = count()
+        attempts, maybe_committed = count(), False
         try:
             tr = self._db.create_transaction()
             tr.options.set_timeout(max(1, math.ceil(timeout * 1000)))  # 0 would mean for ever
             while True:
                 tx = _FdbTransaction(tr, self._prefix, self.stats, next(attempts), writable)
+                tx.maybe_committed = maybe_committed
                 try:
                     result = work(tx)
                     if tx.written_bytes:
@@ -169,6 +170,7 @@ class FdbEngine:
                     return result
                 except fdb.FDBError as error:
                     self.stats.conflicts += error.code == _CONFLICT
+                    maybe_committed |= error.code != _CONFLICT
                     tr.on_error(error).wait()  # backs off, or raises what a retry cannot mend
         except fdb.FDBError as error:
             raise self._translate(error, timeout) from None

@@ -43,7 +43,10 @@ class Transaction(Protocol):
     """
 
     attempt: int
-    """0 at first. Above 0, an earlier attempt may have committed, or may yet."""
+    """0 at first."""
+
+    maybe_committed: bool
+    """Whether an earlier attempt may have committed, or may yet. A conflict alone rules it out."""
 
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None: ...
 

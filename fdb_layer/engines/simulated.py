@@ -29,6 +29,10 @@ class Faults:
     timeout: float = 0  # Unavailable is raised, and the commit lands later or never
 
 
+class _UnknownResult(Exception):
+    """The commit may have landed."""
+
+
 class _TooOld(Exception):
     pass
 
@@ -90,16 +94,20 @@ class SimulatedEngine:
         self._land(chance=1)
 
     def _run(self, work: Callable[[Transaction], T], writable: bool) -> T:
+        maybe_committed = False
         for attempt in range(MAX_ATTEMPTS):
             self._check_up()
             self._land(_LANDING_CHANCE)
             tx = MvccTransaction(self._store, self.stats, attempt, writable, self._before_read)
+            tx.maybe_committed = maybe_committed
             try:
                 result = work(tx)
                 if writable:
                     self._interleave()
                 if not tx.written_bytes or self._commit(tx):
                     return result
+            except _UnknownResult:
+                maybe_committed = True
             except _TooOld:
                 pass
             finally:
@@ -108,7 +116,7 @@ class SimulatedEngine:
         raise Unavailable(f"the simulated database gave up after {MAX_ATTEMPTS} attempts")
 
     def _commit(self, tx: MvccTransaction) -> bool:
-        """Whether the caller is told that the commit landed."""
+        """False for a conflict."""
         with self._changed:
             self._check_up()
             self._land(_LANDING_CHANCE)
@@ -119,7 +127,7 @@ class SimulatedEngine:
             if self._happens(self.faults.unknown):
                 if self._happens(0.5):
                     self._apply(tx)
-                return False
+                raise _UnknownResult
             if self._happens(self.faults.conflict) or not self._apply(tx):
                 self.stats.conflicts += 1
                 return False

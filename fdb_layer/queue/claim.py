@@ -22,7 +22,7 @@ from fairlane.fdb_layer.queue.grants import (
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.fdb_layer.queue.key_queue import decode_child
-from fairlane.fdb_layer.queue.scan import RunTotals
+from fairlane.fdb_layer.queue.scan import RunTotals, read_weights
 from fairlane.fdb_layer.queue.scope import UNLIMITED, settings_in
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
 from fairlane.fdb_layer.queue.visits import SHORT_LEASE_MS, Block, Candidate, Claim, Visit, Want
@@ -118,15 +118,15 @@ def _lease(unit: UnitOfWork, request: Claim) -> list[Visit]:
 
 
 def _recover(unit: UnitOfWork, request: Claim) -> list[Visit]:
-    if unit.tx.attempt == 0:
+    if not unit.tx.maybe_committed:
         return []
-    visits: dict[bytes, Visit] = {}
     grants = granted(unit, request.id, [want.function for want in request.wants])
-    unit.load_functions({reference[: layout.FUNCTION_BYTES]: 0 for reference in grants})
+    nodes = {reference[: layout.FUNCTION_BYTES]: 0 for reference in grants}
+    unit.load_functions(nodes)
+    weights = read_weights(unit, [node[: layout.ENVIRONMENT_BYTES] for node in nodes])
+    visits = {node: _visit_of(unit.functions[node], weights) for node in nodes}
     for reference, grant in grants.items():
-        function = unit.function(reference[: layout.FUNCTION_BYTES])
-        visit = visits.setdefault(function.id, _visit_of(unit, function))
-        visit.grants[reference] = grant
+        visits[reference[: layout.FUNCTION_BYTES]].grants[reference] = grant
     _fill_payloads(unit, list(visits.values()))
     for want in request.wants:
         if want.function in visits:
@@ -134,13 +134,12 @@ def _recover(unit: UnitOfWork, request: Claim) -> list[Visit]:
     return list(visits.values())
 
 
-def _visit_of(unit: UnitOfWork, function: Function) -> Visit:
-    environment = unit.environment(function.id[: layout.ENVIRONMENT_BYTES])
+def _visit_of(function: Function, environment_weights: dict[bytes, float]) -> Visit:
     return Visit(
         function.id,
         function.info.name,
         account_weight=function.account.settings.weight,
-        environment_weight=environment.settings.weight,
+        environment_weight=environment_weights.get(function.id[: layout.ENVIRONMENT_BYTES], 1.0),
         untouched=True,
     )
 

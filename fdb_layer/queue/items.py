@@ -65,6 +65,13 @@ def merge_copies(
         waiting_key(function.id, old, item) for function, old, item in changing.values()
     ]
     waiting = dict(zip(waiting_keys, tx.get_many(waiting_keys), strict=True))
+    # The others run, or are in the inbox. One round trip then reads all the rows that have any.
+    unit.inbox.entries(
+        listed
+        for key, place in zip(changing, waiting_keys, strict=True)
+        if waiting[place] is None
+        for listed in unit.inbox.listed_under(key[len(layout.RECORDS) :])
+    )
     load_key_queues(unit, ((function, copy.record.item) for function, _, copy in work))
     load_key_queues(unit, ((function, item) for function, _, item in changing.values()))
     for function, key, copy in work:

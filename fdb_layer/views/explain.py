@@ -25,9 +25,7 @@ _Say = Callable[..., Explanation]
 
 class ItemView(NamedTuple):
     record: Record
-    explanation: (
-        Explanation | None
-    )  # None if only an early reschedule, redrive or discard
+    explanation: Explanation | None  # None if only an early reschedule, redrive or discard
     shard: str
     running: list[RunningItem]  # some of its function's, if it only waits for an executor
 
@@ -91,9 +89,7 @@ def _live(
                     expires_at=expires_at,
                     cancelled=cancelled,
                 )
-        if (
-            _runs(unit, function) and not record.lacks_payload
-        ):  # among too many leases to search
+        if _runs(unit, function) and not record.lacks_payload:  # among too many leases to search
             return say(state="running", reason="running", message="An executor holds it.")
     return _waiting(unit, function, record, item, partial(say, state="queued"))
 

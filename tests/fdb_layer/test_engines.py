@@ -303,3 +303,10 @@ def test_namespaces_share_a_database_and_nothing_else(kind, request, tmp_path, n
         assert dump(longer) == {b"a": b"longer"}
     with closing(open_engine(config, namespace)) as reopened:
         assert dump(reopened) == {b"a": b"shorter"}
+
+
+@optimistic
+def test_a_retry_after_a_conflict_knows_that_nothing_was_committed(engine):
+    seen = []
+    assert race(engine, lambda tx: (tx.get(b"c"), seen.append(tx.maybe_committed)), SET_C)
+    assert seen == [False, False]

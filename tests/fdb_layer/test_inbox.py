@@ -193,3 +193,14 @@ def test_a_snapshot_holds_what_is_in_shared_rows(rig):
     rig.replay("free")
     rig.finish()
     assert sorted(lease.account for lease in rig.drain()) == list("abc")
+
+
+def test_results_that_split_many_shared_grants_take_several_transactions(rig):
+    firsts = []
+    for batch in range(25):
+        one_each(rig, "a", str(batch))
+        firsts += rig.lease()
+    stats = rig.engines["free"].stats
+    before = stats.transactions
+    assert set(rig.settle(firsts, "fail")) == {"ok"}
+    assert stats.transactions - before == 2
