@@ -152,7 +152,7 @@ class _Child:
         self._members = members = [Job(handler, lease) for lease in leases]
         self._mark_cancelled()
         job = Batch(members) if handler.batch_size else members[0]
-        results = job.results(job.run(self._drive, self._drive))
+        results = job.results(job.run(self._drive, self._runner.get_loop()))
         self._cancelled.clear()
         _flush()  # A later run may be killed.
         return msgspec.json.encode(results)

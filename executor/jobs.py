@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, suppress
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from typing import Any
 
@@ -21,10 +21,16 @@ from fairlane.schemas.leases import Lease, Result
 Drive = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
-def drive_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
+@contextmanager
+def _new_loop() -> Iterator[asyncio.AbstractEventLoop]:
     with asyncio.Runner() as runner:
         TaskFactory.on(runner.get_loop())
-        return runner.run(coroutine)
+        yield runner.get_loop()
+
+
+def drive_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    with _new_loop() as loop:
+        return loop.run_until_complete(coroutine)
 
 
 class Job:
@@ -52,33 +58,36 @@ class Job:
     def released(self) -> Result:
         return Result(self.lease.token, "release")
 
-    def run(self, drive: Drive = drive_on_new_loop, own_loop: Drive = drive_on_new_loop) -> Result:
+    def run(
+        self, drive: Drive = drive_on_new_loop, own_loop: asyncio.AbstractEventLoop | None = None
+    ) -> Result:
         """Call the handler on this thread. If it returns an awaitable, `drive` awaits that.
 
-        Async middleware belongs in the handler's thread too, so `own_loop` runs that.
+        Async middleware belongs in the handler's thread too, so `own_loop` or a new one runs that.
         """
         result: Result
         if self.handler.is_async:
             result = drive(self.run_async())
         elif any(each.is_async for each in self.handler.middleware):
-            result = own_loop(self.run_async())
+            with nullcontext(own_loop) if own_loop else _new_loop() as loop:
+                result = self._run_in_async_middleware(loop)
         else:
             # In a copy, so that the next item on this thread sees no variable set for this one.
             result = copy_context().run(self._run, drive)
         return result
 
-    async def run_async(self) -> Result:
-        """Call the handler, of either kind, in the running task."""
+    async def run_async(self, call: Callable[[Any], Any] | None = None) -> Result:
+        """Await the handler, or `call` in its place, in the running task."""
         handler = self.handler
         current_lease.set(self.lease)
         try:
             argument = self._argument()
             if not argument:
                 pass  # a batch with no item left
-            elif handler.is_async and not (handler.middleware or handler.batch_size or tracing()):
+            elif not (handler.middleware or handler.batch_size or tracing()):
                 await handler.call(argument)
             else:
-                await self._call_async(argument)
+                await self._call_async(call or handler.call, argument)
         except BaseException as error:
             self.failure = self.verdict or self.failed(error)
             return self.failure
@@ -140,26 +149,36 @@ class Job:
                     raise error
             self._note(returned)
 
-    async def _call_async(self, argument: Any) -> None:
-        handler = self.handler
+    async def _call_async(self, call: Callable[[Any], Any], argument: Any) -> None:
         async with AsyncExitStack() as stack:
             stack.enter_context(handler_span(self.lease))
-            for middleware in handler.middleware:
+            for middleware in self.handler.middleware:
                 if middleware.is_async:
                     await stack.enter_async_context(middleware.around(self.item))
                 else:
                     stack.enter_context(middleware.around(self.item))
-            returned = handler.call(argument) if handler.is_async else self._call_plain(argument)
-            self._note(await returned if inspect.isawaitable(returned) else returned)
+            self._note(await call(argument))
 
-    def _call_plain(self, argument: Any) -> Any:
-        # The loop is there for the middleware. A `def` handler may want to run one of its own.
-        loop = asyncio.get_running_loop()
-        asyncio._set_running_loop(None)
-        try:
-            return self.handler.call(argument)
-        finally:
-            asyncio._set_running_loop(loop)
+    def _run_in_async_middleware(self, loop: asyncio.AbstractEventLoop) -> Result:
+        """The loop stands still while the `def` handler runs, since that may run one of its own."""
+        reached, ended = loop.create_future(), loop.create_future()
+
+        async def wait_for_the_handler(argument: Any) -> Any:
+            reached.set_result(argument)
+            returned, error = await ended
+            if error is not None:
+                raise error
+            return await returned if inspect.isawaitable(returned) else returned
+
+        context = copy_context()
+        task = loop.create_task(self.run_async(wait_for_the_handler), context=context)
+        loop.run_until_complete(asyncio.wait([task, reached], return_when=asyncio.FIRST_COMPLETED))
+        if reached.done() and not ended.cancelled():
+            try:
+                ended.set_result((context.run(self.handler.call, reached.result()), None))
+            except BaseException as error:
+                ended.set_result((None, error))
+        return loop.run_until_complete(task)
 
 
 class Batch(Job):

@@ -6,7 +6,7 @@ import pytest
 
 from fairlane.executor.handlers import Fatal, Retry, Snooze
 from fairlane.executor.jobs import Job
-from fairlane.executor.registration import Handler
+from fairlane.executor.registration import Handler, Middleware
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.leases import Lease, Result
 from fairlane.schemas.limits import MAX_ERROR_CHARS
@@ -18,8 +18,9 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
-def job(call, data="null"):
-    return Job(Handler.of(call), msgspec.json.decode(lease_json("t", data=data), type=Lease))
+def job(call, data="null", **options):
+    lease = msgspec.json.decode(lease_json("t", data=data), type=Lease)
+    return Job(Handler.of(call, **options), lease)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +49,12 @@ def test_each_kind_of_handler_ends_alike(error, result):
     async def coroutine(item):
         plain(item)
 
+    async def around(item):
+        yield
+
     for call in (plain, coroutine, lambda item: coroutine(item)):
         assert job(call).run() == result
-        assert asyncio.run(job(call).run_async()) == result
+        assert job(call, middleware=(Middleware.of(around),)).run() == result
 
 
 def test_data_arrives_as_sent():
