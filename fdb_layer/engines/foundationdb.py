@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ _TOO_LARGE = 2101
 _MAX_RETRY_DELAY_MS = 100
 # A short watch on a slow database should return late, not report an outage.
 _MIN_WATCH_SETUP_SECONDS = 1.0
+_WATCH_LIFE_MS = 30_000
 
 _loading = threading.Lock()
 _calls = cache(Calls)  # once the binding has loaded the library
@@ -102,6 +103,26 @@ class _FdbTransaction(CheckedTransaction):
         self._pending.append((self._calls.conflict, arguments))
 
 
+class _Watches:
+    def __init__(self, seen: Mapping[bytes, bytes | None]) -> None:
+        self.futures: list[Any] = []
+        self.woken = threading.Event()
+        self._seen = dict(seen)
+
+    def follow(self, futures: list[Any]) -> None:
+        self.futures = futures
+        for future in futures:
+            future.on_ready(lambda _: self.woken.set())
+
+    def stand_for(self, seen: Mapping[bytes, bytes | None]) -> bool:
+        return bool(self.futures) and not self.woken.is_set() and seen == self._seen
+
+    def cancel(self) -> None:
+        """Or they count against the connection's limit until their keys change."""
+        for future in self.futures:
+            future.cancel()
+
+
 class FdbEngine:
     """Implements `Engine`. Opening does not wait for the cluster."""
 
@@ -111,6 +132,7 @@ class FdbEngine:
         self._name = f"the FoundationDB cluster of {cluster_file}"
         self._db = _connect(cluster_file)
         self._watchers: set[threading.Event] = set()
+        self._kept = threading.local()
         self._closed = False
 
     def transact(
@@ -124,27 +146,31 @@ class FdbEngine:
         return self._run(work, timeout, writable=False)
 
     def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
-        def arm(tx: _FdbTransaction) -> list[Any]:
-            if tx.get_many(list(seen)) != list(seen.values()):
-                return []
-            armed = [tx.tr.watch(self._prefix + key) for key in seen]
-            tx.tr.commit().wait()
-            return armed
+        """Setting watches would be much of an idle service's CPU.
 
-        woken = threading.Event()
-        self._watchers.add(woken)
-        futures: list[Any] = []
-        try:
+        So a thread keeps those that have not fired, in case its next call asks for the same.
+        """
+        kept: _Watches | None = getattr(self._kept, "watches", None)
+        if self._closed or kept is None or not kept.stand_for(seen):
+            if kept is not None:
+                kept.cancel()
+            self._kept.watches = kept = _Watches(seen)
             setup = min(max(timeout, _MIN_WATCH_SETUP_SECONDS), DEFAULT_TIMEOUT_SECONDS)
-            futures = self._run(arm, setup, writable=False)
-            for future in futures:
-                future.on_ready(lambda _: woken.set())
-            if futures:
-                woken.wait(timeout)
+            kept.follow(self._run(partial(self._arm, seen), setup, writable=False))
+        self._watchers.add(kept.woken)
+        try:
+            if kept.futures and not self._closed:
+                kept.woken.wait(timeout)
         finally:
-            self._watchers.discard(woken)
-            for future in futures:
-                future.cancel()  # or it counts against the connection's limit until the key changes
+            self._watchers.discard(kept.woken)
+
+    def _arm(self, seen: Mapping[bytes, bytes | None], tx: _FdbTransaction) -> list[Any]:
+        if tx.get_many(list(seen)) != list(seen.values()):
+            return []
+        futures = [tx.tr.watch(self._prefix + key) for key in seen]
+        tx.tr.commit().wait()
+        tx.tr.options.set_timeout(_WATCH_LIFE_MS)  # the watches end with it
+        return futures
 
     def close(self) -> None:
         """The binding keeps one connection for each cluster file until the process ends."""

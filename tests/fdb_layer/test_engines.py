@@ -276,6 +276,18 @@ def test_a_watch_with_no_change_waits_out_its_timeout(engine):
     assert time.monotonic() - started >= 0.09
 
 
+def test_a_watch_that_is_repeated_still_wakes(engine):
+    with ThreadPoolExecutor(1) as pool:
+        for timeout in (0.1, 1.2):
+            pool.submit(engine.watch, {b"a": None}, timeout).result(timeout=20)
+        watching = pool.submit(engine.watch, {b"a": None}, 60)
+        time.sleep(0.1)
+        assert not watching.done()
+        put(engine, {b"a": b""})
+        watching.result(timeout=20)
+        pool.submit(engine.watch, {b"a": None}, 60).result(timeout=20)
+
+
 def test_closing_ends_watches_and_later_calls(engine):
     watcher = threading.Thread(target=engine.watch, args=({b"a": None}, 60))
     watcher.start()
