@@ -19,7 +19,8 @@ from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.events import Move
 from fairlane.schemas.topology import Topology
 
-_MOVES_AT_ONCE = 200  # an account pauses during its move, and more at once make each one longer
+# The mover takes moves in turn, so more at once would only make each account pause for longer.
+_MOVES_AT_ONCE = 25
 _POLL_SECONDS = 0.5
 _ASK_AGAIN_MS = 30_000
 

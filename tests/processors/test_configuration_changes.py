@@ -288,6 +288,20 @@ def test_items_that_wait_or_run_in_shared_rows_leave_with_their_accounts(rig, wa
     assert len(ran) == 24 and set(ran.values()) == {1}
 
 
+def test_a_retirement_keeps_few_accounts_in_a_move_at_once(rig):
+    rig.publish(*({"account": f"a{n}", "function": "f", "tier": "pro"} for n in range(40)))
+    rig.pump()
+    moving = []
+
+    def step(seconds):
+        rig.advance(seconds)
+        rig.step()
+        moving.append(len(rig.operations.moves().moves))
+
+    assert retire(rig, database="pro", to="free", pause=step) == 40
+    assert max(moving) == 25 and len(rig.drain()) == 40
+
+
 def test_a_retirement_that_is_killed_at_any_point_goes_on():
     for switch in kill_points(7):
         rig = MovingRig()
