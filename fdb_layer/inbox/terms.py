@@ -15,6 +15,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _MOST_REMEMBERED = 150_000
+_FIRST_PRUNING = 2_000
 
 
 def holds_nothing_back(settings: Settings) -> bool:
@@ -50,10 +51,19 @@ class TermsCache:
 
     accounts: dict[str, tuple[bytes, Terms | None]] = field(default_factory=dict)
     functions: dict[FunctionName, KnownFunction] = field(default_factory=dict)
+    _prune_at: int = _FIRST_PRUNING
 
     def update(self, learned: "TermsCache") -> None:
         self.accounts = _merged(self.accounts, learned.accounts)
         self.functions = _merged(self.functions, learned.functions)
+        if len(self.functions) > self._prune_at:
+            # A removed function is never looked up again, but its removal revised its account.
+            self.functions = {
+                name: function
+                for name, function in self.functions.copy().items()
+                if function.revision == self.accounts.get(name.account, (b"", None))[0]
+            }
+            self._prune_at = max(_FIRST_PRUNING, 2 * len(self.functions))
 
 
 def _merged(old: dict[K, V], new: Mapping[K, V]) -> dict[K, V]:

@@ -7,8 +7,10 @@ import pytest
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.inbox import admission
 from fairlane.fdb_layer.inbox.scanning import LONGEST_WAIT_MS
+from fairlane.fdb_layer.inbox.terms import KnownFunction, TermsCache
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import LeaseRequest, Result
+from fairlane.schemas.records import FunctionName
 from tests.support.moving import MovingRig
 
 
@@ -204,3 +206,13 @@ def test_results_that_split_many_shared_grants_take_several_transactions(rig):
     before = stats.transactions
     assert set(rig.settle(firsts, "fail")) == {"ok"}
     assert stats.transactions - before == 2
+
+
+def test_a_process_forgets_functions_whose_accounts_have_changed():
+    cache = TermsCache()
+    for number in range(10_000):
+        revision, name = number.to_bytes(4), FunctionName("a", "default", str(number))
+        known = KnownFunction(revision, b"", True, 1)
+        cache.update(TermsCache({"a": (revision, None)}, {name: known}))
+        assert cache.functions[name] is known
+    assert len(cache.functions) <= 2_000

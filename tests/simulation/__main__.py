@@ -20,7 +20,7 @@ def _give_up(*_):
 
 def play(seed, verbose=False):
     """Return the seed, what went wrong if anything, and what it reached."""
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)  # dead letters are part of the workload
     run, failure = Run(seed), None
     signal.signal(signal.SIGVTALRM, _give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)
