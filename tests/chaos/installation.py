@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +73,9 @@ def install(folder, stack, *, production, embedded):
         else:
             server = lone(folder / name, *([machines[name]] if production else []))
             targets.append(Target(name, role, server, server.machine))
-        servers[name] = stack.enter_context(server)
+        servers[name] = server
+    with ThreadPoolExecutor(len(servers)) as pool:
+        list(pool.map(stack.enter_context, servers.values()))
     settings |= {"kafka": servers["kafka"], "redis": servers["redis"]}
     settings["clusters"] = [servers[name] for name in databases]
     site = stack.enter_context(_Site(folder, machines, **settings))
