@@ -59,5 +59,11 @@ def has_held(tx: Transaction, prefix: bytes, *, snapshot: bool = False) -> bool:
     return bool(tx.scan(layout.under(layout.HELD + prefix, 1), snapshot=snapshot))
 
 
+def accounts_with_held(tx: Transaction, accounts: list[str]) -> set[str]:
+    """In one round trip."""
+    pages = tx.scan_many([layout.under(layout.HELD + layout.account_id(x), 1) for x in accounts])
+    return {account for account, rows in zip(accounts, pages, strict=True) if rows}
+
+
 def stamp_of(key: bytes) -> bytes:
     return key[len(layout.HELD) + layout.FUNCTION_BYTES :][:STAMP_BYTES]

@@ -64,12 +64,16 @@ def take_in(
         if account not in mixed and admission.known_owner(account)
     }
     unit.load_accounts(map(layout.account_id, accounts))
+    holding = held.accounts_with_held(
+        unit.tx,
+        [x for x, own in accounts.items() if x in routing.routes or any(each.via for each in own)],
+    )
     needed = RoutingNeeded()
     landing: list[Stamped] = []
     waiting: list[Stamped] = []
     spare_rows = _CATCH_UP_ROWS
     for account, own in accounts.items():
-        home = _find_home(unit, account, own, routing, needed)
+        home = _find_home(unit, account, own, routing, needed, account in holding)
         if home is None:
             waiting += own
         elif home.departed or home.will_leave:
@@ -148,7 +152,12 @@ def unhold(event: HeldEvent) -> Stamped:
 
 
 def _find_home(
-    unit: UnitOfWork, account: str, events: list[Stamped], routing: Routing, needed: RoutingNeeded
+    unit: UnitOfWork,
+    account: str,
+    events: list[Stamped],
+    routing: Routing,
+    needed: RoutingNeeded,
+    has_held: bool,
 ) -> Home | None:
     home = unit.account(layout.account_id(account)).home
     if home and home.state != "gone":
@@ -172,7 +181,7 @@ def _find_home(
         return unit.set_home(gone)
     if at.epoch > 1:
         return arrive(unit, account, at)
-    return unit.set_home(Home(account, owning_state(unit, account), at, since=1))
+    return unit.set_home(Home(account, "catching_up" if has_held else "owner", at, since=1))
 
 
 def _sort_out(

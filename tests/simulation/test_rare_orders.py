@@ -68,7 +68,8 @@ def test_a_lost_database_does_not_forward_again_what_has_been_swept(rig):
     rig.send("pro", JOB)
     rig.apply("pro")
     rig.apply("free")
-    rig.settle(rig.lease(2))
+    rig.service.scan()
+    assert rig.settle(rig.lease(2)) == ["ok", "ok"]
     rig.clock.advance(2 * DAY)
     sweep(rig, "free")
     rebuild(rig, "pro")
