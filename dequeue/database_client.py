@@ -13,7 +13,7 @@ from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_entries, file_rows, split_rows
-from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.claim import CLAIM_TIMEOUT_SECONDS, abandon, claim, lease_pointers
 from fairlane.fdb_layer.queue.grants import NO_FUNCTION, Settlement, is_shared
 from fairlane.fdb_layer.queue.scan import (
@@ -85,7 +85,7 @@ class DatabaseClient:
             self._contended_until_ms = self.database.clock.now_ms() + _CONTENTION_MS
         return visits + lost
 
-    def file(self, entries: Sequence[Entry]) -> None:
+    def file(self, entries: Sequence[SharedItem]) -> None:
         """Move items from the inbox to their queues."""
         try:
             self._change(partial(file_entries, entries=entries))

@@ -14,7 +14,7 @@ from fairlane.dequeue.fairness.due_index import DueIndex
 from fairlane.dequeue.fairness.keys import share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, database_of, place_of
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.inbox.rows import TAG_BYTES, Entry, tag_of
+from fairlane.fdb_layer.inbox.rows import TAG_BYTES, SharedItem, tag_of
 from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN, NEWEST_CHILDREN
 from fairlane.fdb_layer.queue.visits import Candidate
 
@@ -22,7 +22,7 @@ from fairlane.fdb_layer.queue.visits import Candidate
 class _Waiting(Struct, gc=False):
     """One function's items."""
 
-    queues: dict[str | None, list[Entry]]  # by key; one that has had a turn goes to the back
+    queues: dict[str | None, list[SharedItem]]  # by key; one that has had a turn goes to the back
     count: int = 0
     newest: tuple[str | None, ...] = ()  # the keys that came last
 
@@ -32,15 +32,15 @@ class InboxIndex:
 
     def __init__(self, due_index: DueIndex) -> None:
         # By database, row and tag. A row stays, even if empty, for as long as the database has it.
-        self.rows: dict[str, dict[bytes, dict[bytes, Entry]]] = defaultdict(dict)
+        self.rows: dict[str, dict[bytes, dict[bytes, SharedItem]]] = defaultdict(dict)
         self._waiting: dict[bytes, _Waiting] = {}  # by place
         self._due_index = due_index
 
-    def put_back(self, database: str, entries: Iterable[Entry]) -> None:
+    def put_back(self, database: str, entries: Iterable[SharedItem]) -> None:
         """Entries that a claim has not used. A row that has been forgotten is read again whole."""
         self.add(database, [entry for entry in entries if entry.row in self.rows[database]])
 
-    def add(self, database: str, entries: Iterable[Entry]) -> None:
+    def add(self, database: str, entries: Iterable[SharedItem]) -> None:
         rows, changed, suffix = self.rows[database], {}, place_of(database, b"")
         for entry in entries:
             row, tag = rows.setdefault(entry.row, {}), tag_of(entry.identity)
@@ -66,7 +66,7 @@ class InboxIndex:
     def keep_only(self, database: str, lists: Mapping[bytes, bytes]) -> None:
         """Drop what the database no longer lists: it was leased elsewhere, changed or filed."""
         rows = self.rows[database]
-        gone: dict[bytes, list[Entry]] = defaultdict(list)
+        gone: dict[bytes, list[SharedItem]] = defaultdict(list)
         for row, entries in rows.items():
             listed = lists.get(row, b"")
             if len(listed) != TAG_BYTES * len(entries):
@@ -85,7 +85,7 @@ class InboxIndex:
     def has(self, place: bytes) -> bool:
         return place in self._waiting
 
-    def take(self, pick: Pick) -> tuple[list[Entry], Sequence[Candidate]]:
+    def take(self, pick: Pick) -> tuple[list[SharedItem], Sequence[Candidate]]:
         """Remove a pick's items. Also returns the keys that it chose among, if it had to."""
         waiting = self._waiting[pick.leaf.id]
         if pick.items >= waiting.count or len(waiting.queues) == 1:
@@ -95,7 +95,7 @@ class InboxIndex:
         counts = {key: shares[each.queue] for each, key in keys.items() if each.queue in shares}
         return self._remove(pick.leaf.id, waiting, counts), list(keys)
 
-    def take_front(self, place: bytes, count: int) -> list[Entry]:
+    def take_front(self, place: bytes, count: int) -> list[SharedItem]:
         """Remove up to `count` of a function's items, key after key."""
         waiting, counts = self._waiting[place], {}
         for key, queue in waiting.queues.items():
@@ -107,8 +107,8 @@ class InboxIndex:
 
     def _remove(
         self, place: bytes, waiting: _Waiting, counts: Mapping[str | None, int]
-    ) -> list[Entry]:
-        taken: list[Entry] = []
+    ) -> list[SharedItem]:
+        taken: list[SharedItem] = []
         for key, count in counts.items():
             queue = waiting.queues.pop(key)
             taken += queue[:count]
@@ -130,7 +130,7 @@ class InboxIndex:
             self._due_index.left(place)
 
 
-def _order(entry: Entry) -> tuple[int, bytes]:
+def _order(entry: SharedItem) -> tuple[int, bytes]:
     return entry.item.due_ms, entry.item.stamp
 
 

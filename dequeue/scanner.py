@@ -7,7 +7,7 @@ from itertools import chain, islice
 from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.inbox.scanning import InboxScan, lists_since, overdue_rows, read_new_rows
 from fairlane.fdb_layer.queue.scan import Expiry, Scan, scan
 from fairlane.schemas.errors import Unavailable
@@ -50,7 +50,7 @@ class Findings:
     pointers: list[tuple[str, Row]] = field(default_factory=list)
     # Shards that have been read whole, each with the due index's version when that read began.
     laps: dict[str, int] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)  # of inbox rows that were not known
+    entries: list[SharedItem] = field(default_factory=list)  # of inbox rows that were not known
     inbox: dict[bytes, bytes] | None = None  # its lists, if it has been read whole
     overdue: Sequence[bytes] = ()  # inbox rows to file
     notices: bytes = b""

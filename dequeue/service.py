@@ -14,7 +14,7 @@ from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
-from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES, MAX_CLAIM_BYTES
 from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefix
 from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
@@ -49,7 +49,7 @@ class _Round:
     picks: dict[bytes, Pick] = field(default_factory=dict)
     wants: list[Want] = field(default_factory=list)
     keys: dict[bytes, Sequence[Candidate]] = field(default_factory=dict)  # chosen among
-    to_file: list[Entry] = field(default_factory=list)
+    to_file: list[SharedItem] = field(default_factory=list)
 
 
 class DequeueService:
@@ -164,7 +164,7 @@ class DequeueService:
             place = pick.leaf.id
             function, own = place[: layout.FUNCTION_BYTES], rounds[database_of(place)]
             own.picks[function] = pick
-            entries: Sequence[Entry] = ()
+            entries: Sequence[SharedItem] = ()
             if inbox.has(place) and not work[place].stored(now_ms):
                 entries, own.keys[function] = inbox.take(pick)
             elif inbox.has(place) and len(own.to_file) < FILED_ITEMS:

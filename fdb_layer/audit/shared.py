@@ -3,7 +3,7 @@
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.engines.seam import Row
-from fairlane.fdb_layer.inbox.rows import Entry, SharedRows, size_of
+from fairlane.fdb_layer.inbox.rows import SharedItem, SharedRows, size_of
 from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.schemas.messages import pack
 
@@ -34,7 +34,9 @@ def check_inbox_size(page: Page, rows: list[Row]) -> None:
                 page.tx.add(key, error)
 
 
-def _check_entries(page: Page, shared: SharedRows, rows: list[Row]) -> list[tuple[bytes, Entry]]:
+def _check_entries(
+    page: Page, shared: SharedRows, rows: list[Row]
+) -> list[tuple[bytes, SharedItem]]:
     """Return the entries, each with the key of its list."""
     shared.note(rows)
     keys = {key[1:]: key for key, _ in rows}

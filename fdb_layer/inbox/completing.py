@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
-from fairlane.fdb_layer.inbox.rows import Entry, tag_of
+from fairlane.fdb_layer.inbox.rows import SharedItem, tag_of
 from fairlane.fdb_layer.queue.grants import Settlement, is_shared, receipt_of
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Record, completed, ending_mark
@@ -32,7 +32,7 @@ def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[
         return set()
     grants, tx = unit.shared_grants, unit.tx
     (revised,) = grants.load((row for _, _, row, _ in wanted), [layout.REVISIONS], bodies=True)
-    ended: dict[bytes, tuple[Entry, list[Record]]] = {}
+    ended: dict[bytes, tuple[SharedItem, list[Record]]] = {}
     loads: dict[bytes, int] = defaultdict(int)
     done = set()
     for place, reference, row, item in wanted:

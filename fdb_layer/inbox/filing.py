@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.inbox.rows import Entry, Listed
+from fairlane.fdb_layer.inbox.rows import Listed, SharedItem
 from fairlane.fdb_layer.queue.grants import is_shared, stored_as_grants, write_grant
 from fairlane.fdb_layer.queue.items import file_item, load_key_queues
 
@@ -13,7 +13,7 @@ from fairlane.fdb_layer.queue.items import file_item, load_key_queues
 FILED_ITEMS = 250
 
 
-def file_entries(unit: UnitOfWork, entries: Sequence[Entry]) -> None:
+def file_entries(unit: UnitOfWork, entries: Sequence[SharedItem]) -> None:
     """Put those that are still in the inbox into their queues."""
     unit.inbox.load(entry.row for entry in entries)
     entries = [entry for entry in entries if unit.inbox.has(entry)]
@@ -64,7 +64,7 @@ def _first_rows(listed: Iterable[Listed]) -> list[Listed]:
     return [each for own in rows.values() for each in own]
 
 
-def _split(unit: UnitOfWork, entries: Sequence[Entry]) -> None:
+def _split(unit: UnitOfWork, entries: Sequence[SharedItem]) -> None:
     _load(unit, entries)
     for reference, grant in stored_as_grants(unit, entries).items():
         function = unit.functions[reference[: layout.FUNCTION_BYTES]]
@@ -85,6 +85,6 @@ def _split(unit: UnitOfWork, entries: Sequence[Entry]) -> None:
         unit.shared_grants.remove(entry)
 
 
-def _load(unit: UnitOfWork, entries: Sequence[Entry]) -> None:
+def _load(unit: UnitOfWork, entries: Sequence[SharedItem]) -> None:
     unit.load_functions({entry.function: 0 for entry in entries})
     load_key_queues(unit, ((unit.functions[entry.function], entry.item) for entry in entries))

@@ -6,7 +6,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS, file_entries
-from fairlane.fdb_layer.inbox.rows import Entry, Holder, Terms, in_bodies
+from fairlane.fdb_layer.inbox.rows import Holder, SharedItem, Terms, in_bodies
 from fairlane.fdb_layer.queue.grants import (
     NO_FUNCTION,
     Grant,
@@ -99,7 +99,7 @@ def _start(unit: UnitOfWork, node: bytes, count: int, limited: bool) -> None:
     tx.add(prefix + layout.LOAD, count, 24)
 
 
-def _grant(unit: UnitOfWork, request: Claim, entries: list[Entry]) -> dict[bytes, Grant]:
+def _grant(unit: UnitOfWork, request: Claim, entries: list[SharedItem]) -> dict[bytes, Grant]:
     until_ms = unit.now_ms + min(request.ttl_ms, _LONGEST_SHARED_MS)
     grants: dict[bytes, Grant] = {}
     for number, (packed, members, _) in enumerate(in_bodies(entries)):

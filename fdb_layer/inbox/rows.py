@@ -44,7 +44,7 @@ class Terms(Struct, frozen=True, array_like=True, gc=False):
     throttled: bool
 
 
-class Entry(Struct, array_like=True, gc=False):
+class SharedItem(Struct, array_like=True, gc=False):
     identity: bytes  # its record's key without the space: the function's id, then the id's digest
     name: FunctionName
     record: Record
@@ -85,7 +85,7 @@ class Listed(NamedTuple):
 
 
 _decode_body = msgspec.msgpack.Decoder(Body).decode
-_decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode_entry = msgspec.msgpack.Decoder(SharedItem).decode
 
 
 def tag_of(identity: bytes) -> bytes:
@@ -105,10 +105,12 @@ def tags_in(value: bytes) -> list[bytes]:
     return [value[start : start + TAG_BYTES] for start in range(0, len(value), TAG_BYTES)]
 
 
-def in_bodies(entries: Iterable[Entry]) -> Iterator[tuple[dict[bytes, Raw], list[Entry], int]]:
+def in_bodies(
+    entries: Iterable[SharedItem],
+) -> Iterator[tuple[dict[bytes, Raw], list[SharedItem], int]]:
     """Split entries into what fits one row each, with its size in bytes."""
     packed: dict[bytes, Raw] = {}
-    members: list[Entry] = []
+    members: list[SharedItem] = []
     size = 0
     for entry in entries:
         tag, value = tag_of(entry.identity), pack(entry)
@@ -184,18 +186,18 @@ class SharedRows:
         prefix = tag_prefix(node)
         return sum(value.count(prefix) for value in self.load_all().values())
 
-    def entries(self, listed: Iterable[Listed], node: bytes = b"") -> list[Entry]:
+    def entries(self, listed: Iterable[Listed], node: bytes = b"") -> list[SharedItem]:
         """Tags can be alike by chance, so this leaves out what is not really under `node`."""
         listed = list(listed)
         self.load((each.row for each in listed), bodies=True)
         found = (self.entry(*each) for each in listed)
         return [entry for entry in found if entry and entry.identity.startswith(node)]
 
-    def entries_of(self, rows: Sequence[bytes]) -> list[Entry]:
+    def entries_of(self, rows: Sequence[bytes]) -> list[SharedItem]:
         self.load(rows, bodies=True)
         return self.entries(Listed(row, tag) for row in rows for tag in tags_in(self.lists[row]))
 
-    def entry(self, row: bytes, tag: bytes) -> Entry | None:
+    def entry(self, row: bytes, tag: bytes) -> SharedItem | None:
         """Of a row that is loaded with its body."""
         body = self._bodies.get(row)
         value = body.entries.get(tag) if body and tag in self.lists[row] else None
@@ -205,13 +207,13 @@ class SharedRows:
         entry.row = row
         return entry
 
-    def find(self, identity: bytes) -> Entry | None:
+    def find(self, identity: bytes) -> SharedItem | None:
         return next(iter(self.entries(self.listed_under(identity), identity)), None)
 
-    def has(self, entry: Entry) -> bool:
+    def has(self, entry: SharedItem) -> bool:
         return tag_of(entry.identity) in self.lists[entry.row]
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: SharedItem) -> None:
         self.lists[entry.row] = self.lists[entry.row].replace(tag_of(entry.identity), b"")
         self._changed[entry.row] = None
 
@@ -242,7 +244,7 @@ class Inbox(SharedRows):
         super().__init__(tx, layout.INBOX, layout.INBOX_BODIES)
         self._growth = 0
 
-    def add(self, entries: Iterable[Entry], name: bytes) -> None:
+    def add(self, entries: Iterable[SharedItem], name: bytes) -> None:
         for number, (packed, _, size) in enumerate(in_bodies(entries)):
             units = max(_LEAST_SIZE, size // _SIZE_UNIT)
             self._write(name + number.to_bytes(2) + units.to_bytes(2), Body(packed))

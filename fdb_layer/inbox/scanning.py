@@ -7,7 +7,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
-from fairlane.fdb_layer.inbox.rows import ALL_ROWS, INBOX_ROOM, TAG_BYTES, Entry, size_of
+from fairlane.fdb_layer.inbox.rows import ALL_ROWS, INBOX_ROOM, TAG_BYTES, SharedItem, size_of
 
 # An item that has waited this long is part of a backlog, and makes room by going to its queue.
 LONGEST_WAIT_MS = 30_000
@@ -17,7 +17,7 @@ _READ_SIZE = INBOX_ROOM // 16
 
 class InboxScan(NamedTuple):
     lists: dict[bytes, bytes]
-    entries: list[Entry]  # of rows that were not known
+    entries: list[SharedItem]  # of rows that were not known
     more: bool  # whether there are further rows that are not known
 
 

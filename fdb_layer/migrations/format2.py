@@ -17,7 +17,7 @@ _MAX_CURSORS = 100_000
 _Page = tuple[int, bytes | None]
 
 
-class Step(NamedTuple):
+class MigrationStep(NamedTuple):
     title: str
     take_page: Callable[[UnitOfWork, bytes], _Page]  # from a key; empty for the first page
 
@@ -66,9 +66,9 @@ def _add_up_accounts(unit: UnitOfWork, begin: bytes) -> _Page:
 
 
 STEPS = (
-    Step("indexing markers", _index_markers),
-    Step("indexing functions", _index_functions),
-    Step("indexing environments", partial(_index_unset, layout.ENVIRONMENTS)),
-    Step("indexing keys", partial(_index_unset, layout.KEY_QUEUES)),
-    Step("adding up accounts", _add_up_accounts),
+    MigrationStep("indexing markers", _index_markers),
+    MigrationStep("indexing functions", _index_functions),
+    MigrationStep("indexing environments", partial(_index_unset, layout.ENVIRONMENTS)),
+    MigrationStep("indexing keys", partial(_index_unset, layout.KEY_QUEUES)),
+    MigrationStep("adding up accounts", _add_up_accounts),
 )

@@ -11,7 +11,7 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.inbox.rows import Entry, Holder
+from fairlane.fdb_layer.inbox.rows import Holder, SharedItem
 from fairlane.schemas.leases import Result
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import ItemState, Record
@@ -88,7 +88,7 @@ def is_shared(reference: bytes) -> bool:
     return reference[-2] >= _SHARED
 
 
-def as_grants(grant_id: bytes, holder: Holder, entries: Iterable[Entry]) -> dict[bytes, Grant]:
+def as_grants(grant_id: bytes, holder: Holder, entries: Iterable[SharedItem]) -> dict[bytes, Grant]:
     """Entries of a shared grant, as the grants that they would be if split off."""
     grants: dict[bytes, Grant] = {}
     executor, started_ms, ttl_ms = holder.executor, holder.started_ms, holder.ttl_ms
@@ -102,7 +102,7 @@ def as_grants(grant_id: bytes, holder: Holder, entries: Iterable[Entry]) -> dict
     return grants
 
 
-def stored_as_grants(unit: UnitOfWork, entries: Iterable[Entry]) -> dict[bytes, Grant]:
+def stored_as_grants(unit: UnitOfWork, entries: Iterable[SharedItem]) -> dict[bytes, Grant]:
     """`as_grants` for entries that have been read, row after row, from shared grants."""
     grants: dict[bytes, Grant] = {}
     for row, own in groupby(entries, lambda entry: entry.row):

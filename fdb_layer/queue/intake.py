@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.inbox.admission import Admission
+from fairlane.fdb_layer.inbox.intake import InboxIntake
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.items import merge_copies
@@ -57,11 +57,11 @@ def take_in(
         accounts[each.event.account].append(each)
     # Any other event may change what holds for its account's enqueues.
     mixed = {each.event.account for each in events if not isinstance(each.event, Enqueue)}
-    admission = Admission(unit)
+    inbox = InboxIntake(unit)
     enqueues = {
         account: accounts.pop(account)
         for account in list(accounts)
-        if account not in mixed and admission.known_owner(account)
+        if account not in mixed and inbox.known_owner(account)
     }
     unit.load_accounts(map(layout.account_id, accounts))
     holding = held.accounts_with_held(
@@ -93,7 +93,7 @@ def take_in(
     for each in waiting:
         held.hold(unit.tx, each)
     applied = len(landing) + sum(map(len, enqueues.values()))
-    land(unit, landing + admission.admit(enqueues))
+    land(unit, landing + inbox.admit(enqueues))
     return Counter(applied=applied, held=len(waiting), forwarded=len(routing.forwarded))
 
 

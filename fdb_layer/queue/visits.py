@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import FoundPointer
 from fairlane.fdb_layer.queue.grants import Grant
 from fairlane.fdb_layer.queue.scan import RunTotals
@@ -21,7 +21,7 @@ class Want(NamedTuple):
     items: int
     oldest: int = 0  # how many of them go to its oldest keys
     favoured: Sequence[bytes] = ()  # key queues to consider wherever they are in the line
-    entries: Sequence[Entry] = ()  # items of the inbox, to lease in place of any in its queues
+    entries: Sequence[SharedItem] = ()  # items of the inbox, to lease in place of any in its queues
 
 
 class Candidate(NamedTuple):
@@ -61,7 +61,7 @@ class Visit:
     block: Block | None = None
     untouched: bool = False  # its pointer was left as it was
     contended: bool = False  # another service has the pointer's lease
-    unused: Sequence[Entry] = ()  # of the want's entries, those that may still be in the inbox
+    unused: Sequence[SharedItem] = ()  # of the want's entries, those that may still be in the inbox
 
 
 @dataclass(frozen=True)

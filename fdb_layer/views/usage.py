@@ -6,7 +6,7 @@ from typing import Any
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.inbox.rows import Entry
+from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.key_queue import KeyQueue, decode_child
@@ -134,11 +134,13 @@ def _in_inbox_since(unit: UnitOfWork, nodes: Iterable[bytes]) -> dict[bytes, int
     }
 
 
-def _shared_keys(unit: UnitOfWork, function: Function, limit: int) -> list[dict[str, list[Entry]]]:
+def _shared_keys(
+    unit: UnitOfWork, function: Function, limit: int
+) -> list[dict[str, list[SharedItem]]]:
     """By key, the function's first items in the inbox, and then those in shared grants."""
     found = []
     for rows in (unit.inbox, unit.shared_grants):
-        keys: dict[str, list[Entry]] = {}
+        keys: dict[str, list[SharedItem]] = {}
         for entry in rows.entries(islice(rows.listed_under(function.id), limit), function.id):
             if entry.item.key is not None:
                 keys.setdefault(entry.item.key, []).append(entry)

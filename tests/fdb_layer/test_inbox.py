@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer.inbox import admission
+from fairlane.fdb_layer.inbox import intake
 from fairlane.fdb_layer.inbox.scanning import LONGEST_WAIT_MS
 from fairlane.fdb_layer.inbox.terms import KnownFunction, TermsCache
 from fairlane.processors.replay.snapshot import take_snapshot
@@ -163,7 +163,7 @@ def test_a_backlog_goes_to_its_queues_in_order(rig):
 
 
 def test_a_full_inbox_sends_items_to_their_queues(rig, monkeypatch):
-    monkeypatch.setattr(admission, "INBOX_ROOM", 1)
+    monkeypatch.setattr(intake, "INBOX_ROOM", 1)
     one_each(rig, "ab")
     one_each(rig, "cd")
     assert shared(rig) == (2, 0)

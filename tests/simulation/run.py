@@ -30,8 +30,8 @@ _SIZES = {
     "fdb_layer.export._PAGE_ROWS": 4,
     "fdb_layer.queue.intake._CATCH_UP_ROWS": 2,
     "fdb_layer.queue.settle._REVOKED_GRANTS": 1,
-    "fdb_layer.inbox.admission.INBOX_ROOM": 100,
-    "fdb_layer.inbox.admission._MANY_ITEMS": 2,
+    "fdb_layer.inbox.intake.INBOX_ROOM": 100,
+    "fdb_layer.inbox.intake._MANY_ITEMS": 2,
     "fdb_layer.inbox.filing.FILED_ITEMS": 1,
     "fdb_layer.inbox.leasing.FILED_ITEMS": 1,
     "fdb_layer.inbox.leasing._LONGEST_SHARED_MS": 300,
@@ -47,7 +47,7 @@ _SIZES = {
     "processors.replay.restore._BATCH_RECORDS": 4,
 }
 _ALWAYS = {
-    "fdb_layer.inbox.admission._MANY_TO_A_QUEUE": 2,
+    "fdb_layer.inbox.intake._MANY_TO_A_QUEUE": 2,
     "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
     "fdb_layer.moves.transfers._LEAST_ROWS": 2,
 }

@@ -7,7 +7,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.inbox import revisions
-from fairlane.fdb_layer.inbox.rows import INBOX_ROOM, Entry, Terms
+from fairlane.fdb_layer.inbox.rows import INBOX_ROOM, SharedItem, Terms
 from fairlane.fdb_layer.inbox.terms import KnownFunction, holds_nothing_back
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.queue.function import create_function, decode_info
@@ -28,7 +28,7 @@ _ENVIRONMENT_ROWS = 8
 _Groups = dict[FunctionName, list[Stamped]]
 
 
-class Admission:
+class InboxIntake:
     def __init__(self, unit: UnitOfWork) -> None:
         self._unit = unit
         row, size = unit.tx.get_many([layout.REVISIONS, layout.INBOX_SIZE], snapshot=True)
@@ -54,7 +54,7 @@ class Admission:
         self._read_terms({name.account: None for name in groups if name.account not in self._terms})
         functions = self._functions(groups)
         unit = self._unit
-        entries: dict[bytes, Entry] = {}
+        entries: dict[bytes, SharedItem] = {}
         sources: list[Stamped] = []
         for name, events in groups.items():
             function, terms = functions.get(name), self._terms[name.account]
@@ -68,7 +68,7 @@ class Admission:
                 identity = function.id + layout.digest(record.id)
                 due = record.item is not None and record.item.due_ms <= unit.now_ms
                 if due and len(data) <= INLINE_BYTES and identity not in entries:
-                    entries[identity] = Entry(
+                    entries[identity] = SharedItem(
                         identity, name, record, data, terms, function.max_attempts
                     )
                     sources.append(each)
@@ -136,7 +136,7 @@ class Admission:
             found[name] = unit.learned.functions[name] = function
         return found
 
-    def _store(self, entries: list[Entry], sources: list[Stamped]) -> list[Stamped]:
+    def _store(self, entries: list[SharedItem], sources: list[Stamped]) -> list[Stamped]:
         """Return the events whose identity has a record already, and so needs the merge."""
         tx = self._unit.tx
         keys = [layout.RECORDS + entry.identity for entry in entries]
