@@ -168,7 +168,7 @@ class LeaseAccounting:
             end_ms = grant.started_ms + (usage.spent_ms - grant.usage.spent_ms) / ended
             lasted_ms = min(now_ms, max(grant.seen_ms, end_ms)) - grant.started_ms
             grant.seen_ms = now_ms
-            gone = sorted(grant.leases.keys() - running)
+            gone = sorted(digest for digest in grant.leases if digest not in running)
             groups = Counter(_remove(grants, reference, digest) for digest in gone)
             endings += [(group, count, lasted_ms) for group, count in groups.items() if group]
         self._end_all(endings, now_ms)

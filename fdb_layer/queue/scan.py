@@ -1,15 +1,16 @@
 """What a scanner reads: pointers that are due, and leases that are about to run out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout, work_signal
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.inbox.rows import tag_of
 from fairlane.fdb_layer.meta import status_in
 from fairlane.fdb_layer.queue.function import FoundPointer, decode_pointer
-from fairlane.fdb_layer.queue.grants import decode_grant, is_shared, stored_as_grants
+from fairlane.fdb_layer.queue.grants import decode_grant, is_shared
 from fairlane.fdb_layer.queue.scope import settings_in
 
 EXPIRY_ROWS = 200
@@ -35,8 +36,19 @@ class RunTotals(NamedTuple):
 
 class GrantStatus(NamedTuple):
     reference: bytes
-    running: Collection[bytes]  # the digests of the grant's items
+    running: Container[bytes]  # the digests of the grant's items
     usage: RunTotals
+
+
+@dataclass(frozen=True)
+class _ListedDigests:
+    """A function's items in a shared grant's list, which spares reading the grant's body."""
+
+    function: bytes
+    tags: bytes
+
+    def __contains__(self, digest: object) -> bool:
+        return isinstance(digest, bytes) and tag_of(self.function + digest) in self.tags
 
 
 @dataclass
@@ -77,15 +89,17 @@ def read_grant_statuses(unit: UnitOfWork, references: Sequence[bytes]) -> list[G
     ]
     wanted = list(dict.fromkeys(keys + loads))
     rows = [each[layout.FUNCTION_BYTES :] for each in references if is_shared(each)]
-    values = dict(zip(wanted, unit.shared_grants.load(rows, wanted, bodies=True), strict=True))
-    grants = stored_as_grants(unit, unit.shared_grants.entries_of(list(dict.fromkeys(rows))))
-    for reference, key in zip(references, keys, strict=True):
-        if value := values[key]:
-            grants[reference] = decode_grant(value)
-    return [
-        GrantStatus(each, grants[each].leases if each in grants else (), RunTotals.of(values[load]))
-        for each, load in zip(references, loads, strict=True)
-    ]
+    values = dict(zip(wanted, unit.shared_grants.load(rows, wanted), strict=True))
+    statuses = []
+    for reference, key, load in zip(references, keys, loads, strict=True):
+        function, row = reference[: layout.FUNCTION_BYTES], reference[layout.FUNCTION_BYTES :]
+        running: Container[bytes] = (
+            decode_grant(value).leases
+            if (value := values[key])
+            else _ListedDigests(function, unit.shared_grants.lists.get(row, b""))
+        )
+        statuses.append(GrantStatus(reference, running, RunTotals.of(values[load])))
+    return statuses
 
 
 def read_weights(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, float]:

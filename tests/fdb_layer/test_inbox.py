@@ -8,6 +8,8 @@ from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.inbox import intake
 from fairlane.fdb_layer.inbox.scanning import LONGEST_WAIT_MS
 from fairlane.fdb_layer.inbox.terms import KnownFunction, TermsCache
+from fairlane.fdb_layer.queue.grants import parse_token
+from fairlane.fdb_layer.queue.scan import read_grant_statuses
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.records import FunctionName
@@ -216,3 +218,15 @@ def test_a_process_forgets_functions_whose_accounts_have_changed():
         cache.update(TermsCache({"a": (revision, None)}, {name: known}))
         assert cache.functions[name] is known
     assert len(cache.functions) <= 2_000
+
+
+def test_a_service_sees_which_shared_leases_another_has_ended(rig):
+    rig.enqueue("a", count=3)
+    ended, *running = rig.lease(3)
+    rig.settle([ended], service=DequeueService(rig.backend))
+    tokens = [parse_token(lease.token) for lease in (ended, *running)]
+    statuses = rig.databases["free"].view(
+        lambda unit: read_grant_statuses(unit, [reference for _, reference, _ in tokens])
+    )
+    found = [token[2] in status.running for token, status in zip(tokens, statuses, strict=True)]
+    assert (found, shared(rig)) == ([False, True, True], (0, 2))
