@@ -132,7 +132,7 @@ class KafkaLog:
 
     def create(self, topics: Sequence[Topic]) -> None:
         try:
-            cluster = self._persist(lambda seconds: self._admin().list_topics(timeout=seconds))
+            cluster = self._persist(lambda admin, seconds: admin.list_topics(timeout=seconds))
             missing = {topic for topic in topics if self._name(topic) not in cluster.topics}
             if missing:
                 self._persist(self._reach_controller)
@@ -147,8 +147,8 @@ class KafkaLog:
     def describe(self, topic: Topic) -> TopicInfo:
         name = self._name(topic)
 
-        def ask(seconds: float) -> Any:
-            asked = self._admin().describe_topics(TopicCollection([name]), request_timeout=seconds)
+        def ask(admin: AdminClient, seconds: float) -> Any:
+            asked = admin.describe_topics(TopicCollection([name]), request_timeout=seconds)
             return asked[name].result()
 
         found = self._answer(topic, ask)
@@ -168,9 +168,9 @@ class KafkaLog:
         places = [TopicPartition(self._name(topic), number) for number in range(count)]
 
         def offsets(spec: OffsetSpec) -> list[int]:
-            def ask(seconds: float) -> list[int]:
+            def ask(admin: AdminClient, seconds: float) -> list[int]:
                 wanted = dict.fromkeys(places, spec)
-                asked = self._admin().list_offsets(wanted, request_timeout=seconds)
+                asked = admin.list_offsets(wanted, request_timeout=seconds)
                 return [asked[place].result().offset for place in places]
 
             return self._answer(topic, ask)
@@ -239,8 +239,8 @@ class KafkaLog:
     def trim(self, topic: Topic, partition: int, offset: int) -> None:
         place = TopicPartition(self._name(topic), partition, offset)
 
-        def ask(seconds: float) -> object:
-            asked = self._admin().delete_records([place], request_timeout=30)
+        def ask(admin: AdminClient, seconds: float) -> object:
+            asked = admin.delete_records([place], request_timeout=30)
             return [future.result() for future in asked.values()]
 
         self._answer(topic, ask)
@@ -301,27 +301,36 @@ class KafkaLog:
                     raise Unavailable(f"topic {self._name(topic)} has no leader yet") from None
                 time.sleep(0.05)
 
-    def _reach_controller(self, seconds: float) -> None:
-        self._admin().describe_cluster(request_timeout=seconds).result()
+    def _reach_controller(self, admin: AdminClient, seconds: float) -> None:
+        admin.describe_cluster(request_timeout=seconds).result()
 
-    def _persist(self, ask: Callable[[float], T]) -> T:
+    def _persist(self, ask: Callable[[AdminClient, float], T]) -> T:
         """Ask again, of the brokers that lead now. The client would wait minutes for a lost one."""
         deadline = time.monotonic() + REQUEST_SECONDS
         seconds = min(_ATTEMPT_SECONDS, REQUEST_SECONDS)
+        admin = self._admin()  # held, since a client that is dropped answers nothing more
         while True:
             try:
-                return ask(seconds)
+                return ask(admin, seconds)
             except KafkaException as error:
                 if error.args[0].code() in _NO_TOPIC + _NOT_ALLOWED:
                     raise
                 with suppress(KafkaException):
-                    self._admin().list_topics(timeout=min(1, seconds))
+                    admin.list_topics(timeout=min(1, seconds))
                 seconds = min(2 * seconds, deadline - time.monotonic())
                 if seconds < 0.2:
+                    self._discard(admin)
                     raise
                 time.sleep(0.1)
 
-    def _answer(self, topic: Topic, ask: Callable[[float], T]) -> T:
+    def _discard(self, admin: AdminClient) -> None:
+        """After an outage, a client may never find the controller again where a new one does."""
+        admin.poll(0)  # delivers its connection errors
+        with self._lock:
+            if self._admin_client is admin:
+                self._admin_client = None
+
+    def _answer(self, topic: Topic, ask: Callable[[AdminClient, float], T]) -> T:
         try:
             return self._persist(ask)
         except KafkaException as error:
@@ -341,7 +350,7 @@ class KafkaLog:
         if error.code() in _NOT_ALLOWED:
             return Unavailable(f"{place}: {error.str()}; grant the ACLs of docs/deployment.md")
         if (admin := self._admin_client) is not None:
-            admin.poll(0)  # delivers its connection errors
+            admin.poll(0)
         trouble, when = self._trouble
         cause = f" ({trouble})" if trouble and time.monotonic() - when < 60 else ""
         return Unavailable(f"{place}: {error.str()}{cause}")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from confluent_kafka import Uuid
+from confluent_kafka import KafkaError, KafkaException, Uuid
 from confluent_kafka.admin import AdminClient, ConfigResource
 
 from fairlane.ingest.log import kafka as kafka_module
@@ -216,6 +216,23 @@ def test_a_frozen_broker_is_an_error_and_then_recovers(kafka, tmp_path, namespac
             if log.send([Entry(EVENTS, "a", b"3")]).exception() is None:
                 break
         assert values(log)[-1] == b"3"
+
+
+def test_a_client_that_stays_lost_is_replaced(kafka, tmp_path, namespace, monkeypatch):
+    describe, clients = AdminClient.describe_topics, []
+
+    def lost_if_first(admin, *arguments, **options):
+        clients.append(admin)
+        if admin is clients[0]:
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+        return describe(admin, *arguments, **options)
+
+    with closing(open_log(configure(tmp_path, namespace, kafka=kafka.address))) as log:
+        log.create([EVENTS])
+        monkeypatch.setattr(AdminClient, "describe_topics", lost_if_first)
+        with pytest.raises(Unavailable):
+            log.describe(EVENTS)
+        assert log.describe(EVENTS).partitions == 3
 
 
 def test_an_unknown_client_setting_is_named(kafka, tmp_path):
