@@ -49,7 +49,9 @@ class Process:
             world.reached[f"crash of {self.kind}"] += 1
             self.kill()
         elif world.suffers("freeze"):
-            self.sleep(world.rng.choice(world.freezes_ms))
+            frozen_ms = world.rng.choice(world.freezes_ms)
+            world.thawed_ms = max(world.thawed_ms, world.scheduler.time_ms + frozen_ms)
+            self.sleep(frozen_ms)
         elif world.rng.random() < world.switching:
             self.sleep(world.rng.randrange(12))
         self.check_alive()

@@ -153,8 +153,8 @@ class Run:
                 self.executor.send(leases, host=host, outcome="complete")
                 idle = 0
             else:
+                idle += world.scheduler.time_ms >= world.thawed_ms
                 world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # every scanner has looked again
-                idle += 1
         promises.check_leases(history)
         promises.check_finished(history, self._dead_serials(), patient)
 

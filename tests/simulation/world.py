@@ -43,6 +43,7 @@ class World:
         self.rng = rng = Random(seed)
         self.scheduler = Scheduler()
         self.reached = Counter()
+        self.thawed_ms = 0  # when the last freeze ends, which may be after the storm
         self.skew_ms = rng.choice((0, 0, 20, 200))
         self.freezes_ms = rng.choice(((100, 400), (100, 400, 1_500, 6_000)))
         self.switching = rng.choice((0.1, 0.4, 0.8))
