@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field, structs
 
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
@@ -18,8 +18,8 @@ from fairlane.schemas.limits import (
     MAX_NAME_BYTES,
 )
 from fairlane.schemas.times import to_ms
+from fairlane.schemas.versions import VERSION, needs_version_2
 
-VERSION = 1
 DEFAULT_ENV = "default"
 NULL = Raw(b"null")
 
@@ -55,7 +55,7 @@ class Backoff(Struct, frozen=True, forbid_unknown_fields=True):
 class _Event(
     Struct, tag_field="type", kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    v: Literal[1] = 1
+    v: Literal[1, 2] = 1
     account: Name
 
 
@@ -192,12 +192,18 @@ Event = ItemEvent | Configure | Move
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode
 decode_enqueues = msgspec.json.Decoder(list[Enqueue]).decode
-encode_event = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder().encode
 
 
 class _Header(Struct):
     type: str = "enqueue"
-    v: int = VERSION
+    v: int = 1
+
+
+def encode_event(event: Event) -> bytes:
+    """With the oldest version that can express it, whichever version it came with."""
+    version = 2 if needs_version_2(event) else 1
+    return _encode(event if event.v == version else structs.replace(event, v=version))
 
 
 def parse_event(text: bytes | Raw) -> Event:

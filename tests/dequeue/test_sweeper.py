@@ -190,8 +190,8 @@ def test_nothing_is_left_of_ended_items_however_their_markers_came_here(engine, 
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_a_held_newer_event_keeps_only_the_markers_of_its_account(rig, database, snapshot):
     finish_for_two(rig)
-    rig.send(database, [REPEAT | {"v": 2}] * 1_100)
-    rig.send(database, [{"v": 2}, {"v": 2, "account": ["other"]}])
+    rig.send(database, [REPEAT | {"v": 3}] * 1_100)
+    rig.send(database, [{"v": 3}, {"v": 3, "account": ["other"]}])
     rig.pump()
     if snapshot:
         take_snapshot(rig.backend, database)

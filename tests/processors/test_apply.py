@@ -149,7 +149,7 @@ def test_retention_past_the_stored_offset_is_refused_and_not_skipped(rig):
 
 
 def test_a_newer_versions_event_is_kept_whole_and_blocks_nobody(rig):
-    newer = event("x" * 20_000, v=2, type="not-invented-yet")
+    newer = event("x" * 20_000, v=3, type="not-invented-yet")
     send(rig, [event(1), newer, event(2)])
     assert ran(rig) == [1, 2]
     rig.restart()
