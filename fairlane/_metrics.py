@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -20,6 +20,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from fairlane.schemas.records import SkipReason
 from fairlane.schemas.reports import SystemStatus
 
 if TYPE_CHECKING:
@@ -96,6 +97,13 @@ class Metrics(Collector):
         for what, meaning in _ENGINE_STATS.items() if stats else ():
             values = {(name,): each[what] for name, each in stats.items()}
             yield _counter(f"database_{what}", meaning, ["database"], values)
+        if self._databases:
+            skips = {
+                (name, reason): each.skips[reason]
+                for name, each in self._databases.items()
+                for reason in get_args(SkipReason)
+            }
+            yield _counter("skipped_items", "Items ended as skipped", ["database", "reason"], skips)
         if self.processors:
             yield _counter(
                 "processed_events",

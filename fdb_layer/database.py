@@ -1,5 +1,6 @@
 """A database, and the unit of work that caches scopes within one of its transactions."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -25,7 +26,7 @@ from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Homed, Rules, pack
-from fairlane.schemas.records import FunctionName
+from fairlane.schemas.records import FunctionName, Record, Skip
 
 T = TypeVar("T")
 
@@ -40,20 +41,22 @@ class Database:
     clock: Clock
     rng: Random
     terms: TermsCache = field(default_factory=TermsCache, compare=False)
+    skips: Counter[str] = field(default_factory=Counter, compare=False)  # by this process
 
     def change(
         self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> T:
         """Run `work`, then refresh the pointers and counters of all that it touched."""
 
-        def attempt(tx: Transaction) -> tuple[T, TermsCache]:
+        def attempt(tx: Transaction) -> tuple[T, UnitOfWork]:
             unit = UnitOfWork(self, tx)
             result = work(unit)
             unit.flush()
-            return result, unit.learned
+            return result, unit
 
-        result, learned = self.transact(attempt, timeout)
-        self.terms.update(learned)
+        result, unit = self.transact(attempt, timeout)
+        self.terms.update(unit.learned)
+        self.skips.update(unit.skips)
         return result
 
     def transact(
@@ -89,6 +92,7 @@ class UnitOfWork:
         self.shared_grants = SharedGrants(tx)
         self.learned = TermsCache()  # true only if this attempt commits
         self.freed: set[bytes] = set()  # limited accounts that have had a slot back
+        self.skips: list[str] = []  # the reason for each item that it has skipped
         self.wake_scanners = False
         self._notices = 0
         self._revised: dict[bytes, None] = {}
@@ -203,6 +207,11 @@ class UnitOfWork:
             scope.configured and scope.configured.values()
         ):
             self.sweep_index.add(scope.prefix, self.now_ms)
+
+    def count_skip(self, marker: Record) -> None:
+        """Count an item that has just ended, if a skip ended it."""
+        if isinstance(end := marker.end, Skip):
+            self.skips.append(end.reason)
 
     def revise(self, account: bytes) -> None:
         """Say that the account's home, settings or list of functions is no longer as it was."""

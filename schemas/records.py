@@ -3,7 +3,7 @@
 Fields are stored by position: add new ones at the end, with a default.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,6 +23,16 @@ class Mark(Struct, frozen=True, array_like=True, order=True, gc=False):
 
     until_ms: int
     at_ms: int
+
+
+SkipReason = Literal["debounce", "singleton", "start_within", "overlap"]
+
+
+class Skip(Mark, frozen=True, array_like=True, order=True, gc=False):
+    """The end of an item that one of its own options has dropped."""
+
+    reason: SkipReason
+    by: str = ""  # the id of the item that caused it, if one did
 
 
 class NewDueTime(Struct, frozen=True, array_like=True, order=True, gc=False):
@@ -73,12 +83,14 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     redrive: DeadLetterAction | None = None
     discard: DeadLetterAction | None = None
     lacks_payload: bool = False  # a replay has met the item's state but not yet its payload
+    skipped: Skip | None = None
 
     @property
     def closed_until_ms(self) -> int:
         return max(
             self.completed.until_ms if self.completed else -1,
             self.cancelled.until_ms if self.cancelled else -1,
+            self.skipped.until_ms if self.skipped else -1,
         )
 
     @property
@@ -88,13 +100,23 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         return max([self.closed_until_ms, *(each.until_ms for each in waiting if each)])
 
     @property
+    def end(self) -> Mark | None:
+        """The mark that ended a marker's item. One within the window of another came too late."""
+        end = self.completed
+        for mark in sorted(filter(None, (self.skipped, self.cancelled)), key=lambda x: x.at_ms):
+            if end is None or mark.at_ms > end.until_ms:
+                end = mark
+        return end
+
+    @property
     def ending(self) -> str | None:
-        """How a marker's item ended. A completion outlives a cancel that came too late."""
-        if self.cancelled and not (
-            self.completed and self.cancelled.at_ms <= self.completed.until_ms
-        ):
-            return "cancelled"
-        return "completed" if self.completed else None
+        """How a marker's item ended: completed, cancelled or skipped."""
+        end = self.end
+        if end is None:
+            return None
+        if isinstance(end, Skip):
+            return "skipped"
+        return "completed" if end is self.completed else "cancelled"
 
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
@@ -112,13 +134,21 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
 
 # The fields of a record that the merge takes from whichever side has the later value.
-_LATEST_WINS = ("completed", "cancelled", "schedule", "redrive", "discard")
+_LATEST_WINS = ("completed", "cancelled", "skipped", "schedule", "redrive", "discard")
 
 
 def ending_mark(item: ItemState, now_ms: int, window_ms: int) -> Mark:
     # Never before the stamp, or a slow clock would leave the item outside its own window.
     at_ms = max(now_ms, stamp_ms(item.stamp))
     return Mark(at_ms + window_ms, at_ms)
+
+
+def stopped(record: Record, mark: Mark) -> Record:
+    """The marker left when the lease ends of an item that was cancelled or skipped as it ran."""
+    if isinstance(skip := record.end, Skip):
+        extended = replace(skip, until_ms=mark.until_ms, at_ms=mark.at_ms)
+        return replace(record, item=None, skipped=max(skip, extended))
+    return replace(record, item=None, cancelled=max(mark, record.cancelled or mark))
 
 
 def completed(record: Record, mark: Mark, receipt: bytes) -> Record:

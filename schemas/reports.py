@@ -189,10 +189,10 @@ class KeyList(_Report, frozen=True, kw_only=True):
 class Explanation(_Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
-    `state` is queued, running, completed, dead or cancelled. A queued item's `reason` is not_due,
-    paused, throttled, concurrency, ordered, moving, replaying, held, no_executor, executors_busy or
-    turn. A running one's is running or cancelling; a dead one's is failed or expired; else it is
-    the state.
+    `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
+    not_due, paused, throttled, concurrency, ordered, moving, replaying, held, no_executor,
+    executors_busy or turn. A running one's is running or cancelling; a dead one's is failed or
+    expired; a skipped one's is debounce, singleton, start_within or overlap; else it is the state.
     """
 
     account: str
@@ -219,6 +219,7 @@ class Explanation(_Report, frozen=True, kw_only=True):
     cancelled: bool = False  # a running item that has been asked to stop
     death: str | None = None
     ended_at: datetime | None = None
+    skipped_by: str | None = None  # the id of the item that it was dropped for
 
 
 class DeadLetter(_Report, frozen=True, kw_only=True):

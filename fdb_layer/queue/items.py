@@ -37,8 +37,11 @@ def _place_in_queue(record: Record, item: ItemState) -> bytes:
 
 def merge_copies(
     unit: UnitOfWork, incoming: Mapping[FunctionName, Sequence[Copy]], *, replaying: bool = False
-) -> None:
-    """Merge records into functions of accounts that live here."""
+) -> list[Record]:
+    """Merge records into functions of accounts that live here.
+
+    Returns the records that the log is told of; see `_is_turning_point`.
+    """
     tx = unit.tx
     unit.load_functions({layout.function_id(name): 0 for name in incoming})
     work = [
@@ -74,6 +77,7 @@ def merge_copies(
     )
     load_key_queues(unit, ((function, copy.record.item) for function, _, copy in work))
     load_key_queues(unit, ((function, item) for function, _, item in changing.values()))
+    turned = []
     for function, key, copy in work:
         old = stored.get(key)
         if old is None and copy.data is not None:
@@ -85,17 +89,19 @@ def merge_copies(
             if not replaying and _is_turning_point(old, new):
                 since = function.account.known_home.since
                 unit.outbox.add_records(function.info.name, since, [new])
+                turned.append(new)
+    return turned
 
 
 def _is_turning_point(old: Record | None, new: Record) -> bool:
-    """Whether a cancel, a discard or a redrive has acted. A replay must know before any enqueue.
+    """Whether a cancel, skip, discard or redrive has acted. A replay must know before any enqueue.
 
     It reads partitions one after another, and so could else take the next item of the identity
     for a repeat of the one that had ended.
     """
-    if old is None:
-        return new.cancelled is not None
-    return new.cancelled != old.cancelled or bool(old.item and old.item.dead and new != old)
+    old = old or Record(new.id)
+    ended = (new.cancelled, new.skipped) != (old.cancelled, old.skipped)
+    return ended or bool(old.item and old.item.dead and new != old)
 
 
 def _merge_one(

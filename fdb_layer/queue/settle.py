@@ -23,7 +23,15 @@ from fairlane.fdb_layer.queue.grants import (
 )
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
-from fairlane.schemas.records import FunctionName, ItemState, Mark, Record, completed, ending_mark
+from fairlane.schemas.records import (
+    FunctionName,
+    ItemState,
+    Mark,
+    Record,
+    completed,
+    ending_mark,
+    stopped,
+)
 from fairlane.schemas.settings import Settings
 from fairlane.schemas.times import to_datetime
 
@@ -210,8 +218,8 @@ class _Settling:
         """The record after a lease that ended in anything but completion."""
         item, result, now_ms = lease.item, settlement.result, self.unit.now_ms
         if record.closes(item):
-            cancelled = max(filter(None, (record.cancelled, self._mark(item))))
-            return replace(record, item=None, cancelled=cancelled)
+            self.unit.count_skip(record)
+            return stopped(record, self._mark(item))
         settings = function.settings
         actions = (record.redrive, record.discard)
         item = replace(

@@ -13,12 +13,19 @@ from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.items import leases_under, running_items
-from fairlane.schemas.records import FunctionName, ItemState, Record
+from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
 from fairlane.schemas.reports import Explanation, Level, RunningItem
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
 _HOLDERS = 10
+
+_SKIPPED: dict[SkipReason, str] = {
+    "debounce": "`{by}` is a newer debounced item of its key",
+    "singleton": "its key is a singleton, and `{by}` had or took that place",
+    "start_within": "it had not started in the time that `start_within` allows",
+    "overlap": "its schedule's last tick, `{by}`, was still waiting or running",
+}
 
 _Say = Callable[..., Explanation]
 
@@ -49,11 +56,20 @@ def _runs(unit: UnitOfWork, function: Function) -> int:
 
 
 def _ended(record: Record, say: _Say) -> Explanation | None:
-    ending = record.ending
-    mark = record.cancelled if ending == "cancelled" else record.completed
+    ending, mark = record.ending, record.end
     if mark is None:
         return None
     at, until = to_datetime(mark.at_ms), to_datetime(mark.until_ms)
+    if isinstance(mark, Skip):
+        why = _SKIPPED[mark.reason].format(by=mark.by)
+        message = f"It was skipped at {_clock(at)}: {why}. Its id is taken until {_clock(until)}."
+        return say(
+            state=ending,
+            reason=mark.reason,
+            message=message,
+            ended_at=at,
+            skipped_by=mark.by or None,
+        )
     did = "was cancelled or discarded" if ending == "cancelled" else "completed"
     message = f"It {did} at {_clock(at)}, and its id is taken until {_clock(until)}."
     return say(state=ending, reason=ending, message=message, ended_at=at)

@@ -11,7 +11,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.items import decode_record, merge_copies
 from fairlane.schemas.events import parse_event
-from fairlane.schemas.records import Copy, FunctionName, Mark, Record, copy_of, merge
+from fairlane.schemas.records import Copy, FunctionName, Mark, Record, Skip, copy_of, merge
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import record_stamp
 from tests.support.rig import Rig
@@ -60,6 +60,10 @@ def inputs(draw):
         copies.append(Copy(Record("x", dead), copies[0].data))
     elif last == "completed":
         copies.append(Copy(Record("x", completed=Mark(2 * WINDOW_MS, WINDOW_MS))))
+    if end != "discard":
+        skips = st.tuples(times, st.sampled_from(["debounce", "singleton"]), st.sampled_from("yz"))
+        for at_ms, reason, by in draw(st.lists(skips, max_size=2)):
+            copies.append(Copy(Record("x", skipped=Skip(at_ms + WINDOW_MS, at_ms, reason, by))))
     repeats = draw(st.lists(st.sampled_from(copies), max_size=4))
     return copies, draw(st.permutations(copies + repeats))
 

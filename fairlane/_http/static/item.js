@@ -78,6 +78,7 @@ function details(found) {
     found.key && ["Key", keyLink(found)],
     ["State", capital(found.state)],
     found.behind && ["Behind", itemLink({ ...found, id: found.behind })],
+    found.skipped_by && ["Skipped for", itemLink({ ...found, id: found.skipped_by })],
     found.executor && ["Executor", h("span.name", found.executor)],
     moment("Enqueued", found.enqueued_at),
     moment("Due", found.due_at),

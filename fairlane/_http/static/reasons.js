@@ -29,6 +29,10 @@ const REASONS = {
   expired: ["bad", "Dead letter"],
   completed: ["good", "Completed"],
   cancelled: ["quiet", "Cancelled"],
+  debounce: ["quiet", "Skipped: debounced"],
+  singleton: ["quiet", "Skipped: singleton"],
+  start_within: ["warn", "Skipped: not started in time"],
+  overlap: ["quiet", "Skipped: overlap"],
 };
 
 export function verdict({ reason, level }) {
