@@ -28,6 +28,7 @@ def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
         for activity, step in (
             ("scanning", _ScanLoop(client, supervisor.halted).step),
             ("relaying and moving", leader.relay_and_move),
+            ("firing the timers of", leader.fire_timers),
             ("sweeping", leader.clean_up),
         ):
             title = f"{activity} {name}"

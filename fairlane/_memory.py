@@ -12,6 +12,7 @@ from typing import IO
 
 from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
+from fairlane.dequeue.maintenance.timers import TimerRunner
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
@@ -104,6 +105,7 @@ class MemorySystem:
         self.service = DequeueService(self.backend)
         self.processors = {name: Processor(self.backend, name) for name in self.databases}
         self.relays = {name: Relay(self.log, each) for name, each in self.databases.items()}
+        self.timers = {name: TimerRunner(each) for name, each in self.databases.items()}
         self.movers = {
             name: Mover(self.backend, each, self.relays[name])
             for name, each in self.databases.items()
@@ -125,11 +127,12 @@ class MemorySystem:
         return busy or before != processor.counts
 
     def step(self) -> bool:
-        """One turn for each processor, mover and relay. A database that is down is passed over."""
+        """One turn for each database's processor and maintenance, unless it is down."""
         busy = False
         for name in self.databases:
             turns: tuple[Callable[[], bool], ...] = (
                 partial(self.apply, name),
+                self.timers[name].step,
                 self.movers[name].step,
                 self.relays[name].drain,
             )
@@ -146,12 +149,13 @@ class MemorySystem:
         self.service.scan()
 
     def next_wake_ms(self) -> int | None:
-        """When a delay, a backoff or a throttle next ends."""
+        """When a delay, a backoff or a throttle next ends, or a timer is next due."""
         wakes = [
             wake_ms
             for shard, database in self.config.shards().items()
             for wake_ms in self.databases[database].view(partial(_wakes_ms, shard=shard))
         ]
+        wakes += filter(None, (runner.first_ms() for runner in self.timers.values()))
         return min((each for each in wakes if each > self.clock.now_ms()), default=None)
 
 

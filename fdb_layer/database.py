@@ -22,6 +22,7 @@ from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.sweep_index import SweepIndex
+from fairlane.fdb_layer.timers import Timers
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.homes import Home
@@ -88,6 +89,7 @@ class UnitOfWork:
         self.functions: dict[bytes, Function] = {}
         self.outbox = Outbox()
         self.sweep_index = SweepIndex(self.window_ms)
+        self.timers = Timers(tx, self.now_ms)
         self.inbox = Inbox(tx)
         self.shared_grants = SharedGrants(tx)
         self.learned = TermsCache()  # true only if this attempt commits

@@ -8,10 +8,12 @@ from fairlane.dequeue.maintenance.rebalancer import Rebalancer
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.snapshots import snapshot_is_due
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.maintenance.timers import TimerRunner
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import require_ready, take_leadership
+from fairlane.fdb_layer.timers import POLL_MS
 from fairlane.processors.backend import Backend
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import Unavailable
@@ -22,6 +24,7 @@ _BUSY_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
+_TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 
 
 class MaintenanceLeader:
@@ -37,6 +40,7 @@ class MaintenanceLeader:
         self._relay = Relay(backend.log, database)
         self._mover = Mover(backend, database, self._relay)
         self._sweeper = Sweeper(backend, database)
+        self._timers = TimerRunner(database)
         self._rebalancer = Rebalancer(backend, database.name)
         self._leading = False
         self._renew_at = 0.0
@@ -44,8 +48,11 @@ class MaintenanceLeader:
     def relay_and_move(self) -> None:
         engine = self._database.engine
         if time.monotonic() >= self._renew_at:
-            self._leading = False
-            self._leading = self._database.transact(self._take_leadership)
+            leading = False
+            try:
+                leading = self._database.transact(self._take_leadership)
+            finally:
+                self._leading = leading
             self._renew_at = time.monotonic() + _RENEW_SECONDS
         if not self._leading:
             self._halted.wait(_RENEW_SECONDS)
@@ -54,6 +61,20 @@ class MaintenanceLeader:
         if not self._mover.step():
             busy = self._relay.drain() or self._mover.active
             engine.watch({layout.MOVE_SIGNAL: signal}, _BUSY_SECONDS if busy else _IDLE_SECONDS)
+
+    def fire_timers(self) -> None:
+        if not self._leading:
+            self._halted.wait(_BUSY_SECONDS)
+            return
+        engine = self._database.engine
+        signal = engine.read(lambda tx: tx.get(layout.TIMER_SIGNAL))
+        if self._timers.step() or self._halted.wait(_TIMER_GAP_SECONDS):
+            return
+        wait_ms = POLL_MS
+        if self._timers.next_ms is not None:
+            wait_ms = min(wait_ms, self._timers.next_ms - self._database.clock.now_ms())
+        if wait_ms > 0:
+            engine.watch({layout.TIMER_SIGNAL: signal}, wait_ms / 1000)
 
     def clean_up(self) -> None:
         if self._halted.wait(_CLEAN_UP_SECONDS) or not self._leading:

@@ -5,8 +5,9 @@ from contextlib import suppress
 from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.maintenance.timers import TimerRunner
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout, work_signal
+from fairlane.fdb_layer import layout, timers, work_signal
 from fairlane.processors.apply import Processor
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
@@ -97,6 +98,7 @@ class ServiceHost(_Supervised):
             relay = WatchedRelay(self.world, backend.log, database)
             self.repeat(self._scan, self.service.clients[name], name)
             self.repeat(self._move, Mover(backend, database, relay), relay, name)
+            self.repeat(self._fire, TimerRunner(database), name)
             if self.world.history.window_ms < 60_000:
                 self.repeat(self._sweep, Sweeper(backend, database), name)
 
@@ -114,6 +116,15 @@ class ServiceHost(_Supervised):
             if self.world.rng.random() < 0.5:
                 relay.drain()
             self._watch(name, signal, 300 if mover.active else 1_500)
+
+    def _fire(self, process, runner, name):
+        # A service keeps looking. Here it rests while that would find nothing.
+        self.world.scheduler.wait(lambda: self.world.count(name, layout.TIMERS), 1 << 40)
+        signal = self._peek(name, [layout.TIMER_SIGNAL])
+        if runner.step():
+            process.sleep(1)
+        else:
+            self._watch(name, signal, min(timers.POLL_MS, (runner.next_ms or 0) - process.now_ms()))
 
     def _sweep(self, process, sweeper, name):
         markers = self.world.count(name, layout.RECORDS)

@@ -1,0 +1,72 @@
+"""Fires a database's due timers, so that one account's many do not hold up another's few."""
+
+from collections import Counter
+from functools import partial
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.engines.seam import Span, Transaction
+from fairlane.fdb_layer.timer_handlers import HANDLERS, fire
+from fairlane.fdb_layer.timers import Timer
+
+# For each kind, a step fires the oldest timers, and some of other accounts from further back.
+_OLDEST = 100
+_OTHERS = 100
+_OTHERS_OF_AN_ACCOUNT = 10
+_SEARCHED_ROWS = 1_000
+
+
+class TimerRunner:
+    """Safe to run twice at once, and to stop at any point."""
+
+    def __init__(self, database: Database) -> None:
+        self.next_ms: int | None = None  # when the first timer is due, as the last step saw it
+        self._database = database
+        self._cursors: dict[bytes, bytes] = {}  # by kind, where the search for others goes on
+
+    def step(self) -> bool:
+        """Fire some of the due timers, and say whether there were any."""
+        batches = self._database.engine.read(self._choose)
+        for timers in batches:
+            self._database.change(partial(fire, timers=timers))
+        return bool(batches)
+
+    def first_ms(self) -> int | None:
+        return min((timer.due_ms for timer in self._database.engine.read(_firsts)), default=None)
+
+    def _choose(self, tx: Transaction) -> list[list[Timer]]:
+        now_ms = self._database.clock.now_ms()
+        firsts = _firsts(tx)
+        self.next_ms = min((timer.due_ms for timer in firsts), default=None)
+        return [self._due(tx, first, now_ms) for first in firsts if first.due_ms <= now_ms]
+
+    def _due(self, tx: Transaction, first: Timer, now_ms: int) -> list[Timer]:
+        end = Timer(first.kind, now_ms + 1, b"").key
+        chosen = _read(tx, Span(first.key, end, _OLDEST))
+        cursor = self._cursors.pop(first.kind, b"")
+        begin = max(cursor if cursor < end else b"", layout.after(chosen[-1].key))
+        if len(chosen) < _OLDEST:
+            return chosen
+        found = _read(tx, Span(begin, end, _SEARCHED_ROWS))
+        taken = Counter(timer.account for timer in chosen)
+        for timer in found:
+            if taken[timer.account] < _OTHERS_OF_AN_ACCOUNT:
+                taken[timer.account] += 1
+                chosen.append(timer)
+                if len(chosen) == _OLDEST + _OTHERS:
+                    self._cursors[first.kind] = timer.key
+                    return chosen
+        if len(found) == _SEARCHED_ROWS:
+            # Step over the last account's other timers of the same instant, however many.
+            last = found[-1]
+            self._cursors[first.kind] = layout.end_of(last._replace(subject=last.account).key)
+        return chosen
+
+
+def _firsts(tx: Transaction) -> list[Timer]:
+    spans = [layout.under(layout.TIMERS + kind, 1) for kind in HANDLERS]
+    return [Timer.at(rows[0][0]) for rows in tx.scan_many(spans, snapshot=True) if rows]
+
+
+def _read(tx: Transaction, span: Span) -> list[Timer]:
+    return [Timer.at(key) for key, _ in tx.scan(span, snapshot=True)]

@@ -1,0 +1,36 @@
+"""The handler of each kind of timer, and the transaction that calls it."""
+
+from collections.abc import Callable, Sequence
+
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.meta import require_ready
+from fairlane.fdb_layer.timers import Timer
+
+# It gets due timers of accounts that live here, though some may still be moving in. The timers
+# are removed in the same transaction. To be called again, it sets new ones.
+Handler = Callable[[UnitOfWork, list[Timer]], None]
+
+HANDLERS: dict[bytes, Handler] = {}
+
+_REPLAY_WAIT_MS = 2_000
+
+
+def fire(unit: UnitOfWork, timers: Sequence[Timer]) -> None:
+    """Call the handler for timers of one kind, leaving out any that have fired meanwhile."""
+    require_ready(unit.tx, unit.database.name)
+    rows = unit.tx.get_many([timer.key for timer in timers])
+    timers = [timer for timer, row in zip(timers, rows, strict=True) if row is not None]
+    unit.load_accounts(timer.account for timer in timers)
+    for timer in timers:
+        unit.timers.cancel(*timer)
+    due = []
+    for timer in timers:
+        home = unit.accounts[timer.account].home
+        if home is None or home.departed:
+            continue  # the account's new database has set its own
+        if home.state == "replaying":
+            unit.timers.set(timer.kind, unit.now_ms + _REPLAY_WAIT_MS, timer.subject)
+        else:
+            due.append(timer)
+    if due:
+        HANDLERS[due[0].kind](unit, due)

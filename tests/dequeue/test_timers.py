@@ -1,0 +1,80 @@
+"""The durable timer, with a handler that only notes its calls."""
+
+import pytest
+
+from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.timer_handlers import HANDLERS
+from tests.support.rig import Rig
+
+KIND = b"?"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    noted = []
+    monkeypatch.setitem(HANDLERS, KIND, lambda unit, timers: noted.extend(timers))
+    return noted
+
+
+def set_timers(rig, account, seconds, count=1, apart_ms=0):
+    def work(unit):
+        for number in range(count):
+            subject = layout.account_id(account) + number.to_bytes(4)
+            unit.timers.set(KIND, unit.now_ms + seconds * 1000 + number * apart_ms, subject)
+
+    rig.databases["free"].change(work)
+
+
+def test_a_timer_fires_once_at_its_time_even_after_a_restart(engine, calls):
+    rig = Rig({"free": engine})
+    rig.enqueue("acme")
+    set_timers(rig, "acme", 60)
+    set_timers(rig, "acme", 60)
+    due_ms = rig.clock.now_ms() + 60_000
+    assert rig.next_wake_ms() == due_ms
+    rig.advance(59.999)
+    rig.pump()
+    assert not calls
+    rig.restart()
+    rig.advance(0.001)
+    rig.pump()
+    assert [timer.due_ms for timer in calls] == [due_ms]
+    assert rig.next_wake_ms() is None
+
+
+def test_the_timers_of_an_account_that_has_left_are_dropped(calls):
+    rig = Rig()
+    rig.enqueue("acme")
+    set_timers(rig, "acme", 60)
+    rig.command("move", "acme", to="pro")
+    rig.advance(60)
+    rig.pump()
+    assert not calls
+    assert rig.next_wake_ms() is None
+
+
+def test_waiting_timers_are_not_read(calls):
+    rig = Rig()
+    rig.enqueue("acme")
+    set_timers(rig, "acme", 60, count=1_000)
+    stats = rig.engines["free"].stats
+    rows, writes = stats.rows, stats.writes
+    assert not TimerRunner(rig.databases["free"]).step()
+    assert (stats.rows - rows, stats.writes - writes) == (1, 0)
+
+
+@pytest.mark.parametrize("apart_ms", [0, 1])
+def test_one_accounts_many_timers_do_not_hold_up_anothers(calls, apart_ms):
+    rig = Rig()
+    for account in ("large", "small"):
+        rig.enqueue(account)
+    set_timers(rig, "large", 1, count=4_000, apart_ms=apart_ms)
+    set_timers(rig, "small", 10)
+    rig.advance(10)
+    runner = TimerRunner(rig.databases["free"])
+    for _ in range(5):
+        runner.step()
+    assert layout.account_id("small") in {timer.account for timer in calls}
+    rig.pump()
+    assert len(calls) == len(set(calls)) == 4_001
