@@ -47,8 +47,12 @@ class _ScanLoop:
         if started - self._last > _BREAK_SECONDS:
             client.failed()
         self._last = started
-        spent = time.thread_time()
+        spent, resuming = time.thread_time(), not client.leasing
         findings = client.scan()
+        if resuming:
+            # It may have waited seconds for a log that is down. If that counted as a break, the
+            # service would resume again and again, and neither lease nor expire anything.
+            self._last = time.monotonic()
         gap = max(_LEAST_GAP_SECONDS, _REST_PER_SCAN * (time.thread_time() - spent))
         if not findings.behind:
             self._paced_until = max(self._paced_until, started) + min(gap, _MOST_GAP_SECONDS)

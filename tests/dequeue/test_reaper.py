@@ -1,7 +1,11 @@
 """Leases through repeated outages: a dead executor's expire, and a live one's do not."""
 
+import threading
+from types import SimpleNamespace
+
 import pytest
 
+from fairlane.dequeue import threads
 from fairlane.fdb_layer.database import Database
 from fairlane.schemas.errors import Unavailable
 from tests.support.rig import Rig
@@ -80,3 +84,27 @@ def test_a_database_that_only_answers_reads_uses_up_no_grace(rig, monkeypatch):
     rig.service.scan()
     rig.advance(29)
     assert rig.settle(leases) == ["ok"]
+
+
+def test_a_service_that_waits_for_a_lost_log_resumes_once_and_then_expires_leases(rig, monkeypatch):
+    rig.enqueue("a")
+    rig.lease(ttl=5)
+    waits = []
+
+    def time_out(topic):
+        waits.append(topic)
+        rig.clock.advance(6)
+        raise Unavailable("the log is down")
+
+    clocks = SimpleNamespace(monotonic=lambda: rig.clock.now_ms() / 1000, thread_time=lambda: 0)
+    monkeypatch.setattr(threads, "time", clocks)
+    monkeypatch.setattr(rig.log, "describe", time_out)
+    halted = threading.Event()
+    halted.set()  # so that a step does not sleep
+    client = rig.service.clients["free"]
+    loop = threads._ScanLoop(client, halted)
+    client.failed()
+    for _ in range(10):
+        loop.step()
+        rig.clock.advance(1)
+    assert (len(waits), expired(rig)) == (1, 1)
