@@ -325,7 +325,7 @@ class KafkaLog:
 
     def _discard(self, admin: AdminClient) -> None:
         """After an outage, a client may never find the controller again where a new one does."""
-        admin.poll(0)  # delivers its connection errors
+        admin.poll(0)  # delivers its connection errors, which `_explain` gives as the cause
         with self._lock:
             if self._admin_client is admin:
                 self._admin_client = None
@@ -349,8 +349,6 @@ class KafkaLog:
             return Unavailable(f"{place} lacks a topic; run `fairlane init`")
         if error.code() in _NOT_ALLOWED:
             return Unavailable(f"{place}: {error.str()}; grant the ACLs of docs/deployment.md")
-        if (admin := self._admin_client) is not None:
-            admin.poll(0)
         trouble, when = self._trouble
         cause = f" ({trouble})" if trouble and time.monotonic() - when < 60 else ""
         return Unavailable(f"{place}: {error.str()}{cause}")
