@@ -199,8 +199,10 @@ class UnitOfWork:
                 self.account(node) if len(node) == layout.ACCOUNT_BYTES else self.environment(node)
             )
             if scope.rules() != rules:
+                weight = scope.settings.weight
                 scope.adopt(rules)
-                self._notices |= notices.reconfigured(node)
+                reweighed = scope.settings.weight != weight
+                self._notices |= notices.reconfigured(node) if reweighed else notices.freed(node)
         if len(node) >= layout.FUNCTION_BYTES:
             function = self.functions[node[: layout.FUNCTION_BYTES]]
             if function.holds_back and not function.info.unfiled:

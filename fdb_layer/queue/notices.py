@@ -15,7 +15,10 @@ def freed(account: bytes) -> int:
 
 
 def reconfigured(account: bytes) -> int:
-    """What to add when the settings of the account or one of its environments have changed."""
+    """What to add when the weight of the account or one of its environments has changed.
+
+    Scanners then read the weights of all the group's due accounts, so no other setting does this.
+    """
     return freed(account) | freed(account) << (8 * _SETTINGS_START)
 
 
@@ -24,7 +27,7 @@ def freed_since(earlier: bytes, later: bytes, account: bytes) -> bool:
 
 
 def reconfigured_since(earlier: bytes, later: bytes) -> set[int]:
-    """The groups, each the first byte of its accounts' ids, in which settings have changed."""
+    """The groups, each the first byte of its accounts' ids, in which weights have changed."""
     if earlier[_SETTINGS_START:] == later[_SETTINGS_START:]:
         return set()
     return {group for group in range(256) if _risen(earlier, later, _SETTINGS_START + 2 * group)}

@@ -108,3 +108,17 @@ def test_enqueuers_and_dequeuers_of_a_busy_function_do_not_abort_each_other(acti
     race.overlap(*(getattr(race, name) for name in actions))
     assert len(race.held) == 5
     assert race.rig.engines["free"].stats.conflicts == 0
+
+
+def test_only_a_new_weight_makes_a_scanner_read_weights(monkeypatch):
+    rig, asked = Rig(), []
+    rig.enqueue("a", count=3)
+    rig.lease()
+    monkeypatch.setattr(
+        "fairlane.dequeue.database_client.read_weights", lambda _, nodes: asked.append(nodes) or {}
+    )
+    for settings in ({"concurrency": 9}, {"weight": 1}, {"weight": 2}):
+        assert not asked
+        rig.command("configure", "a", **settings)
+        rig.service.scan()
+    assert len(asked) == 1
