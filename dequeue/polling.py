@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from fairlane.dequeue.service import Delivery, DequeueService
+from fairlane.dequeue.service import Delivery, DequeueService, busy_accounts
 from fairlane.schemas.leases import LeaseRequest, Result, ResultStatus
 
 # Many, since each may be stuck for a few seconds on a database that has just gone down.
@@ -31,10 +31,12 @@ class Poller:
         service, loop = self._service, self._loop
         wanted = service.filter_of(request)
         deadline = loop.time() + request.wait
-        rescan = request.wait < _RESCAN_SECONDS
+        # An executor asks for its reserve ten times a second, which is too often to scan for.
+        rescan = request.wait < _RESCAN_SECONDS and request.busy is None
+        busy = busy_accounts(request)
         while not self._closed:
             changes = self._changes
-            ready, next_ms = service.outlook(wanted)
+            ready, next_ms = service.outlook(wanted, busy or ())
             if ready or rescan:
                 future = self._leasing.submit(partial(service.lease, request, rescan=rescan))
                 try:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -74,16 +74,17 @@ class DequeueService:
         lists = (request.functions, request.envs, request.shards)
         return PoolFilter(*(None if names is None else frozenset(names) for names in lists))
 
-    def outlook(self, wanted: PoolFilter) -> tuple[bool, int | None]:
+    def outlook(self, wanted: PoolFilter, busy: Container[bytes] = ()) -> tuple[bool, int | None]:
         """Whether a lease is worth trying, and if not, in how many milliseconds it may be."""
         with self.scheduler.locked() as now_ms:
             next_ms = self.scheduler.due_index.next_ms()
             pool = self.scheduler.due_index.pool(wanted)
-            return bool(pool.root.line) or not pool.filled, next_ms and next_ms - now_ms
+            return pool.has_work(busy) or not pool.filled, next_ms and next_ms - now_ms
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:
         """With `rescan`, it looks at the databases itself before it says that nothing is due."""
         wanted, delivery = self.filter_of(request), Delivery()
+        busy = busy_accounts(request)
         self._fill_pool(wanted)
         deadline_ms = self.backend.clock.now_ms() + _FILLING_MS
         for _ in range(_MAX_ROUNDS):
@@ -93,9 +94,8 @@ class DequeueService:
                 late = bool(delivery.leases) and now_ms > deadline_ms
                 count = min(request.max - len(delivery.leases), _ROUND_ITEMS)
                 done = late or delivery.size >= MAX_CLAIM_BYTES
-                picks = (
-                    [] if done else pool.pick(count, now_ms, self.scheduler.due_index.has_pointer)
-                )
+                has_pointer = self.scheduler.due_index.has_pointer
+                picks = [] if done else pool.pick(count, now_ms, has_pointer, busy)
                 rounds = self._plan(picks, now_ms)
             if not picks:
                 if delivery.leases or not rescan:
@@ -104,6 +104,8 @@ class DequeueService:
                 self.scan(only_answering=True)
             for database, own in rounds.items():
                 self._claim(self.clients[database], request, pool, own, delivery)
+            if busy is not None:
+                busy.update(layout.account_id(lease.account) for lease in delivery.leases)
         return delivery
 
     def undelivered(self, delivery: Delivery) -> None:
@@ -237,6 +239,10 @@ class DequeueService:
             scheduler.due_index.see(database, visit.pointer)
         if visit.unused:
             scheduler.inbox.put_back(database, visit.unused)
+
+
+def busy_accounts(request: LeaseRequest) -> set[bytes] | None:
+    return None if request.busy is None else set(map(layout.account_id, request.busy))
 
 
 def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:

@@ -1,4 +1,4 @@
-"""Decides when leased jobs start, for an executor with batches or limits on single functions."""
+"""Decides when leased jobs start, for an executor with batches, a reserve or function limits."""
 
 import threading
 import time
@@ -37,11 +37,13 @@ class Admission:
         self,
         handlers: Mapping[str, Handler],
         slots: int,
+        reserve: int,
         start: Callable[[list[Job]], None],
         report: Callable[[Job, Result], None],
     ) -> None:
         self._handlers = handlers
         self._slots = slots
+        self._reserve = reserve  # of those slots
         self._start = start
         self._report = report
         lock = threading.RLock()
@@ -54,6 +56,9 @@ class Admission:
         self._running: dict[Job, float] = {}  # with when each started
         self._taken: Counter[Handler] = Counter()  # slots in use or waited for
         self._in_use: Counter[Handler] = Counter()
+        self._accounts: Counter[str] = Counter()  # running jobs, if there is a reserve
+        self._reserved: set[Job] = set()  # those in reserved slots
+        self._reserve_freed = False
         self._closed = False
 
     @property
@@ -61,12 +66,31 @@ class Admission:
         return len(self._running)
 
     def room(self, timeout: float, wanted: str | None = None) -> dict[str, int]:
-        """How many items each function may lease, once `wanted` or any may, or the time is up."""
+        """How many items each function may lease, once `wanted` or any may, or the time is up.
+
+        It counts no reserved slot, but stops waiting when one has been freed.
+        """
         with self._has_room:
             self._has_room.wait_for(
-                lambda: wanted in self._room() if wanted else self._room(), timeout
+                lambda: self._reserve_freed or (wanted in self._room() if wanted else self._room()),
+                timeout,
             )
+            self._reserve_freed = False
             return self._room()
+
+    def reserved_room(self) -> tuple[dict[str, int], list[str]]:
+        """Once the shared slots are taken: `room` in the reserve, and the busy accounts."""
+        with self._has_room:
+            free = self._reserve - len(self._reserved)
+            if not free or self._shared_free() > 0:
+                return {}, []
+            busy = {*self._accounts, *(job.lease.account for job in self._waiting)}
+            busy.update(key[0] for batches in self._filling.values() for key in batches)
+            room = {
+                name: min(free, each.concurrency - self._taken[each]) if each.concurrency else free
+                for name, each in self._handlers.items()
+            }
+            return {name: count for name, count in room.items() if count > 0}, sorted(busy)
 
     def shortfall(self, handler: Handler) -> int:
         """How many more items to ask for at once, to fill the handler's batches.
@@ -99,6 +123,12 @@ class Admission:
                 return
             self._taken[job.handler] -= 1
             self._in_use[job.handler] -= 1
+            if self._reserve:
+                self._accounts[job.lease.account] -= 1
+                if not self._accounts[job.lease.account]:
+                    del self._accounts[job.lease.account]
+                self._reserve_freed |= job in self._reserved
+                self._reserved.discard(job)
             self._has_room.notify()
         # The members of a batch shared one slot, and their account is charged for one.
         held = round((time.monotonic() - began) / len(job.members), 6)
@@ -134,9 +164,13 @@ class Admission:
     def _limit(self, handler: Handler) -> int:
         return min(handler.concurrency or self._slots, self._slots)
 
-    def _room(self) -> dict[str, int]:
+    def _shared_free(self) -> int:
         # What waits for its own function's limit does not keep other functions from leasing.
-        free = self._slots - sum(min(n, self._limit(each)) for each, n in self._taken.items())
+        taken = sum(min(n, self._limit(each)) for each, n in self._taken.items())
+        return self._slots - self._reserve - (taken - len(self._reserved))
+
+    def _room(self) -> dict[str, int]:
+        free = self._shared_free()
         room = {}
         for name, handler in self._handlers.items():
             own = min(free, self._limit(handler) - self._taken[handler])
@@ -172,18 +206,27 @@ class Admission:
             return
         admitted: list[Job] = []
         with self._has_room:
-            passed_over = []
+            passed_over: list[Job] = []
             while self._waiting and len(self._running) < self._slots:
                 job = self._waiting.popleft()
-                if self._in_use[job.handler] < self._limit(job.handler):
-                    self._in_use[job.handler] += 1
-                    self._running[job] = time.monotonic()
-                    admitted.append(job)
-                else:
-                    passed_over.append(job)
+                (admitted if self._take_slot(job) else passed_over).append(job)
             self._waiting.extendleft(reversed(passed_over))
         if admitted:
             self._start(admitted)
+
+    def _take_slot(self, job: Job) -> bool:
+        """Call it only while a slot of either kind is free."""
+        if self._in_use[job.handler] >= self._limit(job.handler):
+            return False
+        if self._reserve:
+            if len(self._running) - len(self._reserved) >= self._slots - self._reserve:
+                if job.lease.account in self._accounts:
+                    return False
+                self._reserved.add(job)
+            self._accounts[job.lease.account] += 1
+        self._in_use[job.handler] += 1
+        self._running[job] = time.monotonic()
+        return True
 
     def _release_waiting(self) -> None:
         with self._has_room:

@@ -43,6 +43,7 @@ class Executor:
     """Leases items for its functions and runs their handlers, at most `concurrency` at a time.
 
     Leases last `ttl` and are renewed for as long as a handler runs, which is at most `timeout`.
+    Of those slots, `reserve` go only to accounts with nothing running in this executor.
     `envs` and `shards` narrow what is leased. A stop gives running handlers `grace` to finish.
     `lifespan` is entered once in each process that runs handlers, and what it yields is
     `item.context`. Nothing is read or opened until it runs.
@@ -53,6 +54,7 @@ class Executor:
         config: ConfigSource = None,
         *,
         concurrency: int = 10,
+        reserve: int = 0,
         ttl: float | timedelta = DEFAULT_TTL_SECONDS,
         envs: Collection[str] | None = None,
         shards: Collection[str] | None = None,
@@ -63,6 +65,12 @@ class Executor:
     ) -> None:
         self._config = config
         self._concurrency = checked_count("concurrency", concurrency)
+        if not isinstance(reserve, int) or not 0 <= reserve < concurrency:
+            raise InvalidInput(
+                f"`reserve` must be a whole number from 0 to {concurrency - 1}, which leaves one "
+                f"of the `concurrency` slots for any account, not {reserve!r}"
+            )
+        self._reserve = reserve
         self._grace = seconds(grace)
         self._timeout = checked_timeout(timeout)
         self._lifespan = checked_lifespan(lifespan)
@@ -186,6 +194,7 @@ class Executor:
             self._handlers_for_a_run(),
             self._lease_request(executor=name, runs_alone=True),
             concurrency=self._concurrency,
+            reserve=self._reserve,
             grace=self._grace,
             lifespan=self._lifespan,
             observer=self._observer,

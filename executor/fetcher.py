@@ -66,6 +66,7 @@ class Fetcher:
             free = self._renewer.wait_for_slots(1, _SHORT_POLL_SECONDS)
             if free and self._admission:
                 self._fetch_within_limits(self._admission)
+                self._fetch_for_reserve(self._admission)
             elif free:
                 if loaded and free < self._worthwhile:
                     free = self._renewer.wait_for_slots(self._worthwhile, _GATHER_SECONDS)
@@ -99,6 +100,13 @@ class Fetcher:
                 self._hand_on(self._lease(count, 0, functions=list(unlimited)))
         if limited := [name for name, handler in served.items() if handler.concurrency]:
             admission.room(_GATHER_SECONDS, limited[0])  # A quick job is soon done.
+
+    def _fetch_for_reserve(self, admission: Admission) -> None:
+        """It does not wait, since a shared slot that came free meanwhile would stand idle."""
+        room, busy = admission.reserved_room()
+        if room:
+            count = min(self._most, *room.values())
+            self._hand_on(self._lease(count, 0, functions=list(room), busy=busy))
 
     def _fill_batches(self, admission: Admission, name: str, handler: Handler) -> None:
         while name in admission.room(0):

@@ -35,6 +35,7 @@ class WorkerLoop:
         request: LeaseRequest,
         *,
         concurrency: int,
+        reserve: int,
         grace: float,
         lifespan: LifespanSource | None,
         observer: Observer | None,
@@ -45,7 +46,7 @@ class WorkerLoop:
         self._owns_process = owns_process
         self._loop = asyncio.get_running_loop()
         random = Random()
-        limited = any(each.concurrency or each.batch_size for each in handlers.values())
+        limited = reserve or any(each.concurrency or each.batch_size for each in handlers.values())
         # With batches there are more leases than slots, and it is Admission that counts the slots.
         leases = most_leases(handlers.values(), concurrency) if limited else concurrency
         self._renewer = LeaseRenewer(calls, leases, request.ttl, random, self._fail, observer)
@@ -53,7 +54,7 @@ class WorkerLoop:
         finish = self._renewer.finish
         if limited:
             self._admission = Admission(
-                handlers, concurrency, lambda jobs: self._runner.start(jobs), finish
+                handlers, concurrency, reserve, lambda jobs: self._runner.start(jobs), finish
             )
             finish = self._admission.finish
         self._runner: Runner = Runner(handlers, lifespan, concurrency, finish, self._fail)

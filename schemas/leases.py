@@ -25,6 +25,8 @@ class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     shards: Names | None = None
     # The executor heeds a lease's `alone`, so only such a run uses up an item's last expiry.
     runs_alone: bool = False
+    # For reserved slots: nothing of these accounts, and at most one item of any other.
+    busy: Names | None = None
 
 
 class Lease(Struct, omit_defaults=True, gc=False):

@@ -1,6 +1,7 @@
 """A pool: the executors that ask for the same work, and the tree that shares out their time."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -99,18 +100,33 @@ class Pool:
             node = node.children.get(wanted[CHILD_ID[node.level]])
         return node
 
+    def has_work(self, busy: Container[bytes]) -> bool:
+        """Of any account but these."""
+        return any(_account_of(node) not in busy for node in self.root.line.values())
+
     def pick(
-        self, count: int, now_ms: int, needs_visit: Callable[[bytes], bool] = lambda _: True
+        self,
+        count: int,
+        now_ms: int,
+        needs_visit: Callable[[bytes], bool] = lambda _: True,
+        busy: Container[bytes] | None = None,
     ) -> list[Pick]:
-        """Prepay up to `count` leases, at few enough places that need a visit to their queues."""
+        """Prepay up to `count` leases, at few enough places that need a visit to their queues.
+
+        With `busy`, each goes to a different account, and none to those.
+        """
         picks: dict[bytes, Pick] = {}
         visits = 0
         most = -(-count // _LEAST_PICKS)
         root, share = self.root, self.sequential_share
-        while count and root.line and visits < _MAX_FUNCTIONS:
+        starts: Iterator[Node] = repeat(root)
+        if busy is not None:
+            starts, most = (node for node in root.in_order() if _account_of(node) not in busy), 1
+        for node in starts:
+            if not (count and root.line and visits < _MAX_FUNCTIONS):
+                break
             # With one child there is no choice, and the sequential scan neither spends nor saves.
             parts = [share, share, share]
-            node = root
             while line := node.line:
                 aged = False
                 if len(line) > 1:
@@ -139,6 +155,10 @@ class Pool:
             node.charge(0.0, estimate_ms * items, items, by_age, share, now_ms)
             count -= items
         return list(picks.values())
+
+
+def _account_of(node: Node) -> bytes:
+    return node.id[: layout.ACCOUNT_BYTES]
 
 
 def _add(pick: Pick, items: int, oldest: int, by_age: ByAge) -> None:

@@ -158,6 +158,16 @@ class Node(Share, kw_only=True):
                 node.reweigh(weight, node.parent.clock)
                 node.sync()
 
+    def in_order(self) -> Iterator["Node"]:
+        """Its children that have work, each once, the least served first. They may be charged."""
+        heap, seen = self.line_heap.copy(), set()
+        while heap:
+            rank = heappop(heap)
+            child = self.line.get(rank & LOT)
+            if child is not None and child.rank == rank and child.lot not in seen:
+                seen.add(child.lot)
+                yield child
+
     def sync(self) -> None:
         """Bring its ranks, and its ancestors', up to date."""
         node = self

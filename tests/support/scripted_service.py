@@ -87,6 +87,11 @@ class ScriptedService:
                 for each in list(self.offers)
                 if not wanted or re.search(r'"function": "(.*?)"', each)[1] in wanted
             )
+            if "busy" in body:
+                firsts = {}
+                for each in offers:
+                    firsts.setdefault(re.search(r'"account": "(.*?)"', each)[1], each)
+                offers = (each for name, each in firsts.items() if name not in body["busy"])
             leases = list(islice(offers, body.get("max", 1)))
             for each in leases:
                 self.offers.remove(each)
