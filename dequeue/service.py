@@ -172,7 +172,8 @@ class DequeueService:
             elif inbox.has(place) and len(own.to_file) < FILED_ITEMS:
                 # Its queues have due work too. Only there can the two be put in one order.
                 own.to_file += inbox.take_front(place, FILED_ITEMS - len(own.to_file))
-            own.wants.append(Want(function, pick.items, pick.oldest, pick.leaf.favoured, entries))
+            favoured, more = pick.leaf.favoured, inbox.has(place)
+            own.wants.append(Want(function, pick.items, pick.oldest, favoured, entries, more))
         return rounds
 
     def _claim(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from random import Random
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from fairlane.fdb_layer.inbox.terms import TermsCache
 from fairlane.fdb_layer.meta import check_format, read_cursors
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.account import Account
+from fairlane.fdb_layer.queue.front import read_fronts
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
@@ -160,6 +162,13 @@ class UnitOfWork:
             key_queue.function = owners[node].settings
             if owners[node].info.tailored:
                 key_queue.guard()
+        ranked = (
+            (owners[node].key_queues[node].front(priority), 1)
+            for node in wanted
+            if owners[node].info.priorities
+            for priority in owners[node].fronts
+        )
+        read_fronts(self.tx, ranked)
 
     def assume_key_queue(self, function: Function, node: bytes) -> None:
         """Stand in for a key queue that has no limit, and of which only the count changes."""
@@ -258,13 +267,10 @@ class UnitOfWork:
                 key_queue.flush()
             if function.stale:
                 stale.append(function)
-        keyed = [function for function in stale if function.serves_keys]
-        firsts = self.tx.scan_many([function.children(1) for function in keyed], snapshot=True)
-        first_children = {
-            each.id: rows[0] for each, rows in zip(keyed, firsts, strict=True) if rows
-        }
+        spans = {each.id: each.first_children(1) if each.serves_keys else [] for each in stale}
+        firsts = iter(self.tx.scan_many(list(chain(*spans.values())), snapshot=True))
         for function in stale:
-            function.refresh(first_children.get(function.id), nonce)
+            function.refresh([row for _ in spans[function.id] for row in next(firsts)], nonce)
             self.wake_scanners |= function.pointer is not None
         for function in self.functions.values():
             function.flush()

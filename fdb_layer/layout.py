@@ -14,6 +14,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from fairlane.fdb_layer.engines.seam import Span
+from fairlane.schemas.limits import MAX_PRIORITY
 from fairlane.schemas.records import FunctionName
 
 FORMAT_VERSION = 2
@@ -62,8 +63,8 @@ NAMES = _space(b"n", Owner.FUNCTION)  # function -> FunctionName
 RECORDS = _space(b"i", Owner.FUNCTION)  # function + 12 bytes of item id -> Record
 DEAD = _space(b"d", Owner.FUNCTION)  # function + time of death + stamp -> Copy
 PAYLOADS = _space(b"p", Owner.FUNCTION)  # function + stamp + chunk -> part of a large payload
-CHILDREN = _space(b"c", Owner.FUNCTION)  # function + due + key's digest + nonce -> Child
-ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> due, if that is after the stamp's time
+CHILDREN = _space(b"c", Owner.FUNCTION)  # function + band + due + key's digest + nonce -> Child
+ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless the stamp's time
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
 GRANTS = _space(b"g", Owner.FUNCTION, kept=True)  # function + grant id -> Grant: running items
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
@@ -115,7 +116,12 @@ LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
 BACKLOG = b"\x04"  # two counters: queued, dead
 POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
-ITEMS = b"\x10"  # + due + stamp -> Copy
+ITEMS = b"\x10"  # + band + due + stamp -> Copy
+
+# Priority 0 has an empty band. The others have one byte each, from this one on, highest first.
+# No time starts with such a byte, so those items sort after all that have no priority.
+_FIRST_BAND = 0xF0
+_NO_BAND = _FIRST_BAND + MAX_PRIORITY
 
 
 # Under the 100 kB that FDB allows a value, with room to spare.
@@ -208,6 +214,21 @@ def read_counters(value: bytes | None, count: int) -> list[int]:
     ]
 
 
+def band(priority: int) -> bytes:
+    return bytes([_NO_BAND - priority]) if priority else b""
+
+
+def band_range(prefix: bytes, priority: int) -> tuple[bytes, bytes]:
+    """Where a queue's items, or a function's pointers to key queues, have one priority."""
+    if not priority:
+        return prefix, prefix + bytes([_FIRST_BAND])
+    return prefix + band(priority), prefix + bytes([_NO_BAND - priority + 1])
+
+
+def priority_at(key: bytes, start: int) -> int:
+    return _NO_BAND - key[start] if key[start] >= _FIRST_BAND else 0
+
+
 def function_of(key: bytes) -> bytes:
     return key[1 : 1 + FUNCTION_BYTES]
 
@@ -216,10 +237,15 @@ def key_queue_of(key: bytes) -> bytes:
     return key[1 : 1 + KEY_QUEUE_BYTES]
 
 
+def split_child(key: bytes) -> tuple[int, bytes, bytes]:
+    """Of a key of CHILDREN: when it is due, the key queue that it points to, and its nonce."""
+    due = 1 + FUNCTION_BYTES + (key[1 + FUNCTION_BYTES] >= _FIRST_BAND)
+    nonce = due + TIME_BYTES + KEY_QUEUE_BYTES - FUNCTION_BYTES
+    return time_at(key, due), function_of(key) + key[due + TIME_BYTES : nonce], key[nonce:]
+
+
 def key_queue_of_child(key: bytes) -> bytes:
-    """The key queue that a key of CHILDREN points to."""
-    rest = key[1 + FUNCTION_BYTES + TIME_BYTES : 1 + KEY_QUEUE_BYTES + TIME_BYTES]
-    return function_of(key) + rest
+    return split_child(key)[1]
 
 
 def is_item(key: bytes) -> bool:

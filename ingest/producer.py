@@ -52,6 +52,7 @@ class Producer(_Base):
         delay: float | timedelta | None = None,
         max_attempts: int | None = None,
         tier: str | None = None,
+        priority: int = 0,
     ) -> str:
         """Add an item and return its id. `data` is any JSON value; `tier` places a new account."""
         events = _one(
@@ -66,6 +67,7 @@ class Producer(_Base):
             delay=delay,
             max_attempts=max_attempts,
             tier=tier,
+            priority=priority,
         )
         return cast(str, self._publisher.publish(events)[0])
 
@@ -123,6 +125,7 @@ class AsyncProducer(_Base):
         delay: float | timedelta | None = None,
         max_attempts: int | None = None,
         tier: str | None = None,
+        priority: int = 0,
     ) -> str:
         """See `Producer.enqueue`."""
         events = _one(
@@ -137,6 +140,7 @@ class AsyncProducer(_Base):
             delay=delay,
             max_attempts=max_attempts,
             tier=tier,
+            priority=priority,
         )
         return cast(str, (await self._publisher.publish_async(events))[0])
 

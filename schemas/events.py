@@ -16,6 +16,7 @@ from fairlane.schemas.limits import (
     MAX_DATA_DEPTH,
     MAX_DELAY_SECONDS,
     MAX_NAME_BYTES,
+    MAX_PRIORITY,
 )
 from fairlane.schemas.times import to_ms
 from fairlane.schemas.versions import VERSION, needs_version_2
@@ -28,6 +29,7 @@ Seconds = Annotated[float, Meta(ge=0, le=MAX_DELAY_SECONDS)]
 Moment = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
+Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 TraceParent = Annotated[
     str, Meta(pattern="^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$", max_length=55)
 ]
@@ -75,6 +77,7 @@ class Enqueue(_ItemEvent, tag="enqueue", kw_only=True, gc=False):
     max_attempts: Positive | None = None
     tier: Name | None = None
     traceparent: TraceParent | None = None
+    priority: Priority = 0
 
     def __post_init__(self) -> None:
         if not f"{self.account}{self.env}{self.function}{self.id}{self.key}".isascii():

@@ -51,6 +51,12 @@ class DeadLetterAction(Struct, frozen=True, array_like=True, order=True, gc=Fals
     until_ms: int
 
 
+class Options(Struct, frozen=True, array_like=True, gc=False):
+    """What an enqueue asked for about its place among others. Most items have none."""
+
+    priority: int = 0
+
+
 class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """One enqueue that has not ended. Whether it is running is known only to its grant."""
 
@@ -69,6 +75,11 @@ class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     death: str | None = None  # kept through a redrive, until the next lease ends
     died_ms: int = 0
     traceparent: str | None = None
+    options: Options | None = None
+
+    @property
+    def priority(self) -> int:
+        return self.options.priority if self.options else 0
 
 
 class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -163,6 +174,10 @@ class Copy(Struct, array_like=True, gc=False):
     data: bytes | None = None
 
 
+def options_of(event: Enqueue) -> Options | None:
+    return Options(event.priority) if event.priority else None
+
+
 def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
     """Say what an event knows about its identity."""
     time_ms = stamp_ms(stamp)
@@ -175,6 +190,7 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
             event.key,
             event.max_attempts,
             traceparent=event.traceparent,
+            options=options_of(event),
         )
         return Copy(Record(event.id or stamp.hex(), item), data)
     until_ms = time_ms + window_ms

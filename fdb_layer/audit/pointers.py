@@ -27,9 +27,11 @@ def check_functions(page: Page, rows: list[Row]) -> None:
         and not (function.draining or function.blocked)
         and not (home.unsettled and function.info.shard != home.at.shard)
     ]
-    children = page.tx.scan_many([each.children(1) for each in functions], snapshot=True)
+    spans = [span for function in functions for span in function.first_children(1)]
+    children = iter(page.tx.scan_many(spans, snapshot=True))
     pointers = _pointers(page, functions)
-    for function, child in zip(functions, children, strict=True):
+    for function in functions:
+        child = [row for _ in function.fronts for row in next(children)]
         wakes = [function.due_of(first)] if (first := function.first()) else []
         if function.serves_keys:
             wakes += [_child_ms(key) for key, _ in child]
@@ -58,16 +60,19 @@ def check_key_queues(page: Page, rows: list[Row]) -> None:
             or key_queue.blocked
         ):
             continue
-        times = [
-            (_child_ms(at), decode_child(value).oldest_ms) for at, value in pointers(key_queue)
-        ]
-        due_ms = key_queue.due_of(key_queue.first() or key)
-        if not (function.info.keyed and _covers(key_queue, times, due_ms)):
-            key_queue.stale |= page.mend("no_child_pointer", function.id, key)
+        for priority, head in key_queue.heads().items():
+            times = [
+                (_child_ms(at), decode_child(value).oldest_ms)
+                for at, value in pointers(key_queue)
+                if layout.priority_at(at, len(layout.CHILDREN + function.id)) == priority
+            ]
+            if not (function.info.keyed and _covers(key_queue, times, key_queue.due_of(head))):
+                key_queue.stale |= page.mend("no_child_pointer", function.id, key)
+                break
 
 
 def _child_ms(key: bytes) -> int:
-    return layout.time_at(key, len(layout.CHILDREN) + layout.FUNCTION_BYTES)
+    return layout.split_child(key)[0]
 
 
 def _pointers(page: Page, queues: Sequence[Queue]) -> Callable[[Queue], list[Row]]:
@@ -97,20 +102,18 @@ def check_strays(page: Page, rows: list[Row]) -> None:
 
 
 def _queue_and_nonce(pointer: bytes) -> tuple[bytes, bytes]:
-    if pointer.startswith(layout.POINTERS):
-        rest, size = pointer.partition(b"\0")[2][layout.TIME_BYTES :], layout.FUNCTION_BYTES
-    else:
-        rest = function_of(pointer) + pointer[1 + layout.FUNCTION_BYTES + layout.TIME_BYTES :]
-        size = layout.KEY_QUEUE_BYTES
-    return rest[:size], rest[size:]
+    if pointer.startswith(layout.CHILDREN):
+        return layout.split_child(pointer)[1:]
+    rest = pointer.partition(b"\0")[2][layout.TIME_BYTES :]
+    return rest[: layout.FUNCTION_BYTES], rest[layout.FUNCTION_BYTES :]
 
 
 def check_ordered(page: Page, rows: list[Row]) -> None:
-    """For the rows of key queues: an item filed after its stamp is in the index of order."""
+    """For the rows of key queues: an item not filed at its stamp is in the index of order."""
     late = [
         (key, layout.ORDER + key_queue_of(key) + stamp, due)
         for _, key, _ in page.owned([row for row in rows if is_item(row[0])])
-        for stamp, due in [(key[-STAMP_BYTES:], key[:-STAMP_BYTES][-layout.TIME_BYTES :])]
+        for stamp, due in [(key[-STAMP_BYTES:], key[2 + layout.KEY_QUEUE_BYTES : -STAMP_BYTES])]
         if due != layout.time(stamp_ms(stamp))
     ]
     found = page.tx.get_many([order for _, order, _ in late])

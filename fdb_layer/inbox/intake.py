@@ -15,7 +15,7 @@ from fairlane.fdb_layer.queue.items import INLINE_BYTES
 from fairlane.fdb_layer.queue.scope import settings_in
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import FunctionName, copy_of
+from fairlane.schemas.records import FunctionName, copy_of, options_of
 from fairlane.schemas.stamps import Stamped
 
 # With this many items in a transaction, and this many to a queue, its own queues cost a function
@@ -83,7 +83,11 @@ class InboxIntake:
         for events in accounts:
             for each in events:
                 event = each.event
-                if isinstance(event, Enqueue) and not (half_full if each.bulk else full):
+                if (
+                    isinstance(event, Enqueue)
+                    and not (half_full if each.bulk else full)
+                    and options_of(event) is None
+                ):
                     groups[FunctionName(event.account, event.env, event.function)].append(each)
                 else:
                     rest.append(each)

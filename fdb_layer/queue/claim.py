@@ -11,6 +11,7 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.inbox.filing import file_some
 from fairlane.fdb_layer.inbox.leasing import lease_entries
+from fairlane.fdb_layer.queue.front import read_fronts
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.grants import (
     Grant,
@@ -22,8 +23,9 @@ from fairlane.fdb_layer.queue.grants import (
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.fdb_layer.queue.key_queue import decode_child
+from fairlane.fdb_layer.queue.priorities import highest_due
 from fairlane.fdb_layer.queue.scan import RunTotals, read_weights
-from fairlane.fdb_layer.queue.scope import UNLIMITED, settings_in
+from fairlane.fdb_layer.queue.scope import settings_in
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
 from fairlane.fdb_layer.queue.visits import SHORT_LEASE_MS, Block, Candidate, Claim, Visit, Want
 from fairlane.schemas.messages import pack
@@ -170,6 +172,7 @@ class _Claiming:
         self.bytes_left = MAX_CLAIM_BYTES
         self.filed = False
         self.reviewed_rows = 0
+        self.priorities: dict[bytes, int] = {}  # being served, by function that has used any
         self.visits = {want.function: Visit(want.function) for want in wants}
 
     def run(self) -> list[Visit]:
@@ -186,6 +189,7 @@ class _Claiming:
         wants = [
             want for want, env in zip(wants, environments, strict=True) if self._enter(want, env)
         ]
+        self.priorities = highest_due(unit.tx, (unit.functions[want.function] for want in wants))
         shares = self._share_out(wants)
         unit.load_key_queues(
             {
@@ -195,6 +199,7 @@ class _Claiming:
                 if len(queue) == layout.KEY_QUEUE_BYTES
             }
         )
+        self._read_ranked(wants, shares)
         for want, share in zip(wants, shares, strict=True):
             self._lease(unit.functions[want.function], share)
         for want in wants:
@@ -202,6 +207,20 @@ class _Claiming:
             self._review(function)
             self._note_block(function)
         return list(self.visits.values())
+
+    def _priority(self, node: bytes) -> int:
+        return self.priorities.get(node[: layout.FUNCTION_BYTES], 0)
+
+    def _read_ranked(self, wants: list[Want], shares: list[dict[bytes, int]]) -> None:
+        """The read of a queue begins with priority 0, and may not have come to the one served."""
+        unit = self.unit
+        queues = (
+            (unit.function(node) if node == want.function else unit.key_queue(node), count)
+            for want, share in zip(wants, shares, strict=True)
+            if self._priority(want.function)
+            for node, count in share.items()
+        )
+        read_fronts(unit.tx, ((x.front(self._priority(x.id)), count + 1) for x, count in queues))
 
     def _enter(self, want: Want, environment: bytes | None) -> bool:
         """Decide whether to go into a function, whose pointer is then refreshed."""
@@ -260,7 +279,9 @@ class _Claiming:
         unit = self.unit
         functions = [unit.functions[want.function] for want in wants]
         counts = [
-            min(want.items, each.room(), each.account.room())
+            0
+            if want.more_in_inbox and self._priority(each.id) < 0
+            else min(want.items, each.room(), each.account.room())
             for want, each in zip(wants, functions, strict=True)
         ]
         spans = [
@@ -268,15 +289,19 @@ class _Claiming:
             for function, count in zip(functions, counts, strict=True)
             if count and function.serves_keys
             for span in (
-                function.children(count + FRONT_CHILDREN, unit.now_ms),
-                function.children(NEWEST_CHILDREN, unit.now_ms, reverse=True),
+                function.children(
+                    count + FRONT_CHILDREN, unit.now_ms, False, self._priority(function.id)
+                ),
+                function.children(NEWEST_CHILDREN, unit.now_ms, True, self._priority(function.id)),
             )
         ]
         pages = iter(unit.tx.scan_many(spans, snapshot=True))
         shares = []
         for want, function, count in zip(wants, functions, counts, strict=True):
             if count and function.serves_keys:
-                candidates = _candidates(function, next(pages), next(pages))
+                candidates = _candidates(
+                    function, self._priority(function.id), next(pages), next(pages)
+                )
                 if len(candidates) > FRONT_CHILDREN:
                     candidates |= self._favoured(want, count)
                 shares.append(self.request.choose(want, list(candidates.values()), count))
@@ -289,7 +314,7 @@ class _Claiming:
         return {
             each.id: Candidate(each.id, each.due_of(rows[0][0]), len(rows), each.settings.weight)
             for each in map(self.unit.key_queue, want.favoured)
-            if (rows := each.due_rows(min(count, each.room())))
+            if (rows := each.due_rows(min(count, each.room()), self._priority(each.id)))
         }
 
     def _lease(self, function: Function, share: dict[bytes, int]) -> None:
@@ -314,7 +339,7 @@ class _Claiming:
 
     def _take(self, queue: Queue, count: int) -> list[tuple[int, Leased]]:
         """Take due items off a queue, each with the size of its row."""
-        rows = queue.due_rows(count)
+        rows = queue.due_rows(count, self._priority(queue.id))
         expires_ms = self.unit.now_ms + self.request.ttl_ms
         leases = []
         for _, value in rows:
@@ -363,10 +388,12 @@ class _Claiming:
         function.update(review=layout.end_of(layout.scope_prefix(max(nodes))) if more else None)
 
 
-def _candidates(function: Function, front: list[Row], newest: list[Row]) -> dict[bytes, Candidate]:
+def _candidates(
+    function: Function, priority: int, front: list[Row], newest: list[Row]
+) -> dict[bytes, Candidate]:
     found: dict[bytes, Candidate] = {}
-    if own := function.due_rows(1):
-        ready = UNLIMITED if function.more else len(function.rows)
+    if own := function.due_rows(1, priority):
+        ready = function.front(priority).most
         found[function.id] = Candidate(function.id, function.due_of(own[0][0]), ready, 1)
     for rows in (front, newest):
         for key, value in rows:

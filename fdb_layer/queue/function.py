@@ -24,6 +24,7 @@ class Info(Struct, frozen=True, array_like=True):
     review: bytes | None = None  # key queues from this key on have not seen the new settings
     tailored: bool = False  # whether any of its keys has ever had settings of its own
     unfiled: bool = False  # its limits are new, and shared rows may have items that they must count
+    priorities: tuple[int, ...] = ()  # those other than 0 that any of its items has ever had
 
 
 class Pointer(Struct, array_like=True, gc=False):
@@ -66,6 +67,8 @@ class Function(Queue):
         self.exists = value is not None
         if value is not None:
             self.info = decode_info(value)
+            for priority in self.info.priorities:
+                self.front(priority)
 
     def create(self, name: FunctionName) -> None:
         self.exists = self.stale = True
@@ -134,12 +137,23 @@ class Function(Queue):
         if changed and self.info.keyed:
             self.update(review=b"")
 
-    def children(self, limit: int, until_ms: int | None = None, reverse: bool = False) -> Span:
-        prefix = layout.CHILDREN + self.id
-        end = layout.end_of(prefix) if until_ms is None else prefix + layout.time(until_ms + 1)
-        return Span(prefix, end, limit, reverse)
+    def children(
+        self, limit: int, until_ms: int | None = None, reverse: bool = False, priority: int = 0
+    ) -> Span:
+        start, end = layout.band_range(layout.CHILDREN + self.id, priority)
+        end = end if until_ms is None else start + layout.time(until_ms + 1)
+        return Span(start, end, limit, reverse)
 
-    def refresh(self, first_child: Row | None, nonce: bytes) -> None:
+    def first_children(self, limit: int) -> list[Span]:
+        """Of each priority."""
+        return [self.children(limit, priority=priority) for priority in self.fronts]
+
+    def use_priority(self, priority: int) -> None:
+        if priority and priority not in self.info.priorities:
+            self.update(priorities=(*self.info.priorities, priority))
+            self.front(priority)
+
+    def refresh(self, first_children: list[Row], nonce: bytes) -> None:
         """File the pointer for when the function next has work, or park it.
 
         Every change of eligibility ends here, after the key queues have been refreshed.
@@ -154,7 +168,7 @@ class Function(Queue):
                 self.unfile()
                 return
             self.update(shard=home.at.shard)
-        work = self._next_work(first_child)
+        work = self._next_work(first_children)
         if work is None or self.settings.paused:
             self.unfile()
         elif self.visited and self.free_slots() == 0:
@@ -169,17 +183,17 @@ class Function(Queue):
             ready = max(1, min(self.queued, self.free_slots()))
             pointer = Pointer(self.info.name, oldest_ms, ready, self.settings.weight)
             key = prefix + layout.time(due_ms) + self.id
+            self.unfile()
             self._file(key, pack(pointer), nonce)
             self.pointer = FoundPointer(key + nonce, self.id, self.info.shard, due_ms, pointer)
 
-    def _next_work(self, first_child: Row | None) -> tuple[int, int] | None:
+    def _next_work(self, first_children: list[Row]) -> tuple[int, int] | None:
         """When to look at the function, and since when that work has been due."""
         times = []
         if key := self.first():
             times.append((self.due_of(key),) * 2)
-        if first_child:
-            wake_ms = layout.time_at(first_child[0], len(layout.CHILDREN + self.id))
-            times.append((wake_ms, decode_child(first_child[1]).oldest_ms))
+        for child, value in first_children:
+            times.append((layout.split_child(child)[0], decode_child(value).oldest_ms))
         # A freed slot may belong to work that was parked after this transaction's snapshot.
         freed = self.released and self.concurrency is not None
         if freed or (self.info.review is not None and self.serves_keys):

@@ -1,4 +1,4 @@
-"""A queue of items in due order, and the pointers that lead scanners to it.
+"""A queue of items, in due order within each priority, and the pointers that lead scanners to it.
 
 Enqueuers and dequeuers never conflict over a pointer. Whoever changes a queue clears the pointers
 that it can see and files one under a fresh key, covering all the work that it can see. Two writers
@@ -10,9 +10,10 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
+from fairlane.fdb_layer.queue.front import Front
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.schemas.records import Copy, ItemState, Record
-from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # Enough for a scope with a few pointers, and the first item.
 SCOPE_ROWS = 9
@@ -38,51 +39,61 @@ class Queue(Scope):
         split = next((place for place, row in enumerate(rows) if row[0] >= items), len(rows))
         super().__init__(tx, now_ms, node, rows[:split])
         self.filed = [row for row in rows[:split] if len(row[0]) > len(items)]
-        self.rows = rows[split:]  # the front of the queue
-        self.more = len(rows) == limit
+        self.rows = rows[split:]  # its first items, as they were read
+        self._read_until = rows[-1][0] if len(rows) == limit else b""
+        self.fronts: dict[int, Front] = {}  # by priority
+        plain = self.front(0)
+        if not self.rows or self.rows[-1][0] < plain.end:
+            plain.rows = self.rows
+        else:
+            for row in self.rows:
+                self.front(self.priority_of(row[0])).rows.append(row)
         self.stale = False  # whether its pointer needs refreshing
         self.visited = False  # by a lease, which sends it to the back of the line
         self.released = False
-        self._added: set[bytes] = set()
+
+    def front(self, priority: int) -> Front:
+        if priority not in self.fronts:
+            self.fronts[priority] = Front(self.tx, self.items, priority, self._read_until)
+        return self.fronts[priority]
 
     def put(self, key: bytes, value: bytes) -> None:
-        self.tx.set(key, value)
-        self._added.add(key)
+        self.front(self.priority_of(key)).put(key, value)
         self.stale = True
 
     def remove(self, key: bytes) -> None:
-        self.tx.clear(key)
-        self._added.discard(key)
-        self.rows = [row for row in self.rows if row[0] != key]
+        self.front(self.priority_of(key)).remove(key)
         self.stale = True
 
-    def due_rows(self, count: int) -> list[Row]:
-        end = self.items + layout.time(self.now_ms + 1)
-        return [row for row in self.rows[:count] if row[0] < end]
+    def due_rows(self, count: int, priority: int = 0) -> list[Row]:
+        return self.front(priority).due_rows(count, self.now_ms)
 
     def take(self, rows: list[Row]) -> None:
-        """Remove some of `due_rows`, from the front."""
-        # From the queue's very start, so that any two leases of one queue conflict.
-        end = layout.after(rows[-1][0])
-        self.tx.conflict(self.items, end)
-        self.tx.clear_range(self.items, end)
-        self.rows = self.rows[len(rows) :]
+        """Remove the first of `due_rows`. Any two leases of one queue conflict."""
+        priority = self.priority_of(rows[0][0])
+        self.front(priority).take(rows)
+        if priority:  # a lease of priority 0 covers this key too
+            self.tx.conflict(self.items)
+            self.tx.abort_readers(self.items)
 
     def end(self, count: int, spent_ms: int) -> None:
         super().end(count, spent_ms)
         self.released = True
         self.stale |= self.concurrency is not None
 
+    def heads(self) -> dict[int, bytes]:
+        """By priority, the key of the item that is next to start."""
+        return {priority: key for priority, front in self.fronts.items() if (key := front.first())}
+
     def first(self) -> bytes | None:
-        """The key of the item that is next to start."""
-        if not self.rows and self.more:
-            self.rows = self.tx.scan(layout.under(self.items, 1), snapshot=True)
-            self.more = bool(self.rows)
-        keys = [*self._added, self.rows[0][0]] if self.rows else self._added
-        return min(keys, default=None)
+        """The one of `heads` that is due first."""
+        return min(self.heads().values(), key=self.due_of, default=None)
 
     def due_of(self, key: bytes) -> int:
-        return layout.time_at(key, len(self.items))
+        return layout.time_at(key, len(key) - STAMP_BYTES - layout.TIME_BYTES)
+
+    def priority_of(self, key: bytes) -> int:
+        return layout.priority_at(key, len(self.items))
 
     def _park(self) -> None:
         # The result that frees a slot must either come first, and abort this, or see it.
@@ -95,6 +106,5 @@ class Queue(Scope):
         self.filed = []
 
     def _file(self, key: bytes, value: bytes, nonce: bytes) -> None:
-        self.unfile()
         self.tx.set(key + nonce, value)
         self.tx.set(self.prefix + layout.FILED + nonce, key + nonce)

@@ -32,7 +32,7 @@ def waiting_key(function: bytes, record: Record, item: ItemState) -> bytes:
 
 
 def _place_in_queue(record: Record, item: ItemState) -> bytes:
-    return filed_ms(record, item).to_bytes(layout.TIME_BYTES) + item.stamp
+    return layout.band(item.priority) + layout.time(filed_ms(record, item)) + item.stamp
 
 
 def merge_copies(
@@ -183,6 +183,7 @@ def file_item(
         unit.tx.set(waiting_key(function.id, record, item), value)
         function.count(dead=1)
     else:
+        function.use_priority(item.priority)
         queue = queue_of(unit, function, item)
         queue.put(queue.items + _place_in_queue(record, item), value)
         function.count(1)

@@ -6,11 +6,10 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.queue.item_queue import Queue
-from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.schemas.events import LAST_MS, Throttle
 from fairlane.schemas.messages import pack
 from fairlane.schemas.settings import Settings, refilled_ms
-from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
+from fairlane.schemas.stamps import STAMP_BYTES
 
 # Keys that have had a turn line up this far before the present, and leave that end to new ones.
 _NEWCOMERS_MS = 500
@@ -45,33 +44,38 @@ class KeyQueue(Queue):
     def put(self, key: bytes, value: bytes) -> None:
         super().put(key, value)
         if order := self._order_key(key):
-            self.tx.set(order, layout.time(self.due_of(key)))
+            self.tx.set(order, key[len(self.items) : -STAMP_BYTES])
 
     def remove(self, key: bytes) -> None:
         super().remove(key)
         self._unorder(key)
 
-    def first(self) -> bytes | None:
-        """In an ordered queue, the item with the lowest stamp, due or not.
-
-        No item is filed before its stamp's time. So that item either leads the queue or was filed
-        later than its stamp, and only those need the extra index.
-        """
-        key = super().first()
+    def heads(self) -> dict[int, bytes]:
         if not self.function.ordered:
-            return key
+            return super().heads()
+        key = self._oldest()
+        return {self.priority_of(key): key} if key else {}
+
+    def _oldest(self) -> bytes | None:
+        """The item with the lowest stamp, due or not.
+
+        No item is filed before its stamp's time. So that item leads those with no priority, or it
+        has one or was filed later than its stamp, and only such items need the extra index.
+        """
+        key = self.front(0).first()
         self.tx.conflict(self.items, layout.after(key) if key else layout.end_of(self.items))
-        if key is None:
+        if key is None and len(self.fronts) == 1:
             return None
         order = layout.ORDER + self.id
-        for order_key, due in self.tx.scan(Span(order, order + key[-STAMP_BYTES:], 1)):
-            return self.items + due + order_key[-STAMP_BYTES:]
+        end = order + key[-STAMP_BYTES:] if key else layout.end_of(order)
+        for order_key, place in self.tx.scan(Span(order, end, 1)):
+            return self.items + place + order_key[-STAMP_BYTES:]
         return key
 
-    def due_rows(self, count: int) -> list[Row]:
+    def due_rows(self, count: int, priority: int = 0) -> list[Row]:
         if not self.function.ordered:
-            return super().due_rows(count)
-        key = self.first()
+            return super().due_rows(count, priority)
+        key = self.heads().get(priority)
         if key is None or count == 0 or self.due_of(key) > self.now_ms:
             return []
         value = dict(self.rows).get(key) or self.tx.get(key)
@@ -87,22 +91,28 @@ class KeyQueue(Queue):
             self._unorder(key)
 
     def refresh(self, nonce: bytes) -> None:
-        key = self.first()
-        if self.released and self.concurrency is not None:
-            self._expect_no_earlier(key)
-        if key is None:
+        """File a pointer for each priority that it has items of, or park it."""
+        heads = self.heads()
+        if self.released and self.concurrency is not None and not self.function.ordered:
+            self._expect_no_earlier(heads)
+        # A queue keeps its place in line until a lease has visited it.
+        place = min((layout.split_child(key)[0] for _, key in self.filed), default=self.now_ms)
+        if self.visited:
+            place = max(place + 1, self.now_ms - _NEWCOMERS_MS)
+        self.unfile()
+        if not heads:
             self._retire(nonce)
         elif self.settings.paused:
-            self.unfile()
+            return
         elif self.free_slots() == 0 and (self.visited or self.tx.attempt == 0):
             # A retried enqueue leaves parking to a lease, or a busy key could starve it.
             self._park()
-            self.unfile()
         else:
-            known = UNLIMITED if self.more else len(self.rows) + len(self._added)
-            ready = max(1, min(known, self.free_slots()))
-            due_ms = self.due_of(key)
-            self._file_child(max(due_ms, self.next_start_ms()), due_ms, ready, nonce)
+            for priority, key in heads.items():
+                ready = max(1, min(self.front(priority).most, self.free_slots()))
+                due_ms = self.due_of(key)
+                wake_ms = max(due_ms, self.next_start_ms(), min(self.now_ms, place))
+                self._file_child(priority, wake_ms, due_ms, ready, nonce)
 
     def flush(self) -> None:
         if self._load:
@@ -114,37 +124,36 @@ class KeyQueue(Queue):
     def _leases_must_conflict(self) -> bool:
         return self.throttle is not None  # `take` already covers concurrency
 
-    def _expect_no_earlier(self, key: bytes | None) -> None:
+    def _expect_no_earlier(self, heads: dict[int, bytes]) -> None:
         """A result that sees nothing due must not miss an item parked behind its slot."""
-        if key is None or self.due_of(key) > self.now_ms:
-            self.tx.conflict(self.items, key or layout.end_of(self.items))
+        for priority, front in self.fronts.items():
+            key = heads.get(priority)
+            if key is None or self.due_of(key) > self.now_ms:
+                self.tx.conflict(front.start, key or front.end)
 
     def _retire(self, nonce: bytes) -> None:
         """An empty queue keeps a pointer only to have its throttle state removed later."""
-        self.unfile()
         if self.bucket is None:
             return
         until_ms = min(LAST_MS, refilled_ms(self.throttle, self.bucket)) if self.throttle else 0
         if until_ms > self.now_ms:
-            self._file_child(until_ms, until_ms, 1, nonce)
+            self._file_child(0, until_ms, until_ms, 1, nonce)
         else:
             self.tx.conflict(self.prefix + layout.BUCKET)
             self.tx.clear(self.prefix + layout.BUCKET)
 
-    def _file_child(self, wake_ms: int, oldest_ms: int, ready: int, nonce: bytes) -> None:
-        prefix = layout.CHILDREN + self.id[: layout.FUNCTION_BYTES]
-        # A queue keeps its place in line until a lease has visited it.
-        places = (layout.time_at(key, len(prefix)) for _, key in self.filed)
-        place = min(places, default=self.now_ms)
-        if self.visited:
-            place = max(place + 1, self.now_ms - _NEWCOMERS_MS)
-        due = layout.time(max(wake_ms, min(self.now_ms, place)))
-        child = Child(oldest_ms, ready, self.settings.weight)
-        self._file(prefix + due + self.id[layout.FUNCTION_BYTES :], pack(child), nonce)
+    def _file_child(
+        self, priority: int, wake_ms: int, oldest_ms: int, ready: int, nonce: bytes
+    ) -> None:
+        function, digest = self.id[: layout.FUNCTION_BYTES], self.id[layout.FUNCTION_BYTES :]
+        band = layout.band(priority)
+        key = layout.CHILDREN + function + band + layout.time(wake_ms) + digest
+        self._file(key, pack(Child(oldest_ms, ready, self.settings.weight)), nonce + band)
 
     def _order_key(self, key: bytes) -> bytes | None:
         stamp = key[-STAMP_BYTES:]
-        return layout.ORDER + self.id + stamp if self.due_of(key) != stamp_ms(stamp) else None
+        on_time = key[len(self.items) : -STAMP_BYTES] == stamp[: layout.TIME_BYTES]
+        return None if on_time else layout.ORDER + self.id + stamp
 
     def _unorder(self, key: bytes) -> None:
         if order := self._order_key(key):

@@ -22,6 +22,7 @@ class Want(NamedTuple):
     oldest: int = 0  # how many of them go to its oldest keys
     favoured: Sequence[bytes] = ()  # key queues to consider wherever they are in the line
     entries: Sequence[SharedItem] = ()  # items of the inbox, to lease in place of any in its queues
+    more_in_inbox: bool = False  # those have priority 0, so no lower one may start yet
 
 
 class Candidate(NamedTuple):
