@@ -15,6 +15,7 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_entries, file_rows, split_rows
 from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.claim import CLAIM_TIMEOUT_SECONDS, abandon, claim, lease_pointers
+from fairlane.fdb_layer.queue.defaults import review_page
 from fairlane.fdb_layer.queue.grants import NO_FUNCTION, Settlement, is_shared
 from fairlane.fdb_layer.queue.scan import (
     EXPIRY_ROWS,
@@ -47,6 +48,7 @@ _SHARED_GRANT_WEIGHT = 5  # one result may split all of its leases off, each wit
 _EXPIRED_GRANTS = 20
 _SPLIT_GRANTS = 3
 _RECONCILED_GRANTS = 500
+_WEIGHED_NODES = 2_000  # a default weight changes those of all accounts
 
 
 class DatabaseClient:
@@ -170,6 +172,8 @@ class DatabaseClient:
                 del self._abandoned[0]
         if findings.overdue:
             self._change(partial(file_rows, rows=findings.overdue))
+        if findings.reviewing:
+            self._change(review_page)
         self._reap(findings, started_ms)
         self._reconcile(findings)
         return findings
@@ -210,7 +214,10 @@ class DatabaseClient:
         with scheduler.locked():
             nodes = scheduler.due_index.reconfigured(name, findings.notices)
         # A claim reads weights too, but a light account's next claim may be far off.
-        weights = self.database.view(partial(read_weights, nodes=nodes)) if nodes else {}
+        weights: dict[bytes, float] = {}
+        for start in range(0, len(nodes), _WEIGHED_NODES):
+            page = nodes[start : start + _WEIGHED_NODES]
+            weights |= self.database.view(partial(read_weights, nodes=page))
         seen = [found_pointer(shard, row) for shard, row in findings.pointers]
         with scheduler.locked():
             scheduler.due_index.reweigh(weights)

@@ -54,6 +54,7 @@ class Findings:
     inbox: dict[bytes, bytes] | None = None  # its lists, if it has been read whole
     overdue: Sequence[bytes] = ()  # inbox rows to file
     notices: bytes = b""
+    reviewing: bool = False  # whether a change of the defaults has functions left to visit
     expiries: list[Expiry] = field(default_factory=list)
     next_ms: int = 0  # when to look again, unless signalled before
     behind: bool = False  # whether work that is due may not have been read yet
@@ -102,6 +103,8 @@ class Scanner:
         for shard, own in zip(shards, spans, strict=True):
             self._advance(shard, own, list(islice(pages, len(own))), found, findings, now_ms)
         self._note_inbox(inbox, whole, findings, now_ms)
+        if found.reviewing:
+            findings.reviewing, findings.behind, findings.next_ms = True, True, now_ms
         self.signal = found.signal
         return findings
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from random import Random
 from typing import TypeVar
@@ -23,10 +24,12 @@ from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.fdb_layer.timers import Timers
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
+from fairlane.schemas.defaults import DefaultsTable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Homed, Rules, pack
 from fairlane.schemas.records import FunctionName, Record, Skip
@@ -34,6 +37,7 @@ from fairlane.schemas.records import FunctionName, Record, Skip
 T = TypeVar("T")
 
 _PAGE_ROWS = 2_000
+_VERSIONS = Span(layout.FORMAT, layout.after(layout.DEFAULTS_VERSION), 2)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Database:
     clock: Clock
     rng: Random
     terms: TermsCache = field(default_factory=TermsCache, compare=False)
+    defaults: DefaultsCache = field(default_factory=DefaultsCache, compare=False)
     skips: Counter[str] = field(default_factory=Counter, compare=False)  # by this process
 
     def change(
@@ -52,12 +57,16 @@ class Database:
         """Run `work`, then refresh the pointers and counters of all that it touched."""
 
         def attempt(tx: Transaction) -> tuple[T, UnitOfWork]:
+            # Not a snapshot read, so nothing is decided on defaults that have changed meanwhile.
+            versions = dict(tx.scan(_VERSIONS))
+            check_format(versions.get(layout.FORMAT), self.name)
             unit = UnitOfWork(self, tx)
+            unit.defaults = self.defaults.at(versions.get(layout.DEFAULTS_VERSION, b""), tx)
             result = work(unit)
             unit.flush()
             return result, unit
 
-        result, unit = self.transact(attempt, timeout)
+        result, unit = self.engine.transact(attempt, timeout=timeout)
         self.terms.update(unit.learned)
         self.skips.update(unit.skips)
         return result
@@ -65,7 +74,7 @@ class Database:
     def transact(
         self, work: Callable[[Transaction], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
     ) -> T:
-        """Every write goes through here, so that none lands in a format newer than this release."""
+        """Every write goes through here or `change`, so that none lands in a newer format."""
 
         def attempt(tx: Transaction) -> T:
             check_format(tx.get(layout.FORMAT), self.name)
@@ -101,6 +110,21 @@ class UnitOfWork:
         self._notices = 0
         self._revised: dict[bytes, None] = {}
 
+    @cached_property
+    def defaults(self) -> DefaultsTable:
+        return self.database.defaults.at(self.tx.get(layout.DEFAULTS_VERSION) or b"", self.tx)
+
+    def use_defaults(self, defaults: DefaultsTable) -> None:
+        """Once this transaction has changed them."""
+        self.defaults = defaults
+        for account in self.accounts.values():
+            account.use_defaults(defaults)
+        for function in self.functions.values():
+            function.use_defaults()
+
+    def notify(self, notice: int) -> None:
+        self._notices |= notice
+
     def load(
         self, accounts: Iterable[bytes], fronts: Mapping[bytes, int], also: Sequence[Span] = ()
     ) -> list[list[Row]]:
@@ -115,7 +139,9 @@ class UnitOfWork:
         for node, span, rows in zip(wanted, spans, results, strict=False):
             scope: Scope
             if len(node) == layout.ACCOUNT_BYTES:
-                self.accounts[node] = scope = Account(self.tx, self.now_ms, node, rows)
+                self.accounts[node] = scope = Account(
+                    self.tx, self.now_ms, node, rows, self.defaults
+                )
             else:
                 account = self.accounts[node[: layout.ACCOUNT_BYTES]]
                 self.functions[node] = scope = Function(account, node, rows, span.limit)
@@ -237,6 +263,10 @@ class UnitOfWork:
             return home
         account.home = home = replace(home, version=old.version + 1 if old else home.version)
         self.tx.set(account.prefix + layout.INFO, pack(home))
+        if old is None or old.at.shard != home.at.shard:
+            account.use_defaults(self.defaults)
+            for function in self.functions.values() if old else ():
+                function.use_defaults()
         if home.unsettled:
             self.tx.set(layout.UNSETTLED + account.id, b"")
         elif old and old.unsettled:

@@ -92,10 +92,14 @@ TIMERS = _space(b"W", Owner.DATABASE)  # kind + due + subject -> nothing; see `t
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
+DEFAULTS = _space(b"D", Owner.DATABASE)  # tier and function -> Default
 TOPOLOGY = _space(b"I", Owner.DATABASE)  # one row: Topology, its name and the tiers
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
 FORMAT = GENERAL + b"format"  # the version, as decimal text
+# Next to FORMAT, so that the one read with which every change begins gets both.
+DEFAULTS_VERSION = FORMAT + b"+defaults"  # random bytes, new with each change of the defaults
+DEFAULTS_REVIEW = GENERAL + b"review"  # how far it has come; see `queue/defaults.py`
 MIGRATION = GENERAL + b"migration"  # how far an unfinished migration has come
 STATUS = GENERAL + b"status"  # meta.Status
 LEADER = GENERAL + b"duty"  # which dequeue service runs the maintenance
@@ -115,6 +119,7 @@ REVISED = b"\x02\x01"  # never stored; a change of an account's revision aborts 
 LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
 BACKLOG = b"\x04"  # two counters: queued, dead
 POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
+ASKED_TIER = b"\x07"  # of an account: a tier that an event named, but that it was not on
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
 ITEMS = b"\x10"  # + band + due + stamp -> Copy
 
@@ -172,6 +177,10 @@ SCOPE_BYTES = {space: size for size, space in _SCOPE_SPACES.items()}
 
 def record_key(function: bytes, item_id: str) -> bytes:
     return RECORDS + function + digest(item_id)
+
+
+def default_key(tier: str | None, function: str | None) -> bytes:
+    return DEFAULTS + digest(tier or "") + digest(function or "")
 
 
 def shard_prefix(shard: str) -> bytes:

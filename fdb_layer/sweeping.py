@@ -8,9 +8,11 @@ from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.fdb_layer.horizons import Horizon
 from fairlane.fdb_layer.meta import Status, require_ready
 from fairlane.fdb_layer.moves.transfers import remove_function
+from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.items import decode_record
 from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.fdb_layer.sweep_index import decode_entries, write_entries
+from fairlane.schemas.settings import refilled_ms
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 _KEY_ROWS = 1_000
@@ -144,6 +146,9 @@ def _remove_functions(unit: UnitOfWork, nodes: list[bytes]) -> None:
         function = unit.functions[node]
         if not function.exists or function.configured:
             continue
+        if _remembers_starts(function):
+            unit.sweep_index.add(function.prefix, unit.now_ms + _RETRY_MS)
+            continue
         if function.info.tailored:
             rows = tx.scan(layout.under(layout.KEY_QUEUES + node, _KEY_ROWS))
             if any(key[1 + layout.KEY_QUEUE_BYTES :] == layout.SETTINGS for key, _ in rows):
@@ -154,3 +159,16 @@ def _remove_functions(unit: UnitOfWork, nodes: list[bytes]) -> None:
         tx.conflict(spans[node].begin, spans[node].end)
         tx.conflict(function.prefix, layout.end_of(function.prefix))
         remove_function(unit, function)
+
+
+def _remembers_starts(function: Function) -> bool:
+    """Whether a throttle that it inherits has state which is still needed."""
+    throttle, bucket = function.throttle, function.bucket
+    if throttle and bucket and refilled_ms(throttle, bucket) > function.now_ms:
+        return True
+    if function.settings.key_throttle is None:
+        return False
+    # A key with no items has a pointer for the time when its throttle has refilled.
+    spans = [span._replace(reverse=True) for span in function.first_children(1)]
+    pages = function.tx.scan_many(spans, snapshot=True)
+    return any(layout.split_child(key)[0] > function.now_ms for rows in pages for key, _ in rows)

@@ -1,6 +1,7 @@
 """Packs parsed events into records and sees them into the log."""
 
 import asyncio
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -21,11 +22,14 @@ from fairlane.runtime.clock import Clock, SystemClock
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.config import Config
+from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
-from fairlane.schemas.events import Enqueue, Event, encode_event
+from fairlane.schemas.events import Configure, Enqueue, Event, encode_event
 from fairlane.schemas.limits import BULK_EVENTS, MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
+
+logger = logging.getLogger(__name__)
 
 # Enough to make a record's own cost vanish, few enough for one or two transactions.
 RECORD_EVENTS = 1_000
@@ -145,8 +149,10 @@ class Publisher:
                 if traceparent and event.traceparent is None:
                     event = copy(event)
                     event.traceparent = traceparent
-                if event.tier is not None:
-                    call.tiers.setdefault(event.account, event.tier)
+            elif warning := wildcard_warning(event):
+                logger.warning("%s", warning)
+            if isinstance(event, Enqueue | Configure) and event.tier is not None:
+                call.tiers.setdefault(event.account, event.tier)
             call.ids.append(getattr(event, "id", None))
             call.texts[event.account].append(encode_event(event))
         return call

@@ -15,6 +15,7 @@ from fairlane.schemas.assignments import AccountQuery, AssignmentsReply, Assignm
 from fairlane.schemas.config import Config
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import FairlaneError, Unavailable
+from fairlane.schemas.events import NO_ACCOUNT
 from fairlane.schemas.routes import Assignment
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ class Router:
 
     def databases(self, tiers: Mapping[str, str | None]) -> dict[str, str]:
         """Each account's database. `tiers` has the tier that it should get if it is new."""
+        if NO_ACCOUNT in tiers:
+            rest = {account: tier for account, tier in tiers.items() if account != NO_ACCOUNT}
+            return {NO_ACCOUNT: self._config.metadata_database} | self.databases(rest)
         if len(self._config.databases) == 1 and not any(tiers.values()):
             return dict.fromkeys(tiers, self._config.default_database)
         accounts = list(tiers)

@@ -8,6 +8,7 @@ from fairlane.fdb_layer.meta import Status, read_status, update_status
 from fairlane.fdb_layer.migrations import OnProgress, migrate
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
+from fairlane.processors.default_copies import copy_defaults
 from fairlane.processors.removals import FormerTopics, apply_removals
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import LANES, Assignment, Topic
@@ -24,13 +25,15 @@ def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
         # In this order, so that history which another process has just begun has its status too.
         used = any(end for _, end in backend.log.bounds(Topic(database.name, "outcomes")))
         status = status_of(database)
-        if status is None and not used:
-            set_status(database, ready=True, prepared_ms=backend.clock.now_ms())
-        elif status is None or not status.ready:
+        new = status is None and not used
+        if not new and (status is None or not status.ready):
             raise Refused(
                 f"database `{database.name}` has lost its data, or is still being rebuilt; "
                 f"run `fairlane replay --into {database.name}`"
             )
+        copy_defaults(backend.databases.values(), database)
+        if new:
+            set_status(database, ready=True, prepared_ms=backend.clock.now_ms())
     restore_directory(backend, backend.databases.values(), {})
     if backend.guard:
         # Before the services restart, since they then stop keeping markers for these events.

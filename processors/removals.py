@@ -9,6 +9,7 @@ from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.guard import Guard, read_stored
 from fairlane.fdb_layer.meta import read_cursor, read_topology, write_cursor
+from fairlane.fdb_layer.queue.defaults import copies_for
 from fairlane.fdb_layer.topology import check_accounts, update_topology, would_strand
 from fairlane.ingest.log.seam import Entry, pages
 from fairlane.processors.backend import Backend
@@ -19,6 +20,7 @@ from fairlane.processors.replay.survey import read_outcomes
 from fairlane.runtime.retries import repeat
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.events import NO_ACCOUNT
 from fairlane.schemas.messages import Checkpoint
 from fairlane.schemas.routes import Lane, Topic
 from fairlane.schemas.stamps import Cursor, Cursors
@@ -136,12 +138,14 @@ class FormerTopics:
 
     def _send(self, topic: Topic, chunk: Chunk) -> None:
         backend = self._backend
+        defaults = [each for each in chunk.events if each.event.account == NO_ACCOUNT]
+        forward(backend.log, copies_for(backend.databases, defaults))
+        events = [each for each in chunk.events if each.event.account != NO_ACCOUNT]
         queries = [
-            AccountQuery(each.event.account, getattr(each.event, "tier", None))
-            for each in chunk.events
+            AccountQuery(each.event.account, getattr(each.event, "tier", None)) for each in events
         ]
         places = backend.directory.lookup(queries, lenient=True)
-        forward(backend.log, zip(places, chunk.events, strict=True))
+        forward(backend.log, zip(places, events, strict=True))
         # The default database's processor holds what is too new, and reports what is invalid.
         texts = [event.text for event in chunk.newer]
         texts += [rejection.first_bytes.encode() for rejection in chunk.rejections]

@@ -22,6 +22,8 @@ from fairlane.schemas.times import to_ms
 from fairlane.schemas.versions import VERSION, needs_version_2
 
 DEFAULT_ENV = "default"
+NO_ACCOUNT = ""  # stands for the account of an event that has none
+NO_LIMIT = "none"  # as a limit, it lifts the default that would hold
 NULL = Raw(b"null")
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
@@ -30,6 +32,7 @@ Moment = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
+NoLimit = Literal["none"]
 TraceParent = Annotated[
     str, Meta(pattern="^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$", max_length=55)
 ]
@@ -54,10 +57,13 @@ class Backoff(Struct, frozen=True, forbid_unknown_fields=True):
     max: Seconds = 3600
 
 
-class _Event(
+class _Versioned(
     Struct, tag_field="type", kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
     v: Literal[1, 2] = 1
+
+
+class _Event(_Versioned, kw_only=True):
     account: Name
 
 
@@ -139,34 +145,52 @@ LEVEL_SETTINGS = {
 }
 
 
-class Configure(_Event, tag="configure", kw_only=True):
-    """Change settings of an account, environment, function or key. `null` unsets one."""
+_DEFAULTS_BY_LEVEL = {"account": "a tier", "function": "a function"}
+SETTINGS = tuple(dict.fromkeys(name for names in LEVEL_SETTINGS.values() for name in names))
 
-    env: Name | None = None
-    function: Name | None = None
-    key: Name | None = None
+
+class _Settings(_Versioned, kw_only=True):
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] | UnsetType | None = UNSET
-    concurrency: Count | UnsetType | None = UNSET
-    throttle: Throttle | UnsetType | None = UNSET
+    concurrency: Count | NoLimit | UnsetType | None = UNSET
+    throttle: Throttle | NoLimit | UnsetType | None = UNSET
     paused: bool | UnsetType | None = UNSET
-    key_concurrency: Count | UnsetType | None = UNSET
-    key_throttle: Throttle | UnsetType | None = UNSET
+    key_concurrency: Count | NoLimit | UnsetType | None = UNSET
+    key_throttle: Throttle | NoLimit | UnsetType | None = UNSET
     ordered: bool | UnsetType | None = UNSET
     max_attempts: Positive | UnsetType | None = UNSET
     max_expiries: Positive | UnsetType | None = UNSET
     backoff: Backoff | UnsetType | None = UNSET
 
+    def changes(self) -> dict[str, Any]:
+        values = ((name, getattr(self, name)) for name in SETTINGS)
+        return {name: value for name, value in values if value is not UNSET}
+
+    def _check_settings(self, what: str, allowed: Sequence[str]) -> None:
+        changes = self.changes()
+        if not changes:
+            tag = self.__struct_config__.tag
+            raise ValueError(f"a {tag} event needs a setting: {', '.join(allowed)}")
+        for name in changes:
+            if name not in allowed:
+                only = ", ".join(allowed)
+                raise ValueError(f"{what} has no `{name}`, only {only}; {_where_set(name)}")
+
+
+class Configure(_Settings, tag="configure", kw_only=True):
+    """Change settings of an account, environment, function or key. `null` unsets one."""
+
+    account: Name
+    env: Name | None = None
+    function: Name | None = None
+    key: Name | None = None
+    tier: Name | None = None
+
     def __post_init__(self) -> None:
         _check_names(self)
         if self.key is not None and self.function is None:
             raise ValueError("`key` needs `function`")
-        allowed = LEVEL_SETTINGS[self.level]
-        changes = self.changes()
-        if not changes:
-            raise ValueError(f"a configure event needs a setting: {', '.join(allowed)}")
-        for name in changes:
-            if name not in allowed:
-                raise ValueError(f"this {self.level} has no `{name}`, only {', '.join(allowed)}")
+        if self.tier is None or self.level != "account" or self.changes():
+            self._check_settings(f"this {self.level}", LEVEL_SETTINGS[self.level])
 
     @property
     def level(self) -> str:
@@ -174,9 +198,27 @@ class Configure(_Event, tag="configure", kw_only=True):
             return "function" if self.key is None else "key"
         return "account" if self.env is None else "environment"
 
-    def changes(self) -> dict[str, Any]:
-        values = ((name, getattr(self, name)) for name in LEVEL_SETTINGS["function"])
-        return {name: value for name, value in values if value is not UNSET}
+
+class Defaults(_Settings, tag="defaults", kw_only=True):
+    """Change the settings that a tier's accounts, or a function in each account, inherit."""
+
+    tier: Name | None = None
+    function: Name | None = None
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+        if self.function == "*":
+            raise ValueError("`function` takes one function's name; `*` is no wildcard")
+        if self.function is not None:
+            self._check_settings("a function's default", LEVEL_SETTINGS["function"])
+        elif self.tier is not None:
+            self._check_settings("a tier's default", LEVEL_SETTINGS["account"])
+        else:
+            raise ValueError("a defaults event needs `tier`, `function` or both")
+
+    @property
+    def account(self) -> str:
+        return NO_ACCOUNT
 
 
 class Move(_Event, tag="move", kw_only=True):
@@ -190,7 +232,7 @@ class Move(_Event, tag="move", kw_only=True):
 
 
 ItemEvent = Enqueue | Cancel | Reschedule | Redrive | Discard
-Event = ItemEvent | Configure | Move
+Event = ItemEvent | Configure | Defaults | Move
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode
@@ -219,7 +261,13 @@ def parse_event(text: bytes | Raw) -> Event:
         raise NewerEvent(f"event version {header.v} is newer than {VERSION}; upgrade Fairlane")
     if header.type not in _TYPES:
         raise InvalidInput(unknown_name("event type", header.type, _TYPES))
-    return decode_json(text, _TYPES[header.type])
+    try:
+        return decode_json(text, _TYPES[header.type])
+    except InvalidInput as error:
+        field = re.match(r"`(\w+)[\w.]*`: ", str(error))
+        if field and field[1] in SETTINGS and issubclass(_TYPES[header.type], _Settings):
+            raise InvalidInput(f"{error}; {_where_set(field[1])}") from None
+        raise
 
 
 def split_record(value: bytes | None) -> Sequence[bytes | Raw]:
@@ -247,7 +295,16 @@ def json_schema() -> dict[str, Any]:
     }
 
 
-def _check_names(event: _Event) -> None:
+def _where_set(setting: str) -> str:
+    levels = [level for level, names in LEVEL_SETTINGS.items() if setting in names]
+    scopes = [scope for level, scope in _DEFAULTS_BY_LEVEL.items() if level in levels]
+    return (
+        f"`{setting}` is set at the level of {' or '.join(levels)}, "
+        f"or in the defaults of {' or '.join(scopes)}"
+    )
+
+
+def _check_names(event: _Versioned) -> None:
     for name in ("account", "env", "function", "id", "key"):
         size = len((getattr(event, name, None) or "").encode())
         if size > MAX_NAME_BYTES:

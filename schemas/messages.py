@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from fairlane.schemas.defaults import Default
 from fairlane.schemas.homes import Home
 from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.routes import Assignment
@@ -141,6 +142,10 @@ class Assigned(_Message, tag="Assigned"):
     assignments: dict[str, Assignment]
 
 
+class Defaulted(_Message, tag="Defaulted"):
+    default: Default
+
+
 class Checkpoint(_Message, tag="Progress"):
     """All that the database did before these cursors is in the log."""
 
@@ -165,5 +170,5 @@ class SnapshotEnd(_Message, tag="SnapshotEnd"):
     outcomes: list[int]
 
 
-OutcomeMessage = Ended | Homed | Assigned | Checkpoint | SnapshotPart | SnapshotEnd
+OutcomeMessage = Ended | Homed | Assigned | Defaulted | Checkpoint | SnapshotPart | SnapshotEnd
 decode_outcomes = msgspec.msgpack.Decoder(list[OutcomeMessage]).decode

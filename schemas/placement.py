@@ -8,7 +8,7 @@ import msgspec
 
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, unknown_name
-from fairlane.schemas.events import Enqueue, Event, Move
+from fairlane.schemas.events import Configure, Defaults, Enqueue, Event, Move
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, decode_move_message
 from fairlane.schemas.routes import Assignment
 from fairlane.schemas.topology import Topology, tier_of
@@ -43,7 +43,7 @@ def target_shard(
 
 def check_targets(config: Config, event: Event) -> None:
     """Raise InvalidInput if the event names a tier or shard that the configuration lacks."""
-    if isinstance(event, Enqueue):
+    if isinstance(event, Enqueue | Configure | Defaults):
         if event.tier is not None and event.tier not in config.tiers:
             raise InvalidInput(f"`tier`: {unknown_name('tier', event.tier, config.tiers)}")
     elif isinstance(event, Move) and event.to not in (targets := [*config.tiers, *config.shards()]):

@@ -1,12 +1,13 @@
 """Settings of an account, environment, function or key, and the throttle's arithmetic."""
 
+from collections.abc import Mapping
 from math import ceil
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from fairlane.schemas.events import Backoff, Configure, Throttle
+from fairlane.schemas.events import NO_LIMIT, Backoff, Configure, Throttle
 
 # A start that comes this late after its token does not push back the next token.
 _GRACE_MS = 50
@@ -25,6 +26,12 @@ class Settings(Struct, frozen=True):
     max_attempts: int = 10
     max_expiries: int = 3
     backoff: Backoff = Backoff()
+    lifted: frozenset[str] = frozenset()  # the limits that are set to "none"
+
+
+def settings_of(values: Mapping[str, Any]) -> Settings:
+    lifted = [name for name, value in values.items() if value == NO_LIMIT]
+    return msgspec.convert({**values, **dict.fromkeys(lifted), "lifted": lifted}, Settings)
 
 
 class Configured(Struct, frozen=True, array_like=True):
@@ -36,8 +43,12 @@ class Configured(Struct, frozen=True, array_like=True):
     @classmethod
     def by(cls, event: Configure, stamp: bytes) -> "Configured":
         name = event.key or event.function or event.env or event.account
-        changes = msgspec.to_builtins(event.changes())
-        return cls(name, {setting: (stamp, value) for setting, value in changes.items()})
+        return cls.of(name, event.changes(), stamp)
+
+    @classmethod
+    def of(cls, name: str, changes: dict[str, Any], stamp: bytes) -> "Configured":
+        plain = msgspec.to_builtins(changes)
+        return cls(name, {setting: (stamp, value) for setting, value in plain.items()})
 
     def merge(self, other: "Configured") -> "Configured":
         newer = {
@@ -49,9 +60,6 @@ class Configured(Struct, frozen=True, array_like=True):
 
     def values(self) -> dict[str, Any]:
         return {name: value for name, (_, value) in self.fields.items() if value is not None}
-
-    def settings(self) -> Settings:
-        return msgspec.convert(self.values(), Settings)
 
 
 class Bucket(Struct, frozen=True, array_like=True, order=True):

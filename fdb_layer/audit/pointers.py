@@ -7,7 +7,7 @@ from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.layout import function_of, is_item, key_queue_of
 from fairlane.fdb_layer.queue.account import decode_home
-from fairlane.fdb_layer.queue.function import decode_pointer
+from fairlane.fdb_layer.queue.function import Function, decode_pointer
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.fdb_layer.queue.key_queue import decode_child
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
@@ -24,7 +24,7 @@ def check_functions(page: Page, rows: list[Row]) -> None:
         for key, _ in rows
         if (function := page.unit.functions[function_of(key)]).exists
         and (home := function.account.home)
-        and not (function.draining or function.blocked)
+        and not (function.draining or function.blocked or _awaits_review(page, function))
         and not (home.unsettled and function.info.shard != home.at.shard)
     ]
     spans = [span for function in functions for span in function.first_children(1)]
@@ -58,6 +58,7 @@ def check_key_queues(page: Page, rows: list[Row]) -> None:
             function.account.known_home.departed
             or (review is not None and key_queue.prefix >= review)
             or key_queue.blocked
+            or _awaits_review(page, function)
         ):
             continue
         for priority, head in key_queue.heads().items():
@@ -69,6 +70,14 @@ def check_key_queues(page: Page, rows: list[Row]) -> None:
             if not (function.info.keyed and _covers(key_queue, times, key_queue.due_of(head))):
                 key_queue.stale |= page.mend("no_child_pointer", function.id, key)
                 break
+
+
+def _awaits_review(page: Page, function: Function) -> bool:
+    """Whether a change of the defaults, or of its account's tier, has yet to reach it."""
+    if not function.behind_defaults:
+        return False
+    reviewing = page.tx.get(layout.DEFAULTS_REVIEW, snapshot=True) is not None
+    return reviewing or function.account.known_home.unsettled
 
 
 def _child_ms(key: bytes) -> int:

@@ -47,6 +47,13 @@ class InboxIntake:
             revisions.guard(self._unit.tx, node)
         return terms is not None
 
+    def shard_of(self, account: str) -> str:
+        """Of an account that is loaded, or that `known_owner` has recognised."""
+        terms = self._terms.get(account)
+        if terms is None:
+            return self._unit.account(layout.account_id(account)).known_home.at.shard
+        return terms.shard
+
     def admit(self, accounts: Mapping[str, Sequence[Stamped]]) -> list[Stamped]:
         """Take enqueues of accounts that live here, and return those that need their queues."""
         rest: list[Stamped] = []
@@ -63,6 +70,9 @@ class InboxIntake:
                 continue
             for each in events:
                 assert isinstance(each.event, Enqueue)
+                if function.queues_keys and each.event.key is not None:
+                    rest.append(each)
+                    continue
                 copy = copy_of(each.event, each.stamp, unit.window_ms)
                 record, data = copy.record, copy.data or b""
                 identity = function.id + layout.digest(record.id)
@@ -130,13 +140,20 @@ class InboxIntake:
                 info = decode_info(fields[layout.INFO])
             else:
                 info = create_function(unit.tx, node, name, terms.shard)
-            settings = settings_in(fields.get(layout.SETTINGS))
+            own = fields.get(layout.SETTINGS)
+            settings = settings_in(own, unit.defaults.inherited(terms.shard, name.function))
+            # The limits that it inherits are kept by `limits.py`.
             simple = (
-                holds_nothing_back(settings)
+                holds_nothing_back(settings_in(own))
+                and settings.weight == 1
+                and not settings.paused
                 and info.shard == terms.shard
                 and not (info.tailored or info.copying)
             )
-            function = KnownFunction(terms.revision, node, simple, settings.max_attempts)
+            queues_keys = settings.ordered or settings.key_throttle is not None
+            function = KnownFunction(
+                terms.revision, node, simple, settings.max_attempts, queues_keys
+            )
             found[name] = unit.learned.functions[name] = function
         return found
 

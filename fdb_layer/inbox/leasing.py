@@ -6,6 +6,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS, file_entries
+from fairlane.fdb_layer.inbox.limits import FunctionLimits
 from fairlane.fdb_layer.inbox.rows import Holder, SharedItem, Terms, in_bodies
 from fairlane.fdb_layer.queue.grants import (
     NO_FUNCTION,
@@ -26,8 +27,9 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
     entries = [entry for want in request.wants for entry in want.entries]
     if not entries:
         return []
+    functions = FunctionLimits(unit, entries)
     # An account's entries may have different revisions, and any of them may be the current one.
-    limited = {
+    limited = functions.accounts | {
         entry.identity[: layout.ACCOUNT_BYTES]: None
         for entry in entries
         if entry.terms.concurrency is not None or entry.terms.throttled
@@ -44,6 +46,7 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
         node: int.from_bytes((load or b"")[:8], "little", signed=True)
         for node, load in zip(counted, loads, strict=True)
     }
+    functions.load(lambda node: running[node] if node in running else unit.accounts[node].running)
     started: dict[bytes, int] = {}
     leased, blocked = [], []
     for entry in filter(unit.inbox.has, entries):
@@ -53,6 +56,7 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
             terms.revision == revisions.of(row, node)
             and entry.item.due_ms <= unit.now_ms
             and count < _room(unit, node, terms, running)
+            and functions.take(entry)
         ):
             started[node] = count + 1
             unit.inbox.remove(entry)
@@ -61,6 +65,7 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
             blocked.append(entry)
     for node, count in started.items():
         _start(unit, node, count, node in limited)
+    functions.spend()
     file_entries(unit, blocked[:FILED_ITEMS])
     visits = {
         want.function: Visit(want.function, untouched=True)
@@ -91,6 +96,8 @@ def _start(unit: UnitOfWork, node: bytes, count: int, limited: bool) -> None:
     if node in unit.accounts:
         revisions.guard(tx, node)
         unit.accounts[node].start(count)
+        if limited:
+            unit.accounts[node].exclude_other_leases()
         return
     # This one range covers the revision's guard and the key on which limited leases conflict.
     tx.conflict(prefix + layout.BUCKET, prefix + layout.LOAD)

@@ -40,6 +40,7 @@ class KnownFunction(Struct, frozen=True, gc=False):
     id: bytes
     uses_inbox: bool
     max_attempts: int
+    queues_keys: bool = False  # its items use the inbox only if they have no key
 
 
 @dataclass

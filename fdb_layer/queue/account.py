@@ -5,18 +5,33 @@ import msgspec
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.fdb_layer.queue.scope import UNLIMITED, Scope
+from fairlane.schemas.defaults import NO_DEFAULTS, DefaultsTable
 from fairlane.schemas.homes import Home
 
 decode_home = msgspec.msgpack.Decoder(Home).decode
 
 
 class Account(Scope):
-    def __init__(self, tx: Transaction, now_ms: int, node: bytes, rows: list[Row]) -> None:
+    def __init__(
+        self,
+        tx: Transaction,
+        now_ms: int,
+        node: bytes,
+        rows: list[Row],
+        defaults: DefaultsTable = NO_DEFAULTS,
+    ) -> None:
         super().__init__(tx, now_ms, node, rows)
         value = self.fields.get(layout.INFO)
         self.home: Home | None = decode_home(value) if value else None
         self.stored_home = self.home
         self.granted = 0  # the change in its leases that are in its functions' own grants
+        self.use_defaults(defaults)
+
+    def use_defaults(self, defaults: DefaultsTable) -> None:
+        """Inherit from the tier that its home names."""
+        self.defaults = defaults
+        if self.home:
+            self.inherit(defaults.inherited(self.home.at.shard))
 
     @property
     def backlog_change(self) -> int:

@@ -249,12 +249,15 @@ class _Claiming:
                 return False
         function.stale = function.visited = True
         shards = self.request.shards
-        if home.departed or (function.info.unfiled and self._has_unfiled(function)):
+        if home.departed or self._has_unfiled(function):
             return False
         return shards is None or home.at.shard in shards
 
     def _has_unfiled(self, function: Function) -> bool:
-        """New limits and `ordered` must see the items in shared rows, so those are filed first."""
+        """Limits and `ordered` must see the items in shared rows, so those are filed first."""
+        function.follow_defaults()
+        if not (function.info.unfiled or self._has_shared_leases(function)):
+            return False
         if function.holds_back:
             if self.filed:
                 return True  # one function's is enough for a transaction
@@ -263,6 +266,14 @@ class _Claiming:
                 return True
         function.update(unfiled=False)
         return False
+
+    def _has_shared_leases(self, function: Function) -> bool:
+        """Under a default limit it still uses the inbox, whose leases only its account counts."""
+        return (
+            function.inherited.least_concurrency is not None
+            and function.account.running > function.running
+            and self.unit.shared_grants.count_under(function.id) > 0
+        )
 
     def _note_block(self, function: Function) -> None:
         account = function.account
@@ -334,6 +345,8 @@ class _Claiming:
         if leases:
             function.start(len(leases))
             function.account.start(len(leases))
+            if function.inherited.least_concurrency is not None:
+                function.account.exclude_other_leases()  # see `inbox/limits.py`
             function.count(-len(leases))
             self._grant(function, leases)
 

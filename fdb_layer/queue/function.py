@@ -24,6 +24,7 @@ class Info(Struct, frozen=True, array_like=True):
     review: bytes | None = None  # key queues from this key on have not seen the new settings
     tailored: bool = False  # whether any of its keys has ever had settings of its own
     unfiled: bool = False  # its limits are new, and shared rows may have items that they must count
+    defaults: bytes = b""  # the version of its defaults that `review` and `unfiled` allow for
     priorities: tuple[int, ...] = ()  # those other than 0 that any of its items has ever had
 
 
@@ -67,12 +68,35 @@ class Function(Queue):
         self.exists = value is not None
         if value is not None:
             self.info = decode_info(value)
+            self.use_defaults()
             for priority in self.info.priorities:
                 self.front(priority)
 
     def create(self, name: FunctionName) -> None:
         self.exists = self.stale = True
         self.info = create_function(self.tx, self.id, name, self.account.known_home.at.shard)
+        self.use_defaults()
+
+    def use_defaults(self) -> None:
+        """Inherit from its name, and from its account's tier."""
+        if self.exists and (home := self.account.home):
+            self.inherit(self.account.defaults.inherited(home.at.shard, self.info.name.function))
+            for key_queue in self.key_queues.values():
+                key_queue.function = self.settings
+
+    @property
+    def behind_defaults(self) -> bool:
+        """Whether its pointers may date from other defaults than those that hold now."""
+        return self.info.defaults != self.inherited.version
+
+    def follow_defaults(self) -> None:
+        """Do for a change of its defaults what `adopt` does for one of its own settings."""
+        if self.behind_defaults:
+            self.update(
+                defaults=self.inherited.version,
+                review=b"" if self.info.keyed and self.queued else self.info.review,
+                unfiled=self.holds_back,
+            )
 
     def update(self, **changes: object) -> None:
         self.info = replace(self.info, **changes)
@@ -96,7 +120,7 @@ class Function(Queue):
 
     @property
     def holds_back(self) -> bool:
-        """Whether its or its keys' settings have a say in what starts, which bars the inbox."""
+        """Whether its or its keys' settings have a say in what starts."""
         return self.info.tailored or not holds_nothing_back(self.settings)
 
     @property
@@ -162,6 +186,7 @@ class Function(Queue):
         if home.departed:
             self.unfile()
             return
+        self.follow_defaults()
         if self.info.shard != home.at.shard:
             self._park()
             if self.running > 0:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -11,10 +12,14 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.intake import InboxIntake
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.defaults import defaults_in, store_defaults, to_pass_on
+from fairlane.fdb_layer.queue.event_warnings import warn_of
 from fairlane.fdb_layer.queue.items import merge_copies
 from fairlane.schemas.events import (
     DEFAULT_ENV,
+    NO_ACCOUNT,
     Configure,
+    Defaults,
     Discard,
     Enqueue,
     Move,
@@ -55,6 +60,8 @@ def take_in(
     accounts: dict[str, list[Stamped]] = defaultdict(list)
     for each in events:
         accounts[each.event.account].append(each)
+    defaults = accounts.pop(NO_ACCOUNT, [])
+    store_defaults(unit, defaults_in(defaults))
     # Any other event may change what holds for its account's enqueues.
     mixed = {each.event.account for each in events if not isinstance(each.event, Enqueue)}
     inbox = InboxIntake(unit)
@@ -68,7 +75,8 @@ def take_in(
         unit.tx,
         [x for x, own in accounts.items() if x in routing.routes or any(each.via for each in own)],
     )
-    needed = RoutingNeeded()
+    unsent = [each for each in defaults if each.stamp not in routing.forwarded]
+    needed = RoutingNeeded(forwards=to_pass_on(unit, unsent))
     landing: list[Stamped] = []
     waiting: list[Stamped] = []
     spare_rows = _CATCH_UP_ROWS
@@ -92,7 +100,8 @@ def take_in(
         raise needed
     for each in waiting:
         held.hold(unit.tx, each)
-    applied = len(landing) + sum(map(len, enqueues.values()))
+    applied = len(defaults) + len(landing) + sum(map(len, enqueues.values()))
+    warn_of(unit, chain(landing, *enqueues.values()), inbox.shard_of)
     land(unit, landing + inbox.admit(enqueues))
     return Counter(applied=applied, held=len(waiting), forwarded=len(routing.forwarded))
 
@@ -104,11 +113,15 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
     wide: list[Rules] = []
     for each in events:
         event = each.event
-        if isinstance(event, Move):
+        if isinstance(event, Defaults):
+            store_defaults(unit, defaults_in([each]))
+        elif isinstance(event, Move):
             request_move(unit, event, each.stamp)
         elif not isinstance(event, Configure):
             name = FunctionName(event.account, event.env, event.function)
             copies[name].append(copy_of(event, each.stamp, unit.window_ms))
+        elif not event.changes():
+            continue  # its `tier` has placed the account
         elif event.function is not None:
             name = FunctionName(event.account, event.env or DEFAULT_ENV, event.function)
             node = layout.function_id(name)
@@ -171,7 +184,7 @@ def _find_home(
             return home
         at = None  # the database that it went to has been retired
     if at is None and account not in routing.routes:
-        tiers = (each.event.tier for each in events if isinstance(each.event, Enqueue))
+        tiers = (getattr(each.event, "tier", None) for each in events)
         needed.tiers[account] = next(filter(None, tiers), None)
     at = at or routing.routes.get(account)
     if at is None or at.database not in databases or (home and at.epoch <= home.at.epoch):

@@ -33,12 +33,15 @@ class KeyQueue(Queue):
 
     @property
     def concurrency(self) -> int | None:
-        own = self.settings.concurrency
-        limit = self.function.key_concurrency if own is None else own
+        limit = self.settings.concurrency
+        if limit is None and "concurrency" not in self.settings.lifted:
+            limit = self.function.key_concurrency
         return 1 if self.function.ordered and limit != 0 else limit
 
     @property
     def throttle(self) -> Throttle | None:
+        if "throttle" in self.settings.lifted:
+            return None
         return self.settings.throttle or self.function.key_throttle
 
     def put(self, key: bytes, value: bytes) -> None:

@@ -4,6 +4,8 @@ Pointers stay in place while their account is full or paused, so no pointer anno
 Instead one row holds two counters for each of 256 groups of accounts, bumped without conflict.
 """
 
+from collections.abc import Callable
+
 WIDTH = 1024
 
 _SETTINGS_START = 512
@@ -20,6 +22,11 @@ def reconfigured(account: bytes) -> int:
     Scanners then read the weights of all the group's due accounts, so no other setting does this.
     """
     return freed(account) | freed(account) << (8 * _SETTINGS_START)
+
+
+def for_all(notice: Callable[[bytes], int]) -> int:
+    """What to add when `freed` or `reconfigured` is true of every account."""
+    return sum(notice(bytes([group])) for group in range(256))
 
 
 def freed_since(earlier: bytes, later: bytes, account: bytes) -> bool:

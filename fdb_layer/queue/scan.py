@@ -58,6 +58,7 @@ class Scan:
     notices: bytes
     pages: list[list[Row]]
     expiries: list[Expiry]
+    reviewing: bool  # whether a change of the defaults has functions left to visit
 
 
 def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
@@ -79,6 +80,7 @@ def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
             )
             for key, ttl in expiries
         ],
+        row(layout.DEFAULTS_REVIEW) is not None,
     )
 
 
@@ -103,11 +105,18 @@ def read_grant_statuses(unit: UnitOfWork, references: Sequence[bytes]) -> list[G
 
 
 def read_weights(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, float]:
-    """Of those accounts and environments that have settings in this database."""
+    """Of those accounts and environments that have or inherit settings in this database."""
     values = unit.tx.get_many([layout.scope_prefix(node) + layout.SETTINGS for node in nodes])
-    return {
+    weights = {
         node: settings_in(value).weight for node, value in zip(nodes, values, strict=True) if value
     }
+    accounts = [node for node in nodes if len(node) == layout.ACCOUNT_BYTES]
+    if accounts and unit.defaults.by_scope:
+        unit.load_accounts(accounts)
+        for account in map(unit.account, accounts):
+            if account.home and not account.home.departed:
+                weights[account.id] = account.settings.weight
+    return weights
 
 
 def found_pointer(shard: str, row: Row) -> FoundPointer:

@@ -6,6 +6,7 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
+from fairlane.schemas.defaults import NOTHING_INHERITED, Inherited
 from fairlane.schemas.events import Throttle
 from fairlane.schemas.messages import Rules, pack
 from fairlane.schemas.settings import (
@@ -13,20 +14,22 @@ from fairlane.schemas.settings import (
     Configured,
     Settings,
     next_start_ms,
+    settings_of,
     spend,
     starts_allowed,
 )
 
 UNLIMITED = 1 << 40
 
-_DEFAULTS = Settings()
 _decode_configured = msgspec.msgpack.Decoder(Configured).decode
 _decode_bucket = msgspec.msgpack.Decoder(Bucket | None).decode
 
 
 @lru_cache(maxsize=4096)
-def settings_in(value: bytes | None) -> Settings:
-    return _decode_configured(value).settings() if value else _DEFAULTS
+def settings_in(value: bytes | None, inherited: Inherited = NOTHING_INHERITED) -> Settings:
+    if not value:
+        return inherited.settings
+    return settings_of(inherited.values | _decode_configured(value).values())
 
 
 def rules_in(row: Row) -> Rules | None:
@@ -44,6 +47,8 @@ class Scope:
 
     The rows are a snapshot read. Whoever decides something on one takes its conflict.
     """
+
+    inherited = NOTHING_INHERITED
 
     def __init__(self, tx: Transaction, now_ms: int, node: bytes, rows: list[Row]) -> None:
         self.tx = tx
@@ -71,6 +76,11 @@ class Scope:
     def configured(self) -> Configured | None:
         value = self.fields.get(layout.SETTINGS)
         return _decode_configured(value) if value else None
+
+    def inherit(self, inherited: Inherited) -> None:
+        if inherited is not self.inherited:
+            self.inherited = inherited
+            self.settings = settings_in(self.fields.get(layout.SETTINGS), inherited)
 
     def rules(self) -> Rules:
         return Rules(self.id, self.configured, self.bucket)
@@ -101,14 +111,21 @@ class Scope:
         return next_start_ms(self.throttle, self.bucket) if self.throttle else 0
 
     def start(self, count: int) -> None:
+        self.admit(count)
+        self.count_running(count)
+
+    def admit(self, count: int) -> None:
+        """Take room for leases, without counting them as running."""
         if self._leases_must_conflict():
-            # Not on the running count: a result that lands meanwhile only leaves more room.
-            self.tx.conflict(self.prefix + layout.BUCKET)
-            self.tx.abort_readers(self.prefix + layout.BUCKET)
+            self.exclude_other_leases()
         if self.throttle:
             self.bucket = spend(self.throttle, self.bucket, self.now_ms, count)
             self._write_bucket()
-        self.count_running(count)
+
+    def exclude_other_leases(self) -> None:
+        # Not on the running count: a result that lands meanwhile only leaves more room.
+        self.tx.conflict(self.prefix + layout.BUCKET)
+        self.tx.abort_readers(self.prefix + layout.BUCKET)
 
     def count_running(self, count: int) -> None:
         self.running += count
@@ -127,7 +144,7 @@ class Scope:
             ours = self.configured
             value = pack(ours.merge(rules.configured) if ours else rules.configured)
             self.fields[layout.SETTINGS] = value
-            self.settings = settings_in(value)
+            self.settings = settings_in(value, self.inherited)
             self.tx.set(self.prefix + layout.SETTINGS, value)
         if rules.bucket and (self.bucket is None or rules.bucket > self.bucket):
             self.tx.conflict(self.prefix + layout.BUCKET)

@@ -12,14 +12,17 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.horizons import Horizon
 from fairlane.fdb_layer.meta import read_cursor
 from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.queue.defaults import copies_for, defaults_in
 from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
 from fairlane.ingest.log.seam import LogRecord, pages
 from fairlane.processors.backend import Backend
+from fairlane.processors.default_copies import copy_defaults, store_all
+from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.survey import OnProgress, Survey
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Enqueue, Move
+from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Move
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import (
     PART_BYTES,
@@ -71,6 +74,9 @@ class Restorer:
         if stored := self.into.engine.read(lambda tx: tx.get(key)):
             stored_job, places = _decode_place(stored)
             self._places = places if stored_job == job else {}
+        store_all(self.into, self.found.defaults)
+        others = [each for each in self.backend.databases.values() if each.name != self.source]
+        copy_defaults(others, self.into)
         # Outcomes first, so that finished work is never written back.
         phases: list[tuple[str, tuple[Lane, ...]]] = [
             ("outcomes", ("outcomes",)),
@@ -171,10 +177,18 @@ class Restorer:
             except InvalidInput:
                 self._land([], [], [event])
             else:
-                if stamped.event.account in self.homes:
+                if stamped.event.account == NO_ACCOUNT:
+                    self._take_defaults([stamped])
+                elif stamped.event.account in self.homes:
                     self._land([stamped], [], [], held_moves=True)
                 elif not self.live:
                     self._land([], [stamped], [], held_moves=True)
+
+    def _take_defaults(self, events: list[Stamped]) -> None:
+        store_all(self.into, defaults_in(events))
+        if self.source != self.into.name:  # a lost source may not have passed them on
+            others = sorted(self.backend.databases.keys() - {self.source, self.into.name})
+            forward(self.backend.log, copies_for(others, events))
 
     def _may_be_held(self, account: str) -> bool:
         return not self.live and account not in self.found.homes
@@ -189,7 +203,9 @@ class Restorer:
             ours, strays = [], []
             for each, at in zip(chunk.events, chunk.places, strict=True):
                 account = each.event.account
-                if home := self.homes.get(account):
+                if account == NO_ACCOUNT:
+                    self._take_defaults([each])
+                elif home := self.homes.get(account):
                     floor = found.floors.get((account, home.since), {}).get(reader.id)
                     if floor is None or at >= (floor.offset, floor.index):
                         ours.append(each)

@@ -13,11 +13,13 @@ from fairlane.fdb_layer.horizons import Horizon, write_snapshot_horizon
 from fairlane.fdb_layer.meta import Status, read_cursors, require_ready, update_status
 from fairlane.fdb_layer.moves.homes import left_out
 from fairlane.processors.backend import Backend
+from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.outcomes import outcome_entry
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.messages import (
     PART_BYTES,
     Assigned,
+    Defaulted,
     OutcomeMessage,
     SnapshotEnd,
     SnapshotPart,
@@ -59,7 +61,9 @@ def take_snapshot(
     horizon = Horizon()
     gathered: list[Raw] = []
     for message in chain(
-        export(database, snapshot), _assignments(database) if status.directory else ()
+        map(Defaulted, defaults_of(database)),
+        export(database, snapshot),
+        _assignments(database) if status.directory else (),
     ):
         packed = pack(message)
         if gathered and size + len(packed) > PART_BYTES:

@@ -9,9 +9,10 @@ from msgspec import Struct
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import main_partition
+from fairlane.schemas.defaults import Default
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
-from fairlane.schemas.messages import Assigned, Checkpoint, Homed, SnapshotEnd
+from fairlane.schemas.messages import Assigned, Checkpoint, Defaulted, Homed, SnapshotEnd
 from fairlane.schemas.routes import INPUT_LANES, Assignment, Topic
 from fairlane.schemas.stamps import Cursor, Cursors
 
@@ -28,7 +29,7 @@ class _SnapshotPart(Struct, tag="SnapshotPart"):
 
 
 _decode = msgspec.msgpack.Decoder(
-    list[Homed | Assigned | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
+    list[Homed | Assigned | Defaulted | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
 ).decode
 
 
@@ -38,6 +39,7 @@ class Survey:
     versions: dict[str, int] = field(default_factory=dict)  # the highest of any home
     floors: dict[tuple[str, int], Cursors] = field(default_factory=dict)  # by account and stay
     assignments: dict[str, Assignment] = field(default_factory=dict)
+    defaults: list[Default] = field(default_factory=list)
     progress: Cursors = field(default_factory=dict)
     snapshot: SnapshotEnd | None = None
 
@@ -105,6 +107,8 @@ def _note(found: Survey, message: object, source: str) -> None:
     elif isinstance(message, Assigned):
         for account, at in message.assignments.items():
             found.assigned(account, at)
+    elif isinstance(message, Defaulted):
+        found.defaults.append(message.default)
     elif isinstance(message, Checkpoint | SnapshotEnd):
         for place, cursor in message.cursors.items():
             found.progress[place] = max(cursor, found.progress.get(place, cursor))
