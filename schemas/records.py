@@ -207,6 +207,8 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
 def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     """Combine two views of an identity; neither order nor repetition changes the result.
 
+    The exception is a redrive and a discard of one death: the first to meet it settles it.
+
     With `running`, our item is leased. It stays, and learns of the rest when its lease ends.
     """
     latest = {
@@ -221,10 +223,7 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     item = min(items, key=_precedence, default=None)
     if item is None:
         return replace(record, item=None)
-    if record.discard and _acts_on(record.discard, item):
-        mark = Mark(record.discard.until_ms, stamp_ms(record.discard.stamp))
-        return replace(record, item=None, cancelled=mark)
-    if record.redrive and item.dead and _acts_on(record.redrive, item):
+    if record.redrive and _acts_on(record.redrive, item):
         item = replace(
             item,
             revision=item.revision + 1,
@@ -233,6 +232,9 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
             expiries=0,
             due_ms=item.died_ms,
         )
+    elif record.discard and _acts_on(record.discard, item):
+        mark = Mark(record.discard.until_ms, stamp_ms(record.discard.stamp))
+        return replace(record, item=None, cancelled=mark)
     return replace(record, item=item)
 
 
@@ -244,7 +246,7 @@ def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int]
 
 def _acts_on(action: DeadLetterAction, item: ItemState) -> bool:
     return (
-        item.death is not None
+        item.dead
         and action.death in ("", item.death)
         and action.stamp > max(item.acted_on, item.stamp)
     )

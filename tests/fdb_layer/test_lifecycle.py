@@ -179,6 +179,18 @@ def test_a_dead_letter_is_redriven_or_discarded(rig, key):
     assert [letter.id for letter in Operations(rig.backend).dead().dead] == ["i0"]
 
 
+@pytest.mark.parametrize("named", [True, False])
+def test_a_discard_spares_a_dead_letter_that_has_been_redriven(rig, named):
+    rig.enqueue("a", id="1")
+    rig.settle(rig.lease(), "fail", fatal=True)
+    death = {"death": Operations(rig.backend).dead().dead[0].death} if named else {}
+    act(rig, "redrive", "1", **death)
+    act(rig, "discard", "1", **death)
+    assert state(rig) == "queued"
+    rig.settle(rig.lease(), "fail", fatal=True)
+    assert state(rig) == "dead"
+
+
 @pytest.mark.parametrize("outcome", ["complete", "fail", "snooze", "release", "extend"])
 def test_a_stale_token_changes_nothing(rig, outcome):
     rig.enqueue("a", id="1")

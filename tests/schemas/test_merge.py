@@ -40,10 +40,9 @@ def inputs(draw):
     )
     # Of a discard and another end of one dead letter, the first to arrive opens the window.
     end = draw(st.sampled_from(["cancel", "discard", "redrive"]))
-    other = st.sampled_from(
-        [{"type": "cancel" if end == "cancel" else "redrive"}, {"type": "redrive"}]
-        + [{"type": "reschedule", "delay": delay} for delay in (0, 5)]
-    )
+    # Of a discard and a redrive, the first to arrive acts; the test of that is further down.
+    rivals = [] if end == "discard" else [{"type": end}, {"type": "redrive"}]
+    other = st.sampled_from(rivals + [{"type": "reschedule", "delay": delay} for delay in (0, 5)])
     fields = draw(st.lists(enqueue, min_size=1, max_size=3)) + draw(st.lists(other, max_size=4))
     fields.append({"type": end})
     copies = [event(draw(times), number, **each) for number, each in enumerate(fields)]
@@ -118,6 +117,17 @@ def test_an_end_removes_enqueues_up_to_its_window_and_no_later():
     cancel = event(0, type="cancel")
     assert merged([cancel, event(WINDOW_MS)]).item is None
     assert merged([cancel, event(WINDOW_MS + 1)]).item is not None
+
+
+@given(st.permutations([1, 2]), st.sampled_from([{}, {"death": "d"}]))
+def test_a_discard_removes_only_an_item_that_is_still_dead(times, named):
+    item = replace(event(0).record.item, revision=1, dead=True, death="d", died_ms=1)
+    dead = Copy(Record("x", item))
+    redrive = event(times[0], type="redrive", **named)
+    discard = event(times[1], type="discard", **named)
+    for order in ([dead, redrive, discard], [redrive, discard, dead], [discard, redrive, dead]):
+        assert merged([*order, *order]).item == merged([dead, redrive]).item is not None
+    assert merged([dead, discard, redrive, dead]).ending == "cancelled"
 
 
 def test_a_leased_enqueue_beats_an_earlier_one():
