@@ -11,7 +11,7 @@ from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, InvalidInput, unknown_name
 from fairlane.schemas.times import seconds
 
-Role = Literal["publish", "execute", "admin"]
+Role = Literal["publish", "execute", "read", "admin"]
 
 # These become parts of topic names, where Kafka cannot tell `.` from `_`.
 Label = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,59}\Z")]

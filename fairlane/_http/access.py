@@ -5,6 +5,7 @@ from hmac import compare_digest
 from typing import get_args
 
 from aiohttp import web
+from msgspec import Struct
 
 from fairlane.runtime.addresses import Address, is_loopback
 from fairlane.schemas.config import Role, ServerConfig
@@ -15,6 +16,12 @@ _EVERY_ROLE: frozenset[Role] = frozenset(get_args(Role))
 
 class Unauthenticated(Denied):
     """No token that the service knows."""
+
+
+class Caller(Struct):
+    """An `admin` token has every role."""
+
+    roles: list[Role]
 
 
 class Access:
@@ -46,7 +53,8 @@ class Access:
                 "Fairlane's clients take from `server.token` or $FAIRLANE_TOKEN"
             )
         if needed not in roles:
-            raise Denied(f"this call needs a token with the `{needed}` role")
+            wanted = "`read` or `admin`" if needed == "read" else f"`{needed}`"
+            raise Denied(f"this call needs a token with the {wanted} role")
         return roles
 
     def _refuse_other_sites(self, request: web.Request) -> None:

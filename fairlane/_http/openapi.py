@@ -28,11 +28,12 @@ def document(routes: tuple[Route, ...]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         reply = {route.reply: {}} if isinstance(route.reply, str) else refer(route.reply)
+        roles = dict.fromkeys([route.token, "admin"])
         operation = {
             "operationId": route.name,
             "summary": route.summary,
             "tags": [route.role or "any"],
-            "security": [{"token": [route.token]}, {}] if route.token else [],
+            "security": [*({"token": [role]} for role in roles), {}] if route.token else [],
             "parameters": _parameters(route),
             "responses": {
                 str(route.status): {"description": "Done", "content": reply},

@@ -6,6 +6,7 @@ from typing import Any
 
 from fairlane._calls import CALLS
 from fairlane._http import handlers
+from fairlane._http.access import Caller
 from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
 from fairlane._http.route import Route
@@ -25,6 +26,10 @@ async def _openapi(context: Context, _: None) -> dict[str, Any]:
     return document(ROUTES)
 
 
+async def _caller(context: Context, _: None) -> Caller:
+    return Caller(sorted(context.caller))
+
+
 _OPERATOR = {
     name: Route(
         name,
@@ -35,7 +40,7 @@ _OPERATOR = {
         call.reply,
         call.arguments,
         role="admin",
-        token="admin",
+        token="read" if call.method == "GET" else "admin",
     )
     for name, call in CALLS.items()
 }
@@ -106,7 +111,17 @@ ROUTES = (
         handlers.activity,
         handlers.Activity,
         role="admin",
-        token="admin",
+        token="read",
+    ),
+    Route(
+        "caller",
+        "GET",
+        "/v1/caller",
+        "The roles of the caller's token",
+        _caller,
+        Caller,
+        role="admin",
+        token="read",
     ),
     Route("dashboard", "GET", "/", "The dashboard", handlers.static, "text/html", role="admin"),
     Route("asset", "GET", "/static/{file}", "Its files", handlers.static, "*/*", role="admin"),

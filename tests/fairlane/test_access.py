@@ -16,7 +16,7 @@ from fairlane.schemas.config import Secret, ServerConfig
 from tests.servers import Certificates, free_port
 from tests.support.running_service import Site, error_of, serving
 
-TOKENS = {role: f"secret-{role}" for role in ("publish", "execute", "admin")}
+TOKENS = {role: f"secret-{role}" for role in ("publish", "execute", "read", "admin")}
 EVENTS = {"events": [{"account": "acme", "function": "f"}]}
 
 
@@ -48,7 +48,8 @@ def test_each_route_needs_its_role(secured):
     roles = {"events": "publish", "assignments": "publish", "leases": "execute"}
     roles |= {"results": "execute", "schema": None}
     for route in ROUTES:
-        needed = roles.get(route.path[4:], "admin") if route.path.startswith("/v1/") else None
+        operator = "read" if route.method == "GET" else "admin"
+        needed = roles.get(route.path[4:], operator) if route.path.startswith("/v1/") else None
         for role in [*TOKENS, "unknown", "", "secret-admin2", "é"]:
             reply = secured.request(route.method, route.path, body=b"-", headers=bearer(role))
             if needed is None or role in (needed, "admin"):
