@@ -269,7 +269,7 @@ def test_actions_need_the_admin_role(browser, tmp_path):
         until(lambda: account().get("queued"))
         visit(page, "account", account="acme")
         sign_in("secret-publish")
-        expect(page.get_by_role("alert")).to_contain_text("needs a token with the admin role")
+        expect(page.get_by_role("alert")).to_contain_text("with the read or admin role")
         sign_in("secret-admin")
         click(page, "Weight and limits")
         page.get_by_role("spinbutton", name="Weight").fill("9")

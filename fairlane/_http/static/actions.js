@@ -1,23 +1,23 @@
 // What an operator can do. Each action publishes events; a scope names an account or a part of one.
 
 import { publish } from "./api.js";
-import { ask, toast } from "./dialogs.js";
+import { ask, setback, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
 import { itemOf } from "./links.js";
 import { readSettings, settingsFields } from "./settings.js";
-import { button, checkbox } from "./widgets.js";
+import { action, checkbox } from "./widgets.js";
 
 const FORCE_WARNING = "Items that are running lose their leases, and will run again.";
 
-async function send(what, events) {
+export async function send(what, events) {
   await publish(events);
   toast("good", `${what} requested`, "It takes effect when a processor reads it from the log.");
   dispatchEvent(new Event("published"));
 }
 
 const sendAtOnce = (what, events) =>
-  send(what, events).catch((error) => toast("bad", `${what} failed`, error.message));
+  send(what, events).catch((error) => toast(...setback(error, `${what} failed`)));
 
 const levelOf = (scope) =>
   scope.key ? "key" : scope.function ? "function" : scope.env ? "environment" : "account";
@@ -27,13 +27,13 @@ const nameOf = (scope) => h("code", scope.key ?? scope.function ?? scope.env ?? 
 export function pauseButton(scope, paused) {
   const verb = paused ? "Resume" : "Pause";
   const event = { type: "configure", ...scope, paused: paused ? null : true };
-  return button(`${verb} ${levelOf(scope)}`, () => sendAtOnce(verb, [event]), paused && "solid");
+  return action(`${verb} ${levelOf(scope)}`, () => sendAtOnce(verb, [event]), paused && "solid");
 }
 
 export function settingsButton(scope, settings) {
   const level = levelOf(scope);
   const title = level === "environment" ? "Weight" : "Weight and limits";
-  return button(title, () => ask({
+  return action(title, () => ask({
     title,
     body: [
       h("p", `For ${level} `, nameOf(scope), ". An empty box means the default."),
@@ -57,8 +57,8 @@ const describe = (letters) =>
 
 export function redriveButton(letters, text = "Redrive") {
   const events = deadEvents("redrive", letters);
-  if (letters.length === 1) return button(text, () => sendAtOnce("Redrive", events));
-  return button(text, () => ask({
+  if (letters.length === 1) return action(text, () => sendAtOnce("Redrive", events));
+  return action(text, () => ask({
     title: "Redrive these dead letters?",
     body: h("p", describe(letters), " will be queued again, with fresh attempts."),
     verb: "Redrive",
@@ -67,7 +67,7 @@ export function redriveButton(letters, text = "Redrive") {
 }
 
 export const discardButton = (letters, text = "Discard") =>
-  button(text, () => ask({
+  action(text, () => ask({
     title: "Discard for good?",
     body: h("p", describe(letters), " will be removed, data and all. This cannot be undone."),
     verb: "Discard",
@@ -76,7 +76,7 @@ export const discardButton = (letters, text = "Discard") =>
   }), "danger");
 
 export const cancelButton = (item) =>
-  button("Cancel item", () => ask({
+  action("Cancel item", () => ask({
     title: "Cancel this item?",
     body: h("p",
       h("code", item.id),
@@ -91,7 +91,7 @@ export function moveButton({ account, shard }, shards) {
   const option = ({ name, database, accounts }) =>
     h("option", { value: name, disabled: name === shard },
       `${name} (database ${database}, ${plural(accounts, "account")})`);
-  return button("Move", () => ask({
+  return action("Move", () => ask({
     title: "Move this account",
     body: [
       h("p", h("code", account), " is on shard ", h("code", shard),
@@ -109,7 +109,7 @@ export function moveButton({ account, shard }, shards) {
 }
 
 export const forceButton = ({ account, to }) =>
-  button("Force", () => ask({
+  action("Force", () => ask({
     title: "Force this move?",
     body: h("p", "The move of ", h("code", account), ` will wait no longer. ${FORCE_WARNING}`),
     verb: "Force",

@@ -5,9 +5,11 @@ const TIMEOUT_MS = 30_000;
 
 class ApiError extends Error {
   /** `status` is 0 if there was no reply. */
-  constructor(status, message) {
+  constructor(status, message, method) {
     super(message);
     this.status = status;
+    // The service may have acted before its reply was lost, or may still be about to.
+    this.unconfirmed = method === "POST" && (status === 0 || status >= 500);
   }
 
   get denied() {
@@ -15,8 +17,21 @@ class ApiError extends Error {
   }
 }
 
+let roles = null;
+
+/** False for a `read` token. */
+export const mayAct = () => roles?.includes("admin") ?? false;
+
+export async function learnRoles() {
+  roles ??= (await get("caller")).roles;
+}
+
+export function setToken(token) {
+  sessionStorage.setItem(TOKEN, token);
+  roles = null;
+}
+
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
-export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 
 /** With its `?`, and without the values that are empty. */
@@ -27,23 +42,26 @@ export function queryString(values) {
 
 export const get = (path, query = {}) => call(`v1/${path}${queryString(query)}`, {});
 
-export const publish = (events) =>
-  call("v1/events", { method: "POST", body: JSON.stringify({ events }) });
+export const post = (path, body) =>
+  call(`v1/${path}`, { method: "POST", body: JSON.stringify(body) });
+
+export const publish = (events) => post("events", { events });
 
 async function call(url, options) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
+  const failure = (status, message) => new ApiError(status, message, options.method);
   let response, text;
   try {
     response = await fetch(url, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     text = await response.text();
   } catch {
-    throw new ApiError(0, "The service does not answer. Is `fairlane serve` or `fairlane dev` up?");
+    throw failure(0, "The service does not answer. Is `fairlane serve` or `fairlane dev` up?");
   }
   if (!response.headers.get("Content-Type")?.startsWith("application/json")) {
-    throw new ApiError(response.status, `A proxy answered with status ${response.status}.`);
+    throw failure(response.status, `A proxy answered with status ${response.status}.`);
   }
   const reply = JSON.parse(text, keepLongIntegers);
-  if (!response.ok) throw new ApiError(response.status, reply.error?.message ?? text);
+  if (!response.ok) throw failure(response.status, reply.error?.message ?? text);
   return reply;
 }
 

@@ -1,11 +1,12 @@
 // Chooses the page, keeps its data fresh and draws it.
 //
 // A page has a `title`, `read(view)` and `draw(data, view)`. It may have `lead(view)`, which is
-// shown even while there is no data, and the `section` of the navigation that it belongs to.
+// shown even while there is no data, the `section` of the navigation that it belongs to, and
+// `emptied(data)`, which says that this page of a list has nothing left on it.
 
 import { account } from "./account.js";
 import { accounts } from "./accounts.js";
-import { forgetToken, get, setToken } from "./api.js";
+import { forgetToken, get, learnRoles, setToken } from "./api.js";
 import { dead } from "./dead.js";
 import { draw, h } from "./dom.js";
 import { Feed } from "./feed.js";
@@ -34,30 +35,38 @@ let view, delayed;
 const system = new Feed(readSystem, render);
 const content = new Feed(() => view.page.read({ ...view }), () => {
   view.stale = false;
-  render();
+  if (view.trail.length > 0 && content.data && view.page.emptied?.(content.data)) {
+    content.forget();
+    turn(view.trail.slice(0, -1), { replace: true });
+  } else {
+    render();
+  }
 });
 
 async function readSystem() {
-  const [status, activity] = await Promise.all([get("status"), get("activity")]);
+  const [status, activity] = await Promise.all([get("status"), get("activity"), learnRoles()]);
   setClock(status.at);
   record(status, activity);
   return { status, activity };
 }
 
 function visit() {
-  const { name: asked, query } = readAddress();
+  const { name: asked, query: { after, ...query } } = readAddress();
   const name = PAGES.has(asked) ? asked : "";
   visits += 1;
   view = { name, page: PAGES.get(name), query, trail: [], turn, narrow };
   document.title = `${query.id ?? query[name] ?? view.page.title} · Fairlane`;
   content.forget();
   scrollTo(0, 0);
-  turn([]);
+  turn(after?.split(".") ?? [], { replace: true });
 }
 
 /** Show the page of a list that the last of these cursors leads to. */
-function turn(trail, delayMs = 0) {
+function turn(trail, { replace = false, delayMs = 0 } = {}) {
   Object.assign(view, { trail, after: trail.at(-1), stale: true });
+  const address = href(view.name, { ...view.query, after: trail.join(".") });
+  if (replace) history.replaceState(null, "", address);
+  else history.pushState(null, "", address);
   content.stop();
   clearTimeout(delayed);
   delayed = setTimeout(() => content.refresh(), delayMs);
@@ -67,8 +76,8 @@ function turn(trail, delayMs = 0) {
 /** Change the query without leaving the page, and so without losing what is being typed. */
 function narrow(changes, delayMs) {
   view.query = { ...view.query, ...changes };
-  history.replaceState(null, "", href(view.name, view.query));
-  turn([], delayMs);
+  // A delay is for typing, and Back should not undo that letter by letter.
+  turn([], { replace: Boolean(delayMs), delayMs });
 }
 
 function refresh() {

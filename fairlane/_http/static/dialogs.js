@@ -1,38 +1,83 @@
 // Modal forms and passing messages. They stand outside the page, so a refresh leaves them alone.
 
-import { draw, h } from "./dom.js";
-import { button, notice, prose, submitted } from "./widgets.js";
+import { draw, h, rememberFocus } from "./dom.js";
+import { count } from "./format.js";
+import { button, field, notice, prose, submitted } from "./widgets.js";
 
 const TOAST_MS = 6_000;
+const UNCONFIRMED = "It may still take effect, so look at the page before you repeat it.";
+const REWORDINGS = [
+  [/^events\[\d+\]: /, ""],
+  [/`: Object missing required field `(\w+)`/, ".$1`: fill this in too."],
+  [/Expected `\w+` >= ([\d.]+)/, (_, least) => `give at least ${count(Number(least))}.`],
+  [/Expected `\w+` <= ([\d.]+)/, (_, most) => `give at most ${count(Number(most))}.`],
+  [/Expected `int[^`]*`, got `float`/, "give a whole number."],
+];
 
-/** `act` gets the form's values. If it throws, the form stays open and says why. */
-export function ask({ title, body, verb, danger = false, act }) {
+/** The tone, title and message that tell of an action's error. */
+export const setback = (error, title) =>
+  error.unconfirmed
+    ? ["warn", "Not confirmed", `${UNCONFIRMED} ${error.message}`]
+    : ["bad", title, error.message];
+
+/**
+ * `act` gets the form's values. If it throws, the form stays open and says why.
+ * `confirm` is a name that must be typed first.
+ */
+export function ask({ title, body, verb, danger = false, confirm, act }) {
+  const restoreFocus = rememberFocus();
   const dialog = document.body.appendChild(document.createElement("dialog"));
+  let busy = false;
   dialog.ariaLabel = title;
-  dialog.onclose = () => dialog.remove();
+  dialog.onclose = () => {
+    dialog.remove();
+    restoreFocus();
+  };
 
-  async function submit(values) {
-    show({ busy: true });
+  async function submit({ confirmation, ...values }) {
+    if (busy) return;
+    busy = true;
+    show();
     try {
+      if (confirm != null && confirmation !== confirm.trim()) {
+        throw new Error("What you typed is not the name that is shown.");
+      }
       await act(values);
       dialog.close();
     } catch (error) {
-      show({ error });
+      busy = false;
+      const [tone, heading, message] = setback(error, "That did not work");
+      if (dialog.open) show(notice(tone, heading, prose(inFormsWords(message, dialog))));
+      else toast(tone, heading, message);
     }
   }
 
-  function show({ busy, error }) {
+  function show(problem) {
     draw(dialog, h("form", { onsubmit: submitted(submit) },
       h("h2", title),
       body,
-      error && notice("bad", "That did not work", prose(error.message)),
+      confirm != null &&
+        field(["Type ", h("code", confirm), " to confirm"], { name: "confirmation" }),
+      problem,
       h("div.actions",
         button(act ? "Go back" : "Close", () => dialog.close()),
-        act && h("button.solid", { class: danger && "danger", disabled: busy }, verb))));
+        act && h("button.solid", { class: danger && "danger", "aria-disabled": busy && "true" },
+          verb))));
   }
 
-  show({});
+  show();
   dialog.showModal();
+}
+
+/** The service names an event's field and its type. Name the form's box instead, and go to it. */
+function inFormsWords(message, dialog) {
+  const plain = REWORDINGS.reduce((text, [from, to]) => text.replace(from, to), message);
+  const [, name, rest] = plain.match(/^`([\w.]+)`:? (.*)/s) ?? [];
+  const boxes = [...dialog.querySelectorAll(".field [name]")];
+  const wrong = boxes.find((box) => box.name === name);
+  for (const box of boxes) box.ariaInvalid = box === wrong ? "true" : null;
+  wrong?.focus();
+  return wrong ? `${wrong.previousElementSibling.textContent}: ${rest}` : plain;
 }
 
 export function toast(tone, title, message) {

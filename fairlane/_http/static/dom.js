@@ -31,13 +31,27 @@ function flatten(children, path) {
 }
 
 export function draw(parent, ...children) {
-  const focused = document.activeElement;
+  const restoreFocus = rememberFocus();
   patchChildren(parent, flatten(children, ""));
-  // A row that changes places drops its focus.
-  if (focused?.isConnected && focused !== document.activeElement) {
-    focused.focus({ preventScroll: true });
-  }
+  restoreFocus();
 }
+
+/** Returns what gives the focus back, or to the nearest part of the page that is still there. */
+export function rememberFocus() {
+  const path = [];
+  for (let at = document.activeElement; at && at !== document.body; at = at.parentElement) {
+    path.push(at);
+  }
+  return () => {
+    const nearest = path.find((element) => element.isConnected && !element.disabled);
+    if (!nearest || nearest === document.activeElement) return;
+    if (nearest !== path[0] && nearest.tabIndex < 0) nearest.tabIndex = -1;
+    nearest.focus({ preventScroll: true });
+  };
+}
+
+export const textOf = (child) =>
+  child instanceof Description ? child.children.map((each) => textOf(each.child)).join("") : child;
 
 function patchChildren(parent, children) {
   const wanted = new Set(children.map(({ id }) => id));

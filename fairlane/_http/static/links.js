@@ -3,6 +3,8 @@
 import { queryString } from "./api.js";
 import { h } from "./dom.js";
 
+const KEPT_END = 10;
+
 export const href = (page, query = {}) => `#/${page}${queryString(query)}`;
 
 export function readAddress() {
@@ -10,7 +12,16 @@ export function readAddress() {
   return { name, query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
-const link = (page, query, text) => h("a.name", { href: href(page, query), title: text }, text);
+/** Ids often differ only at their ends, so a table that lacks room cuts a name in the middle. */
+function cuttable(text) {
+  const letters = [...text];
+  if (letters.length <= 2 * KEPT_END) return text;
+  const [start, end] = [letters.slice(0, -KEPT_END), letters.slice(-KEPT_END)];
+  return [h("span.start", start.join("")), h("span.end", end.join(""))];
+}
+
+export const link = (page, query, text = "") =>
+  h("a.name", { href: href(page, query), title: text, "aria-label": text }, cuttable(text));
 
 export const functionOf = (row) => ({ account: row.account, env: row.env, function: row.function });
 export const itemOf = (row) => ({ ...functionOf(row), id: row.id });

@@ -1,6 +1,6 @@
 // What surrounds every page: navigation, alarms, errors and the token prompt.
 
-import { hasToken } from "./api.js";
+import { hasToken, mayAct } from "./api.js";
 import { h } from "./dom.js";
 import { brief, total } from "./format.js";
 import { href } from "./links.js";
@@ -17,6 +17,7 @@ export function topBar(tabs, current, system, signOut) {
   return h("header.top", h("div",
     h("a.brand", { href: href("") }, h("img", { src: "static/icon.svg", alt: "" }), "Fairlane"),
     h("nav", { "aria-label": "Pages" }, tabs.map(tab)),
+    status && !mayAct() && badge("quiet", "Read-only", "Acting needs a token with the admin role"),
     health(system),
     hasToken() && button("Forget token", signOut)));
 }
@@ -45,9 +46,10 @@ export function failure(error, showsOldData) {
 
 export function tokenPrompt(error, signIn) {
   const refusal = error.status === 401 ? "The service does not know that token." : error.message;
-  return h("form.card.sign-in", { onsubmit: submitted(({ token }) => signIn(token.trim())) },
+  return h("form.card.sign-in", { onsubmit: submitted(({ token }) => signIn(token)) },
     h("h1", "This service wants a token"),
-    h("p", prose("Give one with the `admin` role, from `server.tokens`. Only this tab keeps it.")),
+    h("p", prose("Give one from `server.tokens`: `read` to look, or `admin` to act as well. " +
+      "Only this tab keeps it.")),
     field("Token", {
       type: "password",
       name: "token",

@@ -1,6 +1,7 @@
 // The parts that pages are made of. A tone is good, info, warn, bad or quiet.
 
-import { h } from "./dom.js";
+import { mayAct } from "./api.js";
+import { h, textOf } from "./dom.js";
 import { capital, count, localTime, relative } from "./format.js";
 
 const MOMENT = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00/g;
@@ -14,6 +15,9 @@ export const clipped = (text) => (text ? h("span.clipped", { title: text }, text
 
 export const button = (text, onclick, kind) =>
   h("button", { type: "button", class: kind, onclick }, text);
+
+/** A button that changes something, which a `read` token is not shown. */
+export const action = (text, onclick, kind) => mayAct() && button(text, onclick, kind);
 
 /** A message of ours or the service's, with its `names` as code and its times in the local zone. */
 export function prose(message) {
@@ -54,11 +58,25 @@ export const figures = (kind, ...all) =>
 /** A column is [title, cell, class]; `key` names a row. */
 export function table(rows, key, ...wanted) {
   const columns = wanted.filter(Boolean);
-  const cells = (row) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
+  // A narrow screen has no row of titles, and shows each cell's label instead.
+  const cells = (row) => columns.map(([title, cell, kind]) =>
+    h("td", { class: kind, "data-label": textOf(title) }, cell(row)));
   return h("div.scroll",
     h("table",
       h("thead", h("tr", columns.map(([title, , kind]) => h("th", { class: kind }, title)))),
       h("tbody", rows.map((row) => h("tr", { key: JSON.stringify(key(row)) }, cells(row))))));
+}
+
+/** A column's title that sorts by it, and in reverse if it does already. Names rise, counts fall. */
+export function sorter(view, current, title, order, rises = false) {
+  const chosen = order === current;
+  const reversed = chosen && view.query.reverse === "true";
+  return h("button.sort", {
+    type: "button",
+    class: rises !== reversed && "rising",
+    "aria-pressed": String(chosen),
+    onclick: () => view.narrow({ order, reverse: chosen && !reversed ? "true" : null }),
+  }, title);
 }
 
 export function pager(view, next, summary) {
@@ -81,8 +99,9 @@ export const field = (label, props) =>
 export const checkbox = (label, props) =>
   h("label.check", h("input", { type: "checkbox", ...props }), h("span", label));
 
-/** A submit handler that is given the form's values. */
+/** A submit handler that is given the form's values, without the spaces that pasting adds. */
 export const submitted = (use) => (event) => {
   event.preventDefault();
-  use(Object.fromEntries(new FormData(event.target)));
+  const values = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
+  use(Object.fromEntries(values));
 };
