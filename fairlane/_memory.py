@@ -117,7 +117,7 @@ class MemorySystem:
         for topic in (Topic(database, lane) for lane in INPUT_LANES):
             for partition, (_, end) in enumerate(self.log.bounds(topic)):
                 offset = processor.position(topic, partition)
-                while offset < end:
+                while offset < end or processor.behind(topic, partition):
                     records = self.log.read(topic, partition, offset)
                     offset = processor.apply(topic, partition, records)
                     busy = True

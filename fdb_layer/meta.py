@@ -1,14 +1,16 @@
 """Rows about the database as a whole: its format, its status, its cursors and its leader."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.messages import pack
-from fairlane.schemas.stamps import Cursor, Cursors
+from fairlane.schemas.stamps import Cursor, Cursors, PartitionCursors
 from fairlane.schemas.topology import Topology
 
 _MAX_CURSORS = 100_000
@@ -33,6 +35,16 @@ class _Leadership(Struct, array_like=True):
     until_ms: int
 
 
+class _CursorRow(Struct, array_like=True):
+    """It begins as a `Cursor` does, so whoever needs only the lowest reads it as one."""
+
+    offset: int
+    index: int
+    time_ms: int
+    all: PartitionCursors | None = None  # while accounts are behind
+
+
+_decode_cursor_row = msgspec.msgpack.Decoder(_CursorRow).decode
 _decode_status = msgspec.msgpack.Decoder(Status).decode
 _decode_leadership = msgspec.msgpack.Decoder(_Leadership).decode
 _decode_topology = msgspec.msgpack.Decoder(Topology).decode
@@ -106,12 +118,28 @@ def read_cursor(tx: Transaction, partition: bytes) -> Cursor:
 
 
 def write_cursor(tx: Transaction, partition: bytes, cursor: Cursor) -> None:
+    """If accounts were behind, the other accounts' events from here on are applied again."""
     tx.set(layout.CURSORS + partition, pack(cursor))
 
 
 def read_cursors(tx: Transaction) -> Cursors:
-    rows = tx.scan(layout.under(layout.CURSORS, _MAX_CURSORS), snapshot=True)
-    return {key[len(layout.CURSORS) :]: decode_cursor(value) for key, value in rows}
+    return {key[len(layout.CURSORS) :]: decode_cursor(value) for key, value in cursor_rows(tx)}
+
+
+def cursor_rows(tx: Transaction) -> list[Row]:
+    return tx.scan(layout.under(layout.CURSORS, _MAX_CURSORS), snapshot=True)
+
+
+def read_partitions(tx: Transaction, partitions: Sequence[bytes]) -> list[PartitionCursors]:
+    values = tx.get_many([layout.CURSORS + partition for partition in partitions])
+    rows = (_decode_cursor_row(value) if value else _CursorRow(0, 0, 0) for value in values)
+    return [row.all or PartitionCursors(Cursor(row.offset, row.index, row.time_ms)) for row in rows]
+
+
+def write_partition(tx: Transaction, partition: bytes, cursors: PartitionCursors) -> None:
+    low = cursors.lowest
+    row = _CursorRow(low.offset, low.index, low.time_ms, cursors) if cursors.behind else low
+    tx.set(layout.CURSORS + partition, pack(row))
 
 
 def leader_until_ms(tx: Transaction) -> int:

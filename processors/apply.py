@@ -6,22 +6,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.meta import (
-    decode_cursor,
-    read_cursor,
-    read_cursors,
-    require_ready,
-    write_cursor,
-)
+from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import Routing, take_in
 from fairlane.ingest.log.seam import Entry, LogRecord
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch
+from fairlane.processors.floods import Floods
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
@@ -31,27 +25,40 @@ from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursor, partition_id
+from fairlane.schemas.stamps import Cursor, PartitionCursors, partition_id
 
 # A database serves reads in turn, so each read of a small batch waits for those of a bulk one.
 # While there is other traffic, bulk batches are therefore small.
 _URGENT_MS = 2_000
+
+_UNREAD = PartitionCursors()
 
 
 class _Overtaken(Exception):
     """The stored cursor is not the one that the batch was read from."""
 
 
+class _Place(NamedTuple):
+    """What this processor knows of a partition."""
+
+    reader: Reader
+    floods: Floods
+    stored: PartitionCursors
+    # Further than `stored` if it has since only passed over floods, which needs no transaction.
+    reached: PartitionCursors
+
+
 class _Step(NamedTuple):
     """One partition's part in a transaction."""
 
-    reader: Reader
-    start: Cursor
+    place: _Place
+    start: PartitionCursors
     chunk: Chunk
+    end: PartitionCursors
 
 
 class Processor:
-    """Applies one database's topics. Implements `workers.Applier`."""
+    """Applies one database's topics. Implements `runners.applier.Applier`."""
 
     def __init__(self, backend: Backend, database: str) -> None:
         self.database = database
@@ -60,8 +67,8 @@ class Processor:
         self._forwarder = Forwarder(backend, self._database)
         self.counts = self._forwarder.counts
         self._held_events = HeldEventApplier(self._database, self._forwarder)
-        self._places: dict[tuple[Topic, int], tuple[Reader, Cursor]] = {}
-        self._furthest: Counter[bytes] = Counter()  # the highest offset seen stored, by partition
+        self._places: dict[tuple[Topic, int], _Place] = {}
+        self._furthest: Counter[bytes] = Counter()  # the highest offset reached, by partition
         self._check_targets = TargetCheck(self._database)
         self._fences = FenceWatch(backend, self._database)
         self._urgent_until_ms = 0
@@ -69,18 +76,23 @@ class Processor:
     def position(self, topic: Topic, partition: int) -> int:
         place = partition_id(self._backend.log.describe(topic).id, partition)
 
-        def read(tx: Transaction) -> Cursor:
+        def read(tx: Transaction) -> PartitionCursors:
             require_ready(tx, self.database)
-            return read_cursor(tx, place)
+            return read_partitions(tx, [place])[0]
 
         with self._noting_outages():
-            cursor = self._database.engine.read(read)
+            cursors = self._database.engine.read(read)
         reader = Reader(topic, partition, place, self._check_targets)
-        self._reach(reader, cursor)
-        return cursor.offset
+        self._reach(_Place(reader, Floods(self._backend.log, reader), cursors, cursors))
+        return cursors.head.offset
 
     def apply(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> int:
-        return self.apply_many(topic, {partition: records})[partition]
+        """Apply the records in full, with those of any account that floods the partition."""
+        while True:
+            offset = self.apply_many(topic, {partition: records})[partition]
+            if not self.behind(topic, partition):
+                return offset
+            self.catch_up(topic, partition)
 
     def apply_many(
         self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
@@ -88,6 +100,28 @@ class Processor:
         with self._noting_outages():
             self._fences.after_outage()
             return self._apply(topic, batches)
+
+    def stored(self, topic: Topic, partition: int) -> int:
+        return self._places[topic, partition].stored.lowest.offset
+
+    def behind(self, topic: Topic, partition: int) -> bool:
+        return bool(self._places[topic, partition].reached.behind)
+
+    def read_behind(self, topic: Topic, partition: int) -> None:
+        place = self._places[topic, partition]
+        if place.reached.behind:
+            place.floods.load(place.reached)
+
+    def catch_up(self, topic: Topic, partition: int) -> None:
+        place = self._places[topic, partition]
+        if place.reached.behind:
+            with self._noting_outages():
+                chunk, end = place.floods.read_behind(place.reached)
+                self._fences.before_storing()
+                try:
+                    self._commit([_Step(place, place.stored, chunk, end)])
+                except _Overtaken:
+                    self.position(topic, partition)
 
     def maintain(self) -> bool:
         with self._noting_outages():
@@ -103,51 +137,59 @@ class Processor:
             raise
 
     def _go_back(self) -> bool:
-        """Apply again what a replay has set the cursors back over. A runner does not refetch it."""
-        places, furthest = self._places.copy(), self._furthest.copy()
-        stored = self._database.engine.read(read_cursors)
-        behind = [
-            place
-            for place, (reader, _) in places.items()
-            if stored.get(reader.id, Cursor()).offset < furthest[reader.id]
-        ]
-        for topic, partition in behind:
-            offset = self.position(topic, partition)
-            self._apply(topic, {partition: self._backend.log.read(topic, partition, offset)})
-        return bool(behind)
+        """Apply again what a replay has set the cursors back over. A runner does not refetch it.
 
-    def _reach(self, reader: Reader, cursor: Cursor) -> None:
-        self._places[reader.topic, reader.partition] = reader, cursor
-        self._furthest[reader.id] = max(cursor.offset, self._furthest[reader.id])
+        This also reads a flood again if passing over it was never stored, and learns of the
+        accounts that another processor has left behind.
+        """
+        places, furthest = list(self._places.values()), self._furthest.copy()
+        ids = [place.reader.id for place in places]
+        rows = self._database.engine.read(partial(read_partitions, partitions=ids))
+        busy = False
+        for (reader, _, stored, reached), row in zip(places, rows, strict=True):
+            topic, partition, goal = reader.topic, reader.partition, furthest[reader.id]
+            offset = reached.head.offset
+            if row != stored and (row.head.offset < goal or (row.behind and not reached.behind)):
+                offset = self.position(topic, partition)
+            if offset < goal:
+                self._apply(topic, {partition: self._backend.log.read(topic, partition, offset)})
+                busy = True
+        return busy
+
+    def _reach(self, place: _Place) -> None:
+        reader = place.reader
+        self._places[reader.topic, reader.partition] = place
+        self._furthest[reader.id] = max(place.reached.head.offset, self._furthest[reader.id])
 
     def _apply(self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]) -> dict[int, int]:
         for partition in batches:
             if (topic, partition) not in self._places:
                 self.position(topic, partition)
         while True:
-            pending: list[tuple[Reader, Cursor, Sequence[LogRecord]]] = []
+            pending: list[tuple[_Place, Sequence[LogRecord]]] = []
             offsets = {}
             for partition, records in batches.items():
-                reader, cursor = self._places[topic, partition]
+                place = self._places[topic, partition]
+                cursor = place.reached.head
                 offsets[partition] = cursor.offset
                 if fresh := [record for record in records if record.offset >= cursor.offset]:
                     if fresh[0].offset > cursor.offset:
                         fresh = self._backend.log.read(topic, partition, cursor.offset) or fresh
-                    pending.append((reader, cursor, fresh))
+                    pending.append((place, fresh))
             if not pending:
                 return offsets
             try:
                 if topic.lane == "moves":
-                    for reader, cursor, unread in pending:
-                        self._apply_message(reader, cursor, unread[0])
+                    for place, unread in pending:
+                        self._apply_message(place, unread[0])
                 else:
                     self._apply_events(topic, pending)
             except _Overtaken:
-                for reader, _, _ in pending:
-                    self.position(topic, reader.partition)
+                for place, _ in pending:
+                    self.position(topic, place.reader.partition)
 
     def _apply_events(
-        self, topic: Topic, pending: Sequence[tuple[Reader, Cursor, Sequence[LogRecord]]]
+        self, topic: Topic, pending: Sequence[tuple[_Place, Sequence[LogRecord]]]
     ) -> None:
         """Partitions that have little to apply share a transaction."""
         self._fences.before_storing()
@@ -156,15 +198,25 @@ class Processor:
             self._urgent_until_ms = now_ms + _URGENT_MS
         small = topic.lane == "bulk" and now_ms < self._urgent_until_ms
         steps: list[_Step] = []
-        for reader, cursor, records in pending:
-            for chunk in reader.chunks(records, cursor, small):
+        for place, records in pending:
+            start = place.stored
+            if topic.lane == "events":
+                parts = place.floods.read_head(records, place.reached)
+            else:
+                chunks = place.reader.chunks(records, start.head, small)
+                parts = ((chunk, PartitionCursors(chunk.end)) for chunk in chunks)
+            for chunk, end in parts:
+                if end.behind and not (chunk.weight or chunk.rejections):
+                    self._reach(place._replace(reached=end))
+                    continue
                 weight = chunk.weight + sum(step.chunk.weight for step in steps)
-                if steps and (steps[-1].reader is reader or weight > transaction_weight(small)):
+                if steps and (steps[-1].place is place or weight > transaction_weight(small)):
                     self._commit(steps)
                     steps = []
-                steps.append(_Step(reader, cursor, chunk))
-                cursor = chunk.end
-        self._commit(steps)
+                steps.append(_Step(place, start, chunk, end))
+                start = end
+        if steps:
+            self._commit(steps)
 
     def _commit(self, steps: Sequence[_Step]) -> None:
         def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
@@ -172,37 +224,39 @@ class Processor:
             events = [event for step in due for event in step.chunk.events]
             counts = take_in(unit, events, routing) if due else Counter()
             counts["applied"] += sum(len(step.chunk.events) for step in steps) - len(events)
-            for reader, _, chunk in due:
+            for place, _, chunk, end in due:
                 for event in chunk.newer:
                     held.write_held(unit.tx, held.NEWER, event)
                 counts["held"] += len(chunk.newer)
-                write_cursor(unit.tx, reader.id, chunk.end)
+                write_partition(unit.tx, place.reader.id, end)
             return +counts
 
-        for reader, start, chunk in steps:
+        for place, start, chunk, _ in steps:
             if chunk.rejections:
                 # Check the cursor first, or a processor that has lost the partition would report
                 # the same rejections again.
                 self._database.engine.read(
-                    partial(self._is_next, reader=reader, start=start, end=None)
+                    partial(self._is_next, reader=place.reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
         self.counts.update(self._forwarder.commit(work))
-        for reader, _, chunk in steps:
-            self._reach(reader, chunk.end)
+        for place, _, _, end in steps:
+            self._reach(place._replace(stored=end, reached=end))
 
     def _still_due(self, tx: Transaction, steps: Sequence[_Step]) -> list[_Step]:
         """Those that have not been committed already. Usually all, which one round trip shows."""
-        rows = tx.get_many([layout.CURSORS + step.reader.id for step in steps])
+        rows = read_partitions(tx, [step.place.reader.id for step in steps])
         return [
             step
             for step, row in zip(steps, rows, strict=True)
-            if (row and decode_cursor(row) == step.start)
-            or self._is_next(tx, step.reader, step.start, step.chunk.end)
+            if row == step.start != _UNREAD
+            or self._is_next(tx, step.place.reader, step.start, step.end)
         ]
 
-    def _apply_message(self, reader: Reader, cursor: Cursor, record: LogRecord) -> None:
-        end = Cursor(record.offset + 1, 0, max(cursor.time_ms, record.time_ms))
+    def _apply_message(self, place: _Place, record: LogRecord) -> None:
+        reader, start = place.reader, place.stored
+        time_ms = max(start.head.time_ms, record.time_ms)
+        end = PartitionCursors(Cursor(record.offset + 1, 0, time_ms))
         message: MoveMessage | None = None
         try:
             message = read_move_message(self._backend.config, self.database, record.value)
@@ -211,8 +265,8 @@ class Processor:
 
         def work(unit: UnitOfWork) -> Receipt | None:
             # Every message is safe to take twice, and a batch's repeat yields its receipt.
-            self._is_next(unit.tx, reader, cursor, end)
-            write_cursor(unit.tx, reader.id, end)
+            self._is_next(unit.tx, reader, start, end)
+            write_partition(unit.tx, reader.id, end)
             if isinstance(message, MoveBatch):
                 return destination.take_move_batch(unit, message)
             if isinstance(message, Receipt):
@@ -233,12 +287,14 @@ class Processor:
                 )
             source = Topic(message.origin.database, "moves")
             self._backend.log.append([Entry(source, message.account, pack(receipt))])
-        self._reach(reader, end)
+        self._reach(place._replace(stored=end, reached=end))
 
-    def _is_next(self, tx: Transaction, reader: Reader, start: Cursor, end: Cursor | None) -> bool:
+    def _is_next(
+        self, tx: Transaction, reader: Reader, start: PartitionCursors, end: PartitionCursors | None
+    ) -> bool:
         """False if the work from `start` to `end` has already been committed."""
-        stored = read_cursor(tx, reader.id)
-        if stored == Cursor():  # which is also what a database that has lost its data says
+        (stored,) = read_partitions(tx, [reader.id])
+        if stored == _UNREAD:  # which is also what a database that has lost its data says
             require_ready(tx, self.database)
         if stored not in (start, end):
             raise _Overtaken

@@ -1,6 +1,6 @@
 """Turning a partition's records into stamped events, in chunks that each suit one transaction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -31,7 +31,7 @@ from fairlane.schemas.times import to_datetime
 _CHUNK_WEIGHT = 1_500
 _SMALL_CHUNK_WEIGHT = 200
 _QUEUE_WEIGHT = 5
-_BYTES_PER_WEIGHT = 1_000
+BYTES_PER_WEIGHT = 1_000
 
 # A record this much older than an earlier one shows that the log's clock has been set back.
 CLOCK_JUMP_MS = 1_000
@@ -69,9 +69,13 @@ class Reader:
     check: Callable[[Event], None] | None = None  # of the tiers and shards that an event names
 
     def chunks(
-        self, records: Iterable[LogRecord], cursor: Cursor, small: bool = False
+        self,
+        records: Iterable[LogRecord],
+        cursor: Cursor,
+        small: bool = False,
+        only: Mapping[int, Container[int]] | None = None,
     ) -> Iterator[Chunk]:
-        """All that lies at or after the cursor."""
+        """All that lies at or after the cursor. Of a record in `only`, just those indexes."""
         chunk, weight, time_ms = Chunk(cursor), 0, cursor.time_ms
         queues: set[tuple[str, str, str | None]] = set()
         most = transaction_weight(small)
@@ -89,7 +93,10 @@ class Reader:
             stamps, via = contents.stamps, contents.via
             set_back = not stamps and 0 < record.time_ms < time_ms - CLOCK_JUMP_MS
             start = cursor.index if record.offset == cursor.offset else 0
+            wanted = only.get(record.offset) if only else None
             for index, entry in enumerate(contents.events[start:], start):
+                if wanted is not None and index not in wanted:
+                    continue
                 if weight >= most:
                     chunk.end, chunk.weight = Cursor(record.offset, index, time_ms), weight
                     yield chunk
@@ -99,7 +106,7 @@ class Reader:
                 try:
                     event = entry if isinstance(entry, Enqueue) else parse_event(entry)
                     if isinstance(event, Enqueue):
-                        weight += len(event.data) // _BYTES_PER_WEIGHT
+                        weight += len(event.data) // BYTES_PER_WEIGHT
                         queue = (event.account, event.function, event.key)
                         if queue not in queues:
                             queues.add(queue)
@@ -117,7 +124,7 @@ class Reader:
                         msgspec.json.encode(entry) if isinstance(entry, Enqueue) else bytes(entry)
                     )
                     if isinstance(error, NewerEvent) and len(text) <= MAX_RECORD_BYTES:
-                        weight += len(text) // _BYTES_PER_WEIGHT
+                        weight += len(text) // BYTES_PER_WEIGHT
                         chunk.newer.append(HeldEvent(stamp, text, bulk, via))
                     else:
                         chunk.rejections.append(self.rejection(record, index, error, text))

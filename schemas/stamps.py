@@ -22,6 +22,18 @@ class Cursor(Struct, frozen=True, array_like=True, order=True):
 Cursors = dict[bytes, Cursor]
 
 
+class PartitionCursors(Struct, frozen=True):
+    """All before `head` has been applied, except that an account in `behind` has its own cursor."""
+
+    head: Cursor = Cursor()
+    behind: dict[str, Cursor] = {}  # in the order of their turns
+
+    @property
+    def lowest(self) -> Cursor:
+        """The partition's cursor: no event before it is still to be applied."""
+        return min(self.behind.values(), default=self.head)
+
+
 class Stamped(Struct, gc=False):
     stamp: bytes
     event: Event

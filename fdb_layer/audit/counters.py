@@ -14,7 +14,7 @@ from fairlane.fdb_layer.audit.page import Page
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.layout import function_of, is_item, key_queue_of
-from fairlane.fdb_layer.meta import read_cursors
+from fairlane.fdb_layer.meta import cursor_rows
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.scope import Scope
 
@@ -160,7 +160,7 @@ def _fingerprint(unit: UnitOfWork, scope: Scope) -> object:
     """
     filed = unit.functions[scope.id].filed if scope.id in unit.functions else []
     held = unit.tx.scan(layout.under(layout.HELD + scope.id, 1), snapshot=True)
-    return scope.fields, filed or read_cursors(unit.tx), held
+    return scope.fields, filed or cursor_rows(unit.tx), held
 
 
 def correct(database: Database, node: bytes, found: Recount) -> bool:

@@ -115,9 +115,9 @@ class GroupMember:
     def _commit(self) -> None:
         """Only for tools that show lag: the database's offset is the one that counts."""
         moved = {
-            feed: feed.position
+            feed: feed.stored
             for feed in self._flowing
-            if feed.position is not None and feed.position != self._committed.get(feed)
+            if feed.stored is not None and feed.stored != self._committed.get(feed)
         }
         if moved:
             with suppress(KafkaException):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from fairlane.ingest.log.seam import LocalLog, Log
+from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.workers import (
-    Applier,
     Workers,
     await_topics,
     record_size,
@@ -78,7 +78,7 @@ def _expire(log: LocalLog, pools: list[Workers], halted: threading.Event) -> Non
         feeds = [feed for workers in pools for feed in workers.feeds()]
         pause = _EXPIRE_SECONDS
         with suppress(Unavailable):  # the fetching reports an outage
-            if log.expire({(feed.topic, feed.partition): feed.position or 0 for feed in feeds}):
+            if log.expire({(feed.topic, feed.partition): feed.stored or 0 for feed in feeds}):
                 pause = _PAUSED_SECONDS
 
 

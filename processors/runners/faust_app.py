@@ -24,6 +24,7 @@ from faust.types import TP
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.kafka import METADATA_MS
 from fairlane.ingest.log.seam import LogRecord, filler
+from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import (
     CALL_BYTES,
@@ -32,7 +33,6 @@ from fairlane.processors.runners.workers import (
     GATHER_SECONDS,
     HEARTBEAT_MS,
     SESSION_MS,
-    Applier,
     Feed,
     Workers,
     await_topics,
@@ -272,7 +272,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         while True:
             await asyncio.sleep(COMMIT_SECONDS)
             reached = self._pass_markers(reached)
-            positions = {self._place(feed): feed.position for feed in self._flowing}
+            positions = {self._place(feed): feed.stored for feed in self._flowing}
             if positions and positions != committed:
                 with suppress(KafkaError):  # tried again next time
                     await self._ensure_consumer().commit(positions)

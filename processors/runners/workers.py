@@ -6,13 +6,13 @@ A runner only fetches. It never waits for a database, so an outage cannot cost i
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 from fairlane.ingest.log.seam import Log, LogRecord
+from fairlane.processors.runners.applier import Applier
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
@@ -33,7 +33,7 @@ GATHER_SECONDS = 0.01
 # A small call also waits for the lane's call under way, unless that takes longer than this.
 _SLOW_CALL_SECONDS = 0.1
 
-# The longest that a bulk batch gives way to the other lanes, so that it is never starved.
+# The longest that a bulk batch or a flood gives way to other records, so that it is never starved.
 BULK_PATIENCE_SECONDS = 0.1
 
 # Fetching pauses at a partition's share of the lane's buffer, and resumes at half of that: enough
@@ -50,26 +50,6 @@ COMMIT_SECONDS = 1.0
 WATCH_TOPICS_SECONDS = 5.0
 
 
-class Applier(Protocol):
-    """Any call may raise Unavailable, which is retried, or Refused, which stops the runner."""
-
-    database: str
-
-    def position(self, topic: Topic, partition: int) -> int:
-        """The stored next offset: the truth."""
-
-    def apply_many(
-        self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
-    ) -> dict[int, int]:
-        """Return each partition's next offset. Safe to call for other partitions meanwhile.
-
-        It skips records below the stored offset, and itself reads any gap before the first.
-        """
-
-    def maintain(self) -> bool:
-        """Do some background work, and say whether more are waiting."""
-
-
 @dataclass(eq=False)
 class Feed:
     """One partition, for as long as this process holds it."""
@@ -77,12 +57,23 @@ class Feed:
     topic: Topic
     partition: int
     pacer: RetryPacer
-    position: int | None = None  # the stored next offset, once it is known
+    position: int | None = None  # the next offset to apply, once it is known
+    stored: int | None = None  # lower than that while an account is behind
     fetched: int = 0  # the next offset to fetch
     wants_records: bool = False  # whether to fetch
     records: deque[LogRecord] = field(default_factory=deque)
     size: int = 0
     retry_at: float = 0.0
+    caught_up_at: float = 0.0  # when `catch_up` last had its turn
+    patient_until: float | None = None  # set while `catch_up` waits for one
+    head_went_last: bool = False
+
+    def catches_up_next(self, now: float) -> bool:
+        """The head and the accounts behind alternate, unless the head itself has much to read."""
+        if self.patient_until is None:
+            return False
+        alternates = self.head_went_last and self.size < CALL_BYTES
+        return not self.records or alternates or now >= self.patient_until
 
 
 @dataclass
@@ -108,8 +99,11 @@ class Workers:
         self._lock = threading.Lock()
         self._lanes = {topic: _Lane(threading.Condition(self._lock)) for topic in self.topics}
         self._bulk = self._lanes[Topic(applier.database, "bulk")]
+        self._events = self._lanes[Topic(applier.database, "events")]
+        self._may_catch_up = threading.Condition(self._lock)
         supervisor.wake_at_finish(self._wake)
         supervisor.start(f"maintain-{self.database}", self._maintain)
+        supervisor.start(f"catch-up-{self.database}", self._catch_up)
         for topic, lane in self._lanes.items():
             for _ in range(OVERLAP):
                 supervisor.start(f"apply-{self.database}-{topic.lane}", partial(self._work, lane))
@@ -180,7 +174,9 @@ class Workers:
                 waiting = [
                     feed
                     for feed in lane.feeds.values()
-                    if (feed.records or feed.position is None) and feed.partition not in lane.busy
+                    if (feed.records or feed.position is None)
+                    and feed.partition not in lane.busy
+                    and not feed.catches_up_next(now)
                 ]
                 ready = [feed for feed in waiting if feed.retry_at <= now]
                 if not ready:
@@ -214,12 +210,60 @@ class Workers:
                     while feed.records and feed.records[0].offset < position:
                         feed.size -= record_size(feed.records.popleft())
                     feed.fetched = max(feed.fetched, position)
-                    feed.position = position
+                    feed.position, feed.head_went_last = position, True
+                    feed.stored = self._applier.stored(feed.topic, feed.partition)
                     self._weigh(lane, feed)
+                if self._is_behind(feed):
+                    self._may_catch_up.notify()
             stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
             lane.gather_until = time.monotonic() + GATHER_SECONDS if stream else 0
             if lane is not self._bulk and any(f.records for f in self._bulk.feeds.values()):
                 self._bulk.changed.notify_all()
+
+    def _catch_up(self) -> None:
+        """On a thread of its own, so that reading a flood from the log again holds nobody up."""
+        lane, pacer = self._events, RetryPacer(f"catching up on {self.database}.events")
+        while feed := self._next_behind():
+            try:
+                self._applier.read_behind(feed.topic, feed.partition)
+                if not self._take_from_head(feed):
+                    return
+                try:
+                    self._applier.catch_up(feed.topic, feed.partition)
+                finally:
+                    with self._lock:
+                        lane.busy.remove(feed.partition)
+                        feed.stored = self._applier.stored(feed.topic, feed.partition)
+                        lane.changed.notify()
+                        self._bulk.changed.notify()
+                pacer.succeeded()
+            except Unavailable as error:
+                self._halted.wait(pacer.failed(error))
+
+    def _next_behind(self) -> Feed | None:
+        with self._lock:
+            while not self._halted.is_set():
+                if behind := list(filter(self._is_behind, self._events.feeds.values())):
+                    feed = min(behind, key=lambda each: each.caught_up_at)
+                    feed.caught_up_at = self._active_at = time.monotonic()
+                    return feed
+                self._may_catch_up.wait()
+            return None
+
+    def _is_behind(self, feed: Feed) -> bool:
+        return feed.position is not None and self._applier.behind(feed.topic, feed.partition)
+
+    def _take_from_head(self, feed: Feed) -> bool:
+        """Wait until the partition is this thread's. False if the runner has stopped."""
+        with self._lock:
+            busy, feed.patient_until = self._events.busy, time.monotonic() + BULK_PATIENCE_SECONDS
+            while feed.partition in busy or not feed.catches_up_next(time.monotonic()):
+                if self._halted.is_set():
+                    return False
+                self._may_catch_up.wait(BULK_PATIENCE_SECONDS)
+            feed.patient_until, feed.head_went_last = None, False
+            busy.add(feed.partition)
+            return True
 
     def _urgent(self) -> bool:
         return any(lane.busy for lane in self._lanes.values() if lane is not self._bulk)
@@ -239,6 +283,8 @@ class Workers:
                 rest = _QUIET_MAINTAIN_SECONDS if self.quiet() else MAINTAIN_SECONDS
                 pause = 0 if self._applier.maintain() else rest
                 pacer.succeeded()
+                with self._lock:
+                    self._may_catch_up.notify()  # it may have found accounts that are behind
             except Unavailable as error:
                 pause = max(MAINTAIN_SECONDS, pacer.failed(error))
 
@@ -246,6 +292,7 @@ class Workers:
         with self._lock:
             for lane in self._lanes.values():
                 lane.changed.notify_all()
+            self._may_catch_up.notify()
 
 
 def group_name(config: Config, database: str) -> str:

@@ -209,7 +209,7 @@ def test_a_bad_event_is_rejected_with_its_place_and_its_array_is_applied(rig):
     bad = [event(0, dely=1), event("x" * 600_000), event(0, tier="gold"), 7]
     send(rig, event(1), [event(2), *bad, event(3)])
     assert ran(rig) == [1, 2, 3]
-    rejected = contents(rig, "free", "rejected")
+    rejected = sorted(contents(rig, "free", "rejected"), key=lambda each: each["index"])
     words = ["`delay`", "the limit is 524288", "gold", "object"]
     for index, (each, value, word) in enumerate(zip(rejected, bad, words, strict=True), 1):
         assert (each["partition"], each["offset"], each["index"]) == (PARTITION, 1, index)

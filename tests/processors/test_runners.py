@@ -72,6 +72,12 @@ class Recorder:
                     self.offsets[topic, partition] = record.offset + 1
             return self.offsets[topic, partition]
 
+    def stored(self, topic, partition):
+        return self.offsets[topic, partition]
+
+    def behind(self, topic, partition):
+        return False
+
     def maintain(self):
         self.check()
         self.tended += 1

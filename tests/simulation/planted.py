@@ -10,6 +10,7 @@ from fairlane.fdb_layer.queue import claim, items
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.processors.floods import Floods
 
 
 def no_dedupe_check(monkeypatch):
@@ -73,7 +74,18 @@ def no_new_revision_after_a_change(monkeypatch):
     monkeypatch.setattr(revisions, "revise", lambda *_: None)
 
 
+def an_account_behind_loses_its_place(monkeypatch):
+    read_behind = Floods.read_behind
+
+    def hasty(floods, cursors):
+        chunk, end = read_behind(floods, cursors)
+        return chunk, replace(end, behind={})
+
+    monkeypatch.setattr(Floods, "read_behind", hasty)
+
+
 FAULTS = (
+    an_account_behind_loses_its_place,
     no_dedupe_check,
     source_removes_before_the_acknowledgement,
     no_wake_up_on_release,

@@ -111,7 +111,7 @@ class _Log:
 
         return call
 
-    def read(self, topic, partition, offset):
+    def read(self, topic, partition, offset, max_bytes=None):
         return self.__getattr__("read")(topic, partition, offset, self._world.read_bytes)
 
     def append(self, entries):

@@ -53,7 +53,12 @@ class ProcessorHost(_Supervised):
         world, rng = self.world, self.world.rng
 
         def lagging():
-            return [n for n in range(PARTITIONS) if positions.get(n, 0) < world.ends[topic, n]]
+            return [
+                n
+                for n in range(PARTITIONS)
+                if positions.get(n, 0) < world.ends[topic, n]
+                or (n in positions and processor.behind(topic, n))
+            ]
 
         world.scheduler.wait(lagging, 1 << 40)
         process.sleep(rng.choice((0, 5, 30, 700 if world.stormy and topic.lane != "moves" else 0)))
@@ -66,9 +71,15 @@ class ProcessorHost(_Supervised):
         before = processor.counts.copy()
         try:
             if records := process.backend.log.read(topic, partition, offset):
-                positions[partition] = processor.apply(topic, partition, records)
+                positions |= processor.apply_many(topic, {partition: records})
+            while processor.behind(topic, partition) and rng.random() < 0.5:
+                world.reached["account behind"] += 1
+                processor.catch_up(topic, partition)
         except Refused:
-            if offset >= world.log.bounds(topic)[partition][0]:
+            if (
+                min(offset, processor.stored(topic, partition))
+                >= world.log.bounds(topic)[partition][0]
+            ):
                 raise
             process.kill()  # a zombie that retention has passed
         world.reached.update(processor.counts - before)

@@ -23,6 +23,7 @@ PATHS = {
     *("freeze", "redelivery", "log append", "stale cache", "dead cache", "isolation", "shares"),
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts"),
+    "account behind",
 }
 
 

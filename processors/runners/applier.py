@@ -1,0 +1,39 @@
+"""What a runner needs from whatever applies a database's records."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from fairlane.ingest.log.seam import LogRecord
+from fairlane.schemas.routes import Topic
+
+
+class Applier(Protocol):
+    """Any call may raise Unavailable, which is retried, or Refused, which stops the runner."""
+
+    database: str
+
+    def position(self, topic: Topic, partition: int) -> int:
+        """The next offset to offer, by what is stored: the truth."""
+
+    def apply_many(
+        self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
+    ) -> dict[int, int]:
+        """Return each partition's next offset. Safe to call for other partitions meanwhile.
+
+        It skips records below the stored offset, and itself reads any gap before the first.
+        It may leave the accounts that flood a partition behind, for `catch_up`.
+        """
+
+    def stored(self, topic: Topic, partition: int) -> int:
+        """The offset below which all has been applied. Like `behind`, it asks no server."""
+
+    def behind(self, topic: Topic, partition: int) -> bool: ...
+
+    def read_behind(self, topic: Topic, partition: int) -> None:
+        """Read from the log what `catch_up` will need. Safe beside any other call."""
+
+    def catch_up(self, topic: Topic, partition: int) -> None:
+        """Apply one small batch of an account that is behind."""
+
+    def maintain(self) -> bool:
+        """Do some background work, and say whether more are waiting."""
