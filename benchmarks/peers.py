@@ -1,7 +1,6 @@
 """The other queues. Their settings are in programs/."""
 
 import asyncio
-import secrets
 import subprocess
 import sys
 import time
@@ -48,11 +47,7 @@ class _OnPostgres(_Peer):
         import asyncpg
 
         self._run = self._stack.enter_context(asyncio.Runner()).run
-        name = f"bench{secrets.token_hex(3)}"
-        first = self._run(asyncpg.connect(url))
-        self._run(first.execute(f"create database {name}"))
-        self._run(first.close())
-        url = f"{url.rpartition('/')[0]}/{name}"
+        url = self.servers[self.server].new_database()
         self._connection = self._run(asyncpg.connect(url))
         self._stack.callback(lambda: self._run(self._connection.close()))
         self.install(url)

@@ -1,9 +1,5 @@
 """The servers of a whole run. Each starts when it is first needed."""
 
-import os
-import shutil
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -12,11 +8,7 @@ import psutil
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import load_config
 from fairlane.schemas.errors import InvalidInput
-from tests.servers import FdbCluster, Kafka, Missing, Redis, Server
-from tests.servers.hosts import Process
-
-# The jobs fit in memory, no checkpoint is forced during a run, and no query waits to be compiled.
-_TUNING = ["--shared_buffers=512MB", "--max_wal_size=4GB", "--jit=off"]
+from tests.servers import FdbCluster, Kafka, Missing, Postgres, Redis
 
 
 class DurableRedis(Redis):
@@ -24,39 +16,9 @@ class DurableRedis(Redis):
         return [*super()._options(), "--appendonly", "yes", "--appendfsync", "everysec"]
 
 
-class Postgres(Server):
-    """PostgreSQL with durable commits, always as a local process."""
-
-    @property
-    def url(self):
-        return f"postgresql://bench@{self.address}/postgres"
-
-    def _process(self):
-        self.in_container = False
-        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)
-        if not (initdb := shutil.which("initdb") or next(iter(debian), None)):
-            raise Missing("PostgreSQL's `initdb` is neither on PATH nor in /usr/lib/postgresql")
-        self._programs = Path(initdb).resolve().parent
-        as_user = []
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            as_user = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
-            self.folder.parent.chmod(0o711)
-            shutil.chown(self.folder, "nobody")
-        create = [*as_user, self._programs / "initdb", "-D", "data", "-U", "bench", "-A", "trust"]
-        done = subprocess.run([*create, "--no-sync"], cwd=self.folder, capture_output=True)
-        if done.returncode:
-            raise Missing(f"`initdb` failed: {done.stderr.decode()}")
-        listen = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        command = [*as_user, self._programs / "postgres", "-D", "data", *listen, *_TUNING]
-        return Process(command, self.folder / "postgres.log")
-
-    _container = _process
-
-    def _ready(self):
-        return not subprocess.call([self._programs / "pg_isready", "-q", "-d", self.url])
-
-    def __exit__(self, *_):
-        self.stop()  # a kill would leave its shared memory behind
+class TunedPostgres(Postgres):
+    # The jobs fit in memory, no checkpoint is forced in a run, and no query waits to be compiled.
+    options = ("--shared_buffers=512MB", "--max_wal_size=4GB", "--jit=off")
 
 
 _KINDS = {
@@ -64,7 +26,7 @@ _KINDS = {
     "cache": Redis,
     "fdb-free": FdbCluster,
     "fdb-pro": FdbCluster,
-    "postgres": Postgres,
+    "postgres": TunedPostgres,
     "bullmq-redis": DurableRedis,
     "celery-redis": DurableRedis,
     "dramatiq-redis": DurableRedis,

@@ -32,7 +32,7 @@ class RetryPacer:
         self._seconds = 0.0
 
 
-def repeat(title: str, step: Callable[[], None], halted: threading.Event) -> None:
+def repeat(title: str, step: Callable[[], object], halted: threading.Event) -> None:
     """Call `step` until `halted`, with a pause after each failure."""
     pacer = RetryPacer(title)
     while not halted.is_set():

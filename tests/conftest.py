@@ -2,12 +2,14 @@
 
 import os
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from fairlane.schemas.config import DatabaseConfig
-from tests.servers import FdbCluster, Kafka, Missing, Redis
+from tests.servers import FdbCluster, Kafka, Missing, Postgres, Redis
 from tests.support.deployment import new_namespace
 
 settings.register_profile(
@@ -22,7 +24,8 @@ settings.load_profile("fairlane")
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 
 _coverage = dict.fromkeys(
-    ["simulated", "LMDB", "FoundationDB", "Kafka", "Redis"], "not asked for by these tests"
+    ["simulated", "LMDB", "FoundationDB", "Kafka", "Redis", "PostgreSQL"],
+    "not asked for by these tests",
 )
 
 
@@ -57,6 +60,16 @@ def fdb_clusters(tmp_path_factory):
     folders = [tmp_path_factory.mktemp("fdb") for _ in range(2)]
     with _running("FoundationDB", FdbCluster, folders, required=False) as servers:
         yield servers
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    # Under root it runs as another user, who cannot enter pytest's own temporary folder.
+    with (
+        TemporaryDirectory(prefix="fairlane-postgres-") as folder,
+        _running("PostgreSQL", Postgres, [Path(folder, "server")], required=IN_CI) as servers,
+    ):
+        yield servers[0]
 
 
 @pytest.fixture

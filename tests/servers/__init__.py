@@ -1,4 +1,4 @@
-"""Real Kafka, Redis and FoundationDB servers for tests, benchmarks and development."""
+"""Real Kafka, Redis, FoundationDB and PostgreSQL servers for tests, benchmarks and development."""
 
 from tests.servers.base import Missing, Server, free_port
 from tests.servers.certificates import Certificates
@@ -6,6 +6,7 @@ from tests.servers.config import write_config
 from tests.servers.foundationdb import FdbCluster
 from tests.servers.kafka import Kafka
 from tests.servers.kafka_cluster import KafkaCluster
+from tests.servers.postgres import Postgres
 from tests.servers.redis import Redis
 from tests.servers.replicated_fdb import ReplicatedFdb
 
@@ -15,6 +16,7 @@ __all__ = [
     "Kafka",
     "KafkaCluster",
     "Missing",
+    "Postgres",
     "Redis",
     "ReplicatedFdb",
     "Server",

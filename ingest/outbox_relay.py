@@ -1,0 +1,116 @@
+"""Publishes the rows of an application's outbox table, and deletes them. Needs psycopg."""
+
+import logging
+from typing import Any
+from uuid import UUID
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from fairlane.ingest.outbox_table import OutboxTable
+from fairlane.ingest.publisher import Publisher
+from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
+from fairlane.schemas.events import Enqueue, parse_event
+from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_RECORD_BYTES
+
+logger = logging.getLogger(__name__)
+
+# Finds the rows that were written with no NOTIFY.
+_POLL_SECONDS = 1.0
+# PostgreSQL ends the session of a relay that is frozen in its turn, so that another can go on.
+_TURN_MS = 30_000
+_LOCK_CLASS = 0x464C4F42  # keeps our advisory locks apart from the application's
+_CONNECTION_DEFAULTS = {
+    "application_name": "fairlane outbox",
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "tcp_user_timeout": 30_000,
+}
+
+
+class OutboxRelay:
+    """A row is deleted only once the log has it, and its id makes a second publish harmless.
+
+    Relays take turns, so that rows reach the log in the order in which they were committed.
+    """
+
+    def __init__(self, url: str, table: OutboxTable, publisher: Publisher) -> None:
+        try:
+            settings: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url)
+        except psycopg.ProgrammingError:  # its message may quote the password
+            raise InvalidInput(
+                "the database's URL is malformed; write it as postgresql://USER@HOST:PORT/DATABASE"
+            ) from None
+        self._conninfo = make_conninfo(**settings)
+        self._table = table
+        self._publisher = publisher
+        self._connection: psycopg.Connection[Any] | None = None
+
+    def step(self, wait: float = _POLL_SECONDS) -> int:
+        """Relay one batch and return its size. If there is none, wait for a commit."""
+        try:
+            connection = self._connection or self._connect()
+            with connection.transaction():
+                count = self._relay(connection)
+            # This also empties psycopg's list of the notifications that came meanwhile.
+            list(connection.notifies(timeout=0 if count else wait, stop_after=1))
+        except psycopg.Error as error:
+            self.close()
+            reason = error.diag.message_primary or " ".join(str(error).split())
+            if isinstance(error, psycopg.ProgrammingError):
+                raise Refused(f"cannot use the table {self._table.quoted}: {reason}") from None
+            raise Unavailable(f"PostgreSQL: {reason}") from None
+        return count
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        self._connection = connection = psycopg.connect(self._conninfo, autocommit=True)
+        # Whatever the database's default, a turn must see what the last turn deleted.
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        connection.execute(f"SET idle_in_transaction_session_timeout = {_TURN_MS}")
+        connection.execute(self._table.listen)
+        with connection.transaction():
+            self._take_turn(connection)
+            # Even with IF NOT EXISTS, creating needs rights that relaying does not.
+            found = connection.execute("SELECT to_regclass(%s)", [self._table.quoted]).fetchone()
+            if found == (None,):
+                connection.execute(self._table.create)
+                logger.info("created the table %s", self._table.quoted)
+        logger.info("relaying the table %s", self._table.quoted)
+        return connection
+
+    def _take_turn(self, connection: psycopg.Connection[Any]) -> None:
+        lock = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(%s))"
+        connection.execute(lock, [self._table.channel])
+
+    def _relay(self, connection: psycopg.Connection[Any]) -> int:
+        self._take_turn(connection)
+        rows = connection.execute(self._table.oldest).fetchall()
+        events: dict[int, Enqueue] = {}
+        for number, id, text in rows:
+            try:
+                events[number] = self._parse(id, text)
+            except InvalidInput as error:
+                # The reason may quote a character that the database's encoding lacks, or a NUL.
+                reason = ascii(str(error))[1:-1][:MAX_ERROR_CHARS]
+                connection.execute(self._table.set_aside, [reason, number])
+                logger.warning("set aside row %d of %s: %s", number, self._table.quoted, reason)
+        if events:
+            self._publisher.publish(list(events.values()), bulk=False)
+            connection.execute(self._table.delete, [list(events)])
+        return len(rows)
+
+    def _parse(self, id: UUID, text: str | bytes | None) -> Enqueue:
+        if text is None:
+            raise InvalidInput(f"the event is over {MAX_RECORD_BYTES} bytes")
+        # psycopg gives bytes if the database's encoding is SQL_ASCII.
+        event = parse_event(text.encode() if isinstance(text, str) else text)
+        if not isinstance(event, Enqueue):
+            raise InvalidInput("the outbox takes only enqueues, which are safe to publish twice")
+        self._publisher.check(event)
+        event.id = event.id or id.hex
+        return event
