@@ -76,7 +76,7 @@ class Producer(_Base):
     ) -> list[str | None]:
         """Publish events of any type and return their ids, with None for a type that has none.
 
-        More than 1,000 take the bulk lane, unless `bulk` says otherwise.
+        More than 1,000, or 4 MiB with no keys, take the bulk lane unless `bulk` says otherwise.
         """
         return self._publisher.publish(to_events(events), bulk)
 

@@ -25,7 +25,7 @@ from fairlane.schemas.config import Config
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.events import Configure, Enqueue, Event, encode_event
-from fairlane.schemas.limits import BULK_EVENTS, MAX_RECORD_BYTES
+from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS, MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
 
@@ -130,7 +130,7 @@ class Publisher:
 
     def _prepare(self, events: Sequence[Event], bulk: bool | None) -> _Call:
         if bulk is None:
-            bulk = len(events) > BULK_EVENTS
+            bulk = len(events) > BULK_EVENTS or _is_large_with_no_keys(events)
         call = _Call("bulk" if bulk else "events", [], defaultdict(list), {})
         digits = 2 * _ID_BYTES
         fresh = ""
@@ -201,6 +201,12 @@ class Publisher:
                 pass
             self._partitions[topic] = (count, self._clock.now_ms() + _PARTITIONS_TTL_MS)
         return count
+
+
+def _is_large_with_no_keys(events: Sequence[Event]) -> bool:
+    items = [event for event in events if isinstance(event, Enqueue)]
+    size = sum(len(item.data) for item in items)
+    return size > BULK_BYTES and all(item.key is None for item in items)
 
 
 def _cut_records(topic: Topic, accounts: list[tuple[str, list[bytes]]]) -> Iterator[Entry]:

@@ -14,7 +14,7 @@ from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import InvalidInput, PublishError
 from fairlane.schemas.events import Enqueue, Event, json_schema
-from fairlane.schemas.limits import BULK_EVENTS
+from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS
 
 _CHUNK_EVENTS = 20_000
 _CHUNK_BYTES = 8 << 20
@@ -25,7 +25,7 @@ _PROGRESS_EVENTS = 2_000
 @click.command()
 @click.argument("file")
 @click.option("--skip-invalid", is_flag=True, help="Publish the good events even if some are bad.")
-@click.option("--bulk/--no-bulk", default=None, help="By default, bulk beyond 1,000 events.")
+@click.option("--bulk/--no-bulk", default=None, help="By default, bulk for a large file.")
 @options.config
 @options.as_json
 def publish(
@@ -38,13 +38,14 @@ def publish(
         open_events(file) as events,
         progress_bar() as progress,
     ):
-        good, bad = _check(events, publisher, progress)
+        good, bad, keyed = _check(events, publisher, progress)
         if bad and not skip_invalid:
             raise InvalidInput(
                 f"nothing was published: {counted(bad, 'bad event')} of {good + bad:,}; "
                 "correct the file, or add --skip-invalid"
             )
-        bulk = good > BULK_EVENTS if bulk is None else bulk
+        if bulk is None:
+            bulk = good > BULK_EVENTS or (events.size > BULK_BYTES and not keyed)
         sent = 0
         for line, chunk in _chunks(events, publisher):
             progress("publishing", sent, good)
@@ -79,19 +80,20 @@ def _entries(events: EventFile, publisher: Publisher) -> Iterator[FileEntry]:
         yield entry
 
 
-def _check(events: EventFile, publisher: Publisher, progress: ShowProgress) -> tuple[int, int]:
-    """Count the good events and the bad."""
-    seen = bad = 0
+def _check(events: EventFile, publisher: Publisher, progress: ShowProgress) -> tuple[int, int, int]:
+    """Count the good events, the bad, and the items that have a key."""
+    seen = bad = keyed = 0
     for seen, (line, event) in enumerate(_entries(events, publisher), 1):
         if isinstance(event, InvalidInput):
             bad += 1
             if bad <= _ERRORS_SHOWN:
                 say(f"line {line}: {event}", err=True)
+        keyed += isinstance(event, Enqueue) and event.key is not None
         if not seen % _PROGRESS_EVENTS:
             progress("checking", events.bytes_read, events.size)
     if bad > _ERRORS_SHOWN:
         say(f"... and {bad - _ERRORS_SHOWN:,} more", err=True)
-    return seen - bad, bad
+    return seen - bad, bad, keyed
 
 
 def _chunks(events: EventFile, publisher: Publisher) -> Iterator[tuple[int, list[Event]]]:

@@ -274,3 +274,13 @@ def test_a_runner_applies_a_quiet_item_between_two_turns_of_a_flood(
                 stop.set()
             running.result()
         assert processor.counts["applied"] == 1_201
+
+
+@pytest.mark.parametrize(
+    ("count", "fields", "lane"),
+    [(7, {}, "events"), (9, {}, "bulk"), (9, {"key": "k"}, "events")],
+)
+def test_a_call_of_many_bytes_takes_the_bulk_lane_unless_it_has_keys(count, fields, lane):
+    rig = MovingRig()
+    rig.publish(*events("acme", range(count), data="x" * 500_000, **fields))
+    assert rig.records("free", lane) == count
