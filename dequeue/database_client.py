@@ -117,7 +117,7 @@ class DatabaseClient:
         for part in _parts(settlements):
             try:
                 if self.answering:
-                    statuses += self._change(partial(settle, settlements=part))
+                    statuses += self._settle_all(part)
                     continue
             except Unavailable:
                 self.failed()
@@ -129,6 +129,15 @@ class DatabaseClient:
         )
         with self._scheduler.locked():
             self._scheduler.accounting.close(self.database.name, ended, arrived_ms)
+        return statuses
+
+    def _settle_all(self, part: Sequence[Settlement]) -> list[ResultStatus]:
+        """In more than one transaction if their records turn out to be large."""
+        statuses = [RETRY] * len(part)
+        while left := [place for place, status in enumerate(statuses) if status is RETRY]:
+            answers = self._change(partial(settle, settlements=[part[place] for place in left]))
+            for place, status in zip(left, answers, strict=True):
+                statuses[place] = status
         return statuses
 
     def scan(self) -> Findings:

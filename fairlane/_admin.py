@@ -86,6 +86,23 @@ class Admin:
             "functions", reports.FunctionList, account=account, after=after, limit=limit
         )
 
+    def items(
+        self,
+        account: str,
+        function: str | None = None,
+        *,
+        env: str | None = None,
+        state: reports.State | None = None,
+        id: str | None = None,
+        after: str | None = None,
+        limit: int = DEFAULT_PAGE,
+    ) -> reports.AccountItemList:
+        """Those that have not ended, and then the others, the newest end first."""
+        narrowed = {"account": account, "function": function, "env": env, "state": state, "id": id}
+        return self._ask(
+            "account_items", reports.AccountItemList, **narrowed, after=after, limit=limit
+        )
+
     def explain(
         self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
     ) -> reports.Explanation:

@@ -58,6 +58,13 @@ class _ItemName(_Account, kw_only=True):
     env: Name = DEFAULT_ENV
 
 
+class _AccountItems(_Functions, kw_only=True):
+    function: Name | None = None
+    env: Name | None = None
+    state: reports.State | None = None
+    id: Name | None = None
+
+
 class _Dead(_Paged, kw_only=True):
     account: Name | None = None
     function: Name | None = None
@@ -95,6 +102,9 @@ CALLS = {
     "functions": Call("/v1/functions", _Functions, reports.FunctionList, "An account's functions"),
     "keys": Call("/v1/keys", _Keys, reports.KeyList, "A function's keys"),
     "items": Call("/v1/queue", _Queue, reports.ItemList, "The front of a function or a key"),
+    "account_items": Call(
+        "/v1/account/items", _AccountItems, reports.AccountItemList, "An account's items"
+    ),
     "explain": Call(
         "/v1/items", _ItemName, reports.Explanation, "An item's state, and why it waits"
     ),

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any, Self
@@ -28,7 +29,7 @@ from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms, parse_event, split_record
 from fairlane.schemas.leases import Result
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
-from fairlane.schemas.reports import DeadLetter, Explanation
+from fairlane.schemas.reports import MAX_PAGE, DeadLetter, Explanation, ItemSummary, State
 from fairlane.schemas.times import seconds, to_datetime
 
 __all__ = ["MemoryQueue", "make_item"]
@@ -166,6 +167,25 @@ class MemoryQueue:
         """An item's `state`, why it waits, its attempts and its last error. Raises NotFound."""
         self._pump()
         return self._operations.explain(account, function, id, env)
+
+    def items(
+        self,
+        account: str,
+        function: str | None = None,
+        *,
+        env: str | None = None,
+        state: State | None = None,
+        id: str | None = None,
+    ) -> list[ItemSummary]:
+        """Every item of the account that matches, in the order of `Admin.items`."""
+        self._pump()
+        read = partial(self._operations.account_items, account, function, env, state, id)
+        page = read(limit=MAX_PAGE)
+        items = list(page.items)
+        while page.next is not None:
+            page = read(after=page.next, limit=MAX_PAGE)
+            items += page.items
+        return items
 
     def dead(self) -> list[DeadLetter]:
         """Every dead letter."""

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fairlane.schemas.events import Cancel, Enqueue, ItemEvent, Redrive, Reschedule, due_ms
+from fairlane.schemas.history import MAX_RUNS, History, Run
 from fairlane.schemas.stamps import stamp_ms
 
 
@@ -95,6 +96,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     discard: DeadLetterAction | None = None
     lacks_payload: bool = False  # a replay has met the item's state but not yet its payload
     skipped: Skip | None = None
+    history: History | None = None
 
     @property
     def closed_until_ms(self) -> int:
@@ -129,6 +131,17 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
             return "skipped"
         return "completed" if end is self.completed else "cancelled"
 
+    @property
+    def own_history(self) -> History | None:
+        """None if `history` is that of an earlier item of this identity."""
+        history, done = self.history, self.completed
+        if history is None:
+            return None
+        if self.item:
+            return history if history.stamp == self.item.stamp else None
+        earlier = done and self.end is not done and stamp_ms(history.stamp) <= done.until_ms
+        return None if earlier else history
+
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
@@ -145,7 +158,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
 
 # The fields of a record that the merge takes from whichever side has the later value.
-_LATEST_WINS = ("completed", "cancelled", "skipped", "schedule", "redrive", "discard")
+_LATEST_WINS = ("completed", "cancelled", "skipped", "schedule", "redrive", "discard", "history")
 
 
 def ending_mark(item: ItemState, now_ms: int, window_ms: int) -> Mark:
@@ -162,9 +175,24 @@ def stopped(record: Record, mark: Mark) -> Record:
     return replace(record, item=None, cancelled=max(mark, record.cancelled or mark))
 
 
-def completed(record: Record, mark: Mark, receipt: bytes) -> Record:
+def completed(record: Record, mark: Mark, receipt: bytes, history: History | None = None) -> Record:
     """The marker that a completion leaves. It replaces all else that was known of the identity."""
-    return Record(record.id, None, mark, receipt)
+    return Record(record.id, None, mark, receipt, history=history)
+
+
+def history_after(record: Record, item: ItemState, run: Run) -> History:
+    """The history once a lease has ended. `record` and `item` are as they were before that."""
+    old = record.own_history
+    return History(
+        item.stamp,
+        item.revision + 1,
+        run.ended_ms,
+        (*old.runs, run)[-MAX_RUNS:] if old else (run,),
+        item.key or "",
+        item.attempts + (run.outcome == "fail"),
+        item.expiries + (run.outcome == "expired"),
+        old.progress if old else b"",
+    )
 
 
 class Copy(Struct, array_like=True, gc=False):

@@ -6,11 +6,12 @@ A list that has more to come gives `next`, an opaque cursor to pass as `after`.
 from datetime import datetime
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
-from fairlane.schemas.events import Throttle
+from fairlane.schemas.events import NULL, Throttle
 
 AccountOrder = Literal["name", "queued", "running", "dead", "executor_time"]
+State = Literal["queued", "running", "completed", "dead", "cancelled", "skipped"]
 Level = Literal["account", "environment", "function", "key"]
 
 DEFAULT_PAGE = 50
@@ -186,6 +187,41 @@ class KeyList(_Report, frozen=True, kw_only=True):
     next: str | None
 
 
+class Run(_Report, frozen=True, kw_only=True):
+    """A lease that has ended. `outcome` is complete, fail, snooze, release or expired."""
+
+    started_at: datetime
+    ended_at: datetime
+    executor: str
+    outcome: str
+    error: str | None  # its first 200 bytes
+
+
+class ItemSummary(_Report, frozen=True, kw_only=True):
+    """An item that was cancelled or skipped before it ran has no `key` or `enqueued_at`."""
+
+    env: str
+    function: str
+    id: str
+    state: str
+    key: str | None = None
+    enqueued_at: datetime | None = None
+    due_at: datetime | None = None
+    ended_at: datetime | None = None
+    attempts: int = 0  # that have failed
+    expiries: int = 0
+    error: str | None = None
+    history: list[Run] = []
+    progress: Raw = field(default_factory=lambda: NULL)
+
+
+class AccountItemList(_Report, frozen=True, kw_only=True):
+    """Those that have not ended, function by function, and then the others, newest end first."""
+
+    items: list[ItemSummary]
+    next: str | None
+
+
 class Explanation(_Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
@@ -220,6 +256,8 @@ class Explanation(_Report, frozen=True, kw_only=True):
     death: str | None = None
     ended_at: datetime | None = None
     skipped_by: str | None = None  # the id of the item that it was dropped for
+    history: list[Run] = []  # its last ten runs, the oldest first
+    progress: Raw = field(default_factory=lambda: NULL)
 
 
 class DeadLetter(_Report, frozen=True, kw_only=True):

@@ -2,14 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from fairlane._admin import Admin
 from fairlane._cli import options
 from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
-from fairlane.schemas.reports import AccountOrder, MoveStatus, SystemStatus
+from fairlane.schemas.reports import AccountOrder, MoveStatus, Run, State, SystemStatus
 
 _LOAD = ("queued", "running", "dead")
 _USAGE = (*_LOAD, "oldest_wait", "weight", "concurrency", "paused")
@@ -92,6 +92,40 @@ def accounts(
 
 
 @click.command()
+@click.argument("account")
+@click.option("--function", help="Only this function's.")
+@click.option("--env", help="Only this environment's. With --function, `default` if left out.")
+@click.option("--state", type=click.Choice(get_args(State)), help="Only those in this state.")
+@click.option("--id", help="Only those with this id, each with its runs.")
+@options.limit
+@options.after
+@options.operator
+def items(admin: Admin, account: str, as_json: bool, **wanted: Any) -> None:
+    """List an account's items: those that have not ended, then the newest ends."""
+    page = admin.items(account, **wanted)
+    if as_json:
+        return print_json(page)
+    if not page.items:
+        return say("No such items. One that has ended is kept for the dedupe window.")
+    names = ("env", "function", "id", "state", "enqueued_at", "ended_at", "attempts", "error")
+    if wanted["id"] is None:
+        attributes(page.items, *names)
+    else:
+        for number, item in enumerate(page.items):
+            if number:
+                say("")
+            attributes([item], *names)
+            _show_history(item.history)
+    page_end(page.next)
+
+
+def _show_history(runs: list[Run]) -> None:
+    if runs:
+        say("")
+        attributes(runs, "started_at", "ended_at", "executor", "outcome", "error")
+
+
+@click.command()
 @options.item
 @options.operator
 def explain(admin: Admin, account: str, function: str, id: str, env: str, as_json: bool) -> None:
@@ -104,6 +138,7 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
     times = ("enqueued_at", "due_at", "until", "started_at", "expires_at", "ended_at")
     failures = ["attempts"] if report.attempts else []  # a 0 would read as "it never ran"
     details(report, "state", "reason", "key", *times, *failures, "executor", "error")
+    _show_history(report.history)
     if report.holders:
         say("")
         attributes(report.holders, "function", "id", "key", "executor", "started_at")

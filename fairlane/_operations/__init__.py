@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from fairlane._operations import listings
+from fairlane._operations.account_items import check_state, list_account_items
 from fairlane._operations.accounts import account_status, list_accounts
 from fairlane._operations.check import check
 from fairlane._operations.explain import Pools, explain_item
@@ -81,6 +82,23 @@ class Operations:
         check_limit(limit)
         name = FunctionName(account, env, function)
         return listings.list_items(Fanout(self._backend), name, key, limit)
+
+    def account_items(
+        self,
+        account: str,
+        function: str | None = None,
+        env: str | None = None,
+        state: reports.State | None = None,
+        id: str | None = None,
+        after: str | None = None,
+        limit: int = DEFAULT_PAGE,
+    ) -> reports.AccountItemList:
+        """With `function`, `env` has its default."""
+        check_names(account=account, function=function, env=env, id=id)
+        check_limit(limit)
+        check_state(state)
+        fanout = Fanout(self._backend)
+        return list_account_items(fanout, account, function, env, state, id, after, limit)
 
     def explain(
         self, account: str, function: str, id: str, env: str = DEFAULT_ENV

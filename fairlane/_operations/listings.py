@@ -31,7 +31,7 @@ U = TypeVar("U", reports.FunctionSummary, reports.KeySummary)
 _decode_rejection = msgspec.json.Decoder(Rejection).decode
 
 
-def _parts(fanout: Fanout, account: str, work: Callable[[UnitOfWork], T]) -> list[T]:
+def account_parts(fanout: Fanout, account: str, work: Callable[[UnitOfWork], T]) -> list[T]:
     """From each database that holds some of the account."""
     at, sides, missing = fanout.follow(account, work)
     if missing:
@@ -48,7 +48,7 @@ def _function_parts(
         function = unit.function(layout.function_id(name))
         return [work(unit, function)] if function.exists else []
 
-    found = [each for part in _parts(fanout, name.account, read) for each in part]
+    found = [each for part in account_parts(fanout, name.account, read) for each in part]
     if not found:
         raise NotFound(
             f"account `{name.account}` has no function `{name.function}` "
@@ -84,7 +84,7 @@ def list_functions(
 ) -> reports.FunctionList:
     start = read_cursor(after, b"", bytes)
     read = partial(function_page, account=layout.account_id(account), after=start, limit=limit)
-    functions, following = _joined(_parts(fanout, account, read), limit, _added)
+    functions, following = _joined(account_parts(fanout, account, read), limit, _added)
     return reports.FunctionList(functions=functions, next=following)
 
 
@@ -120,14 +120,14 @@ def list_dead(
     """In the order of their keys, which a move between databases keeps."""
     read = partial(
         dead_page,
-        node=_node(account, function, env),
+        node=scope_node(account, function, env),
         after=read_cursor(after, b"", bytes),
         limit=limit,
     )
     if account is None:
         pages = list(fanout.each(lambda database: database.view(read)).values())
     else:
-        pages = _parts(fanout, account, read)
+        pages = account_parts(fanout, account, read)
     dead, following = _joined(pages, limit, lambda one, _: one)
     return reports.DeadList(
         dead=dead,
@@ -136,7 +136,7 @@ def list_dead(
     )
 
 
-def _node(account: str | None, function: str | None, env: str | None) -> bytes:
+def scope_node(account: str | None, function: str | None, env: str | None) -> bytes:
     if account is None:
         if function or env:
             raise InvalidInput("`function` and `env` need `account`")

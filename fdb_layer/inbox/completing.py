@@ -8,8 +8,9 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.rows import SharedItem, tag_of
 from fairlane.fdb_layer.queue.grants import Settlement, is_shared, receipt_of
+from fairlane.schemas.history import new_run
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Record, completed, ending_mark
+from fairlane.schemas.records import Record, completed, ending_mark, history_after
 
 _ONE_ENDED = layout.counters(0, 1)
 _ONE_MS = layout.counters(0, 0, 1)
@@ -46,15 +47,16 @@ def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[
         ):
             continue
         grants.remove(entry)
-        mark = ending_mark(entry.item, unit.now_ms, unit.window_ms)
-        record = completed(entry.record, mark, receipt_of(reference, "complete"))
+        state, holder = entry.item, grants.holder(row)
+        mark = ending_mark(state, unit.now_ms, unit.window_ms)
+        run = new_run(holder.started_ms, unit.now_ms, holder.executor, "complete")
+        history = history_after(entry.record, state, run)
+        record = completed(entry.record, mark, receipt_of(reference, "complete"), history)
         key = layout.RECORDS + identity
         tx.set(key, pack(record))
         unit.sweep_index.add(key, mark.until_ms)
         ended.setdefault(function, (entry, []))[1].append(record)
-        loads[function] += (
-            _ONE_ENDED + max(0, unit.now_ms - grants.holder(row).started_ms) * _ONE_MS
-        )
+        loads[function] += _ONE_ENDED + (run.ended_ms - run.started_ms) * _ONE_MS
         done.add(place)
     accounts: dict[bytes, int] = defaultdict(int)
     for function, (entry, records) in ended.items():

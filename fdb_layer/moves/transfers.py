@@ -85,11 +85,13 @@ def pack_markers(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: Mo
     rows = unit.tx.scan(span, snapshot=True)
     transfer.next_cursor = _following(rows, span)
     markers: dict[bytes, list[Copy]] = defaultdict(list)
+    room = PART_BYTES
     for key, value in rows:
         record = decode_record(value)
         if record.item is None:
             node = layout.function_of(key)
-            if node not in markers and len(markers) == PART_FUNCTIONS:
+            room -= len(value)
+            if room < 0 or (node not in markers and len(markers) == PART_FUNCTIONS):
                 transfer.next_cursor = key
                 break
             markers[node].append(Copy(record))

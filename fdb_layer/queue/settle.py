@@ -21,7 +21,8 @@ from fairlane.fdb_layer.queue.grants import (
     receipt_of,
     write_grant,
 )
-from fairlane.schemas.leases import LOST, OK, Result, ResultStatus
+from fairlane.schemas.history import new_run
+from fairlane.schemas.leases import LOST, OK, RETRY, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
 from fairlane.schemas.records import (
     FunctionName,
@@ -30,6 +31,7 @@ from fairlane.schemas.records import (
     Record,
     completed,
     ending_mark,
+    history_after,
     stopped,
 )
 from fairlane.schemas.settings import Settings
@@ -42,10 +44,14 @@ _EXPIRED_LEASES = 1_000
 _REVOKED_LEASES = 500
 _REVOKED_GRANTS = 100
 
+# What the records' histories may add up to in one transaction, which writes each a few times.
+_HISTORY_BYTES = 1_200_000
+
 _LONGEST_SPREAD_MS = 30_000
 
 
 def settle(unit: UnitOfWork, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+    """Those that do not fit the transaction are answered RETRY."""
     done = complete_shared(unit, settlements)
     if len(done) == len(settlements):
         return [OK] * len(done)
@@ -71,8 +77,8 @@ def expire(
         if lease.expires_ms <= min(until_ms[reference], unit.now_ms)
     ][:_EXPIRED_LEASES]
     settling = _Settling(unit, grants)
-    settling.run(settlements)
-    return settlements, [
+    statuses = settling.run(settlements)
+    return settlements[: len(statuses) - statuses.count(RETRY)], [
         (unit.functions[node].info.name, record.id)
         for node, records in settling.ended.items()
         for record in records
@@ -92,7 +98,7 @@ def first_grants(grants: Iterable[tuple[bytes, Grant]]) -> list[bytes]:
 
 
 def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:
-    """Take back whole grants, at no cost to their items."""
+    """Take back these grants' leases, at no cost to their items. Some may be left."""
     grants = read_grants(unit, list(references))
     settlements = [
         Settlement(reference, item, _RELEASE)
@@ -125,6 +131,7 @@ class _Settling:
         self.ended: dict[bytes, list[Record]] = defaultdict(list)
         self.spent_ms: dict[bytes, int] = defaultdict(int)
         self.changed: dict[bytes, Grant] = {}
+        self.room = _HISTORY_BYTES
 
     def run(self, settlements: Sequence[Settlement]) -> list[ResultStatus]:
         unit = self.unit
@@ -146,7 +153,7 @@ class _Settling:
         for key, value in zip(keys, unit.tx.get_many(keys), strict=True):
             if value:
                 self.records[key] = items.decode_record(value)
-        statuses = [self._settle(each) for each in settlements]
+        statuses = [self._settle(each) if self.room > 0 else RETRY for each in settlements]
         for reference, grant in self.changed.items():
             write_grant(unit.tx, reference, grant)
         for node, records in self.ended.items():
@@ -192,11 +199,17 @@ class _Settling:
         del grant.leases[settlement.item]
         function = unit.functions[settlement.reference[: layout.FUNCTION_BYTES]]
         if result and result.outcome == "complete":
-            record = completed(lease.record, self._mark(item), receipt)
+            before = lease.record
+            record = completed(before, self._mark(item), receipt)
         else:
-            record = self._unfinished(
-                function, replace(self.records[key], receipt=receipt), lease, settlement
-            )
+            before = replace(self.records[key], receipt=receipt)
+            record = self._unfinished(function, before, lease, settlement)
+        outcome = result.outcome if result else "expired"
+        error = (result.error or "failed") if result and outcome == "fail" else ""
+        run = new_run(grant.started_ms, unit.now_ms, grant.executor, outcome, error)
+        history = history_after(before, item, run)
+        record = replace(record, history=history)
+        self.room -= history.size
         self.records[key] = record
         items.write_record(unit, function, key, record)
         if record.item:

@@ -12,10 +12,10 @@ from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
 from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
 from fairlane.schemas.reports import Explanation, Level, RunningItem
-from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
 _HOLDERS = 10
@@ -43,7 +43,7 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     if value is None:
         return None
     record = decode_record(value)
-    say = partial(Explanation, **name._asdict(), id=item_id)
+    say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     shard = function.account.known_home.at.shard
     waits = explanation and explanation.reason == "turn" and _runs(unit, function)
@@ -72,21 +72,14 @@ def _ended(record: Record, say: _Say) -> Explanation | None:
         )
     did = "was cancelled or discarded" if ending == "cancelled" else "completed"
     message = f"It {did} at {_clock(at)}, and its id is taken until {_clock(until)}."
+    if ending == "cancelled" and record.own_history is None:
+        message += " An enqueue of that id until then is dropped, even if the cancel came first."
     return say(state=ending, reason=ending, message=message, ended_at=at)
 
 
 def _live(
     unit: UnitOfWork, function: Function, record: Record, item: ItemState, say: _Say
 ) -> Explanation:
-    say = partial(
-        say,
-        key=item.key,
-        enqueued_at=to_datetime(stamp_ms(item.stamp)),
-        due_at=to_datetime(record.due_ms(item)),
-        attempts=item.attempts,
-        expiries=item.expiries,
-        error=item.error,
-    )
     if item.dead:
         return _dead(item, say)
     place = waiting_key(function.id, record, item)

@@ -1,0 +1,80 @@
+"""Reading an account's records a page at a time, and the report of an item's runs."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.function import decode_name
+from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.views.items import leases_under
+from fairlane.schemas import reports
+from fairlane.schemas.records import FunctionName, Record
+from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
+
+_FUNCTION_ROWS = 500
+
+
+class RecordPage(NamedTuple):
+    records: dict[bytes, Record]  # by identity: the function's id, then the id's digest
+    last: bytes | None  # the last identity that the page covers, if there may be more
+
+
+def record_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> RecordPage:
+    span = layout.under(layout.RECORDS + node, limit, layout.after(layout.RECORDS + after))
+    rows = unit.tx.scan(span, snapshot=True)
+    records = {key[1:]: decode_record(value) for key, value in rows}
+    return RecordPage(records, rows[-1][0][1:] if len(rows) == limit else None)
+
+
+def records_with_id(unit: UnitOfWork, node: bytes, after: bytes, id: str) -> RecordPage:
+    """One get for each function under `node`."""
+    begin = layout.after(layout.NAMES + after[: layout.FUNCTION_BYTES])
+    rows = unit.tx.scan(layout.under(layout.NAMES + node, _FUNCTION_ROWS, begin), snapshot=True)
+    keys = [layout.record_key(layout.function_of(key), id) for key, _ in rows]
+    found = zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True)
+    records = {key[1:]: decode_record(value) for key, value in found if value}
+    return RecordPage(records, keys[-1][1:] if len(rows) == _FUNCTION_ROWS else None)
+
+
+def records_of(unit: UnitOfWork, identities: list[bytes]) -> dict[bytes, Record]:
+    values = unit.tx.get_many([layout.RECORDS + each for each in identities], snapshot=True)
+    found = zip(identities, values, strict=True)
+    return {identity: decode_record(value) for identity, value in found if value}
+
+
+def running_identities(unit: UnitOfWork, node: bytes) -> set[bytes]:
+    leases = leases_under(unit, node)
+    return {function + layout.digest(lease.record.id) for function, _, lease in leases}
+
+
+def function_names(unit: UnitOfWork, functions: list[bytes]) -> dict[bytes, FunctionName]:
+    values = unit.tx.get_many([layout.NAMES + each for each in functions], snapshot=True)
+    found = zip(functions, values, strict=True)
+    return {function: decode_name(value) for function, value in found if value}
+
+
+def past_of(record: Record) -> dict[str, Any]:
+    """The fields that an explanation and a listing share. An item that never ran has fewer."""
+    fields: dict[str, Any] = {}
+    if history := record.own_history:
+        runs = [
+            reports.Run(
+                started_at=to_datetime(run.started_ms),
+                ended_at=to_datetime(run.ended_ms),
+                executor=run.executor,
+                outcome=run.outcome,
+                error=run.error or None,
+            )
+            for run in history.runs
+        ]
+        fields = {"history": runs, "key": history.key or None, "error": history.error}
+        fields["progress"] = Raw(history.progress or b"null")
+    if item := record.item:
+        fields |= {"key": item.key, "error": item.error, "due_at": to_datetime(record.due_ms(item))}
+    if known := record.item or history:
+        fields |= {"attempts": known.attempts, "expiries": known.expiries}
+        fields["enqueued_at"] = to_datetime(stamp_ms(known.stamp))
+    return fields
