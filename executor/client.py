@@ -19,6 +19,7 @@ from fairlane.schemas.leases import (
     Lease,
     LeaseReply,
     LeaseRequest,
+    PauseLevel,
     Result,
     ResultReply,
     ResultRequest,
@@ -124,8 +125,10 @@ class LeaseClient:
     ) -> bool:
         return self._report_one(item, "fail", error=error, delay=delay, fatal=fatal)
 
-    def snooze(self, item: Item, delay: float | timedelta) -> bool:
-        return self._report_one(item, "snooze", delay=delay)
+    def snooze(
+        self, item: Item, delay: float | timedelta, *, pause: PauseLevel | None = None
+    ) -> bool:
+        return self._report_one(item, "snooze", delay=delay, pause=pause)
 
     def release(self, item: Item) -> bool:
         return self._report_one(item, "release")

@@ -4,9 +4,10 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
-from fairlane.schemas.leases import Lease, Result
+from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.leases import Lease, PauseLevel, Result
 from fairlane.schemas.limits import MAX_ERROR_CHARS
 from fairlane.schemas.times import seconds
 
@@ -52,11 +53,23 @@ class Retry(Exception):
 
 
 class Snooze(Exception):
-    """Run the item again after `delay`, using no attempt."""
+    """Run the item again after `delay`, using no attempt.
 
-    def __init__(self, delay: float | timedelta) -> None:
+    With `pause`, nothing else of its key, function or account starts until then either.
+    """
+
+    pause: PauseLevel | None = None
+
+    def __init__(self, delay: float | timedelta, *, pause: PauseLevel | None = None) -> None:
         super().__init__(delay)
         self.delay = seconds(delay)
+        self.pause = _checked_level(pause)
+
+
+def _checked_level(pause: PauseLevel | None) -> PauseLevel | None:
+    if pause is not None and pause not in get_args(PauseLevel):
+        raise InvalidInput(f'`pause` must be "key", "function" or "account", not {pause!r:.40}')
+    return pause
 
 
 class Fatal(Exception):
@@ -99,7 +112,8 @@ def result_of(token: str, error: BaseException) -> Result:
     # A subclass may have no delay, or one that the service would refuse. That is a plain failure.
     with suppress(Exception):
         if isinstance(error, Snooze):
-            return Result(token, "snooze", delay=seconds(error.delay))
+            pause = _checked_level(error.pause)
+            return Result(token, "snooze", delay=seconds(error.delay), pause=pause)
         if isinstance(error, Retry) and error.after is not None:
             return Result(token, "fail", error_text(error), seconds(error.after))
     return Result(token, "fail", error_text(error), fatal=isinstance(error, Fatal))

@@ -64,6 +64,8 @@ class LeaseRenewer:
         self._new: list[_End] = []
         self._repeats: list[_End] = []
         self._unreported = 0
+        # Results that pause keep their slots until sent, or the next lease could overtake them.
+        self._pausing = 0
         self._slots_wanted = 1
         self._renewal_failures = 0
         self._repeat_failures = 0
@@ -123,10 +125,11 @@ class LeaseRenewer:
             if result.held is None:
                 result.held = int((time.monotonic() - began) * 1000 + 0.5) / 1000  # round() is slow
             self._unreported += 1
+            self._pausing += result.pause is not None
             self._new.append((job, result))
             if len(self._new) == 1:
                 self._has_new.notify()
-            if self._slots - len(self._running) == self._slots_wanted:
+            if self._slots - len(self._running) - self._pausing == self._slots_wanted:
                 self._has_room.notify()
 
     def release(self, job: Job) -> None:
@@ -143,7 +146,7 @@ class LeaseRenewer:
         # those of one stopped database must not keep the work of the others out.
         if len(self._new) > self._slots or len(self._repeats) > MAX_RESULTS:
             return 0
-        return self._slots - len(self._running)
+        return self._slots - len(self._running) - self._pausing
 
     def _repeat(self, step: Callable[[], None]) -> None:
         while not self._closed.is_set():
@@ -187,7 +190,13 @@ class LeaseRenewer:
             self._has_new.wait_for(lambda: self._new or self._closed.is_set())
             ends, self._new = self._new, []
             self._has_room.notify()
-        self._report(ends)
+        try:
+            self._report(ends)
+        finally:
+            if pausing := sum(result.pause is not None for _, result in ends):
+                with self._lock:
+                    self._pausing -= pausing
+                    self._has_room.notify()
         if self._observer:
             for job, result in ends:
                 self._observer(job.lease.function, result.outcome, result.held or 0)

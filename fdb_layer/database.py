@@ -26,7 +26,7 @@ from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
-from fairlane.fdb_layer.timers import Timers
+from fairlane.fdb_layer.timers import PAUSE_END, Timers
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.defaults import DefaultsTable
@@ -214,30 +214,37 @@ class UnitOfWork:
         rows = self.tx.scan(layout.under(layout.scope_prefix(node), SCOPE_ROWS))
         return Scope(self.tx, self.now_ms, node, rows)
 
+    def scope(self, node: bytes) -> Scope:
+        """Of any level. A key's function must be loaded."""
+        loaders: dict[int, Callable[[bytes], Scope]] = {
+            layout.ACCOUNT_BYTES: self.account,
+            layout.ENVIRONMENT_BYTES: self.environment,
+            layout.FUNCTION_BYTES: self.function,
+            layout.KEY_QUEUE_BYTES: self.key_queue,
+        }
+        return loaders[len(node)](node)
+
     def adopt(self, rules: Rules) -> None:
         """Merge rules into any scope. A key's function must be loaded; a function must exist."""
         node = rules.id
         self.revise(node[: layout.ACCOUNT_BYTES])
-        scope: Scope
+        scope = self.scope(node)
         if len(node) == layout.KEY_QUEUE_BYTES:
-            scope = key_queue = self.key_queue(node)
+            key_queue = self.key_queue(node)
             key_queue.adopt(rules)
             function = self.functions[node[: layout.FUNCTION_BYTES]]
             if rules.configured and not function.info.tailored:
                 function.update(tailored=True)
             key_queue.stale = True
         elif len(node) == layout.FUNCTION_BYTES:
-            scope = self.function(node)
             scope.adopt(rules)
-        else:
-            scope = (
-                self.account(node) if len(node) == layout.ACCOUNT_BYTES else self.environment(node)
-            )
-            if scope.rules() != rules:
-                weight = scope.settings.weight
-                scope.adopt(rules)
-                reweighed = scope.settings.weight != weight
-                self._notices |= notices.reconfigured(node) if reweighed else notices.freed(node)
+        elif scope.rules() != rules:
+            weight = scope.settings.weight
+            scope.adopt(rules)
+            reweighed = scope.settings.weight != weight
+            self._notices |= notices.reconfigured(node) if reweighed else notices.freed(node)
+        for end_ms in scope.timed_pauses().values():
+            self.timers.set(PAUSE_END, end_ms, node)
         if len(node) >= layout.FUNCTION_BYTES:
             function = self.functions[node[: layout.FUNCTION_BYTES]]
             if function.holds_back and not function.info.unfiled:

@@ -13,6 +13,7 @@ DEFAULT_TTL_SECONDS = 30
 Ttl = Annotated[float, Meta(ge=0.001, le=MAX_TTL_SECONDS)]
 Names = Annotated[list[Name], Meta(max_length=100_000)]
 Outcome = Literal["complete", "fail", "snooze", "release", "extend"]
+PauseLevel = Literal["key", "function", "account"]
 
 
 class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -59,10 +60,13 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     ttl: Ttl | None = None
     held: Seconds | None = None  # how long the item took up a slot; else the service's own measure
     alone: bool | None = None  # on an `extend`: whether nothing else runs in its executor now
+    pause: PauseLevel | None = None  # on a `snooze`: nothing else of this starts for `delay`
 
     def __post_init__(self) -> None:
         if self.outcome == "snooze" and self.delay is None:
             raise ValueError("a snooze needs `delay`")
+        if self.pause is not None and self.outcome != "snooze":
+            raise ValueError("only a snooze takes `pause`")
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):

@@ -130,6 +130,7 @@ class Ended(_Message, tag="Ended"):
     name: FunctionName
     since: int
     records: list[Record]
+    rules: list[Rules] = []  # a pause that a handler asked for
 
 
 class Homed(_Message, tag="Homed"):

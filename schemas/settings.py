@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from fairlane.schemas.events import NO_LIMIT, Backoff, Configure, Throttle
+from fairlane.schemas.stamps import STAMP_BYTES
 
 # A start that comes this late after its token does not push back the next token.
 _GRACE_MS = 50
@@ -35,7 +36,11 @@ def settings_of(values: Mapping[str, Any]) -> Settings:
 
 
 class Configured(Struct, frozen=True, array_like=True):
-    """What users have set on `name`: each setting's stamp and value, `null` included."""
+    """What users have set on `name`: each setting's stamp and value, `null` included.
+
+    A timed pause has the time of its end as its value, and then `null` under the same stamp. An
+    operator's is in `paused`. A handler's is in `snoozed`, so that it cannot end the operator's.
+    """
 
     name: str
     fields: dict[str, tuple[bytes, Any]]
@@ -54,12 +59,47 @@ class Configured(Struct, frozen=True, array_like=True):
         newer = {
             name: field
             for name, field in other.fields.items()
-            if name not in self.fields or field[0] > self.fields[name][0]
+            if name not in self.fields or _rank(*field) > _rank(*self.fields[name])
         }
         return Configured(other.name, self.fields | newer)
 
     def values(self) -> dict[str, Any]:
-        return {name: value for name, (_, value) in self.fields.items() if value is not None}
+        values = {name: value for name, (_, value) in self.fields.items() if value is not None}
+        values.pop("snoozed", None)
+        return values | {"paused": True} if self.timed_pauses() else values
+
+    def timed_pauses(self) -> dict[str, int]:
+        """When each ends, by field. An operator's pause or resume replaces a handler's pause."""
+        paused, snoozed = self._field("paused"), self._field("snoozed")
+        ends = {"paused": paused[1], "snoozed": snoozed[1] if snoozed[0] > paused[0] else None}
+        return {name: end_ms for name, end_ms in ends.items() if type(end_ms) is int}
+
+    def paused_until_ms(self) -> int | None:
+        if self._field("paused")[1] is True:
+            return None
+        return max(self.timed_pauses().values(), default=None)
+
+    def snooze(self, now_ms: int, until_ms: int) -> "Configured | None":
+        """The change that a handler's pause makes, unless another has paused for as long."""
+        if until_ms <= max(now_ms, self.timed_pauses().get("snoozed", 0)):
+            return None
+        # It has no event, so its stamp is made up: of now, and after those that it has seen.
+        seen = int.from_bytes(max(self._field("paused")[0], self._field("snoozed")[0]))
+        stamp = max((seen + 1).to_bytes(STAMP_BYTES), now_ms.to_bytes(6).ljust(STAMP_BYTES, b"\0"))
+        return Configured(self.name, {"snoozed": (stamp, until_ms)})
+
+    def end_pauses(self, now_ms: int) -> "Configured | None":
+        """The change that ends the timed pauses whose time is up, if any is."""
+        over = [name for name, end_ms in self.timed_pauses().items() if end_ms <= now_ms]
+        ended = {name: (self.fields[name][0], None) for name in over}
+        return Configured(self.name, ended) if ended else None
+
+    def _field(self, name: str) -> tuple[bytes, Any]:
+        return self.fields.get(name, (b"", None))
+
+
+def _rank(stamp: bytes, value: Any) -> tuple[bytes, bool]:
+    return stamp, value is None
 
 
 class Bucket(Struct, frozen=True, array_like=True, order=True):

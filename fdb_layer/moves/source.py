@@ -153,6 +153,8 @@ def _leave(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if not transfer.passed:
         transfers.pack_rules(unit, account.id, transfer, batch)
         return _send(unit, transfer, batch)
+    if account.timed_pauses():  # an item that the move waited for may have asked for it
+        batch.rules = [account.rules()]
     transfers.pack_functions(unit, account.id, transfer, batch)
     news = batch.parts or batch.final or batch.running != transfer.running
     if news or transfer.sent_ms or unit.now_ms >= transfer.resend_ms - _RESEND_MS + _HEARTBEAT_MS:

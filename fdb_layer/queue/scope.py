@@ -1,5 +1,6 @@
 """A scope is an account, environment, function or key. Each has settings, limits and counters."""
 
+from datetime import datetime
 from functools import lru_cache
 
 import msgspec
@@ -18,6 +19,7 @@ from fairlane.schemas.settings import (
     spend,
     starts_allowed,
 )
+from fairlane.schemas.times import to_datetime
 
 UNLIMITED = 1 << 40
 
@@ -84,6 +86,16 @@ class Scope:
 
     def rules(self) -> Rules:
         return Rules(self.id, self.configured, self.bucket)
+
+    def timed_pauses(self) -> dict[str, int]:
+        configured = self.configured if self.settings.paused else None
+        return configured.timed_pauses() if configured else {}
+
+    def paused_until(self) -> datetime | None:
+        """When its pause ends, if it does so by itself."""
+        configured = None if self.inherited.settings.paused else self.configured
+        until_ms = configured.paused_until_ms() if configured else None
+        return None if until_ms is None else to_datetime(until_ms)
 
     def guard(self) -> None:
         """Abort if the settings, or the info beside them, change before the commit."""

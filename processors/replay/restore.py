@@ -134,7 +134,9 @@ class Restorer:
         for message in decode_outcomes(record.value or b""):
             if phase == "outcomes" and isinstance(message, Ended):
                 if message.name.account in self.homes:
-                    part = Part(message.name, copies=[Copy(each) for each in message.records])
+                    part = Part(
+                        message.name, message.rules, [Copy(each) for each in message.records]
+                    )
                     self._gather(message.name.account, message.since, [], [part])
             elif phase == "snapshot" and isinstance(message, SnapshotPart):
                 snapshot = self.found.snapshot
