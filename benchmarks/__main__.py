@@ -20,6 +20,7 @@ from benchmarks import (
     latency,
     many_accounts,
     migration,
+    neighbours,
     operations,
     outbox,
     rates,
@@ -49,6 +50,7 @@ PARTS = _SHARING | {
     "soak": soak.run,
     "migration": migration.run,
     "fairness": fairness.run,
+    "neighbours": neighbours.run,
     "scale": scale.run,
     "isolated": executors.run_isolated,
     "async-path": executors.run_async_path,
@@ -82,8 +84,8 @@ def _file(option, meaning):
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *PARTS]))
 @_names("--backend", BACKENDS, "Fairlane's forms, by default both", ",".join(BACKENDS))
 @_names("--only", QUEUES, "Only these queues, whatever --backend says")
-@_names("--cases", [*rates.CASES, *scale.CASES], "Only these cases of long-tail or scale")
-@click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 of fairness or scale.")
+@_names("--cases", [*rates.CASES, *scale.CASES, *neighbours.CASES], "Only these cases of a part")
+@click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 of a long part.")
 @click.option("--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales every count.")
 @click.option("--items", type=click.IntRange(100), help="In a timed run, whatever --size says.")
 @click.option(
@@ -94,6 +96,12 @@ def _file(option, meaning):
 )
 @click.option("--children", type=click.IntRange(1, 256), help="Of `isolated`; by default 10.")
 @click.option("--minutes", type=click.FloatRange(0.5), default=8.0, help="Of a soak; by default 8.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0.1),
+    default=neighbours.SECONDS,
+    help=f"Of each sample in `neighbours`; by default {neighbours.SECONDS}.",
+)
 @click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
 @_file("--chart", "Draw fairness as SVG.")
 @_file("--json", "Add each part's figures to this file. The last table covers all that it holds.")

@@ -170,17 +170,20 @@ def paced(steps):
         time.sleep(_MEAN_GAP_SECONDS * gaps.uniform(0.5, 1.5))
 
 
-def trickle(session, steps):
+def trickle(session, steps, workload=QUIET):
     """Publish one quiet account's item at each step. Return when each was sent, and its wait."""
     sent = {}
     for _ in paced(steps):
         now = time.time()
-        sent[session.publish(1, QUIET).start] = now
-    session.finish()
+        sent[session.publish(1, workload).start] = now
+    for _ in session.handling(range(min(sent), max(sent) + 1)):
+        time.sleep(0.02)
     return [(at, session.starts[number] - at) for number, at in sent.items()]
 
 
 def idle_waits_ms(session, samples):
     session.warm(100, QUIET)
     time.sleep(0.5)
-    return percentiles_ms(wait for _, wait in trickle(session, range(samples)))
+    waits = trickle(session, range(samples))
+    session.finish()
+    return percentiles_ms(wait for _, wait in waits)

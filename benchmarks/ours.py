@@ -23,14 +23,24 @@ class Fairlane(Session):
 
     runner = "faust"
 
-    def __init__(self, *given, services=1, executors=1, admin=False, settings=None, **rest):
-        """`settings` are added to the configuration file."""
+    def __init__(
+        self,
+        *given,
+        services=1,
+        executors=1,
+        admin=False,
+        settings=None,
+        program="with_fairlane",
+        **rest,
+    ):
+        """`settings` are added to the configuration file. `program` has the executor."""
         super().__init__(*given, **rest)
         self._services = [f"127.0.0.1:{free_port()}" for _ in range(services)]
         self._processor = f"127.0.0.1:{free_port()}"
         self._executors = executors
         self._settings = settings or {}
         self._admin = admin
+        self._program = program
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
 
     def engines(self):
@@ -69,7 +79,7 @@ class Fairlane(Session):
     def start_executors(self):
         for index in range(self._executors):
             config = self._configs[index % len(self._configs)]
-            self.work(numbered("executor", index), "with_fairlane", FAIRLANE_CONFIG=config)
+            self.work(numbered("executor", index), self._program, FAIRLANE_CONFIG=config)
 
     def work(self, name, program, **env):
         self.spawn(name, [*_CLI, "work", f"benchmarks.programs.{program}:executor"], **env)

@@ -5,7 +5,7 @@ import itertools
 from random import Random
 from typing import NamedTuple
 
-from benchmarks.programs.common import payload
+from benchmarks.programs.common import PAYLOAD_BYTES, payload
 
 ACCOUNTS = 20_000
 CALLERS = 16
@@ -29,9 +29,12 @@ class Workload(NamedTuple):
     callers: int = 1
     limit: bool = False  # whether each item follows an event that gives its account a limit
     delay: int = 0
+    size: int = PAYLOAD_BYTES
+    handler: str = "noop"  # what the functions' names start with
+    max_attempts: int = 0
 
     def function(self, number):
-        return FUNCTIONS[number % self.functions]
+        return f"{self.handler}{number % self.functions}"
 
     def calls(self, numbers):
         return (numbers[first : first + self.batch] for first in range(0, len(numbers), self.batch))
@@ -49,7 +52,7 @@ class Workload(NamedTuple):
                 "account": account,
                 "function": self.function(number),
                 "id": f"item-{number}",
-                "data": payload(number),
+                "data": payload(number).ljust(self.size, "x"),
             }
             if self.keys == "each":
                 event["key"] = f"key-{number}"
@@ -57,6 +60,8 @@ class Workload(NamedTuple):
                 event["key"] = f"key-{draws.randrange(_KEYS)}"
             if self.delay:
                 event["delay"] = self.delay
+            if self.max_attempts:
+                event["max_attempts"] = self.max_attempts
             if self.limit:
                 limit = {"type": "configure", "account": account, "concurrency": _UNREACHED_LIMIT}
                 events.append(limit)

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import operations, rates, soak
+from benchmarks import neighbours, operations, rates, soak
 from benchmarks.bench import Bench, medians, percentiles_ms
 from benchmarks.chart import draw
 from benchmarks.programs.workloads import long_tail, opening
@@ -51,6 +51,17 @@ def test_executors_are_timed_in_children_and_beside_the_last_release(tmp_path):
     assert isolated["figures"]["isolated no-op"]["fairlane-embedded"]["items_per_second"] > 0
     if not any("lacks the release" in note for note in plain["notes"]):  # as a shallow clone does
         assert [row["asks"] for row in plain["targets"]] == ["at least 0.97", "at most 1.03"]
+
+
+@pytest.mark.parametrize("case", neighbours.CASES if FULL else ["small-calls", "long-jobs"])
+def test_a_quiet_account_is_timed_beside_a_neighbour(case, tmp_path):
+    parts = f"neighbours --cases {case} --seconds 0.5 --concurrency 20"
+    _, (report,) = run_small(parts, tmp_path / "figures.json")
+    row = report["figures"]["fairlane-embedded: a quiet account beside"][case]
+    assert row["beside_ms"]["p99"] >= row["beside_ms"]["p50"] > 0 < row["idle_ms"]["p50"]
+    # The quiet account's items have all started, although long jobs hold every shared slot.
+    assert case != "long-jobs" or row["of_them_started"] == 18
+    assert (row["of_them_started"] == 0) == (case == "far-off")
 
 
 def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
