@@ -90,6 +90,7 @@ OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 TIMERS = _space(b"W", Owner.DATABASE)  # kind + due + subject -> nothing; see `timers.py`
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
+ENDED_MOVES = _space(b"E", Owner.DATABASE)  # time + account -> nothing; see `moves/history.py`
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
 DEFAULTS = _space(b"D", Owner.DATABASE)  # tier and function -> Default
