@@ -4,13 +4,19 @@ from collections.abc import Callable, Sequence
 
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
+from fairlane.fdb_layer.queue.deadlines import check_deadlines
+from fairlane.fdb_layer.queue.exclusion import REPLACE_TIMER, go_on_replacing
+from fairlane.fdb_layer.queue.items import DEADLINE_TIMER
 from fairlane.fdb_layer.timers import Timer
 
 # It gets due timers of accounts that live here, though some may still be moving in. The timers
 # are removed in the same transaction. To be called again, it sets new ones.
 Handler = Callable[[UnitOfWork, list[Timer]], None]
 
-HANDLERS: dict[bytes, Handler] = {}
+HANDLERS: dict[bytes, Handler] = {
+    DEADLINE_TIMER: check_deadlines,
+    REPLACE_TIMER: go_on_replacing,
+}
 
 _REPLAY_WAIT_MS = 2_000
 

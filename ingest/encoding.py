@@ -19,7 +19,16 @@ from fairlane.schemas.limits import MAX_DATA_DEPTH
 
 _AT_ONCE = 200
 _TYPED = (msgspec.Struct, UUID, date, time, Decimal, Enum)
-_DURATIONS = ("delay", "throttle.period", "key_throttle.period", "backoff.base", "backoff.max")
+_DURATIONS = (
+    "debounce",
+    "max_delay",
+    "start_within",
+    "delay",
+    "throttle.period",
+    "key_throttle.period",
+    "backoff.base",
+    "backoff.max",
+)
 
 
 def to_event(fields: Mapping[str, Any]) -> Event:

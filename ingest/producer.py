@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from fairlane.ingest.encoding import to_event, to_events
 from fairlane.ingest.publisher import Publisher
@@ -53,6 +53,10 @@ class Producer(_Base):
         max_attempts: int | None = None,
         tier: str | None = None,
         priority: int = 0,
+        debounce: float | timedelta | None = None,
+        max_delay: float | timedelta | None = None,
+        singleton: Literal["skip", "replace"] | None = None,
+        start_within: float | timedelta | None = None,
     ) -> str:
         """Add an item and return its id. `data` is any JSON value; `tier` places a new account."""
         events = _one(
@@ -68,6 +72,10 @@ class Producer(_Base):
             max_attempts=max_attempts,
             tier=tier,
             priority=priority,
+            debounce=debounce,
+            max_delay=max_delay,
+            singleton=singleton,
+            start_within=start_within,
         )
         return cast(str, self._publisher.publish(events)[0])
 
@@ -126,6 +134,10 @@ class AsyncProducer(_Base):
         max_attempts: int | None = None,
         tier: str | None = None,
         priority: int = 0,
+        debounce: float | timedelta | None = None,
+        max_delay: float | timedelta | None = None,
+        singleton: Literal["skip", "replace"] | None = None,
+        start_within: float | timedelta | None = None,
     ) -> str:
         """See `Producer.enqueue`."""
         events = _one(
@@ -141,6 +153,10 @@ class AsyncProducer(_Base):
             max_attempts=max_attempts,
             tier=tier,
             priority=priority,
+            debounce=debounce,
+            max_delay=max_delay,
+            singleton=singleton,
+            start_within=start_within,
         )
         return cast(str, (await self._publisher.publish_async(events))[0])
 

@@ -12,6 +12,7 @@ from msgspec import Raw
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue, Event
+from fairlane.schemas.limits import MAX_PRIORITY
 from fairlane.schemas.times import seconds
 
 _ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__}
@@ -28,6 +29,8 @@ _TEXT_FIELDS = {
     "death",
     "traceparent",
 }
+_DURATION_FIELDS = {"delay", "debounce", "max_delay", "start_within"}
+_PRIORITIES = {str(number) for number in range(-MAX_PRIORITY, MAX_PRIORITY + 1)}
 
 # Lines that may come before the header: empty rows, and Excel's note of the separator.
 _PREAMBLE = re.compile(r'[\s,;"]*|"?sep=.{1,2}\s*', re.IGNORECASE)
@@ -134,6 +137,7 @@ class _Header:
         is_enqueue = self._type is None or row[self._type].strip().lower() in ("", "enqueue")
         event: dict[str, Any] = {}
         extras: dict[str, str] = {}
+        spare: dict[str, str] = {}  # extra too, unless `data` is not an object
         for title, field, cell in zip_longest(self._titles, self._fields, row, fillvalue=""):
             value = cell.strip()
             if not field:
@@ -142,12 +146,20 @@ class _Header:
                         f"the cell {value[:40]!r} has no column name; "
                         "add one, or quote the cell that holds a separator"
                     )
+            elif is_enqueue and field == "priority":
+                # Files older than the field have such a column, and their handlers read it.
+                if value or self._type is None:
+                    spare[title] = cell
+                if (number := re.sub(r"^\+|\.0+$", "", value)) in _PRIORITIES:
+                    event[field] = int(number)
             elif is_enqueue and field not in _ENQUEUE_FIELDS:
                 # In a file of mixed types, such a column may be there for the other rows.
                 if value or self._type is None or field not in _FIELDS:
                     extras[title] = cell
             elif value:
                 event[field] = _value(field, value)
+        if bytes(event.get("data", b"{")).startswith(b"{"):
+            extras |= spare
         if extras:
             event["data"] = _with_extras(event.get("data"), extras)
         return event
@@ -156,16 +168,17 @@ class _Header:
 def _value(field: str, text: str) -> Any:
     if field in _TEXT_FIELDS or field not in _FIELDS:
         return text
-    if field == "type":
+    if field in ("type", "singleton"):
         return text.lower()
     if field != "data" and text.lower() in ("true", "false"):  # Spreadsheets write TRUE.
         return text.lower() == "true"
     if field != "data" and (whole := re.fullmatch(r"([0-9]{1,18})(\.0+)?", text)):
         return int(whole[1])  # A column with gaps is often exported as 3.0.
     try:
-        return seconds(text) if field == "delay" else decode_json(text.encode(), Raw)
+        return seconds(text) if field in _DURATION_FIELDS else decode_json(text.encode(), Raw)
     except InvalidInput as error:
-        problem = error if field in ("data", "delay") else "not a number, true, false or JSON"
+        plain = field == "data" or field in _DURATION_FIELDS
+        problem = error if plain else "not a number, true, false or JSON"
         raise InvalidInput(f"`{field}` is {text[:40]!r}: {problem}") from None
 
 

@@ -28,6 +28,7 @@ NULL = Raw(b"null")
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_DELAY_SECONDS)]
+Period = Annotated[float, Meta(ge=0.001, le=MAX_DELAY_SECONDS)]
 Moment = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
@@ -84,12 +85,18 @@ class Enqueue(_ItemEvent, tag="enqueue", kw_only=True, gc=False):
     tier: Name | None = None
     traceparent: TraceParent | None = None
     priority: Priority = 0
+    debounce: Period | None = None
+    max_delay: Period | None = None
+    singleton: Literal["skip", "replace"] | None = None
+    start_within: Period | None = None
 
     def __post_init__(self) -> None:
         if not f"{self.account}{self.env}{self.function}{self.id}{self.key}".isascii():
             _check_names(self)
         if self.at is not None:
             _check_at(self.at, self.delay)
+        if self.debounce or self.max_delay or self.singleton:
+            _check_exclusive(self)
         _check_data(bytes(self.data))
 
 
@@ -280,7 +287,8 @@ def split_record(value: bytes | None) -> Sequence[bytes | Raw]:
 def due_ms(event: Enqueue | Reschedule, stamp_ms: int) -> int:
     if event.at is not None:
         return to_ms(event.at)
-    return stamp_ms - int(-event.delay * 1000 // 1) if event.delay else stamp_ms
+    delay = event.delay or (event.debounce if isinstance(event, Enqueue) else None)
+    return stamp_ms - int(-delay * 1000 // 1) if delay else stamp_ms
 
 
 def json_schema() -> dict[str, Any]:
@@ -316,6 +324,20 @@ def _check_at(at: datetime, delay: float | None) -> None:
         raise ValueError("give `at` or `delay`, not both")
     if not 0 <= to_ms(at) <= LAST_MS:
         raise ValueError("`at` must be between the years 1970 and 9999")
+
+
+def _check_exclusive(event: Enqueue) -> None:
+    if event.max_delay and not event.debounce:
+        raise ValueError("`max_delay` needs `debounce`; to limit a wait, use `start_within`")
+    if event.debounce and event.singleton:
+        raise ValueError("give `debounce` or `singleton`, not both")
+    if event.key is None:
+        name = "debounce" if event.debounce else "singleton"
+        raise ValueError(f"`{name}` needs `key`, which says what items it acts among")
+    if event.debounce and (event.at is not None or event.delay is not None):
+        raise ValueError("`debounce` sets the due time, so give no `at` or `delay` with it")
+    if event.debounce and event.max_delay and event.max_delay < event.debounce:
+        raise ValueError("`max_delay` must be at least `debounce`")
 
 
 def _check_data(data: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.schemas.events import Cancel, Enqueue, ItemEvent, Redrive, Reschedule, due_ms
+from fairlane.schemas.events import LAST_MS, Cancel, Enqueue, ItemEvent, Redrive, Reschedule, due_ms
 from fairlane.schemas.history import MAX_RUNS, History, Run
 from fairlane.schemas.stamps import stamp_ms
 
@@ -52,10 +52,27 @@ class DeadLetterAction(Struct, frozen=True, array_like=True, order=True, gc=Fals
     until_ms: int
 
 
-class Options(Struct, frozen=True, array_like=True, gc=False):
+# How an exclusive item treats the others of its key: `debounce`, or the value of `singleton`.
+Rule = Literal["debounce", "skip", "replace"]
+
+
+class Newest(Struct, frozen=True, array_like=True, order=True, gc=False):
+    """The last item that a key has taken under one rule. It is needed up to `until_ms`."""
+
+    stamp: bytes
+    id: str
+    until_ms: int = 0
+
+
+class Options(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What an enqueue asked for about its place among others. Most items have none."""
 
     priority: int = 0
+    rule: Rule | None = None
+    max_delay_ms: int = 0
+    first_ms: int = 0  # the time of the first debounced item that it has replaced
+    start_within_ms: int = 0
+    started: int = 0  # the item's revision at its first start, if it has `start_within_ms`
 
 
 class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -66,7 +83,7 @@ class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     size: int
     key: str | None = None
     max_attempts: int | None = None
-    revision: int = 0  # rises when a lease ends and on a redrive
+    revision: int = 0  # rises when a lease ends, on a redrive, and with `Options.started`
     attempts: int = 0
     expiries: int = 0
     error: str | None = None
@@ -82,6 +99,15 @@ class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     def priority(self) -> int:
         return self.options.priority if self.options else 0
 
+    @property
+    def rule(self) -> Rule | None:
+        return self.options.rule if self.options else None
+
+    @property
+    def first_ms(self) -> int:
+        """When its `max_delay` counts from."""
+        return (self.options.first_ms if self.options else 0) or stamp_ms(self.stamp)
+
 
 class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """With no `item`, a marker."""
@@ -96,6 +122,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     discard: DeadLetterAction | None = None
     lacks_payload: bool = False  # a replay has met the item's state but not yet its payload
     skipped: Skip | None = None
+    newest: Newest | None = None  # only in a key's own record; see `fdb_layer/queue/exclusion.py`
     history: History | None = None
 
     @property
@@ -109,7 +136,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     @property
     def needed_until_ms(self) -> int:
         """The last stamp time that a marker can still affect."""
-        waiting = (self.schedule, self.redrive, self.discard)
+        waiting = (self.schedule, self.redrive, self.discard, self.newest)
         return max([self.closed_until_ms, *(each.until_ms for each in waiting if each)])
 
     @property
@@ -142,6 +169,14 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
         earlier = done and self.end is not done and stamp_ms(history.stamp) <= done.until_ms
         return None if earlier else history
 
+    @property
+    def start_by_ms(self) -> int | None:
+        """The last time at which its item may first start, unless it has or there is none."""
+        item = self.item
+        if item and item.options and item.options.start_within_ms and not item.options.started:
+            return min(LAST_MS, self.due_ms(item) + item.options.start_within_ms)
+        return None
+
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
@@ -158,7 +193,16 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
 
 # The fields of a record that the merge takes from whichever side has the later value.
-_LATEST_WINS = ("completed", "cancelled", "skipped", "schedule", "redrive", "discard", "history")
+_LATEST_WINS = (
+    "completed",
+    "cancelled",
+    "skipped",
+    "schedule",
+    "redrive",
+    "discard",
+    "history",
+    "newest",
+)
 
 
 def ending_mark(item: ItemState, now_ms: int, window_ms: int) -> Mark:
@@ -203,7 +247,14 @@ class Copy(Struct, array_like=True, gc=False):
 
 
 def options_of(event: Enqueue) -> Options | None:
-    return Options(event.priority) if event.priority else None
+    if not (event.priority or event.debounce or event.singleton or event.start_within):
+        return None
+    return Options(
+        event.priority,
+        "debounce" if event.debounce else event.singleton,
+        max_delay_ms=round((event.max_delay or 0) * 1000),
+        start_within_ms=round((event.start_within or 0) * 1000),
+    )
 
 
 def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
@@ -266,9 +317,10 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     return replace(record, item=item)
 
 
-def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int]:
+def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int, int]:
     # Two outcomes share a revision if a database that was lost had also run the item.
-    ties = item.dead, item.attempts, item.expiries, item.due_ms
+    # And a debounced item keeps its revision when `max_delay` brings it forward.
+    ties = item.dead, item.attempts, item.expiries, item.due_ms, item.first_ms
     return item.revision == 0, item.stamp, -item.revision, *ties
 
 

@@ -226,9 +226,10 @@ class Explanation(_Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
     `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
-    not_due, paused, throttled, concurrency, ordered, moving, replaying, held, no_executor,
-    executors_busy or turn. A running one's is running or cancelling; a dead one's is failed or
-    expired; a skipped one's is debounce, singleton, start_within or overlap; else it is the state.
+    not_due, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying, held,
+    no_executor, executors_busy or turn. A running one's is running or cancelling; a dead one's is
+    failed or expired; a skipped one's is debounce, singleton, start_within or overlap; else it is
+    the state.
     """
 
     account: str
@@ -243,7 +244,7 @@ class Explanation(_Report, frozen=True, kw_only=True):
     limit: int | None = None
     until: datetime | None = None  # when it is due, or its throttle has a start again
     holders: list[RunningItem] = []  # some of those that hold the slots
-    behind: str | None = None  # the id that leads its ordered key
+    behind: str | None = None  # the id that leads its ordered key, or runs in its busy one
     enqueued_at: datetime | None = None
     due_at: datetime | None = None
     attempts: int = 0  # that have failed
@@ -256,6 +257,8 @@ class Explanation(_Report, frozen=True, kw_only=True):
     death: str | None = None
     ended_at: datetime | None = None
     skipped_by: str | None = None  # the id of the item that it was dropped for
+    priority: int = 0
+    start_by: datetime | None = None  # it is skipped unless it has first started by then
     history: list[Run] = []  # its last ten runs, the oldest first
     progress: Raw = field(default_factory=lambda: NULL)
 

@@ -10,7 +10,7 @@ from fairlane._operations.fanout import Fanout
 from fairlane.dequeue.fairness.pool import PoolFilter
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.views.explain import ItemView, view_item
+from fairlane.fdb_layer.views.explain import IN_LINE, ItemView, view_item
 from fairlane.fdb_layer.views.items import held_page
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import Enqueue
@@ -47,7 +47,7 @@ def explain_item(fanout: Fanout, name: FunctionName, id: str, pools: Pools | Non
             f"environment `{name.env}`: it was never enqueued, has not yet been read from the "
             "log, or ended before the dedupe window"
         )
-    if seen.explanation.reason != "turn" or pools is None:
+    if seen.explanation.reason not in IN_LINE or pools is None:
         return seen.explanation
     return _without_a_turn(seen, seen.explanation, name, pools, fanout.backend.clock.now_ms())
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.audit import counters, items, pointers, shared
+from fairlane.fdb_layer.audit import counters, exclusives, items, pointers, shared
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
 from fairlane.fdb_layer.audit.totals import check_totals
 from fairlane.fdb_layer.database import Database, UnitOfWork
@@ -32,6 +32,7 @@ MESSAGES = {
     "no_child_pointer": "a key has work and room, but no pointer leads to it in time",
     "stray_pointer": "a pointer is unknown to its queue, so it would never be cleared",
     "wrong_order": "the index that keeps a key in order disagrees with its items",
+    "wrong_exclusive": "a key's list of debounced and singleton items disagrees with its items",
     "stalled_move": "a move is missing from the mover's list",
     "wrong_running": "a count of running items disagrees with the leases",
     "wrong_inbox_size": "the inbox's size disagrees with its rows",
@@ -57,6 +58,8 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
         300,
         [
             items.check_waiting,
+            exclusives.check_lists,
+            exclusives.check_listed,
             pointers.check_ordered,
             counters.check_keys_running,
             pointers.check_key_queues,

@@ -11,6 +11,7 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.inbox.filing import file_some
 from fairlane.fdb_layer.inbox.leasing import lease_entries
+from fairlane.fdb_layer.queue.deadlines import is_late, note_starts, skip_late
 from fairlane.fdb_layer.queue.front import read_fronts
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.grants import (
@@ -29,7 +30,7 @@ from fairlane.fdb_layer.queue.scope import settings_in
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
 from fairlane.fdb_layer.queue.visits import SHORT_LEASE_MS, Block, Candidate, Claim, Visit, Want
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy
+from fairlane.schemas.records import Copy, Record
 
 CLAIM_ID_BYTES = 12
 MAX_CLAIM_BYTES = 4_000_000
@@ -104,7 +105,7 @@ def granted(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> di
 def abandon(unit: UnitOfWork, claim_id: bytes, functions: Sequence[bytes]) -> bool:
     """Take back what a claim has granted, and keep it from committing later. False: call again."""
     if grants := granted(unit, claim_id, functions):
-        revoke(unit, first_grants(grants.items()))
+        revoke(unit, first_grants(grants.items()), delivered=False)
         return False
     for prefix in (layout.SHARED_GRANTS, *(layout.GRANTS + function for function in functions)):
         unit.tx.clear_range(prefix + claim_id, layout.end_of(prefix + claim_id))
@@ -172,6 +173,7 @@ class _Claiming:
         self.bytes_left = MAX_CLAIM_BYTES
         self.filed = False
         self.reviewed_rows = 0
+        self.late: list[tuple[bytes, Record]] = []  # items that may be past their `start_within`
         self.priorities: dict[bytes, int] = {}  # being served, by function that has used any
         self.visits = {want.function: Visit(want.function) for want in wants}
 
@@ -202,6 +204,7 @@ class _Claiming:
         self._read_ranked(wants, shares)
         for want, share in zip(wants, shares, strict=True):
             self._lease(unit.functions[want.function], share)
+        skip_late(unit, self.late)
         for want in wants:
             function = unit.functions[want.function]
             self._review(function)
@@ -348,18 +351,24 @@ class _Claiming:
             if function.inherited.least_concurrency is not None:
                 function.account.exclude_other_leases()  # see `inbox/limits.py`
             function.count(-len(leases))
+            note_starts(self.unit, function, (lease for _, lease in leases))
             self._grant(function, leases)
 
     def _take(self, queue: Queue, count: int) -> list[tuple[int, Leased]]:
         """Take due items off a queue, each with the size of its row."""
         rows = queue.due_rows(count, self._priority(queue.id))
         expires_ms = self.unit.now_ms + self.request.ttl_ms
-        leases = []
+        leases: list[tuple[int, Leased]] = []
         for _, value in rows:
             if self.bytes_left <= 0:
                 break
             copy = decode_copy(value)
             lease = Leased(copy.record, copy.data, expires_ms)
+            if lease.item.options and is_late(copy.record, self.unit.now_ms):
+                # Only a queue's first rows can be taken, so the rest wait for the next claim.
+                node = queue.id[: layout.FUNCTION_BYTES]
+                self.late += [(node, decode_copy(row).record) for _, row in rows[len(leases) :]]
+                break
             self.bytes_left -= len(value) if copy.data is not None else lease.item.size
             leases.append((len(value), lease))
         if leases:

@@ -14,6 +14,7 @@ from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.defaults import defaults_in, store_defaults, to_pass_on
 from fairlane.fdb_layer.queue.event_warnings import warn_of
+from fairlane.fdb_layer.queue.exclusion import resolve_keys
 from fairlane.fdb_layer.queue.items import merge_copies
 from fairlane.schemas.events import (
     DEFAULT_ENV,
@@ -108,6 +109,8 @@ def take_in(
 
 def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False) -> None:
     """Apply events of accounts that live here."""
+    if replaying:
+        events = _hold_undecided(unit, events)
     copies: dict[FunctionName, list[Copy]] = defaultdict(list)
     narrow: dict[FunctionName, list[Rules]] = defaultdict(list)
     wide: list[Rules] = []
@@ -132,11 +135,16 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
             node = node if event.env is None else layout.environment_id(event.account, event.env)
             wide.append(Rules(node, Configured.by(event, each.stamp)))
     parts = [Part(name, narrow[name], copies[name]) for name in {**narrow, **copies}]
-    merge_parts(unit, wide, parts, replaying=replaying)
+    merge_parts(unit, wide, parts, replaying=replaying, from_events=True)
 
 
 def merge_parts(
-    unit: UnitOfWork, rules: Sequence[Rules], parts: Sequence[Part], *, replaying: bool = False
+    unit: UnitOfWork,
+    rules: Sequence[Rules],
+    parts: Sequence[Part],
+    *,
+    replaying: bool = False,
+    from_events: bool = False,
 ) -> None:
     """Merge state from events, a move or a snapshot, settings first."""
     unit.load_functions({layout.function_id(part.name): 0 for part in parts})
@@ -149,6 +157,7 @@ def merge_parts(
     for each in rules:
         unit.adopt(each)
     merge_copies(unit, copies, replaying=replaying)
+    resolve_keys(unit, from_events=from_events, replaying=replaying)
 
 
 def arrive(unit: UnitOfWork, account: str, at: Assignment) -> Home:
@@ -162,6 +171,30 @@ def owning_state(unit: UnitOfWork, account: str) -> HomeState:
 
 def unhold(event: HeldEvent) -> Stamped:
     return Stamped(event.stamp, parse_event(event.text), event.bulk, event.via)
+
+
+def _hold_undecided(unit: UnitOfWork, events: Sequence[Stamped]) -> list[Stamped]:
+    """Hold the undecided `singleton="skip"` enqueues of accounts that have left. Return the rest.
+
+    The new database may have decided them. Were a replay to decide too, each database might skip
+    the item that the other had let in.
+    """
+    keys = {
+        each.stamp: layout.record_key(
+            layout.function_id(FunctionName(event.account, event.env, event.function)),
+            event.id or each.stamp.hex(),
+        )
+        for each in events
+        if isinstance(event := each.event, Enqueue)
+        and event.singleton == "skip"
+        and unit.account(layout.account_id(event.account)).known_home.will_leave
+    }
+    records = unit.tx.get_many(list(keys.values()))
+    undecided = {stamp for stamp, record in zip(keys, records, strict=True) if record is None}
+    for each in events:
+        if each.stamp in undecided:
+            held.hold(unit.tx, each)
+    return [each for each in events if each.stamp not in undecided]
 
 
 def _find_home(

@@ -23,9 +23,15 @@ decode_copy = msgspec.msgpack.Decoder(Copy).decode
 
 
 def filed_ms(record: Record, item: ItemState) -> int:
-    """Where an item sorts. In a key queue that is never before its stamp; see `KeyQueue.first`."""
+    """Where an item sorts. In a key queue that is not before its stamp; see `KeyQueue._oldest`.
+
+    A debounced item is the exception. Past `max_delay` it keeps the place of those it replaces,
+    or edits that never pause would keep sending their key to the back of the line.
+    """
     due_ms = record.due_ms(item)
-    return due_ms if item.key is None else max(due_ms, stamp_ms(item.stamp))
+    if item.key is None or item.rule == "debounce":
+        return due_ms
+    return max(due_ms, stamp_ms(item.stamp))
 
 
 class Queue(Scope):

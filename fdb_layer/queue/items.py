@@ -13,13 +13,17 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy, filed_ms
+from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge
 
 # Larger payloads get rows of their own, so that leases and retries don't rewrite them.
 INLINE_BYTES = 2_000
+
+DEADLINE_TIMER = b"d"
 
 decode_record = msgspec.msgpack.Decoder(Record).decode
 
@@ -94,13 +98,13 @@ def merge_copies(
 
 
 def _is_turning_point(old: Record | None, new: Record) -> bool:
-    """Whether a cancel, skip, discard or redrive has acted. A replay must know before any enqueue.
+    """Whether a cancel, skip, discard or redrive has acted, or a key has a newer exclusive item.
 
-    It reads partitions one after another, and so could else take the next item of the identity
-    for a repeat of the one that had ended.
+    A replay must know before any enqueue. It reads partitions one after another, and so could
+    else take the next item of the identity for a repeat of the one that had ended.
     """
     old = old or Record(new.id)
-    ended = (new.cancelled, new.skipped) != (old.cancelled, old.skipped)
+    ended = (new.cancelled, new.skipped, new.newest) != (old.cancelled, old.skipped, old.newest)
     return ended or bool(old.item and old.item.dead and new != old)
 
 
@@ -127,6 +131,8 @@ def _merge_one(
         if value is not None:
             data = decode_copy(value).data
             _unfile_item(unit, function, place, was)
+            if was.options and (timer := deadline_timer(function.id, ours)):
+                unit.timers.cancel(*timer)
         elif entry := unit.inbox.find(key[len(layout.RECORDS) :]):
             data = entry.data
             unit.inbox.remove(entry)
@@ -139,7 +145,7 @@ def _merge_one(
         file_item(unit, function, new, data)
     else:
         if was:
-            drop_payload(function, was)
+            drop_item(unit, function, was)
         if item and theirs and item.stamp == theirs.stamp and copy.data is not None:
             file_item(unit, function, new, copy.data, new=True)
         elif item:
@@ -187,6 +193,31 @@ def file_item(
         queue = queue_of(unit, function, item)
         queue.put(queue.items + _place_in_queue(record, item), value)
         function.count(1)
+    if item.key is not None and (item.rule or function.info.tailored):
+        list_exclusive(unit, function, record.id, item)
+    if item.options and (timer := deadline_timer(function.id, record)):
+        unit.timers.set(*timer)
+
+
+def list_exclusive(unit: UnitOfWork, function: Function, item_id: str, item: ItemState) -> None:
+    """Tell a key's list of exclusive items that one of the key's items has been filed."""
+    queue = unit.key_queue(layout.key_queue_id(function.id, item.key or ""))
+    if item.rule:
+        if not function.info.tailored:
+            # From here on the function's items stay out of shared rows, where no key sees them.
+            function.update(tailored=True, unfiled=True)
+            unit.revise(function.account.id)
+        queue.exclusives = queue.exclusives or Exclusives(queue.prefix + layout.INFO, None)
+        queue.stale = True
+    if queue.exclusives:
+        queue.exclusives.add(item_id, item)
+
+
+def deadline_timer(function: bytes, record: Record) -> Timer | None:
+    """The timer that drops the item, if it has a `start_within` and has not started."""
+    if (start_by_ms := record.start_by_ms) is None:
+        return None
+    return Timer(DEADLINE_TIMER, start_by_ms + 1, function + layout.digest(record.id))
 
 
 def _unfile_item(unit: UnitOfWork, function: Function, key: bytes, item: ItemState) -> None:
@@ -204,7 +235,10 @@ def queue_of(unit: UnitOfWork, function: Function, item: ItemState) -> Queue:
     )
 
 
-def drop_payload(function: Function, item: ItemState) -> None:
+def drop_item(unit: UnitOfWork, function: Function, item: ItemState) -> None:
+    """Remove what an item that has ended has left outside its queue or grant."""
+    if item.rule:
+        unit.key_queue(layout.key_queue_id(function.id, item.key or "")).unlist(item.stamp)
     if item.size > INLINE_BYTES:
         prefix = _payload_prefix(function.id, item)
         function.tx.clear_range(prefix, layout.end_of(prefix))

@@ -4,12 +4,13 @@ import msgspec
 from msgspec import Struct
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
+from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.schemas.events import LAST_MS, Throttle
 from fairlane.schemas.messages import pack
 from fairlane.schemas.settings import Settings, refilled_ms
-from fairlane.schemas.stamps import STAMP_BYTES
+from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # Keys that have had a turn line up this far before the present, and leave that end to new ones.
 _NEWCOMERS_MS = 500
@@ -31,12 +32,20 @@ class KeyQueue(Queue):
 
     function: Settings
 
+    def __init__(
+        self, tx: Transaction, now_ms: int, node: bytes, rows: list[Row], limit: int
+    ) -> None:
+        super().__init__(tx, now_ms, node, rows, limit)
+        listed = self.fields.get(layout.INFO)
+        self.exclusives = Exclusives(self.prefix + layout.INFO, listed) if listed else None
+
     @property
     def concurrency(self) -> int | None:
         limit = self.settings.concurrency
         if limit is None and "concurrency" not in self.settings.lifted:
             limit = self.function.key_concurrency
-        return 1 if self.function.ordered and limit != 0 else limit
+        serial = self.function.ordered or (self.exclusives and self.exclusives.serial)
+        return 1 if serial and limit != 0 else limit
 
     @property
     def throttle(self) -> Throttle | None:
@@ -53,6 +62,19 @@ class KeyQueue(Queue):
         super().remove(key)
         self._unorder(key)
 
+    def unlist(self, stamp: bytes) -> None:
+        if self.exclusives and self.exclusives.listed.pop(stamp, None):
+            self.stale = True
+
+    def older_than(self, stamp: bytes, limit: int) -> list[Span]:
+        """Where to find items with lower stamps: among the rows, and in the index of order."""
+        order, on_time = layout.ORDER + self.id, stamp[: layout.TIME_BYTES] + stamp
+        return [Span(self.items, self.items + on_time, limit), Span(order, order + stamp, limit)]
+
+    def indexed_item(self, row: Row) -> bytes:
+        """The key of the item that a row of the index of order stands for."""
+        return self.items + row[1] + row[0][-STAMP_BYTES:]
+
     def heads(self) -> dict[int, bytes]:
         if not self.function.ordered:
             return super().heads()
@@ -62,17 +84,21 @@ class KeyQueue(Queue):
     def _oldest(self) -> bytes | None:
         """The item with the lowest stamp, due or not.
 
-        No item is filed before its stamp's time. So that item leads those with no priority, or it
-        has one or was filed later than its stamp, and only such items need the extra index.
+        Apart from one debounced item, none is filed before its stamp's time. So that item leads
+        those with no priority, or it has one or was not filed at its stamp, and only such items
+        need the extra index.
         """
-        key = self.front(0).first()
+        key = first = self.front(0).first()
+        if key and self.due_of(key) < stamp_ms(key[-STAMP_BYTES:]):
+            following = self.tx.scan(Span(layout.after(key), self.front(0).end, 1), snapshot=True)
+            key = following[0][0] if following else None
         self.tx.conflict(self.items, layout.after(key) if key else layout.end_of(self.items))
-        if key is None and len(self.fronts) == 1:
+        if first is None and len(self.fronts) == 1:
             return None
         order = layout.ORDER + self.id
         end = order + key[-STAMP_BYTES:] if key else layout.end_of(order)
-        for order_key, place in self.tx.scan(Span(order, end, 1)):
-            return self.items + place + order_key[-STAMP_BYTES:]
+        for row in self.tx.scan(Span(order, end, 1)):
+            return self.indexed_item(row)
         return key
 
     def due_rows(self, count: int, priority: int = 0) -> list[Row]:
@@ -96,7 +122,10 @@ class KeyQueue(Queue):
     def refresh(self, nonce: bytes) -> None:
         """File a pointer for each priority that it has items of, or park it."""
         heads = self.heads()
-        if self.released and self.concurrency is not None and not self.function.ordered:
+        freed = self.released and self.concurrency is not None
+        if self.exclusives:
+            freed |= self.exclusives.was_serial and not self.exclusives.serial
+        if freed and not self.function.ordered:
             self._expect_no_earlier(heads)
         # A queue keeps its place in line until a lease has visited it.
         place = min((layout.split_child(key)[0] for _, key in self.filed), default=self.now_ms)
@@ -118,6 +147,8 @@ class KeyQueue(Queue):
                 self._file_child(priority, wake_ms, due_ms, ready, nonce)
 
     def flush(self) -> None:
+        if self.exclusives:
+            self.exclusives.write(self.tx)
         if self._load:
             # Only the running count, so that an idle key leaves no row behind.
             self.tx.add(self.prefix + layout.LOAD, self._load % (1 << 64))

@@ -12,6 +12,8 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.completing import complete_shared
 from fairlane.fdb_layer.inbox.filing import split_grants
 from fairlane.fdb_layer.queue import items
+from fairlane.fdb_layer.queue.deadlines import handed_back
+from fairlane.fdb_layer.queue.exclusion import resolve_keys
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.grants import (
     Grant,
@@ -38,6 +40,7 @@ from fairlane.schemas.settings import Settings
 from fairlane.schemas.times import to_datetime
 
 _RELEASE = Result("", "release")
+_REVOKED = Result("", "release")  # told apart by identity: its handler may have begun
 
 # So that the transactions fit, even if each item has a key queue of its own.
 _EXPIRED_LEASES = 1_000
@@ -97,11 +100,11 @@ def first_grants(grants: Iterable[tuple[bytes, Grant]]) -> list[bytes]:
     return references
 
 
-def revoke(unit: UnitOfWork, references: Iterable[bytes]) -> None:
+def revoke(unit: UnitOfWork, references: Iterable[bytes], *, delivered: bool = True) -> None:
     """Take back these grants' leases, at no cost to their items. Some may be left."""
     grants = read_grants(unit, list(references))
     settlements = [
-        Settlement(reference, item, _RELEASE)
+        Settlement(reference, item, _REVOKED if delivered else _RELEASE)
         for reference, grant in grants.items()
         for item in grant.leases
     ]
@@ -160,6 +163,7 @@ class _Settling:
             function = unit.functions[node]
             function.end(len(records), self.spent_ms[node])
             unit.outbox.add_records(function.info.name, function.account.known_home.since, records)
+        resolve_keys(unit)
         return statuses
 
     def _load_key_queues(self, leases: list[tuple[Settlement, Leased | None]]) -> None:
@@ -215,7 +219,7 @@ class _Settling:
         if record.item:
             items.file_item(unit, function, record, lease.data)
         else:
-            items.drop_payload(function, item)
+            items.drop_item(unit, function, item)
         if item.key is not None:
             items.queue_of(unit, function, item).end(1, 0)
         self.ended[function.id].append(record)
@@ -233,6 +237,8 @@ class _Settling:
         if record.closes(item):
             self.unit.count_skip(record)
             return stopped(record, self._mark(item))
+        if result and result.outcome == "release" and not (result.held or result is _REVOKED):
+            item = handed_back(item)
         settings = function.settings
         actions = (record.redrive, record.discard)
         item = replace(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
@@ -11,6 +12,7 @@ from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
+from fairlane.fdb_layer.queue.priorities import highest_due
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
@@ -19,6 +21,9 @@ from fairlane.schemas.reports import Explanation, Level, RunningItem
 from fairlane.schemas.times import to_datetime
 
 _HOLDERS = 10
+
+# The reasons of an item that free executors would come to.
+IN_LINE = ("turn", "priority")
 
 _SKIPPED: dict[SkipReason, str] = {
     "debounce": "`{by}` is a newer debounced item of its key",
@@ -46,7 +51,7 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     shard = function.account.known_home.at.shard
-    waits = explanation and explanation.reason == "turn" and _runs(unit, function)
+    waits = explanation and explanation.reason in IN_LINE and _runs(unit, function)
     running = running_items(unit, function.id, _HOLDERS) if waits else []
     return ItemView(record, explanation or _ended(record, say), shard, running)
 
@@ -80,6 +85,8 @@ def _ended(record: Record, say: _Say) -> Explanation | None:
 def _live(
     unit: UnitOfWork, function: Function, record: Record, item: ItemState, say: _Say
 ) -> Explanation:
+    start_by = to_datetime(record.start_by_ms) if record.start_by_ms else None
+    say = partial(say, priority=item.priority, start_by=start_by)
     if item.dead:
         return _dead(item, say)
     place = waiting_key(function.id, record, item)
@@ -124,6 +131,8 @@ def _waiting(
     if record.due_ms(item) > unit.now_ms:
         due_at = to_datetime(record.due_ms(item))
         what = "Its next attempt is" if item.attempts else "It is"
+        if item.rule == "debounce" and not item.revision:
+            what = "It is debounced, so a newer item of its key would replace it. It is"
         return say(
             reason="not_due", message=f"{what} not due until {_clock(due_at)}.", until=due_at
         )
@@ -149,6 +158,8 @@ def _waiting(
     if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
+    if key_queue and key_queue.running and key_queue.exclusives and key_queue.exclusives.serial:
+        return _key_busy(unit, function, item, say)
     for level, scope in reversed(levels.items()):
         if scope.free_slots() == 0:
             return _full(unit, level, scope, item, say)
@@ -162,7 +173,18 @@ def _waiting(
         return say(
             reason="throttled", message=message, level=level, limit=throttle.limit, until=until
         )
+    if (highest := highest_due(unit.tx, [function]).get(function.id, -inf)) > item.priority:
+        message = f"Its priority is {item.priority}, and its function has items of {highest} due."
+        return say(reason="priority", message=message)
     return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
+
+
+def _key_busy(unit: UnitOfWork, function: Function, item: ItemState, say: _Say) -> Explanation:
+    holders = running_items(unit, function.id, _HOLDERS, item.key)
+    behind = holders[0].id if holders else None
+    message = "Its key has a debounced or singleton item, and so runs one item at a time"
+    message += f"; `{behind}` has to end first." if behind else "."
+    return say(reason="key_busy", message=message, level="key", behind=behind, holders=holders)
 
 
 def _count_shared_leases(
