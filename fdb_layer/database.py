@@ -27,6 +27,7 @@ from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.fdb_layer.timers import PAUSE_END, Timers
+from fairlane.fdb_layer.wait_index import WaitIndex
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
 from fairlane.schemas.defaults import DefaultsTable
@@ -50,6 +51,7 @@ class Database:
     terms: TermsCache = field(default_factory=TermsCache, compare=False)
     defaults: DefaultsCache = field(default_factory=DefaultsCache, compare=False)
     skips: Counter[str] = field(default_factory=Counter, compare=False)  # by this process
+    leases: Counter[str] = field(default_factory=Counter, compare=False)  # that it has ended
 
     def change(
         self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -69,6 +71,7 @@ class Database:
         result, unit = self.engine.transact(attempt, timeout=timeout)
         self.terms.update(unit.learned)
         self.skips.update(unit.skips)
+        self.leases.update(ended=unit.leases_ended, spent_ms=unit.spent_ms)
         return result
 
     def transact(
@@ -100,12 +103,14 @@ class UnitOfWork:
         self.functions: dict[bytes, Function] = {}
         self.outbox = Outbox()
         self.sweep_index = SweepIndex(self.window_ms)
+        self.wait_index = WaitIndex()
         self.timers = Timers(tx, self.now_ms)
         self.inbox = Inbox(tx)
         self.shared_grants = SharedGrants(tx)
         self.learned = TermsCache()  # true only if this attempt commits
         self.freed: set[bytes] = set()  # limited accounts that have had a slot back
         self.skips: list[str] = []  # the reason for each item that it has skipped
+        self.leases_ended = self.spent_ms = 0
         self.wake_scanners = False
         self._notices = 0
         self._revised: dict[bytes, None] = {}
@@ -297,12 +302,14 @@ class UnitOfWork:
         for function in self.functions.values():
             for key_queue in function.key_queues.values():
                 if key_queue.stale:
+                    self.wait_index.add_new_items(key_queue)
                     key_queue.refresh(nonce)
                     function.stale = True
                     if not function.info.keyed:
                         function.update(keyed=True)
                 key_queue.flush()
             if function.stale:
+                self.wait_index.add_new_items(function)
                 stale.append(function)
         spans = {each.id: each.first_children(1) if each.serves_keys else [] for each in stale}
         firsts = iter(self.tx.scan_many(list(chain(*spans.values())), snapshot=True))
@@ -315,6 +322,8 @@ class UnitOfWork:
                 self.freed.add(function.account.id)
         for account in self.accounts.values():
             account.flush()
+            self.leases_ended += account.ended
+            self.spent_ms += account.spent_ms
         shard_totals.record_changes(self.tx, self.accounts.values(), self.shared_grants)
         self.inbox.flush()
         self.shared_grants.flush()
@@ -327,6 +336,7 @@ class UnitOfWork:
         if self._notices or self.wake_scanners:
             work_signal.send(self.tx, nonce)
         self.sweep_index.write(self.tx, nonce)
+        self.wait_index.write(self.tx, nonce)
         self.outbox.write(self.tx, layout.time(self.now_ms) + nonce)
 
 

@@ -88,6 +88,10 @@ COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row that scanners have no
 SHARD_TOTALS = _space(b"S", Owner.DATABASE)  # shard -> counters; see `shard_totals.py`
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
+WAITS = _space(b"A", Owner.DATABASE)  # time + nonce + number -> queues; see `wait_index.py`
+POLLS = _space(b"X", Owner.DATABASE)  # digest of an executor and its filter -> activity.Poll
+REPORTS = _space(b"Y", Owner.DATABASE)  # process -> activity.Report
+HISTORY = _space(b"Z", Owner.DATABASE)  # time -> Sample
 TIMERS = _space(b"W", Owner.DATABASE)  # kind + due + subject -> nothing; see `timers.py`
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 ENDED_MOVES = _space(b"E", Owner.DATABASE)  # time + account -> nothing; see `moves/history.py`
@@ -110,6 +114,7 @@ TIMER_SIGNAL = GENERAL + b"timer"  # changes when a timer is set that is due soo
 NOTICES = GENERAL + b"notices"  # counters that tell scanners which accounts to look at again
 REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
 REVISIONS = COUNTERS + b"revisions"  # see `inbox/revisions.py`
+WORK_DONE = COUNTERS + b"work"  # activity.Work, summed over all processes
 INBOX_SIZE = COUNTERS + b"inbox"  # the sum of the sizes of the inbox's rows
 
 # The fields of a scope. A queue's items come last, so that one range read gets both.

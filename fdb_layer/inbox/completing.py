@@ -56,7 +56,10 @@ def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[
         tx.set(key, pack(record))
         unit.sweep_index.add(key, mark.until_ms)
         ended.setdefault(function, (entry, []))[1].append(record)
-        loads[function] += _ONE_ENDED + (run.ended_ms - run.started_ms) * _ONE_MS
+        spent_ms = run.ended_ms - run.started_ms
+        loads[function] += _ONE_ENDED + spent_ms * _ONE_MS
+        unit.leases_ended += 1
+        unit.spent_ms += spent_ms
         done.add(place)
     accounts: dict[bytes, int] = defaultdict(int)
     for function, (entry, records) in ended.items():

@@ -59,6 +59,14 @@ def _index_unset(space: bytes, unit: UnitOfWork, begin: bytes) -> _Page:
     return len(rows), layout.end_of(rows[-1][0][:size]) if len(rows) == _PAGE_ROWS else None
 
 
+def _index_waits(space: bytes, unit: UnitOfWork, begin: bytes) -> _Page:
+    rows = unit.tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True)
+    for key, _ in rows:
+        if layout.is_item(key):
+            unit.wait_index.add(key)
+    return len(rows), layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
+
+
 def _add_up_accounts(unit: UnitOfWork, begin: bytes) -> _Page:
     sums, rows, following = shard_totals.count_page(unit.tx, begin)
     shard_totals.add(unit.tx, sums)
@@ -70,5 +78,7 @@ STEPS = (
     MigrationStep("indexing functions", _index_functions),
     MigrationStep("indexing environments", partial(_index_unset, layout.ENVIRONMENTS)),
     MigrationStep("indexing keys", partial(_index_unset, layout.KEY_QUEUES)),
+    MigrationStep("indexing waiting items", partial(_index_waits, layout.FUNCTIONS)),
+    MigrationStep("indexing waiting items with keys", partial(_index_waits, layout.KEY_QUEUES)),
     MigrationStep("adding up accounts", _add_up_accounts),
 )

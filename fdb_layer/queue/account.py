@@ -25,6 +25,7 @@ class Account(Scope):
         self.home: Home | None = decode_home(value) if value else None
         self.stored_home = self.home
         self.granted = 0  # the change in its leases that are in its functions' own grants
+        self.ended = self.spent_ms = 0  # of the leases that this transaction ends
         self.use_defaults(defaults)
 
     def use_defaults(self, defaults: DefaultsTable) -> None:
@@ -47,6 +48,11 @@ class Account(Scope):
         if self.home is None:
             raise LookupError(f"account {self.id.hex()} has data but no home")
         return self.home
+
+    def end(self, count: int, spent_ms: int) -> None:
+        super().end(count, spent_ms)
+        self.ended += count
+        self.spent_ms += spent_ms
 
     def free_slots(self) -> int:
         free = super().free_slots()

@@ -8,7 +8,7 @@ from fairlane.fdb_layer.queue.scope import UNLIMITED
 
 
 class Front:
-    __slots__ = ("_added", "end", "more", "rows", "start", "tx")
+    __slots__ = ("added", "end", "more", "rows", "start", "tx")
 
     def __init__(self, tx: Transaction, items: bytes, priority: int, read_until: bytes) -> None:
         """`read_until` is the key at which the read of the queue was cut short, if it was."""
@@ -16,20 +16,20 @@ class Front:
         self.start, self.end = layout.band_range(items, priority)
         self.rows: list[Row] = []
         self.more = b"" < read_until < self.end  # whether rows may follow those
-        self._added: set[bytes] = set()
+        self.added: set[bytes] = set()
 
     @property
     def most(self) -> int:
         """At most how many items there are."""
-        return UNLIMITED if self.more else len(self.rows) + len(self._added)
+        return UNLIMITED if self.more else len(self.rows) + len(self.added)
 
     def put(self, key: bytes, value: bytes) -> None:
         self.tx.set(key, value)
-        self._added.add(key)
+        self.added.add(key)
 
     def remove(self, key: bytes) -> None:
         self.tx.clear(key)
-        self._added.discard(key)
+        self.added.discard(key)
         self.rows = [row for row in self.rows if row[0] != key]
 
     def due_rows(self, count: int, now_ms: int) -> list[Row]:
@@ -47,7 +47,7 @@ class Front:
     def first(self) -> bytes | None:
         if not self.rows and self.more:
             read_fronts(self.tx, [(self, 1)])
-        keys = [*self._added, self.rows[0][0]] if self.rows else self._added
+        keys = [*self.added, self.rows[0][0]] if self.rows else self.added
         return min(keys, default=None)
 
 

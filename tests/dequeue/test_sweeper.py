@@ -6,6 +6,7 @@ import pytest
 
 from fairlane.dequeue.maintenance import sweeper as sweeper_module
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.maintenance.wait_index import WaitIndexCleaner
 from fairlane.fdb_layer import horizons, layout, sweeping
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.processors.replay.snapshot import take_snapshot
@@ -27,7 +28,7 @@ def sweep(rig, database="free"):
     rig.clock.advance(60)
     rig.send(database, [])
     rig.apply(database)
-    while sweeper.step():
+    while sweeper.step() or WaitIndexCleaner(rig.databases[database]).step():
         pass
 
 
