@@ -7,13 +7,15 @@ from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.queue.deadlines import check_deadlines
 from fairlane.fdb_layer.queue.exclusion import REPLACE_TIMER, go_on_replacing
 from fairlane.fdb_layer.queue.items import DEADLINE_TIMER
-from fairlane.fdb_layer.timers import Timer
+from fairlane.fdb_layer.queue.pauses import end_pauses
+from fairlane.fdb_layer.timers import PAUSE_END, Timer
 
 # It gets due timers of accounts that live here, though some may still be moving in. The timers
 # are removed in the same transaction. To be called again, it sets new ones.
 Handler = Callable[[UnitOfWork, list[Timer]], None]
 
 HANDLERS: dict[bytes, Handler] = {
+    PAUSE_END: end_pauses,
     DEADLINE_TIMER: check_deadlines,
     REPLACE_TIMER: go_on_replacing,
 }
@@ -25,7 +27,11 @@ def fire(unit: UnitOfWork, timers: Sequence[Timer]) -> None:
     """Call the handler for timers of one kind, leaving out any that have fired meanwhile."""
     require_ready(unit.tx, unit.database.name)
     rows = unit.tx.get_many([timer.key for timer in timers])
-    timers = [timer for timer, row in zip(timers, rows, strict=True) if row is not None]
+    timers = [
+        timer
+        for timer, row in zip(timers, rows, strict=True)
+        if row is not None and timer.due_ms <= unit.now_ms  # the clock may have been set back
+    ]
     unit.load_accounts(timer.account for timer in timers)
     for timer in timers:
         unit.timers.cancel(*timer)

@@ -20,6 +20,9 @@ from fairlane.schemas.limits import MAX_DATA_DEPTH
 _AT_ONCE = 200
 _TYPED = (msgspec.Struct, UUID, date, time, Decimal, Enum)
 _DURATIONS = (
+    "duration",
+    "every",
+    "jitter",
     "debounce",
     "max_delay",
     "start_within",

@@ -23,6 +23,7 @@ from fairlane.fdb_layer.queue.grants import (
     receipt_of,
     write_grant,
 )
+from fairlane.fdb_layer.queue.pauses import pause_for_handler
 from fairlane.schemas.history import new_run
 from fairlane.schemas.leases import LOST, OK, RETRY, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
@@ -222,6 +223,9 @@ class _Settling:
             items.drop_item(unit, function, item)
         if item.key is not None:
             items.queue_of(unit, function, item).end(1, 0)
+        if result and result.pause:
+            until_ms = unit.now_ms + round((result.delay or 0) * 1000)
+            pause_for_handler(unit, function, item.key, result.pause, until_ms)
         self.ended[function.id].append(record)
         self.spent_ms[function.id] += max(0, unit.now_ms - grant.started_ms)
         return OK

@@ -154,7 +154,9 @@ def _waiting(
         _count_shared_leases(unit, function, key_queue, item.key)
     for level, scope in levels.items():
         if scope.settings.paused:
-            return say(reason="paused", message=f"Its {level} is paused.", level=level)
+            end = scope.paused_until()
+            message = f"Its {level} is paused{f' until {_clock(end)}' if end else ''}."
+            return say(reason="paused", message=message, level=level, until=end)
     if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
