@@ -35,6 +35,7 @@ class ServiceClient:
             if not re.fullmatch(r"[ -~]+", token):
                 raise ConfigError("the token must be printable ASCII, with no line break")
             self._headers["Authorization"] = f"Bearer {token}"
+        self._authority = server.tls_ca
         self._pool = PerProcess(partial(_new_pool, server.tls_ca), urllib3.PoolManager.clear)
 
     def call(self, method: str, path: str, body: bytes | None = None, *, timeout: float) -> bytes:
@@ -50,21 +51,55 @@ class ServiceClient:
                 redirect=False,
             )
         except urllib3.exceptions.SSLError as error:
-            raise Unavailable(
-                f"no secure connection to {self._url} ({error}); "
-                "check `server.url` and `server.tls_ca`"
-            ) from None
+            raise self._insecure(error) from None
         except urllib3.exceptions.HTTPError as error:
-            raise Unavailable(
-                f"no answer from {self._url} ({error.__cause__ or error}); "
-                "start `fairlane dev` or `fairlane serve`, or correct `server.url`"
-            ) from None
+            raise self._unanswered(error.__cause__ or error) from None
         if 200 <= reply.status < 300:
             return reply.data
         raise self._error(reply.status, reply.data, urlsplit(path).path)
 
+    async def get_async(self, path: str, *, timeout: float) -> bytes:
+        """A GET that holds no thread, for long polls. Each has a connection of its own."""
+        import aiohttp  # slow to import, and most programs never come here
+
+        try:
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout)) as session:
+                reply = await session.get(
+                    self._url + path,
+                    headers=self._headers,
+                    allow_redirects=False,
+                    ssl=self._tls or True,
+                )
+                body = await reply.read()
+        except aiohttp.ClientSSLError as error:
+            raise self._insecure(error) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unanswered(str(error) or "timed out") from None
+        if 200 <= reply.status < 300:
+            return body
+        raise self._error(reply.status, body, urlsplit(path).path)
+
     def close(self) -> None:
         self._pool.close()
+
+    @property
+    def _tls(self) -> ssl.SSLContext | None:
+        if self._authority is None:
+            return None
+        context = _tls_context()
+        context.load_verify_locations(self._authority)
+        return context
+
+    def _insecure(self, cause: object) -> Unavailable:
+        return Unavailable(
+            f"no secure connection to {self._url} ({cause}); check `server.url` and `server.tls_ca`"
+        )
+
+    def _unanswered(self, cause: object) -> Unavailable:
+        return Unavailable(
+            f"no answer from {self._url} ({cause}); "
+            "start `fairlane dev` or `fairlane serve`, or correct `server.url`"
+        )
 
     def _error(self, status: int, body: bytes, path: str) -> FairlaneError:
         # A load balancer answers in its own words, and a newer service may have new codes.
@@ -82,9 +117,13 @@ class ServiceClient:
 def _new_pool(authority: Path | None) -> urllib3.PoolManager:
     if authority is None:
         return urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
+    return urllib3.PoolManager(
+        maxsize=_IDLE_CONNECTIONS, ca_certs=str(authority), ssl_context=_tls_context()
+    )
+
+
+def _tls_context() -> ssl.SSLContext:
     context = urllib3.util.create_urllib3_context()
     # From Python 3.13 the default refuses a self-made CA that states no key usage.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return urllib3.PoolManager(
-        maxsize=_IDLE_CONNECTIONS, ca_certs=str(authority), ssl_context=context
-    )
+    return context

@@ -164,6 +164,15 @@ class FdbEngine:
         finally:
             self._watchers.discard(kept.woken)
 
+    def notify(self, key: bytes, changed: Callable[[], object]) -> Callable[[], object]:
+        def arm(tx: _FdbTransaction) -> list[Any]:
+            return self._arm({key: tx.get(key)}, tx)
+
+        (future,) = self._run(arm, DEFAULT_TIMEOUT_SECONDS, writable=False)
+        future.on_ready(lambda _: changed())
+        cancel: Callable[[], object] = future.cancel
+        return cancel
+
     def _arm(self, seen: Mapping[bytes, bytes | None], tx: _FdbTransaction) -> list[Any]:
         if tx.get_many(list(seen)) != list(seen.values()):
             return []

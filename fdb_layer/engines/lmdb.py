@@ -13,6 +13,7 @@ import lmdb
 
 from fairlane.fdb_layer.engines.checked import CheckedTransaction, added, namespace_prefix
 from fairlane.fdb_layer.engines.lmdb_environment import Environment
+from fairlane.fdb_layer.engines.lmdb_notifier import Notifier
 from fairlane.fdb_layer.engines.seam import (
     DEFAULT_TIMEOUT_SECONDS,
     Row,
@@ -102,6 +103,7 @@ class LmdbEngine:
             self._environment = Environment.acquire(path)
         except (OSError, lmdb.Error) as error:
             raise ConfigError(f"cannot open {self._name}: {error}") from None
+        self._notifier = Notifier(self._environment, self._peek)
 
     def transact(
         self, work: Callable[[Transaction], T], *, timeout: float = DEFAULT_TIMEOUT_SECONDS
@@ -114,15 +116,13 @@ class LmdbEngine:
         return self._run(work, timeout, self.stats, writable=False)
 
     def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
-        environment, uncounted = self._environment, Stats()
+        environment = self._environment
         heard = not self._closed and environment.listen()
         shortest, longest = (_BACKSTOP_SECONDS,) * 2 if heard else _POLL_SECONDS
         deadline = time.monotonic() + timeout
         while True:
             commits = environment.commits
-            values = self._run(
-                lambda tx: tx.get_many(list(seen)), DEFAULT_TIMEOUT_SECONDS, uncounted, False
-            )
+            values = self._peek(list(seen))
             now = time.monotonic()
             if values != list(seen.values()):
                 self._changed_at = now
@@ -133,6 +133,13 @@ class LmdbEngine:
                     environment.committed.wait(min(pause, deadline - now))
             if self._closed or now >= deadline:
                 return
+
+    def notify(self, key: bytes, changed: Callable[[], object]) -> Callable[[], object]:
+        return self._notifier.add(key, changed)
+
+    def _peek(self, keys: list[bytes]) -> list[bytes | None]:
+        """A read that the statistics leave out."""
+        return self._run(lambda tx: tx.get_many(keys), DEFAULT_TIMEOUT_SECONDS, Stats(), False)
 
     def close(self) -> None:
         if not self._closed:

@@ -100,4 +100,10 @@ class Engine(Protocol):
     def watch(self, seen: Mapping[bytes, bytes | None], timeout: float) -> None:
         """Block until a key differs from `seen`, or `timeout`. A hint: it may return early."""
 
+    def notify(self, key: bytes, changed: Callable[[], object]) -> Callable[[], object]:
+        """Call `changed` once, from any thread, when the key next changes. Return what cancels it.
+
+        It holds no thread, so there may be thousands. A hint: the call may come early.
+        """
+
     def close(self) -> None: ...

@@ -53,6 +53,7 @@ class SimulatedEngine:
         self._changed = threading.Condition(self._store.lock)
         self._in_flight: list[MvccTransaction] = []
         self._interleaving: list[tuple[int, object]] = []
+        self._notified: dict[object, tuple[bytes, bytes | None, Callable[[], object]]] = {}
         self._closed = False
 
     def transact(
@@ -74,6 +75,13 @@ class SimulatedEngine:
                 ),
                 timeout,
             )
+
+    def notify(self, key: bytes, changed: Callable[[], object]) -> Callable[[], object]:
+        self._check_up()
+        ticket = object()
+        with self._changed:
+            self._notified[ticket] = key, self._store.values.get(key), changed
+        return lambda: self._notified.pop(ticket, None)
 
     def close(self) -> None:
         with self._changed:
@@ -135,7 +143,12 @@ class SimulatedEngine:
 
     def _apply(self, tx: MvccTransaction) -> bool:
         self._changed.notify_all()  # watchers wake once the lock is free
-        return tx.commit()
+        committed = tx.commit()
+        for ticket, (key, seen, changed) in self._notified.copy().items():
+            if self._store.values.get(key) != seen:
+                self._notified.pop(ticket, None)
+                changed()
+        return committed
 
     def _land(self, chance: float) -> None:
         with self._changed:

@@ -369,7 +369,7 @@ class _Claiming:
                 node = queue.id[: layout.FUNCTION_BYTES]
                 self.late += [(node, decode_copy(row).record) for _, row in rows[len(leases) :]]
                 break
-            self.bytes_left -= len(value) if copy.data is not None else lease.item.size
+            self.bytes_left -= len(value) + (lease.item.size if copy.data is None else 0)
             leases.append((len(value), lease))
         if leases:
             queue.take(rows[: len(leases)])

@@ -91,8 +91,9 @@ def merge_copies(
         else:
             stored[key] = new = _merge_one(unit, function, key, old, copy, waiting, replaying)
             if not replaying and _is_turning_point(old, new):
+                # The log has had its history since the last lease ended.
                 since = function.account.known_home.since
-                unit.outbox.add_records(function.info.name, since, [new])
+                unit.outbox.add_records(function.info.name, since, [replace(new, history=None)])
                 turned.append(new)
     return turned
 

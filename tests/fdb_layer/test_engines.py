@@ -322,3 +322,13 @@ def test_a_retry_after_a_conflict_knows_that_nothing_was_committed(engine):
     seen = []
     assert race(engine, lambda tx: (tx.get(b"c"), seen.append(tx.maybe_committed)), SET_C)
     assert seen == [False, False]
+
+
+def test_notify_calls_back_for_its_own_key(engine):
+    heard = {key: threading.Event() for key in (b"set", b"cleared", b"same")}
+    engine.transact(lambda tx: tx.set(b"cleared", b"1"))
+    cancels = {key: engine.notify(key, event.set) for key, event in heard.items()}
+    engine.transact(lambda tx: (tx.set(b"set", b"1"), tx.clear(b"cleared")))
+    assert heard[b"set"].wait(10) and heard[b"cleared"].wait(10)
+    assert not heard[b"same"].is_set()
+    cancels[b"same"]()
