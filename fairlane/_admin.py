@@ -16,6 +16,7 @@ from fairlane._calls import CALLS, read_arguments
 from fairlane._servers import Servers
 from fairlane.ingest.encoding import to_event
 from fairlane.runtime.addresses import Address
+from fairlane.runtime.clock import SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.per_process import PerProcess
 from fairlane.runtime.service_client import ServiceClient
@@ -24,7 +25,7 @@ from fairlane.schemas.errors import FairlaneError, InvalidInput, NotFound, Refus
 from fairlane.schemas.events import DEFAULT_ENV, encode_event
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.reports import DEFAULT_PAGE, MAX_PAGE, AccountOrder
-from fairlane.schemas.times import seconds
+from fairlane.schemas.times import seconds, to_datetime
 
 if TYPE_CHECKING:
     from fairlane._operations import Operations
@@ -114,11 +115,19 @@ class Admin:
         function: str | None = None,
         *,
         env: str | None = None,
+        error: str | None = None,
         after: str | None = None,
         limit: int = DEFAULT_PAGE,
     ) -> reports.DeadList:
-        narrowed = {"account": account, "function": function, "env": env}
+        """`error` is that of a group from `dead_groups`."""
+        narrowed = {"account": account, "function": function, "env": env, "error": error}
         return self._ask("dead", reports.DeadList, **narrowed, after=after, limit=limit)
+
+    def dead_groups(
+        self, account: str | None = None, function: str | None = None, *, env: str | None = None
+    ) -> reports.DeadGroups:
+        narrowed = {"account": account, "function": function, "env": env}
+        return self._ask("dead_groups", reports.DeadGroups, **narrowed)
 
     def rejected(
         self, database: str | None = None, *, limit: int = DEFAULT_PAGE
@@ -189,9 +198,10 @@ class Admin:
         id: str | None = None,
         *,
         env: str | None = None,
+        error: str | None = None,
     ) -> int:
         """Queue a dead letter again, or with no `id` all that match. Return how many."""
-        return self._act_on_dead("redrive", account, function, id, env)
+        return self._act_on_dead("redrive", account, function, id, env, error)
 
     def discard(
         self,
@@ -200,9 +210,10 @@ class Admin:
         id: str | None = None,
         *,
         env: str | None = None,
+        error: str | None = None,
     ) -> int:
         """Remove a dead letter, or with no `id` all that match. Return how many."""
-        return self._act_on_dead("discard", account, function, id, env)
+        return self._act_on_dead("discard", account, function, id, env, error)
 
     def move(
         self,
@@ -210,6 +221,7 @@ class Admin:
         to: str,
         *,
         force: bool = False,
+        epoch: int | None = None,
         wait: bool = False,
         timeout: float | timedelta | None = None,
         progress: Callable[[reports.MoveStatus | None, str], object] = _ignore,
@@ -219,14 +231,27 @@ class Admin:
         With `wait`, return once it is there, or raise Unavailable after `timeout`; the move goes
         on. Meanwhile `progress` gets the move's status, if it has one, and what it waits for.
         If a later move takes the place of this one, raise Refused.
+
+        With `force` and the `epoch` of a move's status, force that move, or raise Refused if it is
+        no longer under way.
         """
+        if epoch is not None and force:
+            move = self.account(account).move
+            if not (move and move.epoch == epoch and _is_target(to, move.to)):
+                raise Refused(f"the move to `{to}` with epoch {epoch} is no longer under way")
+        asked_at = to_datetime(SystemClock().now_ms())
         deadline = time.monotonic() + (float("inf") if timeout is None else seconds(timeout))
-        self._publish("move", [{"account": account, "to": to, "force": force}])
+        self._publish("move", [{"account": account, "to": to, "force": force, "epoch": epoch}])
         begun = False
         while wait:
             move, message = None, "waiting for a processor to read the move event"
             try:
                 found = self.account(account)
+                ended = [each for each in found.recent_moves if _is_target(to, each.to)]
+                last = ended[0] if ended and ended[0].ended_at >= asked_at else None
+                if force and last and last.outcome == "completed":
+                    return  # though a move that waited behind it may be under way by now
+                begun |= last is not None and last.requested_at >= asked_at
                 if move := found.move:
                     message = move.message
                     begun |= _is_target(to, move.to)
@@ -379,16 +404,26 @@ class Admin:
         body = msgspec.json.encode({"events": [Raw(encode_event(event)) for event in events]})
         try:
             self._service.call("POST", "/v1/events", body, timeout=_TIMEOUT_SECONDS)
-        except Unavailable:
+        except Unavailable as error:
             if not self._embedded:
-                raise
+                raise Unavailable(
+                    f"{error}. If the {kind} reached the service, it may still take effect"
+                ) from None
             with closing(self._prepared.publisher()) as publisher:
                 publisher.publish(events)
 
     def _act_on_dead(
-        self, kind: str, account: str, function: str | None, id: str | None, env: str | None
+        self,
+        kind: str,
+        account: str,
+        function: str | None,
+        id: str | None,
+        env: str | None,
+        error: str | None,
     ) -> int:
         if id is not None:
+            if error is not None:
+                raise InvalidInput("give `id` or `error`, not both")
             if function is None:
                 raise InvalidInput("`id` needs `function`")
             item = self.explain(account, function, id, env=env or DEFAULT_ENV)
@@ -400,7 +435,7 @@ class Admin:
         seen: set[tuple[str, str, str]] = set()
         after = None
         while True:
-            page = self.dead(account, function, env=env, after=after, limit=MAX_PAGE)
+            page = self.dead(account, function, env=env, error=error, after=after, limit=MAX_PAGE)
             deaths = {(each.env, each.function, each.id): each.death for each in page.dead}
             new = [name for name in deaths if name not in seen]
             self._publish(kind, [_item(account, *name, death=deaths[name]) for name in new])

@@ -10,8 +10,9 @@ from fairlane.schemas import reports
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import DEFAULT_ENV, Name
-from fairlane.schemas.limits import MAX_NAME_BYTES, MAX_WAIT_SECONDS
+from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_NAME_BYTES, MAX_WAIT_SECONDS
 
+_Limit = Annotated[int, Meta(ge=1, le=reports.MAX_PAGE)]
 _Cursor = Annotated[str, Meta(max_length=2048)]
 
 
@@ -20,7 +21,7 @@ class _Arguments(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class _Limited(_Arguments, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=reports.MAX_PAGE)] = reports.DEFAULT_PAGE
+    limit: _Limit = reports.DEFAULT_PAGE
 
 
 class _Paged(_Limited, kw_only=True):
@@ -65,10 +66,20 @@ class _AccountItems(_Functions, kw_only=True):
     id: Name | None = None
 
 
-class _Dead(_Paged, kw_only=True):
+class _DeadGroups(_Arguments, kw_only=True):
     account: Name | None = None
     function: Name | None = None
     env: Name | None = None
+    error: Annotated[str, Meta(min_length=1, max_length=MAX_ERROR_CHARS)] | None = None
+
+
+class _Dead(_DeadGroups, kw_only=True):
+    limit: _Limit = reports.DEFAULT_PAGE
+    after: _Cursor | None = None
+
+
+class DeadGroupRequest(_Arguments, kw_only=True):
+    seen: _Cursor
 
 
 class _Rejected(_Limited, kw_only=True):
@@ -109,8 +120,17 @@ CALLS = {
         "/v1/items", _ItemName, reports.Explanation, "An item's state, and why it waits"
     ),
     "dead": Call("/v1/dead", _Dead, reports.DeadList, "Dead letters"),
+    "dead_groups": Call(
+        "/v1/dead/groups", _DeadGroups, reports.DeadGroups, "Dead letters, counted by error"
+    ),
+    "redrive_dead": Call(
+        "/v1/dead/redrive", DeadGroupRequest, reports.Published, "Redrive a group", "POST"
+    ),
+    "discard_dead": Call(
+        "/v1/dead/discard", DeadGroupRequest, reports.Published, "Discard a group", "POST"
+    ),
     "rejected": Call("/v1/rejected", _Rejected, reports.RejectedList, "The latest rejected events"),
-    "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves and replays under way"),
+    "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves under way, and the latest"),
     "check": Call("/v1/check", CheckRequest, reports.CheckReport, "Audit the databases", "POST"),
     "rebalance": Call(
         "/v1/rebalance", RebalanceRequest, reports.RebalancePlan, "Plan moves by load", "POST"

@@ -229,13 +229,19 @@ class Defaults(_Settings, tag="defaults", kw_only=True):
 
 
 class Move(_Event, tag="move", kw_only=True):
-    """Move an account to a shard or a tier. `force` revokes the leases that it would wait for."""
+    """Move an account to a shard or a tier. `force` revokes the leases that it would wait for.
+
+    With `epoch`, from a move's status, it forces that move if it is still under way, and no other.
+    """
 
     to: Name
     force: bool = False
+    epoch: Positive | None = None
 
     def __post_init__(self) -> None:
         _check_names(self)
+        if self.epoch is not None and not self.force:
+            raise ValueError("`epoch` needs `force`")
 
 
 ItemEvent = Enqueue | Cancel | Reschedule | Redrive | Discard

@@ -1,10 +1,14 @@
 """A database's own record of an account. It, not a producer's lookup, decides where events land."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fairlane.schemas.routes import Assignment
+
+KEPT_MOVES = 10
 
 HomeState = Literal[
     "owner",
@@ -22,6 +26,26 @@ HomeState = Literal[
 class MoveRequest(Struct, frozen=True):
     shard: str
     force: bool
+    asked_ms: int = 0
+
+
+MoveOutcome = Literal[
+    "completed",
+    "called_off",  # by a move to where the account was
+    "replaced",  # by a move to another shard
+    "abandoned",  # its shard left the configuration, or a replay took the account
+]
+
+
+class PastMove(Struct, frozen=True, array_like=True, gc=False):
+    """A request that has been dropped, or has reached its switch."""
+
+    asked_ms: int
+    source: str  # a shard
+    to: str
+    force: bool
+    outcome: MoveOutcome
+    ended_ms: int  # 0 from the switch until the account has arrived
 
 
 class Home(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +61,7 @@ class Home(Struct, frozen=True, omit_defaults=True):
     source: str | None = None  # the database that a move or a replay takes it from
     awaited: list[bytes] | None = None  # functions still at the source; None when any may be
     running_at_source: int = 0
+    history: tuple[PastMove, ...] = ()  # its last moves, the oldest first
 
     @property
     def departed(self) -> bool:
@@ -76,3 +101,24 @@ class Home(Struct, frozen=True, omit_defaults=True):
         if self.state == "incoming":
             return self.awaited is None or function in self.awaited
         return self.state == "replaying"
+
+    def without_request(self, outcome: MoveOutcome, ended_ms: int) -> "Home":
+        """Move the request, if there is one, into the history."""
+        if (request := self.request) is None:
+            return self
+        asked_ms, source = request.asked_ms or self.moved_ms, self.at.shard
+        past = PastMove(asked_ms, source, request.shard, request.force, outcome, ended_ms)
+        return replace(self, request=None, history=_kept([*self.history, past]))
+
+    def arrived(self, now_ms: int, brought: Sequence[PastMove] = ()) -> "Home":
+        """End the move under way. `brought` is the history from the database that it has left."""
+        history = [
+            move if move.ended_ms else replace(move, ended_ms=now_ms, force=move.force | self.force)
+            for move in dict.fromkeys([*brought, *self.history])
+            if move.ended_ms or move.to == self.at.shard
+        ]
+        return replace(self, force=False, history=_kept(history))
+
+
+def _kept(moves: Sequence[PastMove]) -> tuple[PastMove, ...]:
+    return tuple(sorted(moves, key=lambda move: move.ended_ms or float("inf"))[-KEPT_MOVES:])

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from fairlane.schemas.defaults import Default
-from fairlane.schemas.homes import Home
+from fairlane.schemas.homes import Home, PastMove
 from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.routes import Assignment
 from fairlane.schemas.settings import Bucket, Configured
@@ -99,6 +99,7 @@ class MoveBatch(_Message, tag="Parcel"):
     running: int = 0
     last_move: bytes = b""
     final: bool = False
+    history: tuple[PastMove, ...] = ()  # in the final batch
 
 
 class Receipt(_Message, tag="Receipt"):

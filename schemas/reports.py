@@ -66,11 +66,26 @@ class MoveStatus(_Report, frozen=True, kw_only=True):
     waiting_for: str
     message: str
     running_item: RunningItem | None = None
+    epoch: int = 0  # the account's epoch once it has moved; a `move` event names it to force it
+    next_to: str | None = None  # the shard of a second move, which waits for this one
+
+
+class EndedMove(_Report, frozen=True, kw_only=True):
+    """`outcome` is completed, called_off, replaced or abandoned."""
+
+    account: str
+    source: str  # a shard
+    to: str
+    force: bool
+    outcome: str
+    requested_at: datetime
+    ended_at: datetime
 
 
 class MoveList(_Report, frozen=True, kw_only=True):
     moves: list[MoveStatus]  # up to 1,000 from each database
     unreachable: list[str]  # databases left out
+    recent: list[EndedMove] = []  # the last 50, the latest first
 
 
 class DatabaseStatus(_Report, frozen=True, kw_only=True):
@@ -153,6 +168,7 @@ class AccountStatus(AccountSummary, frozen=True, kw_only=True):
     move: MoveStatus | None
     environments: dict[str, dict[str, Any]]  # what has been set on each
     unreachable: list[str]  # a side of its move whose items are not counted
+    recent_moves: list[EndedMove] = []  # its last 10, the latest first
 
 
 class AccountList(_Report, frozen=True, kw_only=True):
@@ -281,6 +297,27 @@ class DeadList(_Report, frozen=True, kw_only=True):
     dead: list[DeadLetter]
     next: str | None
     unreachable: list[str]
+
+
+class DeadGroup(_Report, frozen=True, kw_only=True):
+    error: str | None  # its first line, with `#` for ids and numbers; null for every error
+    count: int
+    accounts: int
+    by_account: dict[str, int]  # the counts of the five that have most
+    last_died_at: datetime
+    seen: str  # names exactly these deaths, for /v1/dead/redrive and /v1/dead/discard
+
+
+class DeadGroups(_Report, frozen=True, kw_only=True):
+    total: int
+    groups: list[DeadGroup]  # the 50 largest
+    matching: DeadGroup | None  # those with the `error` that was asked for, or else all
+    complete: bool  # false if a database has over 50,000, of which only the first are counted
+    unreachable: list[str]
+
+
+class Published(_Report, frozen=True, kw_only=True):
+    published: int  # events
 
 
 class RejectedEvent(_Report, frozen=True, kw_only=True):

@@ -19,7 +19,7 @@ from fairlane._cli.output import (
 )
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import LEVEL_SETTINGS
-from fairlane.schemas.reports import MoveStatus
+from fairlane.schemas.reports import DeadGroups, MoveStatus
 from fairlane.schemas.times import seconds
 
 
@@ -120,11 +120,14 @@ def reschedule(admin: Admin, as_json: bool, **item: Any) -> None:
 
 
 @click.command()
-@click.argument("action", type=click.Choice(["list", "redrive", "discard"]), default="list")
+@click.argument(
+    "action", type=click.Choice(["list", "groups", "redrive", "discard"]), default="list"
+)
 @click.argument("account", required=False)
 @click.argument("function", required=False)
 @click.argument("id", required=False)
 @click.option("--env", help="Only this environment.")
+@click.option("--error", help="Only those of this group, as `dead groups` prints it.")
 @click.option("--all", "every", is_flag=True, help="Act on all of the account or function.")
 @options.limit
 @options.after
@@ -136,28 +139,43 @@ def dead(
     function: str | None,
     id: str | None,
     env: str | None,
+    error: str | None,
     every: bool,
     limit: int,
     after: str | None,
     as_json: bool,
 ) -> None:
-    """List dead letters, queue them again, or remove them."""
-    if action != "list":
+    """List dead letters, count them by error, queue them again, or remove them."""
+    if action in ("redrive", "discard"):
         if account is None or every == (id is not None):
             raise InvalidInput(f"{action} takes ACCOUNT FUNCTION ID, or ACCOUNT [FUNCTION] --all")
         act = admin.redrive if action == "redrive" else admin.discard
-        count = act(account, function, id, env=env)
+        count = act(account, function, id, env=env, error=error)
         return _published(as_json, f"the {action} of {counted(count, 'dead letter')}", count)
     if id is not None:
-        raise InvalidInput("list takes no ID; use `fairlane explain` for one item")
-    page = admin.dead(account, function, env=env, after=after, limit=limit)
+        raise InvalidInput(f"{action} takes no ID; use `fairlane explain` for one item")
+    if action == "groups":
+        return _show_groups(admin.dead_groups(account, function, env=env), error, as_json)
+    page = admin.dead(account, function, env=env, error=error, after=after, limit=limit)
     if as_json:
         return print_json(page)
     if page.dead:
         attributes(page.dead, "account", "env", "function", "id", "attempts", "died_at", "error")
     else:
-        say("No dead letters.")
+        say("No dead letters on this page." if after or page.next else "No dead letters.")
     page_end(page.next, page.unreachable)
+
+
+def _show_groups(report: DeadGroups, error: str | None, as_json: bool) -> None:
+    if error is not None:
+        raise InvalidInput("groups takes no --error; use `fairlane dead list` for one group")
+    if as_json:
+        return print_json(report)
+    if report.groups:
+        attributes(report.groups, "count", "accounts", "last_died_at", "error")
+    total = counted(report.total, "dead letter")
+    say(f"{total} in all." if report.complete else f"These are the first {total}.")
+    page_end(None, report.unreachable)
 
 
 @click.command()
@@ -165,6 +183,7 @@ def dead(
 @click.option("--to", required=True, metavar="SHARD", help="A shard or a tier.")
 @click.option("--wait", is_flag=True, help="Return once the account is there.")
 @click.option("--force", is_flag=True, help="Revoke the leases that the move would wait for.")
+@click.option("--epoch", type=int, help="With --force: only the move that has this epoch.")
 @options.duration("--timeout", "Stop waiting after this long; the move goes on.")
 @options.operator
 def move(
@@ -173,6 +192,7 @@ def move(
     to: str,
     wait: bool,
     force: bool,
+    epoch: int | None,
     timeout: float | None,
     as_json: bool,
 ) -> None:
@@ -185,7 +205,7 @@ def move(
             else:
                 progress(f"{status.step}: {message}", status.copied, status.copied + status.left)
 
-        admin.move(account, to, force=force, wait=wait, timeout=timeout, progress=show)
+        admin.move(account, to, force=force, epoch=epoch, wait=wait, timeout=timeout, progress=show)
     if not wait:
         return _published(as_json, "the move; `fairlane status` follows it")
     found = admin.account(account)

@@ -66,12 +66,15 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
     if page.next is not None:
         say("It has more functions; the dashboard shows them all.", err=True)
     _show_moves([report.move] if report.move else [])
+    if report.recent_moves:
+        say("")
+        attributes(report.recent_moves, "ended_at", "source", "to", "force", "outcome")
 
 
 def _show_moves(moves: list[MoveStatus]) -> None:
     if moves:
         say("")
-        attributes(moves, "account", "to", "step", "copied", "left", "message")
+        attributes(moves, "account", "to", "epoch", "next_to", "step", "copied", "left", "message")
 
 
 @click.command()

@@ -7,15 +7,16 @@ from fairlane._operations import listings
 from fairlane._operations.account_items import check_state, list_account_items
 from fairlane._operations.accounts import account_status, list_accounts
 from fairlane._operations.check import check
+from fairlane._operations.dead import act_on_dead, group_dead
 from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_limit, check_names
-from fairlane._operations.status import read_moves, system_status
+from fairlane._operations.status import list_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.events import DEFAULT_ENV, Discard, Redrive
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import DEFAULT_PAGE, AccountOrder
@@ -114,11 +115,29 @@ class Operations:
         env: str | None = None,
         after: str | None = None,
         limit: int = DEFAULT_PAGE,
+        error: str | None = None,
     ) -> reports.DeadList:
         """Function by function, the oldest first. With `function`, `env` has its default."""
         check_names(account=account, function=function, env=env)
         check_limit(limit)
-        return listings.list_dead(Fanout(self._backend), account, function, env, after, limit)
+        fanout = Fanout(self._backend)
+        return listings.list_dead(fanout, account, function, env, after, limit, error)
+
+    def dead_groups(
+        self,
+        account: str | None = None,
+        function: str | None = None,
+        env: str | None = None,
+        error: str | None = None,
+    ) -> reports.DeadGroups:
+        check_names(account=account, function=function, env=env)
+        return group_dead(Fanout(self._backend), account, function, env, error)
+
+    def redrive_dead(self, seen: str) -> reports.Published:
+        return reports.Published(published=act_on_dead(Fanout(self._backend), Redrive, seen))
+
+    def discard_dead(self, seen: str) -> reports.Published:
+        return reports.Published(published=act_on_dead(Fanout(self._backend), Discard, seen))
 
     def rejected(
         self, database: str | None = None, limit: int = DEFAULT_PAGE
@@ -128,8 +147,7 @@ class Operations:
         return listings.list_rejected(self._backend, database, limit)
 
     def moves(self) -> reports.MoveList:
-        fanout = Fanout(self._backend)
-        return reports.MoveList(moves=read_moves(fanout), unreachable=list(fanout.errors))
+        return list_moves(Fanout(self._backend))
 
     def check(self, repair: bool = False) -> reports.CheckReport:
         return check(Fanout(self._backend), repair)

@@ -12,11 +12,12 @@ from fairlane._operations.status import by_account, leading_view, read_account_t
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.views.items import held_page
-from fairlane.fdb_layer.views.moves import move_status
+from fairlane.fdb_layer.views.moves import ended_moves, move_status
 from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.fdb_layer.views.usage import account_usage, counts_of, environment_settings
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue
+from fairlane.schemas.homes import KEPT_MOVES
 from fairlane.schemas.reports import AccountList, AccountStatus, AccountSummary, MoveStatus
 from fairlane.schemas.routes import Assignment
 
@@ -67,6 +68,9 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
         move=leading_view(moves) if moves else None,
         environments={name: x for part in parts for name, x in part.environments.items()},
         unreachable=missing,
+        recent_moves=ended_moves(
+            (account, move) for side in sides.values() if side.home for move in side.home.history
+        )[:KEPT_MOVES],
     )
 
 

@@ -28,6 +28,8 @@ from fairlane.schemas.times import to_datetime
 T = TypeVar("T")
 U = TypeVar("U", reports.FunctionSummary, reports.KeySummary)
 
+_SEARCH_READINGS = 25
+
 _decode_rejection = msgspec.json.Decoder(Rejection).decode
 
 
@@ -116,19 +118,26 @@ def list_dead(
     env: str | None,
     after: str | None,
     limit: int,
+    error: str | None,
 ) -> reports.DeadList:
     """In the order of their keys, which a move between databases keeps."""
-    read = partial(
-        dead_page,
-        node=scope_node(account, function, env),
-        after=read_cursor(after, b"", bytes),
-        limit=limit,
-    )
-    if account is None:
-        pages = list(fanout.each(lambda database: database.view(read)).values())
-    else:
-        pages = account_parts(fanout, account, read)
-    dead, following = _joined(pages, limit, lambda one, _: one)
+    node = scope_node(account, function, env)
+
+    def page(after: str | None, limit: int) -> tuple[list[reports.DeadLetter], str | None]:
+        start = read_cursor(after, b"", bytes)
+        read = partial(dead_page, node=node, after=start, limit=limit, error=error)
+        if account is None:
+            pages = list(fanout.each(lambda database: database.view(read)).values())
+        else:
+            pages = account_parts(fanout, account, read)
+        return _joined(pages, limit, lambda one, _: one)
+
+    dead, following = page(after, limit)
+    # A search by error passes over the others, and so may need several readings to find any.
+    for _ in range(_SEARCH_READINGS):
+        if dead or following is None:
+            break
+        dead, following = page(following, limit)
     return reports.DeadList(
         dead=dead,
         next=following,

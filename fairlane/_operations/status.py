@@ -1,15 +1,18 @@
 """The state of the whole installation."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.guard import closed_shards, outdated
 from fairlane.fdb_layer.meta import read_topology
-from fairlane.fdb_layer.views.moves import STEPS, unsettled_page
+from fairlane.fdb_layer.moves.history import latest_moves
+from fairlane.fdb_layer.views.moves import STEPS, ended_moves, unsettled_page
 from fairlane.fdb_layer.views.totals import (
     Depths,
     Totals,
@@ -22,7 +25,15 @@ from fairlane.processors.gaps import Partitions, log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
-from fairlane.schemas.reports import MAX_PAGE, DatabaseStatus, MoveStatus, ShardStatus, SystemStatus
+from fairlane.schemas.reports import (
+    DEFAULT_PAGE,
+    MAX_PAGE,
+    DatabaseStatus,
+    MoveList,
+    MoveStatus,
+    ShardStatus,
+    SystemStatus,
+)
 from fairlane.schemas.routes import INPUT_LANES
 from fairlane.schemas.stamps import Cursor, Cursors
 from fairlane.schemas.times import to_datetime
@@ -187,9 +198,20 @@ def read_moves(fanout: Fanout) -> list[MoveStatus]:
     return [leading_view(views[account]) for account in sorted(views)]
 
 
-def leading_view(views: Iterable[MoveStatus]) -> MoveStatus:
+def list_moves(fanout: Fanout) -> MoveList:
+    moves = read_moves(fanout)
+    ended = fanout.each(lambda database: database.view(partial(latest_moves, limit=DEFAULT_PAGE)))
+    recent = ended_moves(move for own in ended.values() for move in own)[:DEFAULT_PAGE]
+    return MoveList(moves=moves, recent=recent, unreachable=list(fanout.errors))
+
+
+def leading_view(views: Sequence[MoveStatus]) -> MoveStatus:
     """Of what the two sides of a move say, that of the one whose step is awaited."""
-    return min(views, key=lambda move: (STEPS.index(move.step), move.waiting_for == "database"))
+    lead = min(views, key=lambda move: (STEPS.index(move.step), move.waiting_for == "database"))
+    # After the switch, events land at the destination, so it learns of these first.
+    same = [move for move in views if move.epoch == lead.epoch]
+    later = [move.next_to or move.to for move in views if move.next_to or move.epoch > lead.epoch]
+    return replace(lead, force=any(move.force for move in same), next_to=next(iter(later), None))
 
 
 def _moves_in(database: Database) -> list[MoveStatus]:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import read_transfer, write_transfer
 from fairlane.fdb_layer.queue.intake import arrive, merge_parts, owning_state
 from fairlane.schemas.homes import Home
@@ -85,13 +86,14 @@ def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
     if batch.awaited is not None:
         mark_copying(unit, sorted({*(home.awaited or ())} - {*batch.awaited}), False)
     if batch.last_move > home.last_move:
-        home = replace(home, last_move=batch.last_move, request=None)
+        home = replace(home.without_request("replaced", unit.now_ms), last_move=batch.last_move)
+    home = replace(home, running_at_source=batch.running)
     if batch.final:
         state = owning_state(unit, home.account)
-        home = replace(home, state=state, force=False, source=None, awaited=None)
+        home = home.arrived(unit.now_ms, batch.history)
+        set_home_and_index(unit, replace(home, state=state, source=None, awaited=None))
     else:
-        home = replace(home, source=batch.origin.database, awaited=batch.awaited)
-    unit.set_home(replace(home, running_at_source=batch.running))
+        unit.set_home(replace(home, source=batch.origin.database, awaited=batch.awaited))
     merge_parts(unit, batch.rules, batch.parts)
     for part in batch.parts:
         function = unit.named(part.name)

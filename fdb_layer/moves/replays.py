@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves.destination import mark_copying
+from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.queue.intake import owning_state
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
@@ -68,5 +69,5 @@ def release(unit: UnitOfWork, homes: Sequence[Home]) -> None:
             home = replace(home, state=state, last_move=old.last_move, request=old.request)
         if home.state == "owner":
             home = replace(home, state=owning_state(unit, home.account))
-        unit.set_home(home)
+        set_home_and_index(unit, home)
         mark_copying(unit, home.awaited or (), True)

@@ -9,6 +9,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_some
 from fairlane.fdb_layer.moves import transfers
+from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import Transfer
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
@@ -40,7 +41,8 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
     if home.request and home.state in ("owner", "preparing"):
         database = unit.database.config.shards().get(home.request.shard)
         if database is None:  # the shard has left the configuration
-            unit.set_home(replace(home, state="owner", request=None))
+            abandoned = home.without_request("abandoned", unit.now_ms)
+            set_home_and_index(unit, replace(abandoned, state="owner"))
             return Step()
         to = Assignment(home.request.shard, database, home.at.epoch + 1)
         if database == unit.database.name:
@@ -98,7 +100,8 @@ def _with_transfer(
 
 def _switch(unit: UnitOfWork, home: Home, to: Assignment) -> None:
     force = home.request is not None and home.request.force
-    unit.set_home(replace(home, at=to, request=None, force=force, moved_ms=unit.now_ms))
+    home = home.without_request("completed", ended_ms=0)
+    unit.set_home(replace(home, at=to, force=force, moved_ms=unit.now_ms))
 
 
 def _rehome(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
@@ -115,7 +118,7 @@ def _rehome(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if following:
         return Step(busy=True)
     if transfer.announced and not transfer.lagging:
-        unit.set_home(replace(home, state="owner", force=False))
+        set_home_and_index(unit, replace(home.arrived(unit.now_ms), state="owner"))
     transfer.lagging = False
     return Step()
 
@@ -156,6 +159,8 @@ def _leave(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if account.timed_pauses():  # an item that the move waited for may have asked for it
         batch.rules = [account.rules()]
     transfers.pack_functions(unit, account.id, transfer, batch)
+    if batch.final:
+        batch.history = home.history
     news = batch.parts or batch.final or batch.running != transfer.running
     if news or transfer.sent_ms or unit.now_ms >= transfer.resend_ms - _RESEND_MS + _HEARTBEAT_MS:
         return _send(unit, transfer, batch)

@@ -16,6 +16,7 @@ from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Event, parse_event
+from fairlane.schemas.failures import error_group
 from fairlane.schemas.records import Copy, ItemState
 from fairlane.schemas.reports import DeadLetter, RunningItem, WaitingItem
 from fairlane.schemas.times import to_datetime
@@ -94,14 +95,19 @@ def waiting_items(
     ]
 
 
-def dead_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> Listed[DeadLetter]:
-    """Dead letters under a node, each function's oldest first."""
-    rows = unit.tx.scan(layout.under(layout.DEAD + node, limit + 1, layout.after(after)))
+def dead_page(
+    unit: UnitOfWork, node: bytes, after: bytes, limit: int, error: str | None = None
+) -> Listed[DeadLetter]:
+    """Dead letters under a node, each function's oldest first. `error` is a group's."""
+    searched = limit if error is None else _SEARCHED_ENTRIES
+    rows = unit.tx.scan(layout.under(layout.DEAD + node, searched + 1, layout.after(after)))
     page: list[tuple[bytes, Copy, ItemState]] = []
-    room = _DEAD_PAGE_BYTES
-    for key, value in rows[:limit]:
-        copy = decode_copy(value)
-        if room > 0 and (item := copy.record.item):
+    room, last = _DEAD_PAGE_BYTES, None
+    for key, value in rows[:searched]:
+        if room <= 0 or len(page) == limit:
+            break
+        copy, last = decode_copy(value), key
+        if (item := copy.record.item) and (error is None or error == error_group(item.error)):
             page.append((key, copy, item))
             room -= item.size
     unit.load_functions({layout.function_of(key): 0 for key, _, _ in page})
@@ -120,7 +126,7 @@ def dead_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> Listed
         )
         for key, copy, item in page
     }
-    return letters, max(letters) if len(rows) > len(page) else None
+    return letters, last if rows and last != rows[-1][0] else None
 
 
 def held_page(

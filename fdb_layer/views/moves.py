@@ -1,5 +1,6 @@
 """How far a move or a replay has come, and what it waits for, as one database sees it."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from fairlane.fdb_layer import layout
@@ -8,7 +9,9 @@ from fairlane.fdb_layer.moves.transfers import read_transfer
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.views.items import leases_under, running_item
 from fairlane.fdb_layer.views.totals import totals_of
-from fairlane.schemas.reports import MoveStatus, RunningItem
+from fairlane.schemas.homes import PastMove
+from fairlane.schemas.reports import EndedMove, MoveStatus, RunningItem
+from fairlane.schemas.times import to_datetime
 
 # The source leads a move, so where both sides report, the earlier step here is the one to show.
 STEPS = ("copying", "rehoming", "preparing", "replaying", "catching_up", "requested", "fenced")
@@ -21,9 +24,10 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
     home, here = account.home, unit.database.name
     if home is None or not home.unsettled:
         return None
-    to = home.at.shard
-    if home.request and home.state in ("owner", "preparing", "gone"):
-        to = home.request.shard
+    to, epoch, waiting = home.at.shard, home.at.epoch, home.request
+    force = home.force
+    if waiting and home.state in ("owner", "preparing", "gone"):
+        to, epoch, force, waiting = waiting.shard, epoch + 1, waiting.force, None
     destination = unit.database.config.shards().get(to, home.at.database)
     transfer = read_transfer(unit, node)
     status = partial(
@@ -32,7 +36,9 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         source=home.source if home.arriving else here,
         destination=destination,
         to=to,
-        force=home.force or bool(home.request and home.request.force),
+        epoch=epoch,
+        force=force,
+        next_to=waiting.shard if waiting else None,
         copied=transfer.copied if transfer else 0,
         left=totals_of(unit, account).queued + account.running if destination != here else 0,
     )
@@ -61,6 +67,24 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         message = "waiting for the metadata's database to take the new assignment"
         return status(waiting_for="metadata", message=message)
     return status(waiting_for="mover", message=_MOVER)
+
+
+def ended_moves(moves: Iterable[tuple[str, PastMove]]) -> list[EndedMove]:
+    """The latest first, and each once: the two databases of a move may both know of it."""
+    found = [
+        EndedMove(
+            account=account,
+            source=move.source,
+            to=move.to,
+            force=move.force,
+            outcome=move.outcome,
+            requested_at=to_datetime(move.asked_ms),
+            ended_at=to_datetime(move.ended_ms),
+        )
+        for account, move in dict.fromkeys(moves)
+        if move.ended_ms
+    ]
+    return sorted(found, key=lambda move: (move.ended_at, move.requested_at))[::-1]
 
 
 def _awaited_item(unit: UnitOfWork, account: Account) -> RunningItem | None:

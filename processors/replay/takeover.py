@@ -142,9 +142,8 @@ class Takeover:
         at = Assignment(
             choose_shard(home.account, self._open_shards), self.into.name, home.at.epoch + 1
         )
-        return replace(
-            home, state="gone", at=at, source=self.source.name, request=None, force=False
-        )
+        home = home.without_request("abandoned", self.backend.clock.now_ms())
+        return replace(home, state="gone", at=at, source=self.source.name, force=False)
 
     def _quiesce(self, accounts: list[bytes]) -> None:
         for step in range(_PATIENCE_STEPS + 1):

@@ -133,7 +133,7 @@ def test_dead_letters_are_redriven_and_discarded(page, site):
     click(never, "Discard")
     click(dialog, "Go back")
     click(again, "Redrive")
-    expect(again).to_have_count(0)
+    expect(again).to_contain_text("Redriven")
     assert [lease["id"] for lease in site.lease("doomed")] == ["again"]
     assert site.item("mortal", "doomed", "never")["state"] == "dead"
     click(never, "Discard")
@@ -155,7 +155,7 @@ def test_a_move_is_started_and_watched(page, site):
     expect(move).to_contain_text("Waiting for item long-job")
     expect(move.locator("[aria-current]")).to_have_text("Copying")
     settle(site, lease, "complete")
-    expect(region(page, "Ended while you watched")).to_contain_text("nomad")
+    expect(region(page, "Recent moves")).to_contain_text("nomad")
     assert site.get("/v1/account", account="nomad").json()["shard"] == "pro-1"
 
 

@@ -238,6 +238,12 @@ def test_the_openapi_document_matches_the_service(site):
         "check": {},
         "rebalance": {"window": 0.01},
     }
+    for action in ("redrive", "discard"):
+        site.enqueue(action, action, "1")
+        result = {"token": site.lease(action)[0]["token"], "outcome": "fail", "error": "boom"}
+        site.post("/v1/results", {"results": [result | {"fatal": True}]})
+        group = site.get("/v1/dead/groups", account=action).json()["matching"]
+        bodies[f"{action}_dead"] = {"seen": group["seen"]}
 
     def validate(value, content):
         schema = content["application/json"]["schema"] | {"components": document["components"]}

@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { crumbs, functionLink, functionOf } from "./links.js";
-import { moveCard } from "./moves.js";
+import { moveCard, recentMoves } from "./moves.js";
 import { addReasons, explainQueue, longestWaits, stateBadge } from "./reasons.js";
 import { deadLink, holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
 import { badge, card, empty, heading, leftOut, none, pager, table } from "./widgets.js";
@@ -47,6 +47,7 @@ export const account = {
           : empty("No functions to show", error?.message ?? "One appears with its first item."),
         pager(view, next)),
       environments(own, functions),
+      recentMoves(own.recent_moves),
     ];
   },
 };

@@ -1,6 +1,6 @@
 // What an operator can do. Each action publishes events; a scope names an account or a part of one.
 
-import { publish } from "./api.js";
+import { get, publish } from "./api.js";
 import { ask, setback, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
@@ -9,15 +9,35 @@ import { readSettings, settingsFields } from "./settings.js";
 import { action, checkbox } from "./widgets.js";
 
 const FORCE_WARNING = "Items that are running lose their leases, and will run again.";
+const SECOND_CLICK_MS = 1_500;
+const SAME_SPOT_PIXELS = 4;
 
-export async function send(what, events) {
-  await publish(events);
+let lastClick = null;
+
+export function announce(what) {
   toast("good", `${what} requested`, "It takes effect when a processor reads it from the log.");
   dispatchEvent(new Event("published"));
 }
 
-const sendAtOnce = (what, events) =>
-  send(what, events).catch((error) => toast(...setback(error, `${what} failed`)));
+export async function send(what, events) {
+  await publish(events);
+  announce(what);
+}
+
+/** The click handler of an action that does not ask first. */
+export const atOnce = (what, act) => (click) => {
+  // The page may have changed under the pointer, so a second click may be on another action.
+  const repeated = click.detail > 0 && lastClick !== null &&
+    click.timeStamp - lastClick.timeStamp < SECOND_CLICK_MS &&
+    Math.hypot(click.x - lastClick.x, click.y - lastClick.y) <= SAME_SPOT_PIXELS;
+  if (repeated) return;
+  lastClick = click;
+  act().catch((error) => toast(...setback(error, `${what} failed`)));
+};
+
+function refuse(reason) {
+  throw new Error(`Nothing was done: ${reason} since this was opened. Look at the page again.`);
+}
 
 const levelOf = (scope) =>
   scope.key ? "key" : scope.function ? "function" : scope.env ? "environment" : "account";
@@ -27,7 +47,8 @@ const nameOf = (scope) => h("code", scope.key ?? scope.function ?? scope.env ?? 
 export function pauseButton(scope, paused) {
   const verb = paused ? "Resume" : "Pause";
   const event = { type: "configure", ...scope, paused: paused ? null : true };
-  return action(`${verb} ${levelOf(scope)}`, () => sendAtOnce(verb, [event]), paused && "solid");
+  const onclick = atOnce(verb, () => send(verb, [event]));
+  return action(`${verb} ${levelOf(scope)}`, onclick, paused && "solid");
 }
 
 export function settingsButton(scope, settings) {
@@ -48,33 +69,6 @@ export function settingsButton(scope, settings) {
   }));
 }
 
-// Naming the death keeps a stale page from acting on a later one.
-const deadEvents = (type, letters) =>
-  letters.map((letter) => ({ type, ...itemOf(letter), death: letter.death }));
-
-const describe = (letters) =>
-  letters.length === 1 ? h("code", letters[0].id) : plural(letters.length, "dead letter");
-
-export function redriveButton(letters, text = "Redrive") {
-  const events = deadEvents("redrive", letters);
-  if (letters.length === 1) return action(text, () => sendAtOnce("Redrive", events));
-  return action(text, () => ask({
-    title: "Redrive these dead letters?",
-    body: h("p", describe(letters), " will be queued again, with fresh attempts."),
-    verb: "Redrive",
-    act: () => send("Redrive", events),
-  }));
-}
-
-export const discardButton = (letters, text = "Discard") =>
-  action(text, () => ask({
-    title: "Discard for good?",
-    body: h("p", describe(letters), " will be removed, data and all. This cannot be undone."),
-    verb: "Discard",
-    danger: true,
-    act: () => send("Discard", deadEvents("discard", letters)),
-  }), "danger");
-
 export const cancelButton = (item) =>
   action("Cancel item", () => ask({
     title: "Cancel this item?",
@@ -84,18 +78,30 @@ export const cancelButton = (item) =>
       " Its id cannot be enqueued again during the dedupe window."),
     verb: "Cancel item",
     danger: true,
-    act: () => send("Cancel", [{ type: "cancel", ...itemOf(item) }]),
+    async act() {
+      const { state, enqueued_at: enqueuedAt } = await get("items", itemOf(item));
+      if (state !== item.state) refuse(`the item has gone from ${item.state} to ${state}`);
+      if (enqueuedAt !== item.enqueued_at) refuse("another item has taken its id");
+      await send("Cancel", [{ type: "cancel", ...itemOf(item) }]);
+    },
   }), "danger");
 
-export function moveButton({ account, shard }, shards) {
+// A move keeps this from its request to its end.
+const planOf = ({ shard, move }) => JSON.stringify([move?.to ?? shard, move?.next_to ?? null]);
+
+export function moveButton(own, shards) {
+  const { account, shard, move } = own;
+  const waiting = move && (move.to === shard ? move.next_to : move.to);
   const option = ({ name, database, accounts }) =>
-    h("option", { value: name, disabled: name === shard },
+    h("option", { value: name, disabled: name === shard && !waiting },
       `${name} (database ${database}, ${plural(accounts, "account")})`);
   return action("Move", () => ask({
     title: "Move this account",
     body: [
       h("p", h("code", account), " is on shard ", h("code", shard),
         ". Each of its functions stops starting items until those that are running have ended."),
+      waiting && h("p", "This takes the place of its move to ", h("code", waiting),
+        ", which has not begun. To call that off, choose ", h("code", shard), "."),
       h("label.field",
         h("span", "To shard"),
         h("select", { name: "to", required: true },
@@ -104,15 +110,26 @@ export function moveButton({ account, shard }, shards) {
       checkbox(`Force. ${FORCE_WARNING}`, { name: "force" }),
     ],
     verb: "Move",
-    act: ({ to, force }) => send("Move", [{ type: "move", account, to, force: Boolean(force) }]),
+    async act({ to, force }) {
+      if (planOf(await get("account", { account })) !== planOf(own)) {
+        refuse("another move of this account has been requested");
+      }
+      const forced = Boolean(force) && to !== shard;
+      await send("Move", [{ type: "move", account, to, force: forced }]);
+    },
   }));
 }
 
-export const forceButton = ({ account, to }) =>
+export const forceButton = ({ account, to, epoch }) =>
   action("Force", () => ask({
     title: "Force this move?",
     body: h("p", "The move of ", h("code", account), ` will wait no longer. ${FORCE_WARNING}`),
     verb: "Force",
     danger: true,
-    act: () => send("Forced move", [{ type: "move", account, to, force: true }]),
+    async act() {
+      const { move } = await get("account", { account });
+      if (move?.epoch !== epoch || move.to !== to) refuse("that move has ended");
+      // With its epoch, the event does nothing if the move ends while it is in the log.
+      await send("Forced move", [{ type: "move", account, to, force: true, epoch }]);
+    },
   }), "danger");

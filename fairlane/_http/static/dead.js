@@ -1,56 +1,135 @@
-// Dead letters.
+// Dead letters, and their groups by error.
 
-import { discardButton, redriveButton } from "./actions.js";
 import { get } from "./api.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
-import { count } from "./format.js";
-import { accountLink, functionLink, functionOf, href, itemLink, itemOf } from "./links.js";
-import { button, card, clipped, empty, heading, leftOut, pager, table, when } from "./widgets.js";
+import { count, plural } from "./format.js";
+import { deathOf, fateOf, groupButtons, lastActedMs, letterButtons, standing } from "./letters.js";
+import { accountLink, functionLink, functionOf, href, itemLink, link } from "./links.js";
+import {
+  button, card, clipped, empty, heading, leftOut, notice, pager, submitted, table, when,
+} from "./widgets.js";
 
 const PAGE = 25;
+const SETTLE_MS = 3_000;
+
+let shown = null;
 
 export const dead = {
   title: "Dead letters",
 
-  read: ({ query, after }) => get("dead", { ...functionOf(query), after, limit: PAGE }),
+  async read({ query, after, stale }) {
+    const filter = { ...functionOf(query), error: query.error };
+    const [list, summary] = await Promise.all([
+      get("dead", { ...filter, after, limit: PAGE }),
+      get("dead/groups", filter),
+    ]);
+    const fresh = { ...summary, letters: list.dead, next: list.next };
+    return !stale && shown ? inPlace(shown, fresh) : fresh;
+  },
 
-  lead: ({ query }) =>
-    heading("Dead letters", "Items that failed for good. They stay until redriven or discarded.",
-      query.account && h("a.button", { href: href("dead") }, "Show every account")),
+  emptied: ({ letters, next }) => letters.length === 0 && !next,
 
-  draw({ dead: letters, next, unreachable }, view) {
-    const { account, function: name } = view.query;
-    const these = `these ${count(letters.length)}`;
-    const all = letters.length > 1 &&
-      h("div.actions",
-        redriveButton(letters, `Redrive ${these}`),
-        discardButton(letters, `Discard ${these}`));
+  lead(view) {
+    const filter = ({ account }) => view.narrow({ account, env: null, function: null });
+    const { account, error } = view.query;
+    return heading("Dead letters",
+      "Items that failed for good. They stay until redriven or discarded.",
+      h("form.actions", { onsubmit: submitted(filter) },
+        h("input", {
+          key: account,
+          name: "account",
+          placeholder: "Account",
+          "aria-label": "Account",
+          maxlength: 256,
+          value: account,
+        }),
+        h("button", "Filter")),
+      Boolean(account || error) && h("a.button", { href: href("dead") }, "Show all"));
+  },
+
+  draw(data, view) {
+    shown = data;
+    const { letters, next, groups, matching, total, complete, unreachable, outdated } = data;
+    const { account, function: name, error } = view.query;
+    const open = letters.filter((letter) => !standing(letter)).length;
+    const reread = () => view.turn(view.trail, { replace: true });
     return [
       leftOut(unreachable),
-      card([account ?? "Every account", name].filter(Boolean).join(" / "), all,
-        letters.length > 0
-          ? lettersTable(letters)
-          : empty("No dead letters here",
-              "An item lands here if it uses up its attempts, fails fatally or keeps expiring."),
-        pager(view, next)),
+      !complete && notice("info", "There are more",
+        `The totals and the actions on all cover the first ${count(total)}.`),
+      groups.length > 0 &&
+        card("By error", plural(total, "dead letter"), groupsTable(groups, view.query)),
+      card([account || "Every account", name, error].filter(Boolean).join(" / "),
+        h("div.actions",
+          Boolean(next || view.after) && letterButtons(letters, ` these ${count(open)}`),
+          matching && groupButtons(matching, ` all ${count(matching.count)}`)),
+        letters.length > 0 ? lettersTable(letters) : nothing(data),
+        pager(view, next, letters.length === 0 ? null : [
+          `Page ${count(view.trail.length + 1)} · ${count(matching?.count ?? 0)} in all `,
+          outdated && button("Update the list", reread),
+        ])),
     ];
   },
 };
 
+/** While the operator is at work on the list, its rows stay where they are and only change state. */
+async function inPlace(old, fresh) {
+  const listed = new Set(fresh.letters.map(deathOf));
+  const letters = await Promise.all(old.letters.map(async (letter) =>
+    letter.fate || listed.has(deathOf(letter))
+      ? letter
+      : { ...letter, fate: await fateOf(letter).catch(() => null) }));
+  const pointing = document.querySelector("dialog[open], .page:hover, .page :focus-visible");
+  const justActed = performance.now() - lastActedMs < SETTLE_MS;
+  if (!justActed && !(pointing && letters.some((letter) => !letter.fate))) return fresh;
+  const groups = old.groups.map((group) =>
+    fresh.groups.find((each) => each.error === group.error) ?? { ...group, count: 0 });
+  const outdated =
+    letters.length !== listed.size ||
+    letters.some((letter) => !listed.has(deathOf(letter))) ||
+    fresh.groups.some((group) => !groups.includes(group));
+  return { ...fresh, letters, groups, next: old.next ?? fresh.next, outdated };
+}
+
+function nothing({ next, unreachable }) {
+  if (next) return empty("None on this page", "Those that match are further on.");
+  if (unreachable.length > 0) return empty("None in the databases that answered");
+  return empty("No dead letters here",
+    "An item lands here if it uses up its attempts, fails fatally or keeps expiring.");
+}
+
+function groupsTable(groups, query) {
+  const whose = ({ error, accounts, by_account: largest }) => {
+    const [account] = Object.entries(largest).sort((one, other) => other[1] - one[1])[0];
+    return [
+      link("dead", { account, error }, account),
+      accounts > 1 && h("span.faint", ` and ${count(accounts - 1)} more`),
+    ];
+  };
+  const title = ({ error }) => h("a", {
+    href: href("dead", { ...functionOf(query), error }),
+    "aria-current": error === query.error && "true",
+  }, clipped(error));
+  return table(groups, (group) => group.error,
+    ["Error", title, "wide"],
+    ["Dead letters", (group) => count(group.count), "number"],
+    ["Accounts", whose],
+    ["Last died", (group) => when(group.last_died_at), "number moment"],
+    ["", (group) => h("div.actions", groupButtons(group, " all"))]);
+}
+
 const lettersTable = (letters) =>
-  table(letters, itemOf,
+  table(letters, deathOf,
     ["Item", itemLink],
     ["Account", accountLink],
     ["Function", functionLink],
     ["Error", (letter) => clipped(letter.error), "wide"],
     ["Attempts", (letter) => letter.attempts, "number"],
-    ["Died", (letter) => when(letter.died_at), "number"],
+    ["Died", (letter) => (standing(letter) ? h("b", standing(letter)) : when(letter.died_at)),
+      "number moment"],
     ["", (letter) =>
-      h("div.actions",
-        button("Inspect", () => inspect(letter)),
-        redriveButton([letter]),
-        discardButton([letter]))]);
+      h("div.actions", button("Inspect", () => inspect(letter)), letterButtons([letter]))]);
 
 function inspect({ id, error, data }) {
   ask({

@@ -1,9 +1,10 @@
 // Looking an item up, and its explanation.
 
-import { cancelButton, discardButton, pauseButton, redriveButton } from "./actions.js";
+import { cancelButton, pauseButton } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capital } from "./format.js";
+import { letterButtons } from "./letters.js";
 import { accountLink, functionLink, functionOf, href, itemLink, itemOf, keyLink } from "./links.js";
 import { runningTable } from "./queue.js";
 import { verdict } from "./reasons.js";
@@ -58,7 +59,7 @@ function blocker(found) {
 function remedies(found) {
   const { state, reason, level } = found;
   const open = (text, page, query) => h("a.button", { href: href(page, query) }, text);
-  if (state === "dead") return [redriveButton([found]), discardButton([found])];
+  if (state === "dead") return letterButtons([found]);
   return [
     reason === "paused" && pauseButton(blocker(found), true),
     ["throttled", "concurrency"].includes(reason) &&

@@ -3,30 +3,21 @@
 import { forceButton } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { capital, now, plural } from "./format.js";
+import { capital, plural } from "./format.js";
 import { accountLink, href, itemLink } from "./links.js";
 import { badge, card, empty, heading, leftOut, meter, prose, table, when } from "./widgets.js";
 
-const ENDED_KEPT = 20;
-
-// The service forgets a move when it ends, so the page remembers those that it has watched.
-let watched = [];
-let ended = [];
+const OUTCOMES = {
+  completed: ["good", "Completed"],
+  called_off: ["quiet", "Called off", "A later move told the account to stay where it was"],
+  replaced: ["quiet", "Replaced", "A later move sent the account elsewhere"],
+  abandoned: ["warn", "Abandoned", "Its shard was removed, or a replay took the account"],
+};
 
 export const moves = {
   title: "Moves",
 
-  async read() {
-    const list = await get("moves");
-    if (list.unreachable.length === 0) {
-      const moving = new Set(list.moves.map((move) => move.account));
-      const at = new Date(now()).toISOString();
-      const gone = watched.map((move) => ({ ...move, at }));
-      ended = [...gone, ...ended].filter((move) => !moving.has(move.account)).slice(0, ENDED_KEPT);
-      watched = list.moves;
-    }
-    return list;
-  },
+  read: () => get("moves"),
 
   lead: () => heading("Moves", "Accounts on their way to another shard, and replays from the log."),
 
@@ -37,14 +28,23 @@ export const moves = {
       h("section.card", empty("No move is under way",
         "Start one from an ", h("a", { href: href("accounts") }, "account"), "'s page, or let ",
         h("code", "fairlane rebalance"), " plan some.")),
-    ended.length > 0 &&
-      card("Ended while you watched", null,
-        table(ended, (move) => move.account,
-          ["Account", accountLink],
-          ["Was moving to", (move) => move.to],
-          ["Seen to end", (move) => when(move.at), "number"])),
+    recentMoves(list.recent),
   ],
 };
+
+export const recentMoves = (ended) =>
+  ended.length > 0 &&
+  card("Recent moves", null,
+    table(ended, (move) => [move.account, move.to, move.requested_at],
+      ["Account", accountLink],
+      ["From", (move) => move.source],
+      ["To", (move) => move.to],
+      ["Outcome", (move) => [
+        badge(...OUTCOMES[move.outcome]),
+        move.force && h("span.tag", "Forced"),
+      ]],
+      ["Requested", (move) => when(move.requested_at), "number"],
+      ["Ended", (move) => when(move.ended_at), "number"]));
 
 function stepsOf({ step, source, destination }) {
   const steps = source === destination
@@ -76,5 +76,7 @@ export function moveCard(move) {
         ? ["Waiting for item ", itemLink({ account, ...job }), ", which executor ",
            h("code", job.executor), " started ", when(job.started_at), "."]
         : prose(`${move.message}.`)),
-      job && !move.force && forceButton(move)));
+      job && !move.force && forceButton(move)),
+    move.next_to &&
+      h("footer", h("p", "A second move, to ", h("code", move.next_to), ", waits for this one.")));
 }

@@ -1,0 +1,53 @@
+"""Reading many dead letters, without their payloads."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.queue.function import decode_name
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.schemas.failures import error_group
+from fairlane.schemas.records import FunctionName
+
+_PAGE_ROWS = 1_000
+
+
+class Death(NamedTuple):
+    key: bytes
+    name: FunctionName
+    id: str
+    death: str
+    died_ms: int
+    error: str  # its group
+
+
+def deaths(database: Database, node: bytes) -> Iterator[Death]:
+    """Those under a node, in the order of their keys. Each page is a transaction of its own."""
+    begin = b""
+    while True:
+        page = database.view(partial(_page, node=node, begin=begin))
+        yield from page
+        if len(page) < _PAGE_ROWS:
+            return
+        begin = layout.after(page[-1].key)
+
+
+def _page(unit: UnitOfWork, node: bytes, begin: bytes) -> list[Death]:
+    rows = unit.tx.scan(layout.under(layout.DEAD + node, _PAGE_ROWS, begin), snapshot=True)
+    functions = list({layout.function_of(key) for key, _ in rows})
+    values = unit.tx.get_many([layout.NAMES + each for each in functions], snapshot=True)
+    names = {each: decode_name(x or b"") for each, x in zip(functions, values, strict=True)}
+    return [
+        Death(
+            key,
+            names[layout.function_of(key)],
+            record.id,
+            item.death or "",
+            item.died_ms,
+            error_group(item.error),
+        )
+        for key, value in rows
+        if (item := (record := decode_copy(value).record).item)
+    ]
