@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field, structs
 
+from fairlane.schemas.cron import check_cron, check_timezone
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
 from fairlane.schemas.limits import (
@@ -17,6 +18,7 @@ from fairlane.schemas.limits import (
     MAX_DELAY_SECONDS,
     MAX_NAME_BYTES,
     MAX_PRIORITY,
+    MAX_SCHEDULE_DATA_BYTES,
 )
 from fairlane.schemas.times import to_ms
 from fairlane.schemas.versions import VERSION, needs_version_2
@@ -34,12 +36,15 @@ Count = Annotated[int, Meta(ge=0, le=10**9)]
 Positive = Annotated[int, Meta(ge=1, le=10**9)]
 Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 NoLimit = Literal["none"]
+Overlap = Literal["allow", "skip"]
+CatchUp = Literal["latest", "all", "none"]
 TraceParent = Annotated[
     str, Meta(pattern="^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$", max_length=55)
 ]
 
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_MAX_SCHEDULE_ID_BYTES = MAX_NAME_BYTES - len("@2030-01-02T03:04:05.678Z")
 LAST_MS = 253_402_300_799_000  # the end of year 9999, which is the last that RFC 3339 can write
 
 
@@ -138,6 +143,46 @@ class Redrive(_DeadLetterEvent, tag="redrive"):
 
 class Discard(_DeadLetterEvent, tag="discard"):
     """Remove a dead letter. With `death`, only that death of it."""
+
+
+class Schedule(_ItemEvent, tag="schedule", kw_only=True):
+    """Add an item at each time of `cron`, or `every` so many seconds. The same id replaces it."""
+
+    id: Name
+    cron: Name | None = None
+    timezone: Name | None = None
+    every: Annotated[float, Meta(ge=1, le=MAX_DELAY_SECONDS)] | None = None
+    data: Raw = field(default_factory=lambda: NULL)
+    key: Name | None = None
+    priority: Priority = 0
+    jitter: Seconds = 0
+    overlap: Overlap = "allow"
+    catch_up: CatchUp = "latest"
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+        if len(self.id.encode()) > _MAX_SCHEDULE_ID_BYTES:
+            raise ValueError(
+                f"a schedule's `id` has at most {_MAX_SCHEDULE_ID_BYTES} bytes, "
+                "since its ticks' ids add their time"
+            )
+        if (self.cron is None) == (self.every is None):
+            raise ValueError("a schedule needs `cron` or `every`, and not both")
+        if self.cron is not None:
+            check_cron(self.cron)
+            check_timezone(self.timezone or "UTC")
+        elif self.timezone is not None:
+            raise ValueError("`timezone` needs `cron`; `every` counts real time")
+        _check_data(bytes(self.data), MAX_SCHEDULE_DATA_BYTES)
+
+
+class Unschedule(_ItemEvent, tag="unschedule", kw_only=True):
+    """Remove a schedule. The items that it has made stay."""
+
+    id: Name
+
+    def __post_init__(self) -> None:
+        _check_names(self)
 
 
 _FLOW = ("weight", "concurrency", "throttle", "paused")
@@ -346,10 +391,10 @@ def _check_exclusive(event: Enqueue) -> None:
         raise ValueError("`max_delay` must be at least `debounce`")
 
 
-def _check_data(data: bytes) -> None:
-    if len(data) > MAX_DATA_BYTES:
+def _check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
+    if len(data) > limit:
         raise ValueError(
-            f"`data` is {len(data)} bytes; the limit is {MAX_DATA_BYTES}, "
+            f"`data` is {len(data)} bytes; the limit is {limit}, "
             "so store it elsewhere and send a reference"
         )
     if not data.isascii():

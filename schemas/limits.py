@@ -1,6 +1,7 @@
 """Limits that hold at every entrance and on every engine."""
 
 MAX_DATA_BYTES = 512 * 1024
+MAX_SCHEDULE_DATA_BYTES = 16 * 1024  # it is stored with the schedule, and logged with each tick
 MAX_DATA_DEPTH = 64
 MAX_NAME_BYTES = 256
 MAX_REQUEST_EVENTS = 100_000

@@ -151,6 +151,7 @@ class Usage(_Report, frozen=True, kw_only=True):
     throttle: Throttle | None
     throttled_until: datetime | None
     settings: dict[str, Any]  # what has been set at this level
+    paused_until: datetime | None = None  # if its pause ends by itself
 
 
 class AccountSummary(Usage, frozen=True, kw_only=True):
@@ -258,7 +259,7 @@ class Explanation(_Report, frozen=True, kw_only=True):
     key: str | None = None
     level: Level | None = None  # of the pause, throttle or concurrency limit
     limit: int | None = None
-    until: datetime | None = None  # when it is due, or its throttle has a start again
+    until: datetime | None = None  # when it is due, its pause ends or its throttle has a start
     holders: list[RunningItem] = []  # some of those that hold the slots
     behind: str | None = None  # the id that leads its ordered key, or runs in its busy one
     enqueued_at: datetime | None = None
@@ -318,6 +319,34 @@ class DeadGroups(_Report, frozen=True, kw_only=True):
 
 class Published(_Report, frozen=True, kw_only=True):
     published: int  # events
+
+
+class ScheduleSummary(_Report, frozen=True, kw_only=True):
+    """Its ticks' times include its jitter."""
+
+    account: str
+    env: str
+    function: str
+    id: str
+    cron: str | None
+    timezone: str | None
+    every: float | None
+    data: Raw
+    key: str | None
+    priority: int
+    jitter: float
+    overlap: str
+    catch_up: str
+    paused: bool  # it makes no tick until its account, environment, function or key resumes
+    last_tick: str | None  # the id of the last item that it made
+    last_tick_at: datetime | None
+    next_tick_at: datetime | None
+
+
+class ScheduleList(_Report, frozen=True, kw_only=True):
+    schedules: list[ScheduleSummary]
+    next: str | None
+    unreachable: list[str]
 
 
 class RejectedEvent(_Report, frozen=True, kw_only=True):

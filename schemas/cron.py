@@ -1,0 +1,90 @@
+"""The times of a cron expression in a time zone, with Debian's rules for clock changes.
+
+cronsim matches the local times. They are placed in the zone here, because its own way loses times
+after a change of half an hour, and can go backwards from within a repeated hour.
+"""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import cache, lru_cache
+from zoneinfo import ZoneInfo, available_timezones
+
+from cronsim import CronSim, CronSimError
+
+from fairlane.schemas.errors import unknown_name
+from fairlane.schemas.times import to_datetime, to_ms
+
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+_FIELDS = "minute, hour, day of the month, month and day of the week"
+
+# cronsim searches 50 years, and the calendar repeats every 28, so any start gives the same verdict.
+_ANY_START = datetime(2001, 1, 1)
+
+
+@lru_cache(maxsize=1024)
+def check_cron(cron: str) -> None:
+    fields = _fields(cron)
+    if len(fields) != 5:
+        raise ValueError(
+            f"`cron`: `{cron}` needs five fields, for the {_FIELDS}; for seconds use `every`"
+        )
+    try:
+        # cronsim calls February 30 a bad day, so the days and the months are first read apart.
+        for place in (2, 3):
+            CronSim(" ".join([*fields[:place], "*", *fields[place + 1 :]]), _ANY_START)
+    except CronSimError as error:
+        raise ValueError(f"`cron`: `{cron}` has a {str(error).lower()}") from None
+    try:
+        next(CronSim(" ".join(fields), _ANY_START))
+    except (CronSimError, StopIteration):
+        raise ValueError(f"`cron`: `{cron}` never fires, as there is no such date") from None
+
+
+def check_timezone(timezone: str) -> None:
+    if timezone != "UTC" and timezone not in _zones():
+        raise ValueError(f"`timezone`: {unknown_name('time zone', timezone, _zones())}")
+
+
+@lru_cache(maxsize=4096)
+def next_time_ms(cron: str, timezone: str, after_ms: int) -> int | None:
+    """The first time that is later than `after_ms`, unless there is none in 50 years."""
+    fields, zone = _fields(cron), ZoneInfo(timezone)
+    # With a `*` in its minute or hour it follows the clock. Otherwise each of its times runs once.
+    once = not (fields[0].startswith("*") or fields[1].startswith("*"))
+    local = to_datetime(after_ms).astimezone(zone)
+    # If the clock shows this time twice, by how much it goes back.
+    shift = local.replace(fold=1).astimezone(UTC) - local.replace(fold=0).astimezone(UTC)
+    searches = [(local, 0), (local - shift, 1)] if shift and not once else [(local, 0)]
+    firsts = (
+        next((x for x in _times_ms(" ".join(fields), start, fold, once) if x > after_ms), None)
+        for start, fold in searches
+    )
+    return min(filter(None, firsts), default=None)
+
+
+def _times_ms(cron: str, start: datetime, fold: int, once: bool) -> Iterator[int]:
+    for match in CronSim(cron, start.replace(tzinfo=None)):
+        moment = match.replace(tzinfo=start.tzinfo, fold=fold)
+        while once and _is_skipped(moment):
+            moment += timedelta(minutes=1)
+        if not _is_skipped(moment):
+            yield to_ms(moment)
+
+
+def _is_skipped(moment: datetime) -> bool:
+    return moment.astimezone(UTC).astimezone(moment.tzinfo) != moment
+
+
+def _fields(cron: str) -> list[str]:
+    return _SHORTHANDS.get(cron, cron).split()
+
+
+@cache
+def _zones() -> set[str]:
+    return available_timezones() - {"localtime"}  # which differs from host to host
