@@ -11,7 +11,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.items import decode_record, merge_copies
 from fairlane.schemas.events import parse_event
-from fairlane.schemas.records import Copy, FunctionName, Mark, Record, Skip, copy_of, merge
+from fairlane.schemas.records import Copy, FunctionName, Mark, Newest, Record, Skip, copy_of, merge
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import record_stamp
 from tests.support.rig import Rig
@@ -36,7 +36,7 @@ def inputs(draw):
     times = st.integers(0, WINDOW_MS)
     enqueue = st.fixed_dictionaries(
         {"data": st.sampled_from(["small", "L" * 3_000]), "delay": st.integers(0, 2)},
-        optional={"key": st.sampled_from("ab")},
+        optional={"key": st.sampled_from("ab"), "priority": st.integers(-1, 1)},
     )
     # Of a discard and another end of one dead letter, the first to arrive opens the window.
     end = draw(st.sampled_from(["cancel", "discard", "redrive"]))
@@ -77,6 +77,28 @@ def test_order_repetition_and_grouping_do_not_matter(both, cut):
     copies, shuffled = both
     assert merged(shuffled) == merged(copies)
     assert merge(merged(shuffled[:cut]), merged(shuffled[cut:])) == merged(copies)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.data())
+def test_nor_do_they_for_what_debounce_and_start_within_add(data):
+    item = event(900, key="k", debounce=5, max_delay=6, start_within=1).record.item
+
+    def brought_forward(first_ms):
+        options = replace(item.options, first_ms=first_ms)
+        return replace(item, due_ms=min(item.due_ms, first_ms + 6_000), options=options)
+
+    firsts = data.draw(st.lists(st.integers(1, 899), min_size=1, max_size=3))
+    items = [item, *map(brought_forward, firsts)]
+    last = brought_forward(min(firsts))
+    if data.draw(st.booleans()):
+        last = replace(items[-1], revision=1, options=replace(items[-1].options, started=1))
+        items.append(last)
+    newest = [Newest(stamp(time_ms, 0), "y", time_ms + WINDOW_MS) for time_ms in firsts]
+    copies = [Copy(Record("x", x)) for x in items] + [Copy(Record("x", newest=x)) for x in newest]
+    record = merged(data.draw(st.permutations(copies + copies[::2])))
+    assert record == Record("x", last, newest=max(newest))
+    assert (record.start_by_ms is None) == bool(last.revision)
 
 
 def stored(copies, batch_size):

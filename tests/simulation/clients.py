@@ -17,6 +17,13 @@ from tests.simulation.world import SMALL_ACCOUNTS
 
 FAR_SECONDS = 600
 _FUNCTIONS = (("default", "plain"), ("default", "keyed"), ("test", "keyed"), ("default", "ordered"))
+_OPTIONS = (
+    {"debounce": 0.5},
+    {"debounce": 1, "max_delay": 1.5},
+    {"singleton": "skip"},
+    {"singleton": "replace"},
+    {},
+)
 _THROTTLES = ({"limit": 3, "period": 1, "burst": 1}, {"limit": 2, "period": 0.5, "burst": 2})
 _FLOW = {
     "concurrency": (1, 1, 2, 2, 3, 0, None),
@@ -53,6 +60,12 @@ class Workload:
             self.setting: rng.choice((0, 1, 2)),
             self.move: rng.choice((0, 0.5, 2)),
         }
+        self._recent = []  # enqueues with options
+        if world.uses_options:
+            weights |= {self._with_options: 16, self._amend_recent: rng.choice((0, 2))}
+            self._options = {
+                f"k{n}": rng.sample(_OPTIONS, rng.choice((1, 1, 2, 3))) for n in range(3)
+            }
         self._kinds = list(weights), list(weights.values())
 
     def opening(self):
@@ -86,6 +99,32 @@ class Workload:
         if rng.random() < 0.3:
             event["max_attempts"] = rng.randint(1, 2)
         return event | (self._time() if rng.random() < 0.3 else {})
+
+    def _with_options(self, account):
+        """Each has an id of its own, so only `again` repeats one."""
+        rng = self._rng
+        account = rng.choice((account, self._world.accounts[0]))
+        serial, key = next(self._serials), rng.choice([None, *self._options])
+        event = {"account": account, "function": "options", "id": f"o{serial}"}
+        self._recent = [*self._recent[-5:], dict(event)]
+        event["data"] = {"serial": serial}
+        if key:
+            event |= {"key": key} | rng.choice(self._options[key])
+        if "debounce" not in event and rng.random() < 0.2:
+            event |= self._time()
+        if rng.random() < 0.25:
+            event["start_within"] = rng.choice((0.2, 1, 4))
+        if rng.random() < (0.2 if key else 0.7):
+            event["priority"] = rng.choice((-1, 2, 5))
+        return event
+
+    def _amend_recent(self, account):
+        if not self._recent:
+            return self._with_options(account)
+        item = self._rng.choice(self._recent)
+        if self._rng.random() < 0.5:
+            return {"type": "cancel"} | item
+        return {"type": "reschedule"} | item | self._time()
 
     def again(self, event):
         if "data" in event:

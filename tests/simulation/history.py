@@ -26,10 +26,20 @@ class Event:
         return self.fields.get("type", "enqueue")
 
     @property
+    def rule(self):
+        return "debounce" if "debounce" in self.fields else self.fields.get("singleton")
+
+    @cached_property
+    def order(self):
+        """Stamps are in the order of publication, and a record's events in their own."""
+        return self.time_ms, self.tick
+
+    @property
     def due_ms(self):
+        """At the latest: `max_delay` may bring it forward."""
         if "at" in self.fields:
             return round(datetime.fromisoformat(self.fields["at"]).timestamp() * 1000)
-        return self.time_ms + round(self.fields.get("delay", 0) * 1000)
+        return self.time_ms + round(self.fields.get("delay", self.fields.get("debounce", 0)) * 1000)
 
     @cached_property
     def identity(self):

@@ -6,11 +6,13 @@ from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.queue import claim, items
+from fairlane.fdb_layer.queue import claim, deadlines, exclusion, items
+from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.processors.floods import Floods
+from fairlane.schemas import exclusion as decisions
 
 
 def no_dedupe_check(monkeypatch):
@@ -83,6 +85,80 @@ def an_account_behind_loses_its_place(monkeypatch):
 
     monkeypatch.setattr(Floods, "read_behind", hasty)
 
+
+def debounce_forgets_the_newest_once_it_has_ended(monkeypatch):
+    monkeypatch.setattr(exclusion, "_read_newest", lambda *_: None)
+
+
+def debounce_keeps_the_older_item(monkeypatch):
+    decide = exclusion.decide
+
+    def backwards(rivals, newest):
+        decision = decide(rivals, newest)
+        by_id = {each.id: each for each in rivals if not each.running}
+        for drop in decision.drops:
+            if drop.reason == "debounce" and drop.by in by_id:
+                return decisions.Decision(
+                    [decisions.Drop(by_id[drop.by], "debounce", drop.rival.id)]
+                )
+        return decision
+
+    monkeypatch.setattr(exclusion, "decide", backwards)
+
+
+def a_singleton_is_never_skipped(monkeypatch):
+    monkeypatch.setattr(decisions, "_shuts_out", lambda *_: False)
+
+
+def a_singleton_keeps_its_key_shut_after_its_end(monkeypatch):
+    decide = exclusion.decide
+
+    def grudging(rivals, newest):
+        last = newest.get("skip")
+        ghosts = [
+            x._replace(id=last.id, new=False)
+            for x in rivals
+            if last and x.new and x.item.rule == "skip"
+        ]
+        return decide([*ghosts[:1], *rivals], newest)
+
+    monkeypatch.setattr(exclusion, "decide", grudging)
+
+
+def a_replacement_starts_beside_the_item_that_it_replaces(monkeypatch):
+    monkeypatch.setattr(Exclusives, "serial", False)
+
+
+def start_within_is_never_checked(monkeypatch):
+    monkeypatch.setattr(deadlines, "is_late", lambda *_: False)
+    monkeypatch.setattr(claim, "is_late", lambda *_: False)
+
+
+def the_lowest_priority_goes_first(monkeypatch):
+    highest_due = claim.highest_due
+
+    def lowest_due(tx, functions):
+        functions = list(functions)
+        found = highest_due(tx, functions)
+        for each in functions:
+            due = [x for x, key in each.heads().items() if each.due_of(key) <= each.now_ms]
+            if due and each.id in found:
+                found[each.id] = min(due)
+        return found
+
+    monkeypatch.setattr(claim, "highest_due", lowest_due)
+
+
+# These show only in the seeds that use an item's options.
+OPTION_FAULTS = (
+    debounce_forgets_the_newest_once_it_has_ended,
+    debounce_keeps_the_older_item,
+    a_singleton_is_never_skipped,
+    a_singleton_keeps_its_key_shut_after_its_end,
+    a_replacement_starts_beside_the_item_that_it_replaces,
+    start_within_is_never_checked,
+    the_lowest_priority_goes_first,
+)
 
 FAULTS = (
     an_account_behind_loses_its_place,

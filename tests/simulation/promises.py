@@ -15,6 +15,7 @@ These are all the exceptions:
 from collections import defaultdict
 from math import inf
 
+from tests.simulation import options
 from tests.simulation.history import Broken
 
 _ENDINGS = ("complete", "fail", "snooze", "release")
@@ -42,21 +43,35 @@ def check_leases(history):
             _check_limits(history, scope, lease, leases)
             if len(scope) == 4 and history.possible(scope[:3], "ordered", lease) == [True]:
                 _check_order(history, scope, lease)
+    options.check_leases(history)
 
 
-def check_finished(history, dead, patient):
+def check_finished(history, dead, patient, explain):
     """Once all is quiet and a lease has found nothing. `dead` has each dead letter's serial.
 
-    Unless the executors were `patient`, throttled work may be left.
+    Unless the executors were `patient`, throttled work may be left. `explain` gives an identity's
+    state, reason and cause, or None if its marker may have been swept.
     """
+
+    def accounted_for(enqueue):
+        story = history.stories[enqueue.identity]
+        if any(each.fields["data"]["serial"] in dead for each in story.of("enqueue")):
+            return True
+        return not _is_free(history, story, enqueue, patient) or _ended(history, story, enqueue)
+
+    options.check_survivors(history, accounted_for)
     for story in history.stories.values():
         enqueues = story.of("enqueue")
         letter = next((each for each in enqueues if each.fields["data"]["serial"] in dead), None)
         _check_dead(history, story, letter)
-        for enqueue in enqueues if letter is None else ():
-            if _is_free(history, story, enqueue, patient) and not _ended(history, story, enqueue):
+        for enqueue in enqueues:
+            if accounted_for(enqueue):
+                continue
+            if not options.reasons(history, enqueue):
                 promise = "1 or 5" if patient else "5 or 6"
                 raise Broken(promise, f"{enqueue.identity} of tick {enqueue.tick} did not run")
+            if told := explain(enqueue.identity):
+                options.check_told(history, enqueue, told)
 
 
 def check_settings(history, stored):
@@ -84,6 +99,7 @@ def _check_one_item(history, story, lease, earlier, others):
         if other.enqueue is not enqueue and other.did(*_ENDINGS):
             completed = any(each.may_have("complete") for each in others)
             ends = story.of("cancel", "discard", before=lease.got)
+            ends += [other.enqueue] if options.reasons(history, other.enqueue) else []
             if not completed and not any(end.time_ms + window_ms < enqueue.time_ms for end in ends):
                 raise Broken(2, f"{_name(lease)} is a second item of its identity")
     for cancel in story.of("cancel"):
@@ -94,7 +110,7 @@ def _check_one_item(history, story, lease, earlier, others):
 def _check_due(history, story, lease, earlier, others):
     enqueue = lease.enqueue
     reschedules = story.of("reschedule", before=lease.got)
-    times = [enqueue.due_ms, *(each.due_ms for each in reschedules)]
+    times = [options.earliest_ms(history, enqueue), *(each.due_ms for each in reschedules)]
     if reschedules and not others and len(story.events) == len(reschedules) + 1:
         last = reschedules[-1]
         if last.settled < lease.asked and enqueue.time_ms <= last.time_ms + history.window_ms:
@@ -185,6 +201,8 @@ def _check_dead(history, story, letter):
     if last is None or not _killed(last) or any(each.voided for each in story.leases):
         return
     if not all(_precedes(each, last) for each in story.leases[:-1]):
+        return
+    if letter is None and options.reasons(history, last.enqueue) & {"debounce", "replace"}:
         return
     verdicts = story.of("cancel", "redrive", "discard")
     if letter is not last.enqueue and not any(each.settled > last.asked for each in verdicts):

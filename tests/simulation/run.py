@@ -13,8 +13,10 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.ingest.log.seam import Entry
 from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
+from fairlane.schemas.routes import Topic
 from tests.simulation import promises
 from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
 from tests.simulation.history import Broken
@@ -70,6 +72,8 @@ class Run:
         world = self.world
         sizes = {name: size for name, size in _SIZES.items() if world.rng.random() < 0.4}
         sizes["dequeue.maintenance.sweeper._STRAGGLER_MS"] = 2 * max(world.freezes_ms) + 500
+        if world.uses_options:
+            sizes["fdb_layer.queue.exclusion._MOST_REPLACED"] = world.rng.choice((0, 200))
         with ExitStack() as stack:
             for name, size in (sizes | _ALWAYS).items():
                 module, _, constant = name.rpartition(".")
@@ -109,6 +113,8 @@ class Run:
             self._probe_isolation()
         if self.seed % 20 == 1:
             self._probe_shares()
+        if world.uses_options and self.seed % 4 == 2:
+            self._probe_options()
 
     def _storm(self):
         world, rng = self.world, self.world.rng
@@ -160,7 +166,15 @@ class Run:
                 idle += world.scheduler.time_ms >= world.thawed_ms
                 world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # every scanner has looked again
         promises.check_leases(history)
-        promises.check_finished(history, self._dead_serials(), patient)
+        promises.check_finished(history, self._dead_serials(), patient, self._explain)
+
+    def _explain(self, identity):
+        account, env, function, id = identity
+        if self.world.history.window_ms < FAR_SECONDS * 1000:
+            return None
+        found = Operations(self.backend).explain(account, function, id, env)
+        self.world.reached[f"skipped by {found.reason}"] += 1
+        return found.state, found.reason, found.skipped_by
 
     def _lift_limits(self):
         history = self.world.history
@@ -207,6 +221,27 @@ class Run:
         if not 25 <= served["heavy"] <= 35 or served.total() < 40:
             raise Broken(6, f"weights of 3 and 1 were served {dict(served)}")
         world.reached["shares"] += 1
+
+    def _probe_options(self):
+        """What storms seldom bring about, such as an edit that comes after a newer one has run."""
+        world = self.world
+        down, up = world.rng.sample(list(world.engines), 2)
+
+        def job(id, **options):
+            return self._job("probe", "options") | {"id": id, "tier": up} | options
+
+        skip, edit = {"key": "s", "singleton": "skip"}, {"key": "d", "debounce": 0.5}
+        self._publish([job("a", **skip), job("b", **skip), job("c"), job("d", priority=1)])
+        self._drain(patient=True)
+        world.cut_off(down)
+        late = json.dumps(job("old", **edit)).encode()
+        self.backend.log.append([Entry(Topic(down, "events"), "probe", late)])
+        publish(world, self.backend.publisher(), [job("new", **edit), job("e", **skip)])
+        world.scheduler.sleep(3_000)
+        self.executor.send(self.executor.lease(5), outcome="complete")
+        world.engines[down].down = False
+        self._await_quiet()
+        self._drain(patient=True)
 
     def _job(self, account, function):
         return self.workload.again({"account": account, "function": function, "data": None})

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.history import Broken
-from tests.simulation.planted import FAULTS
+from tests.simulation.planted import FAULTS, OPTION_FAULTS
 from tests.simulation.run import Run
 
 SEEDS = range(40)
+OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
 
 PATHS = {
     *(f"home {state}" for state in ("preparing", "rehoming", "leaving", "incoming", "fenced")),
@@ -24,12 +25,13 @@ PATHS = {
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts"),
     "account behind",
+    *(f"skipped by {option}" for option in ("debounce", "singleton", "start_within")),
 }
 
 
 def test_the_promises_hold_on_every_path():
     reached = Counter()
-    for seed in SEEDS:
+    for seed in (*SEEDS, *OPTION_SEEDS):
         run = Run(seed)
         try:
             run.play()
@@ -40,11 +42,11 @@ def test_the_promises_hold_on_every_path():
     assert PATHS - reached.keys() == set()
 
 
-@pytest.mark.parametrize("plant", FAULTS)
+@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS])
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Broken):
-        for seed in SEEDS:
+        for seed in OPTION_SEEDS if plant in OPTION_FAULTS else SEEDS:
             Run(seed).play()
 
 
@@ -63,9 +65,9 @@ def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
     assert b"leased" in first
 
 
-@pytest.mark.parametrize("name", ["history.py", "promises.py"])
+@pytest.mark.parametrize("name", ["history.py", "promises.py", "options.py"])
 def test_the_model_shares_no_code_with_the_product(name):
     tree = ast.parse((Path(__file__).parent / name).read_text(encoding="utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     modules = {getattr(node, "module", None) or node.names[0].name for node in imports}
-    assert modules - sys.stdlib_module_names <= {"tests.simulation.history"}
+    assert modules - sys.stdlib_module_names <= {"tests.simulation", "tests.simulation.history"}

@@ -41,6 +41,7 @@ _OTHER_FAULTS = {
 class World:
     def __init__(self, seed):
         self.rng = rng = Random(seed)
+        self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
         self.scheduler = Scheduler()
         self.reached = Counter()
         self.thawed_ms = 0  # when the last freeze ends, which may be after the storm
