@@ -25,7 +25,7 @@ import msgspec
 
 from fairlane.executor import signals
 from fairlane.executor.context import TaskFactory
-from fairlane.executor.handlers import error_text, logger
+from fairlane.executor.handlers import Item, error_text, logger, progress_listeners
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import Lifespan, LifespanSource
 from fairlane.executor.registration import Handler
@@ -34,6 +34,9 @@ from fairlane.schemas.leases import Lease
 # The fork server is sent FORK, QUIT or a pid to reap. It answers with a pid or an exit code.
 NUMBER = struct.Struct("q")
 FORK, QUIT = 0, -1
+
+# Starts a child's message that has a token, a space and that item's progress, and not results.
+PROGRESS = b"progress "
 
 _PARENT_CHECK_MS = 200
 
@@ -127,11 +130,15 @@ class _Child:
         self._members: list[Job] = []
         self._cancelled: set[str] = set()
         self._runner = asyncio.Runner()
+        self._sending = threading.Lock()
+        self._pid = os.getpid()
 
     def serve(self, source: LifespanSource | None) -> None:
         # The executor learns of a crash when this socket closes, so no other process may hold it.
         os.register_at_fork(after_in_child=self._jobs.close)
         threading.Thread(target=self._hear_cancels, name="fairlane_cancels", daemon=True).start()
+        progress_listeners.clear()  # the executor's, whose threads are not here
+        progress_listeners.add(self._send_progress)
         TaskFactory.on(self._runner.get_loop())
         lifespan = Lifespan(source, self._handlers.values())
         with signals.default_signals_in_children():
@@ -144,7 +151,10 @@ class _Child:
             with suppress(EOFError, ConnectionError):
                 self._jobs.send_bytes(b"")
                 while message := self._jobs.recv_bytes():
-                    self._jobs.send_bytes(self._run(_decode_leases(message)))
+                    results = self._run(_decode_leases(message))
+                    with self._sending:
+                        self._members = []
+                        self._jobs.send_bytes(results)
             self._runner.run(lifespan.close())
 
     def _run(self, leases: list[Lease]) -> bytes:
@@ -156,6 +166,13 @@ class _Child:
         self._cancelled.clear()
         _flush()  # A later run may be killed.
         return msgspec.json.encode(results)
+
+    def _send_progress(self, item: Item) -> None:
+        """At once, so that the executor has it even if this process dies next."""
+        if os.getpid() == self._pid:
+            with self._sending:
+                if any(member.item is item for member in self._members):
+                    self._jobs.send_bytes(PROGRESS + f"{item.token} {item._saved}".encode())
 
     def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._runner.run(coroutine, context=copy_context())

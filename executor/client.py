@@ -1,19 +1,21 @@
 """The dequeue service's HTTP calls: on wire types for the executor, and on items for users."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import msgspec
+from msgspec import Raw
 
-from fairlane.executor.handlers import Item, error_text, item_of, result_of
+from fairlane.executor.handlers import Item, completion, error_text, item_of, result_of
 from fairlane.executor.payloads import UNREADABLE, decode_any, misfit
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.config import Secret, ServerConfig
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, FairlaneError, InvalidInput, Unavailable
+from fairlane.schemas.json_values import encode_value
 from fairlane.schemas.leases import (
     DEFAULT_TTL_SECONDS,
     Lease,
@@ -25,14 +27,14 @@ from fairlane.schemas.leases import (
     ResultRequest,
     ResultStatus,
 )
-from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_REQUEST_BYTES
+from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_REQUEST_BYTES
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30.0
 
-# Fits one request even if JSON escapes every character of every error as six bytes.
-_RESULTS_A_REQUEST = MAX_REQUEST_BYTES // (6 * MAX_ERROR_CHARS + 1000)
+# Apart from its values, even if JSON escapes every character of its error as six bytes.
+_RESULT_BYTES = 6 * MAX_ERROR_CHARS + 1000
 
 
 class LeaseCalls:
@@ -44,8 +46,7 @@ class LeaseCalls:
 
     def report(self, results: list[Result], timeout: float = TIMEOUT_SECONDS) -> list[ResultStatus]:
         statuses: list[ResultStatus] = []
-        for start in range(0, len(results), _RESULTS_A_REQUEST):
-            request = ResultRequest(results[start : start + _RESULTS_A_REQUEST])
+        for request in _requests(results):
             statuses += self._post("/v1/results", request, ResultReply, timeout).results
         return statuses
 
@@ -60,6 +61,18 @@ class LeaseCalls:
             raise FairlaneError(
                 f"the reply to {path} is not a dequeue service's ({error}); check `server.url`"
             ) from None
+
+
+def _requests(results: list[Result]) -> Iterator[ResultRequest]:
+    start = size = 0
+    for place, result in enumerate(results):
+        own = _RESULT_BYTES + (result.values_size if result.has_values else 0)
+        size += own
+        if size > MAX_REQUEST_BYTES:
+            yield ResultRequest(results[start:place])
+            start, size = place, own
+    if results:
+        yield ResultRequest(results[start:])
 
 
 class LeaseClient:
@@ -110,10 +123,10 @@ class LeaseClient:
 
     def report(self, results: Iterable[Mapping[str, Any]]) -> Sequence[ResultStatus]:
         """Send results such as `{"token": item.token, "outcome": "complete"}`, all at once."""
-        return self._calls.report([checked(Result, result) for result in results])
+        return self._calls.report([checked(Result, _encoded(result)) for result in results])
 
-    def complete(self, item: Item) -> bool:
-        return self._report_one(item, "complete")
+    def complete(self, item: Item, result: Any = None) -> bool:
+        return self._report_one(item, "complete", result=result)
 
     def fail(
         self,
@@ -147,12 +160,27 @@ class LeaseClient:
         self.close()
 
     def _report_one(self, item: Item, outcome: str, **fields: Any) -> bool:
+        if item._saved:
+            fields["progress"] = msgspec.json.decode(item._saved)
         (reply,) = self.report([{"token": item.token, "outcome": outcome, **fields}])
         if reply.status == "retry":
             raise Unavailable("the item's database did not answer; send the result again")
         if reply.cancelled or reply.status == "lost":
             item.cancelled = True
         return reply.status == "ok"
+
+
+def _encoded(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's result, with its values as JSON."""
+    fields = dict(result)
+    if "progress" in fields:
+        fields["progress"] = Raw(encode_value("progress", fields["progress"], MAX_PROGRESS_BYTES))
+    if (value := fields.pop("result", None)) is not None:
+        done = completion("", value)
+        fields |= (
+            {"result_error": done.result_error} if done.result_error else {"result": done.result}
+        )
+    return fields
 
 
 def checked(kind: type[T], fields: Mapping[str, Any]) -> T:

@@ -94,14 +94,21 @@ class Executor:
         isolate: bool = False,
         interruptible: bool = False,
         concurrency: int | None = None,
+        keep_result: bool = False,
     ) -> Callable[[F], F]:
         """Register a `def` or `async def` handler for the function `name`, and for any `aliases`.
 
         With `isolate`, each run has a child process to itself. With `interruptible`, a cancel or a
         lost lease stops the run. `concurrency` is the most slots that it takes in this executor.
+        With `keep_result`, what it returns is kept for `Producer.result`.
         """
         return self._registrar(
-            (name, *aliases), timeout, concurrency, isolate=isolate, interruptible=interruptible
+            (name, *aliases),
+            timeout,
+            concurrency,
+            isolate=isolate,
+            interruptible=interruptible,
+            keep_result=keep_result,
         )
 
     def batch(

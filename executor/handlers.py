@@ -1,14 +1,18 @@
 """What a handler is given, what it may raise, and how its end becomes a result."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
+from msgspec import UNSET, Raw, json
+
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.json_values import encode_value
 from fairlane.schemas.leases import Lease, PauseLevel, Result
-from fairlane.schemas.limits import MAX_ERROR_CHARS
+from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RESULT_BYTES
 from fairlane.schemas.times import seconds
 
 if TYPE_CHECKING:
@@ -20,6 +24,9 @@ else:
     T = TypeVar("T")
 
 logger = logging.getLogger("fairlane.executor")
+
+# Called when an item saves its progress. An item holds none itself, so that it can be pickled.
+progress_listeners: set[Callable[["Item"], None]] = set()
 
 
 @dataclass(slots=True)
@@ -40,6 +47,18 @@ class Item(Generic[T]):
     token: str = field(repr=False)
     cancelled: bool = False
     context: Any = field(default=None, repr=False, compare=False)
+    progress: Any = field(default=None, repr=False, compare=False)
+    _saved: str = field(default="", init=False, repr=False, compare=False)  # by this run, as JSON
+
+    def save_progress(self, value: Any) -> None:
+        """Show `value`, JSON of up to 4 KiB, to readers, and as `progress` to the next attempt.
+
+        It returns at once, and the executor sends the latest value in the background.
+        """
+        self._saved = encode_value("progress", value, MAX_PROGRESS_BYTES).decode()
+        self.progress = value
+        for listener in progress_listeners.copy():
+            listener(self)
 
 
 class Retry(Exception):
@@ -97,7 +116,16 @@ def item_of(lease: Lease, data: Any = None, context: Any = None) -> Item:
         lease.token,
         False,
         context,
+        None if lease.progress is UNSET else _read_progress(bytes(lease.progress)),
     )
+
+
+def _read_progress(text: bytes) -> Any:
+    """Another language's executor may have saved a number that Python cannot read."""
+    try:
+        return json.decode(text)
+    except ValueError:
+        return None
 
 
 def unwrapped(error: BaseException) -> BaseException:
@@ -105,6 +133,19 @@ def unwrapped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+def completion(token: str, value: Any) -> Result:
+    """The work is done whatever the value, so one that cannot be kept is no failure."""
+    if value is None:
+        return Result(token, "complete")
+    try:
+        return Result(
+            token, "complete", result=Raw(encode_value("result", value, MAX_RESULT_BYTES))
+        )
+    except Exception as error:  # a model's own serializer may raise anything
+        reason = str(error) if isinstance(error, InvalidInput) else error
+        return Result(token, "complete", result_error=error_text(reason))
 
 
 def result_of(token: str, error: BaseException) -> Result:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from fairlane.executor.child import FORK, NUMBER, QUIT, fork, kill_group, serve_forks
+from fairlane.executor.child import FORK, NUMBER, PROGRESS, QUIT, fork, kill_group, serve_forks
 from fairlane.executor.handlers import Timeout
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import LifespanSource
@@ -70,9 +70,10 @@ class ChildPool:
             return job.released()
         try:
             child.jobs.send_bytes(msgspec.json.encode([each.lease for each in job.members]))
-            if cut_short := self._wait(child, job):
-                return cut_short
-            results = _decode_results(child.jobs.recv_bytes())
+            answer = self._wait(child, job)
+            if isinstance(answer, Result):
+                return answer
+            results = _decode_results(answer)
         except (EOFError, OSError, msgspec.MsgspecError):
             return job.failed(Crash(f"its process {self._end(child)}"), traceback=False)
         if any((each.error or "").startswith("MemoryError") for each in results):
@@ -119,11 +120,19 @@ class ChildPool:
             raise FairlaneError(f"the lifespan failed in a child process: {error}")
         return child
 
-    def _wait(self, child: _Child, job: Job) -> Result | None:
-        """Return a result if the child had to be killed."""
+    def _wait(self, child: _Child, job: Job) -> Result | bytes:
+        """Return the child's results, or one result if it had to be killed."""
         handler, told = job.handler, set()
         deadline = time.monotonic() + (handler.timeout or math.inf)
-        while not child.has_spoken(_TICK_MS):
+        while True:
+            if child.has_spoken(_TICK_MS):
+                message = child.jobs.recv_bytes()
+                if not message.startswith(PROGRESS):
+                    return message
+                token, _, progress = message.removeprefix(PROGRESS).decode().partition(" ")
+                for member in job.members:
+                    if member.lease.token == token:
+                        member.item.save_progress(msgspec.json.decode(progress))
             if job.verdict or (handler.interruptible and job.cancelled()):
                 self._end(child)
                 return job.released()
@@ -134,7 +143,6 @@ class ChildPool:
                 if member.item.cancelled and member not in told:
                     told.add(member)
                     child.cancels.send_bytes(member.lease.token.encode())
-        return None
 
     def _end(self, child: _Child) -> str:
         """Kill it, unless it has died, and say how it ended."""

@@ -8,10 +8,19 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext, s
 from contextvars import copy_context
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from fairlane.executor.context import TaskFactory, current_lease
-from fairlane.executor.handlers import Retry, item_of, label, logger, result_of, unwrapped
+from fairlane.executor.handlers import (
+    Retry,
+    completion,
+    item_of,
+    label,
+    logger,
+    result_of,
+    unwrapped,
+)
 from fairlane.executor.payloads import UNREADABLE, misfit
 from fairlane.executor.registration import Handler
 from fairlane.runtime.tracing import handler_span, tracing
@@ -34,7 +43,7 @@ def drive_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 class Job:
-    __slots__ = ("failure", "handler", "item", "lease", "verdict")
+    __slots__ = ("completion", "failure", "handler", "item", "lease", "verdict")
 
     def __init__(self, handler: Handler, lease: Lease) -> None:
         self.handler = handler
@@ -42,6 +51,7 @@ class Job:
         self.item = item_of(lease, None, handler.context)
         self.verdict: Result | None = None  # set when it is cut short; it outranks the run's result
         self.failure: Result | None = None  # what `run_async` returned, if the handler raised
+        self.completion: Result | None = None  # with what the handler returned, if that is kept
 
     @property
     def members(self) -> Sequence["Job"]:
@@ -51,6 +61,10 @@ class Job:
     def results(self, result: Result) -> list[Result]:
         """Each member's result, given the run's."""
         return [result]
+
+    def with_progress(self, result: Result) -> Result:
+        """A member's result, with the last progress that its run saved."""
+        return replace(result, progress=Raw(self.item._saved)) if self.item._saved else result
 
     def cancelled(self) -> bool:
         return all(member.item.cancelled for member in self.members)
@@ -84,14 +98,14 @@ class Job:
             argument = self._argument()
             if not argument:
                 pass  # a batch with no item left
-            elif not (handler.middleware or handler.batch_size or tracing()):
+            elif not (handler.middleware or handler.batch_size or handler.keep_result or tracing()):
                 await handler.call(argument)
             else:
                 await self._call_async(call or handler.call, argument)
         except BaseException as error:
             self.failure = self.verdict or self.failed(error)
             return self.failure
-        return Result(self.lease.token, "complete")
+        return self.completion or Result(self.lease.token, "complete")
 
     def failed(self, error: BaseException, traceback: bool = True) -> Result:
         """The result for an error, which it also logs."""
@@ -128,6 +142,10 @@ class Job:
 
     def _note(self, returned: Any) -> None:
         """Take what the handler returned."""
+        if self.handler.keep_result:
+            self.completion = completion(self.lease.token, returned)
+            if error := self.completion.result_error:
+                logger.error("%s completed, but its result is lost: %s", label(self.lease), error)
 
     def _run(self, drive: Drive) -> Result:
         current_lease.set(self.lease)
@@ -136,7 +154,7 @@ class Job:
                 self._call(argument, drive)
         except BaseException as error:
             return self.verdict or self.failed(error)
-        return Result(self.lease.token, "complete")
+        return self.completion or Result(self.lease.token, "complete")
 
     def _call(self, argument: Any, drive: Drive) -> None:
         with handler_span(self.lease), ExitStack() as stack:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from random import Random
 
 from fairlane.executor.client import TIMEOUT_SECONDS, LeaseCalls
-from fairlane.executor.handlers import label, logger
+from fairlane.executor.handlers import Item, label, logger, progress_listeners
 from fairlane.executor.jobs import Job
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, Result, ResultStatus
@@ -23,6 +23,9 @@ LONGEST_PAUSE_SECONDS = 2.0
 # Renewals also carry news of a cancel, so even long leases are renewed this often.
 _LONGEST_RENEWAL_SECONDS = 10.0
 _INTERRUPTIBLE_RENEWAL_SECONDS = 1.0
+
+# The least time between two sendings of progress, however often handlers save it.
+_PROGRESS_SECONDS = 0.1
 
 # Told of each run that has ended: its function, its outcome and its seconds.
 Observer = Callable[[str, str, float], None]
@@ -59,6 +62,8 @@ class LeaseRenewer:
         self._has_new = threading.Condition(self._lock)
         self._has_repeats = threading.Condition(self._lock)
         self._closed = threading.Event()
+        self._has_progress = threading.Event()
+        self._sent_progress: dict[Job, str] = {}
         self._running: dict[Job, float] = {}  # with when each took its slot
         self._lost: set[Job] = set()
         self._new: list[_End] = []
@@ -82,13 +87,16 @@ class LeaseRenewer:
 
     def start(self) -> None:
         self._next_renewal = time.monotonic() + self._renewal_seconds
-        for step in (self._renew, self._report_new, self._report_again):
+        progress_listeners.add(self._hear_progress)
+        for step in (self._renew, self._send_progress, self._report_new, self._report_again):
             name = f"fairlane{step.__name__}"
             threading.Thread(target=self._repeat, args=[step], name=name, daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
+            progress_listeners.discard(self._hear_progress)
+            self._has_progress.set()
             self._has_new.notify()
             self._has_repeats.notify()
 
@@ -126,7 +134,7 @@ class LeaseRenewer:
                 result.held = int((time.monotonic() - began) * 1000 + 0.5) / 1000  # round() is slow
             self._unreported += 1
             self._pausing += result.pause is not None
-            self._new.append((job, result))
+            self._new.append((job, job.with_progress(result)))
             if len(self._new) == 1:
                 self._has_new.notify()
             if self._slots - len(self._running) - self._pausing == self._slots_wanted:
@@ -173,6 +181,26 @@ class LeaseRenewer:
             self._renewal_failures = failures + 1
         if everything:
             self._next_renewal = time.monotonic() + self._renewal_seconds
+
+    def _hear_progress(self, _: Item) -> None:
+        if not self._has_progress.is_set():
+            self._has_progress.set()
+
+    def _send_progress(self) -> None:
+        self._has_progress.wait()
+        self._has_progress.clear()
+        with self._lock:
+            saved = {job: job.item._saved for job in self._running if job.item._saved}
+        jobs = [job for job in saved if saved[job] != self._sent_progress.get(job)]
+        renewals = [job.with_progress(Result(job.lease.token, "extend")) for job in jobs]
+        pause = _PROGRESS_SECONDS
+        for job, reply in zip(jobs, self._extend(jobs, renewals), strict=True):
+            if reply.status == "retry":
+                del saved[job]
+                pause = self._longest_pause
+                self._has_progress.set()
+        self._sent_progress = saved
+        self._closed.wait(pause)
 
     def _extend(self, jobs: list[Job], renewals: list[Result]) -> list[ResultStatus]:
         replies = self._send(renewals, timeout=max(self._renewal_seconds, 1))

@@ -39,6 +39,7 @@ class Handler:
     timeout: float | None = None
     isolate: bool = False
     interruptible: bool = False
+    keep_result: bool = False
     concurrency: int | None = None
     batch_size: int = 0  # 0 if it takes one item
     batch_wait: float = 0

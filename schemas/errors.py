@@ -58,6 +58,17 @@ class PublishError(Unavailable):
         self.ids = list(ids)
 
 
+class ItemFailed(FairlaneError):
+    """An item has ended with no result to give. `state` says how, and `error` why."""
+
+    code = "item_failed"
+
+    def __init__(self, message: str, state: str = "", error: str | None = None) -> None:
+        super().__init__(message)
+        self.state = state
+        self.error = error
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Word the complaint about a misspelt name."""
     choices = sorted(known)

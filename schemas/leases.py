@@ -3,10 +3,16 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from fairlane.schemas.events import Name, Seconds
-from fairlane.schemas.limits import MAX_LEASES, MAX_RESULTS, MAX_TTL_SECONDS, MAX_WAIT_SECONDS
+from fairlane.schemas.events import Name, Seconds, _check_data
+from fairlane.schemas.limits import (
+    MAX_LEASES,
+    MAX_PROGRESS_BYTES,
+    MAX_RESULTS,
+    MAX_TTL_SECONDS,
+    MAX_WAIT_SECONDS,
+)
 
 DEFAULT_TTL_SECONDS = 30
 
@@ -45,6 +51,7 @@ class Lease(Struct, omit_defaults=True, gc=False):
     expiries: int = 0
     alone: bool = False  # it may be what kills executors: run it with nothing beside it
     last_attempt: bool = False  # a failure makes it a dead letter
+    progress: Raw | UnsetType = UNSET  # the last that an earlier run saved
 
 
 class LeaseReply(Struct):
@@ -61,12 +68,43 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     held: Seconds | None = None  # how long the item took up a slot; else the service's own measure
     alone: bool | None = None  # on an `extend`: whether nothing else runs in its executor now
     pause: PauseLevel | None = None  # on a `snooze`: nothing else of this starts for `delay`
+    progress: Raw | UnsetType = UNSET
+    result: Raw | UnsetType = UNSET
+    result_error: str | None = None  # why a `complete` has no `result`
 
     def __post_init__(self) -> None:
+        if self.outcome != "complete" and self.has_values:
+            if self.result is not UNSET or self.result_error:
+                raise ValueError("only a `complete` has a `result`")
+            if fault := fault_in("progress", json_of(self.progress), MAX_PROGRESS_BYTES):
+                raise ValueError(fault)
         if self.outcome == "snooze" and self.delay is None:
             raise ValueError("a snooze needs `delay`")
         if self.pause is not None and self.outcome != "snooze":
             raise ValueError("only a snooze takes `pause`")
+
+    @property
+    def has_values(self) -> bool:
+        return self.progress is not UNSET or self.result is not UNSET or bool(self.result_error)
+
+    @property
+    def values_size(self) -> int:
+        return len(json_of(self.progress)) + len(json_of(self.result))
+
+
+def json_of(value: Raw | UnsetType) -> bytes:
+    return b"" if value is UNSET else bytes(value)
+
+
+def fault_in(name: str, value: bytes, most_bytes: int) -> str:
+    """Why a result or a progress cannot be kept, if it cannot."""
+    if len(value) > most_bytes:
+        return f"`{name}` is {len(value)} bytes; the limit is {most_bytes}"
+    try:
+        _check_data(value)
+    except ValueError as error:
+        return str(error).replace("`data`", f"`{name}`")
+    return ""
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):
