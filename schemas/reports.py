@@ -280,6 +280,25 @@ class Explanation(_Report, frozen=True, kw_only=True):
     progress: Raw = field(default_factory=lambda: NULL)
 
 
+class FoundItem(_Report, frozen=True, kw_only=True):
+    account: str
+    env: str
+    function: str
+    id: str
+
+
+class FoundList(_Report, frozen=True, kw_only=True):
+    """A page covers 10,000 functions of each database, so an empty one may have a `next`."""
+
+    items: list[FoundItem]
+    next: str | None
+    unreachable: list[str]
+
+
+class ItemData(_Report, frozen=True, kw_only=True):
+    data: Raw
+
+
 class DeadLetter(_Report, frozen=True, kw_only=True):
     account: str
     env: str
