@@ -131,6 +131,7 @@ CALLS = {
     ),
     "rejected": Call("/v1/rejected", _Rejected, reports.RejectedList, "The latest rejected events"),
     "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves under way, and the latest"),
+    "erasure": Call("/v1/erasure", _Account, reports.ErasureStatus, "How far an erase has come"),
     "check": Call("/v1/check", CheckRequest, reports.CheckReport, "Audit the databases", "POST"),
     "rebalance": Call(
         "/v1/rebalance", RebalanceRequest, reports.RebalancePlan, "Plan moves by load", "POST"

@@ -7,6 +7,7 @@ import msgspec
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.meta import read_status
+from fairlane.schemas.erasures import base_after
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.messages import Assigned, pack
 from fairlane.schemas.routes import Assignment
@@ -37,12 +38,21 @@ def all_assignments(database: Database) -> Iterator[tuple[str, Assignment]]:
         yield from (decode_assignment(value) for _, value in rows)
 
 
-def assign(unit: UnitOfWork, proposed: Mapping[str, Assignment]) -> dict[str, Assignment]:
+def read_erasures(unit: UnitOfWork, accounts: Sequence[str]) -> dict[str, bytes]:
+    """The stamp of each account's last erase, or nothing."""
+    keys = [layout.ACCOUNTS + layout.account_id(each) + layout.ERASED for each in accounts]
+    return {x: stamp or b"" for x, stamp in zip(accounts, unit.tx.get_many(keys), strict=True)}
+
+
+def assign(
+    unit: UnitOfWork, proposed: Mapping[str, Assignment], erased: Mapping[str, bytes]
+) -> dict[str, Assignment]:
     """Store those that are new or have a higher epoch. Return what holds afterwards."""
     stored = read_assignments(unit, list(proposed))
     newer = {
         account: assignment
         for account, assignment in proposed.items()
+        if assignment.epoch > base_after(erased[account])
         if account not in stored or assignment.epoch > stored[account].epoch
     }
     for account, assignment in newer.items():

@@ -26,7 +26,7 @@ from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
-from fairlane.fdb_layer.timers import PAUSE_END, Timers
+from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, Timers
 from fairlane.fdb_layer.wait_index import WaitIndex
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
@@ -34,6 +34,7 @@ from fairlane.schemas.defaults import DefaultsTable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Homed, Rules, pack
 from fairlane.schemas.records import FunctionName, Record, Skip
+from fairlane.schemas.settings import PURGED_WITHIN, Configured
 
 T = TypeVar("T")
 
@@ -234,6 +235,8 @@ class UnitOfWork:
         node = rules.id
         self.revise(node[: layout.ACCOUNT_BYTES])
         scope = self.scope(node)
+        if rules.configured and (purged := rules.configured.purges()[0]) > scope.purged:
+            self._note_purge(node, purged)
         if len(node) == layout.KEY_QUEUE_BYTES:
             key_queue = self.key_queue(node)
             key_queue.adopt(rules)
@@ -259,6 +262,18 @@ class UnitOfWork:
         ):
             self.sweep_index.add(scope.prefix, self.now_ms)
 
+    def _note_purge(self, node: bytes, stamp: bytes) -> None:
+        account = self.account(node[: layout.ACCOUNT_BYTES])
+        within = Configured(account.known_home.account, {PURGED_WITHIN: (stamp, None)})
+        account.adopt(Rules(account.id, within))
+        account.environment_purges.clear()
+        self.start_clearing(node)
+
+    def start_clearing(self, node: bytes) -> None:
+        """Have the scope's purged items removed, by `queue/purging.py`."""
+        self.tx.set(layout.PURGES + node, b"")
+        self.timers.set(PURGE_PAGE, self.now_ms, node)
+
     def count_skip(self, marker: Record) -> None:
         """Count an item that has just ended, if a skip ended it."""
         if isinstance(end := marker.end, Skip):
@@ -270,7 +285,7 @@ class UnitOfWork:
 
     def set_home(self, home: Home) -> Home:
         account = self.account(layout.account_id(home.account))
-        old = account.home
+        old, home = account.home, account.allowed_home(home)
         if home == old:
             return home
         account.home = home = replace(home, version=old.version + 1 if old else home.version)
@@ -287,6 +302,10 @@ class UnitOfWork:
         if old and old.copies_markers and not home.copies_markers:
             prefix = layout.NEW_MARKERS + account.id
             self.tx.clear_range(prefix, layout.end_of(prefix))
+        if old and home.departed and not old.departed:  # its new database does the clearing
+            self.tx.clear_range(
+                layout.PURGES + account.id, layout.end_of(layout.PURGES + account.id)
+            )
         if home.unsettled or old:
             self.revise(account.id)
             self.tx.add(layout.MOVE_SIGNAL, 1)

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.moves.erasures import all_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.function import decode_name
@@ -14,7 +15,7 @@ from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, fill_payloads, waiting_key
 from fairlane.fdb_layer.queue.scope import rules_in
-from fairlane.schemas.messages import PART_BYTES, Homed, OutcomeMessage, Part, SnapshotPart
+from fairlane.schemas.messages import PART_BYTES, Erased, Homed, OutcomeMessage, Part, SnapshotPart
 from fairlane.schemas.records import Copy, merge
 
 _PAGE_ROWS = 500
@@ -27,6 +28,7 @@ _Page = tuple[list[SnapshotPart], bytes | None]
 def export(database: Database, snapshot: bytes) -> Iterator[OutcomeMessage]:
     """Each message fits a record. Held events come before items, which is what they become."""
     yield from map(Homed, all_homes(database))
+    yield from map(Erased, all_erasures(database))
     for read in (_held_page, _rules_page, _records_page):
         begin: bytes | None = b""
         while begin is not None:

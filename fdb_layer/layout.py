@@ -75,6 +75,8 @@ TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its m
 ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
 CARRIED = _space(b"T", Owner.ACCOUNT, kept=True)  # account + shard left -> see `shard_totals.py`
+PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
+ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
@@ -127,6 +129,7 @@ BACKLOG = b"\x04"  # two counters: queued, dead
 POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
 ASKED_TIER = b"\x07"  # of an account: a tier that an event named, but that it was not on
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
+ERASED = b"\x09"  # of an account: the stamp of its last erase, which is all that stays of it
 ITEMS = b"\x10"  # + band + due + stamp -> Copy
 
 # Priority 0 has an empty band. The others have one byte each, from this one on, highest first.

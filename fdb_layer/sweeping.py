@@ -10,8 +10,10 @@ from fairlane.fdb_layer.meta import Status, require_ready
 from fairlane.fdb_layer.moves.transfers import remove_function
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.queue.purging import is_clearing
 from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.fdb_layer.sweep_index import decode_entries, write_entries
+from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.settings import refilled_ms
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
@@ -120,13 +122,14 @@ def _remove_resets(unit: UnitOfWork, status: Status, due: dict[bytes, int]) -> N
         rules = rules_in((key, value)) if value else None
         if rules is None or rules.configured is None or rules.configured.values():
             continue
-        if unit.account(_account_of(key)).known_home.since != 1:
+        if counted_epoch(unit.account(_account_of(key)).known_home.since) != 1:
             continue
         latest = max(stamp for stamp, _ in rules.configured.fields.values())
         if not entry.startswith(key + latest):
             entry = key + latest + layout.time(unit.now_ms)
         seen_ms = layout.time_at(entry, len(key) + STAMP_BYTES)
-        if stamp_ms(latest) + unit.window_ms < before_ms and seen_ms < status.snapshot_done_ms:
+        old = stamp_ms(latest) + unit.window_ms < before_ms and seen_ms < status.snapshot_done_ms
+        if old and not (rules.configured.purges()[0] and is_clearing(unit, rules.id)):
             unit.tx.clear(key)
         else:
             unit.sweep_index.add(entry, unit.now_ms + max(unit.window_ms, _RETRY_MS))

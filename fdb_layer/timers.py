@@ -13,6 +13,8 @@ from fairlane.fdb_layer.engines.seam import Transaction
 # The timers are looked at this often, so only one that is due sooner needs to send a signal.
 POLL_MS = 2_000
 
+PURGE_PAGE = b"c"  # the subject is a scope
+
 PAUSE_END = b"p"  # the subject is a scope
 
 

@@ -50,6 +50,9 @@ class Cache(Protocol):
     def put_many(self, assignments: Mapping[str, Assignment]) -> None:
         """Never replaces a higher epoch, so that a slow lookup cannot undo a move's update."""
 
+    def forget(self, account: str) -> None:
+        """For an account that has been erased."""
+
     def close(self) -> None: ...
 
 
@@ -122,6 +125,10 @@ class LocalCache:
             while len(self._entries) > LOCAL_CAPACITY:
                 self._entries.popitem(last=False)
 
+    def forget(self, account: str) -> None:
+        with self._lock:
+            self._entries.pop(account, None)
+
     def close(self) -> None:
         self._entries.clear()
 
@@ -159,6 +166,12 @@ class RedisCache:
             for start in range(0, len(keys), _REDIS_BATCH):
                 batch = slice(start, start + _REDIS_BATCH)
                 self._put(keys[batch], [REDIS_TTL_SECONDS, *values[batch]])
+        except self._errors as error:
+            self._rest(error)
+
+    def forget(self, account: str) -> None:
+        try:
+            self._redis.delete(self._prefix + account)
         except self._errors as error:
             self._rest(error)
 

@@ -3,7 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from fairlane.fdb_layer.assignments import PAGE, assign, read_assignments, require_directory
+from fairlane.fdb_layer.assignments import (
+    PAGE,
+    assign,
+    read_assignments,
+    read_erasures,
+    require_directory,
+)
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.ingest.cache import Cache
@@ -40,6 +46,18 @@ class Directory:
         A tier that the installation has never had raises InvalidInput, or if `lenient` means the
         default one.
         """
+        found = self._place(queries, lenient, {})
+        return [found[query.account] for query in queries]
+
+    def lookup_for_events(
+        self, tiers: Mapping[str, str | None], latest: Mapping[str, bytes]
+    ) -> dict[str, Assignment]:
+        """A lenient lookup. It leaves out an account that was erased after its `latest` stamp."""
+        return self._place([AccountQuery(*each) for each in tiers.items()], True, latest)
+
+    def _place(
+        self, queries: Sequence[AccountQuery], lenient: bool, latest: Mapping[str, bytes]
+    ) -> dict[str, Assignment]:
         config = self._database.config
         found = self.find([query.account for query in queries])
         tiers = {
@@ -54,13 +72,19 @@ class Directory:
             topology = read_topology(unit.tx) or UNKNOWN
             for tier in () if lenient else set(tiers.values()) - topology.tiers.keys():
                 config.shards_of(tier)
-            return assign(unit, {x: first_assignment(config, topology, x, tiers[x]) for x in page})
+            erased = read_erasures(unit, page)
+            proposed = {
+                account: first_assignment(config, topology, account, tiers[account], stamp)
+                for account, stamp in erased.items()
+                if account not in latest or latest[account] > stamp
+            }
+            return assign(unit, proposed, erased)
 
         found |= _paged(
             list(tiers), lambda page: self._database.change(partial(write, page), _TIMEOUT_SECONDS)
         )
         self._cache.put_many(found)
-        return [found[query.account] for query in queries]
+        return found
 
     def announce(
         self, assignments: Mapping[str, Assignment], *, rebuilding: bool = False
@@ -70,7 +94,9 @@ class Directory:
         def write(page: Sequence[str], unit: UnitOfWork) -> dict[str, Assignment]:
             if not rebuilding:
                 require_directory(unit)
-            return assign(unit, {account: assignments[account] for account in page})
+            return assign(
+                unit, {account: assignments[account] for account in page}, read_erasures(unit, page)
+            )
 
         stored = _paged(
             list(assignments),

@@ -37,6 +37,9 @@ class StoredRoutes:
     def put_many(self, assignments: Mapping[str, Assignment]) -> None:
         """The metadata service has stored them."""
 
+    def forget(self, account: str) -> None:
+        """The erase has removed the assignment itself."""
+
     def close(self) -> None:
         if self._engine:
             self._engine.close()

@@ -14,7 +14,6 @@ from fairlane.fdb_layer.queue.intake import Routing, RoutingNeeded
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import outcome_entry
-from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.events import encode_event
 from fairlane.schemas.messages import PART_BYTES, Assigned, Forward, Forwarded, Rejection
@@ -41,11 +40,15 @@ class Forwarder:
         routing = Routing()
         while True:
             try:
-                return self._database.change(partial(work, routing))
+                result = self._database.change(partial(work, routing))
             except RoutingNeeded as needed:
-                routing.routes |= self._look_up(needed.tiers)
+                routing.routes |= self._look_up(needed.tiers, needed.latest)
                 forward(self._backend.log, needed.forwards)
                 routing.forwarded.update(each.stamp for _, each in needed.forwards)
+            else:
+                for account in routing.erased:
+                    self._backend.cache.forget(account)
+                return result
 
     def probe_directory(self) -> None:
         if self.directory_down:
@@ -62,12 +65,12 @@ class Forwarder:
             self._backend.log.append([Entry(topic, topic.database, value) for value in values])
             self.counts["rejected"] += len(rejections)
 
-    def _look_up(self, tiers: Mapping[str, str | None]) -> Mapping[str, Assignment | None]:
+    def _look_up(
+        self, tiers: Mapping[str, str | None], latest: Mapping[str, bytes]
+    ) -> Mapping[str, Assignment | None]:
         if tiers and not self.directory_down:
-            queries = [AccountQuery(account, tier) for account, tier in tiers.items()]
             try:
-                found = self._backend.directory.lookup(queries, lenient=True)
-                routes = dict(zip(tiers, found, strict=True))
+                routes = self._backend.directory.lookup_for_events(tiers, latest)
             except Unavailable as error:
                 logger.warning("holding the events of new accounts: %s", error)
                 self.directory_down = True
@@ -76,7 +79,7 @@ class Forwarder:
                 # first, an account could be assigned again, to a different shard.
                 metadata = self._backend.config.metadata_database
                 self._backend.log.append([outcome_entry(metadata, [Assigned(routes)])])
-                return routes
+                return dict.fromkeys(tiers) | routes
         return dict.fromkeys(tiers)
 
 

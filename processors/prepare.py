@@ -6,6 +6,7 @@ from functools import partial
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.meta import Status, read_status, update_status
 from fairlane.fdb_layer.migrations import OnProgress, migrate
+from fairlane.fdb_layer.moves.erasures import all_erasures, store_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import copy_defaults
@@ -63,6 +64,9 @@ def restore_directory(
     status = status_of(metadata)
     if status and status.directory:
         return
+    for database in databases:  # first, so that no erased account is assigned again
+        for stamps in all_erasures(database):
+            store_erasures(metadata, stamps)
     backend.directory.announce(logged, rebuilding=True)
     for database in databases:
         homes = {home.account: home.at for home in all_homes(database)}

@@ -26,6 +26,7 @@ from fairlane.schemas.versions import VERSION, needs_version_2
 DEFAULT_ENV = "default"
 NO_ACCOUNT = ""  # stands for the account of an event that has none
 NO_LIMIT = "none"  # as a limit, it lifts the default that would hold
+PURGED = "purged"
 NULL = Raw(b"null")
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
@@ -289,8 +290,32 @@ class Move(_Event, tag="move", kw_only=True):
             raise ValueError("`epoch` needs `force`")
 
 
+class Purge(_Event, tag="purge", kw_only=True):
+    """Cancel all items of an account, environment, function or key that were published earlier."""
+
+    env: Name | None = None
+    function: Name | None = None
+    key: Name | None = None
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+        if self.key is not None and self.function is None:
+            raise ValueError("`key` needs `function`")
+
+    def changes(self) -> dict[str, Any]:
+        """Its stamp is kept among the scope's settings, as that of one with no value."""
+        return {PURGED: None}
+
+
+class Erase(_Event, tag="erase", kw_only=True):
+    """Remove all that the databases and the cache hold of an account."""
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+
+
 ItemEvent = Enqueue | Cancel | Reschedule | Redrive | Discard
-Event = ItemEvent | Configure | Defaults | Move
+Event = ItemEvent | Configure | Defaults | Move | Purge | Erase
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode

@@ -148,6 +148,10 @@ class Defaulted(_Message, tag="Defaulted"):
     default: Default
 
 
+class Erased(_Message, tag="Erased"):
+    stamps: dict[bytes, bytes]  # of each account's last erase, by its digest
+
+
 class Checkpoint(_Message, tag="Progress"):
     """All that the database did before these cursors is in the log."""
 
@@ -172,5 +176,7 @@ class SnapshotEnd(_Message, tag="SnapshotEnd"):
     outcomes: list[int]
 
 
-OutcomeMessage = Ended | Homed | Assigned | Defaulted | Checkpoint | SnapshotPart | SnapshotEnd
+OutcomeMessage = (
+    Ended | Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotPart | SnapshotEnd
+)
 decode_outcomes = msgspec.msgpack.Decoder(list[OutcomeMessage]).decode

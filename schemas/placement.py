@@ -7,6 +7,7 @@ from hashlib import blake2b
 import msgspec
 
 from fairlane.schemas.config import Config
+from fairlane.schemas.erasures import base_after, counted_epoch
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Configure, Defaults, Enqueue, Event, Move
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, decode_move_message
@@ -14,7 +15,7 @@ from fairlane.schemas.routes import Assignment
 from fairlane.schemas.topology import Topology, tier_of
 
 _SHARD = re.compile(r"[\w-]{1,60}-\d{1,4}", re.ASCII)
-_MAX_EPOCH = 1 << 31
+_MAX_EPOCH = 1 << 63
 
 
 def choose_shard(account: str, shards: Sequence[str]) -> str:
@@ -23,9 +24,11 @@ def choose_shard(account: str, shards: Sequence[str]) -> str:
     return shards[seed % len(shards)]
 
 
-def first_assignment(config: Config, topology: Topology, account: str, tier: str) -> Assignment:
+def first_assignment(
+    config: Config, topology: Topology, account: str, tier: str, erased: bytes = b""
+) -> Assignment:
     database, shards = topology.open_shards(config, tier)
-    return Assignment(choose_shard(account, shards), database, 1)
+    return Assignment(choose_shard(account, shards), database, base_after(erased) + 1)
 
 
 def target_shard(
@@ -52,7 +55,7 @@ def check_targets(config: Config, event: Event) -> None:
 
 def check_assignment(at: Assignment) -> None:
     """The shard need not be known, since the sender's configuration may be newer."""
-    if not (_SHARD.fullmatch(at.shard) and 0 < at.epoch < _MAX_EPOCH):
+    if not (_SHARD.fullmatch(at.shard) and counted_epoch(at.epoch) > 0 and at.epoch < _MAX_EPOCH):
         raise InvalidInput("the shard's name is malformed, or the epoch is out of range")
 
 

@@ -170,6 +170,15 @@ class AccountStatus(AccountSummary, frozen=True, kw_only=True):
     environments: dict[str, dict[str, Any]]  # what has been set on each
     unreachable: list[str]  # a side of its move whose items are not counted
     recent_moves: list[EndedMove] = []  # its last 10, the latest first
+    purged_at: datetime | None = None  # of the latest purge of it, or of any part of it
+    purging: bool = False  # whether purged items are still being cleared, and so still counted
+
+
+class ErasureStatus(_Report, frozen=True, kw_only=True):
+    account: str
+    erased_at: datetime | None  # of the latest erase that any database has applied
+    finished: bool
+    pending: list[str]  # databases that have not finished it, or did not answer
 
 
 class AccountList(_Report, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ class Topic(NamedTuple):
 
 
 class Assignment(Struct, frozen=True):
-    """An account's place. `epoch` starts at 1 and rises with each move."""
+    """An account's place. `epoch` starts at 1, and rises with each move and erase."""
 
     shard: str
     database: str

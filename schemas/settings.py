@@ -7,11 +7,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fairlane.schemas.events import NO_LIMIT, Backoff, Configure, Throttle
+from fairlane.schemas.events import NO_LIMIT, PURGED, Backoff, Configure, Purge, Throttle
 from fairlane.schemas.stamps import STAMP_BYTES
 
 # A start that comes this late after its token does not push back the next token.
 _GRACE_MS = 50
+
+# Beside `PURGED` in an account's settings: the latest purge of anything within the account.
+PURGED_WITHIN = "purged_within"
 
 
 class Settings(Struct, frozen=True):
@@ -46,7 +49,7 @@ class Configured(Struct, frozen=True, array_like=True):
     fields: dict[str, tuple[bytes, Any]]
 
     @classmethod
-    def by(cls, event: Configure, stamp: bytes) -> "Configured":
+    def by(cls, event: Configure | Purge, stamp: bytes) -> "Configured":
         name = event.key or event.function or event.env or event.account
         return cls.of(name, event.changes(), stamp)
 
@@ -62,6 +65,11 @@ class Configured(Struct, frozen=True, array_like=True):
             if name not in self.fields or _rank(*field) > _rank(*self.fields[name])
         }
         return Configured(other.name, self.fields | newer)
+
+    def purges(self) -> tuple[bytes, bytes]:
+        """The stamps of the latest purge of this scope, and of the latest of it or within it."""
+        own, within = (self.fields.get(name, (b"", None))[0] for name in (PURGED, PURGED_WITHIN))
+        return own, max(own, within)
 
     def values(self) -> dict[str, Any]:
         values = {name: value for name, (_, value) in self.fields.items() if value is not None}

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from fairlane.dequeue.maintenance.later_events import keep_later_events
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
@@ -45,6 +46,10 @@ class Mover:
     def _advance(self, name: str) -> bool:
         account = layout.account_id(name)
         step = self._database.change(partial(_advance, account))
+        if step.later_than:
+            keep_later_events(self._backend, self._database, name, step.later_than)
+        if step.erased:
+            self._backend.cache.forget(name)  # again, for a lookup that was under way
         announce = (
             step.announce if self._database.clock.now_ms() >= self._resting_until_ms else None
         )

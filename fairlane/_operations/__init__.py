@@ -8,6 +8,7 @@ from fairlane._operations.account_items import check_state, list_account_items
 from fairlane._operations.accounts import account_status, list_accounts
 from fairlane._operations.check import check
 from fairlane._operations.dead import act_on_dead, group_dead
+from fairlane._operations.erasures import erasure_status
 from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_limit, check_names
@@ -148,6 +149,10 @@ class Operations:
 
     def moves(self) -> reports.MoveList:
         return list_moves(Fanout(self._backend))
+
+    def erasure(self, account: str) -> reports.ErasureStatus:
+        check_names(account=account)
+        return erasure_status(Fanout(self._backend), account)
 
     def check(self, repair: bool = False) -> reports.CheckReport:
         return check(Fanout(self._backend), repair)

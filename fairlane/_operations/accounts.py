@@ -11,15 +11,19 @@ from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane._operations.status import by_account, leading_view, read_account_totals
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.queue.purging import is_clearing
 from fairlane.fdb_layer.views.items import held_page
 from fairlane.fdb_layer.views.moves import ended_moves, move_status
 from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.fdb_layer.views.usage import account_usage, counts_of, environment_settings
+from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.homes import KEPT_MOVES
 from fairlane.schemas.reports import AccountList, AccountStatus, AccountSummary, MoveStatus
 from fairlane.schemas.routes import Assignment
+from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
 
 _ORDERS: dict[str, Callable[[Totals], int]] = {
     "name": lambda totals: 0,
@@ -37,6 +41,8 @@ class _Part(NamedTuple):
     usage: dict[str, Any]
     environments: dict[str, dict[str, Any]]
     move: MoveStatus | None
+    purged: bytes
+    purging: bool
 
 
 def account_status(fanout: Fanout, account: str) -> AccountStatus:
@@ -50,6 +56,8 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
             account_usage(unit, [node])[0],
             environment_settings(unit, node),
             move_status(unit, node),
+            unit.account(node).purged_within,
+            is_clearing(unit, node),
         )
 
     at, sides, missing = fanout.follow(account, read)
@@ -62,12 +70,15 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
         raise unknown_account(account)
     moves = [side.found.move for side in sides.values() if side.found.move]
     parts = parts or [sides[at.database].found]
+    purged = max(part.purged for part in parts)
     return AccountStatus(
         **_summary(account, at, totals, [part.usage for part in parts]),
         moving=bool(moves),
         move=leading_view(moves) if moves else None,
         environments={name: x for part in parts for name, x in part.environments.items()},
         unreachable=missing,
+        purged_at=to_datetime(stamp_ms(purged)) if purged else None,
+        purging=any(part.purging for part in parts),
         recent_moves=ended_moves(
             (account, move) for side in sides.values() if side.home for move in side.home.history
         )[:KEPT_MOVES],
@@ -80,7 +91,12 @@ def _summary(
     waits = [usage["oldest_wait"] for usage in usages if usage["oldest_wait"] is not None]
     # A move's destination has no settings until they have been copied.
     limits = next((usage for usage in reversed(usages) if usage["settings"]), usages[-1])
-    place = {"account": account, "shard": at.shard, "database": at.database, "epoch": at.epoch}
+    place = {
+        "account": account,
+        "shard": at.shard,
+        "database": at.database,
+        "epoch": counted_epoch(at.epoch),
+    }
     return place | counts_of(totals) | limits | {"oldest_wait": max(waits, default=None)}
 
 

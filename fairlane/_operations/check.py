@@ -11,6 +11,7 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
+from fairlane.schemas.erasures import base_after, counted_epoch
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.reports import CheckReport, Finding
@@ -103,14 +104,19 @@ def _check_owners(
 
 
 def _read_state(backend: Backend, account: str) -> tuple[_Homes, Assignment | None]:
+    """Without what is left of an erased account, in databases that have yet to read the erase."""
     homes: _Homes = {}
+    base = 0
     for name, database in backend.databases.items():
         try:
-            home = database.view(lambda unit: unit.account(layout.account_id(account)).home)
+            found = database.view(lambda unit: unit.account(layout.account_id(account)))
         except Unavailable as error:
             raise Unavailable(f"owners were not checked; database `{name}`: {error}") from None
-        homes |= {name: home} if home else {}
-    return homes, backend.directory.find([account]).get(account)
+        homes |= {name: found.home} if found.home else {}
+        base = max(base, base_after(found.erased))
+    at = backend.directory.find([account]).get(account)
+    homes = {name: home for name, home in homes.items() if home.at.epoch > base}
+    return homes, at if at and at.epoch > base else None
 
 
 def _judge(homes: _Homes, at: Assignment | None) -> tuple[str, str, Assignment | None] | None:
@@ -120,11 +126,17 @@ def _judge(homes: _Homes, at: Assignment | None) -> tuple[str, str, Assignment |
         return "two_owners", f"databases {', '.join(owners)} each own it", None
     if any(home.unsettled for home in homes.values()):
         return None
+    if at is None and not homes:
+        return None  # it has been erased
     if not owners and any(home.source for home in homes.values()):
         return None  # given up to a replay that is about to reserve it
     if not owners:
         # A new account has an assignment before its first event has been applied.
-        new = at is not None and at.epoch == 1 and not any(x.since for x in homes.values())
+        new = (
+            at is not None
+            and counted_epoch(at.epoch) == 1
+            and not any(counted_epoch(x.since) for x in homes.values())
+        )
         return None if new else ("no_owner", "no database owns it; replay it into one", None)
     ((name, own),) = owners.items()
     if own == at:

@@ -36,13 +36,15 @@ class InboxIntake:
         self._size = layout.read_counters(size, 1)[0]
         self._terms: dict[str, Terms | None] = {}
 
-    def known_owner(self, account: str) -> bool:
+    def known_owner(self, account: str, events: Sequence[Stamped]) -> bool:
         """Whether the account is known, with no read, to live here and not to be moving."""
         revision, terms = self._unit.database.terms.accounts.get(account, (b"", None))
         node = layout.account_id(account)
         if revision != revisions.of(self._revisions, node):
             return False
         self._terms[account] = terms
+        if terms and terms.void_until and any(each.stamp <= terms.void_until for each in events):
+            return False
         if terms:
             revisions.guard(self._unit.tx, node)
         return terms is not None
@@ -70,7 +72,8 @@ class InboxIntake:
                 continue
             for each in events:
                 assert isinstance(each.event, Enqueue)
-                if function.queues_keys and each.event.key is not None:
+                keyed = function.queues_keys and each.event.key is not None
+                if keyed or each.stamp <= terms.void_until:
                     rest.append(each)
                     continue
                 copy = copy_of(each.event, each.stamp, unit.window_ms)
@@ -187,5 +190,11 @@ def _terms_of(account: Account, environments: list[Row], revision: bytes) -> Ter
         return None
     throttled = settings.throttle is not None
     return Terms(
-        revision, home.at.shard, home.since, settings.weight, settings.concurrency, throttled
+        revision,
+        home.at.shard,
+        home.since,
+        settings.weight,
+        settings.concurrency,
+        throttled,
+        void_until=max(account.purged_within, account.erased),
     )

@@ -42,6 +42,8 @@ class Terms(Struct, frozen=True, array_like=True, gc=False):
     weight: float
     concurrency: int | None
     throttled: bool
+    # Enqueues up to this stamp may be purged or erased, and must not take the short path.
+    void_until: bytes = b""
 
 
 class SharedItem(Struct, array_like=True, gc=False):
@@ -122,6 +124,21 @@ def in_bodies(
         size += len(value)
     if members:
         yield packed, members, size
+
+
+def drop_departed_entries(tx: Transaction, bodies: Iterable[Row], account: bytes) -> None:
+    """Remove from bodies what is left of an account that no list has any more."""
+    prefix = tag_prefix(account)
+    for key, value in bodies:
+        if account in value:
+            body = _decode_body(value)
+            body.entries = {
+                tag: entry
+                for tag, entry in body.entries.items()
+                if not (tag.startswith(prefix) and account in bytes(entry))
+            }
+            tx.conflict(key)
+            tx.set(key, pack(body))
 
 
 class SharedRows:

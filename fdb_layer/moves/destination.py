@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import read_transfer, write_transfer
 from fairlane.fdb_layer.queue.intake import arrive, merge_parts, owning_state
@@ -15,6 +16,8 @@ from fairlane.schemas.messages import Fence, MoveBatch, Receipt
 
 def take_move_batch(unit: UnitOfWork, batch: MoveBatch) -> Receipt | None:
     """Return what to tell the source once this has committed. With nothing, it will send again."""
+    if not accepts_epoch(unit, layout.account_id(batch.account), batch.to.epoch):
+        return None
     home = unit.account(layout.account_id(batch.account)).home
     home = home or unit.set_home(Home(batch.account, "gone", batch.origin, since=0))
     if home.at.epoch < batch.to.epoch:
@@ -51,8 +54,12 @@ def take_receipt(unit: UnitOfWork, receipt: Receipt) -> None:
 
 def take_fence(unit: UnitOfWork, fence: Fence) -> None:
     home = unit.account(layout.account_id(fence.account)).home
+    gone = Home(fence.account, "gone", fence.to, 0, source=unit.database.name)
+    if not accepts_epoch(unit, layout.account_id(fence.account), fence.to.epoch):
+        keep_for_successor(unit, gone)
+        return
     if home is None:
-        unit.set_home(Home(fence.account, "gone", fence.to, 0, source=unit.database.name))
+        unit.set_home(gone)
         return
     # Compare with the epoch at which the account came here. A later move may have raised the
     # home's epoch without reaching the log, and the replay that sent the fence never saw that.

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves.destination import mark_copying
+from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.queue.intake import owning_state
-from fairlane.schemas.errors import Refused
+from fairlane.schemas.erasures import base_of
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
 
 
@@ -26,6 +28,9 @@ def give_up(unit: UnitOfWork, homes: Sequence[Home]) -> None:
     unit.load_accounts(layout.account_id(home.account) for home in homes)
     for home in homes:
         old = unit.account(layout.account_id(home.account)).home
+        if not accepts_epoch(unit, layout.account_id(home.account), home.at.epoch):
+            keep_for_successor(unit, replace(home, since=0))
+            continue
         if old and old.at == home.at and old.source == home.source:
             continue
         if old and (old.at.epoch >= home.at.epoch or old.state in ("leaving", "incoming")):
@@ -38,6 +43,11 @@ def check_vacant(unit: UnitOfWork, homes: Sequence[Home]) -> None:
     unit.load_accounts(layout.account_id(home.account) for home in homes)
     for home in homes:
         old = unit.account(layout.account_id(home.account)).home
+        if old and base_of(old.at.epoch) < base_of(home.at.epoch):
+            raise Unavailable(
+                f"database `{unit.database.name}` has yet to finish erasing the last account "
+                f"named `{home.account}`; see that its services run, and repeat the replay"
+            )
         if old and old.at.epoch < home.at.epoch and old.state not in ("gone", "incoming"):
             raise in_a_move(old, home.source or unit.database.name)
 
@@ -47,6 +57,8 @@ def reserve(unit: UnitOfWork, homes: Sequence[Home]) -> list[str]:
     check_vacant(unit, homes)
     pending = []
     for home in homes:
+        if not accepts_epoch(unit, layout.account_id(home.account), home.at.epoch):
+            continue
         old = unit.account(layout.account_id(home.account)).home
         arriving = old is not None and old.at == home.at and old.state == "incoming"
         if old is None or old.at.epoch < home.at.epoch or arriving:
@@ -61,8 +73,8 @@ def release(unit: UnitOfWork, homes: Sequence[Home]) -> None:
     """Give restored accounts these homes, apart from any move that has been asked for since."""
     unit.load_accounts(layout.account_id(home.account) for home in homes)
     for home in homes:
-        old = unit.account(layout.account_id(home.account)).known_home
-        if old.state != "replaying":
+        old = unit.account(layout.account_id(home.account)).home
+        if old is None or old.state != "replaying":
             continue
         if old.last_move > home.last_move:
             state = "owner" if home.state == "preparing" else home.state

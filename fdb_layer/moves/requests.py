@@ -8,6 +8,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import set_home_and_index
+from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.events import Move
 from fairlane.schemas.homes import Home, MoveRequest
 from fairlane.schemas.placement import target_shard
@@ -43,7 +44,7 @@ def _force(unit: UnitOfWork, home: Home, event: Move) -> None:
     """Force the one move that the event names, unless that has ended or been replaced."""
 
     def named(shard: str, epoch: int) -> bool:
-        return event.epoch == epoch and event.to in (shard, tier_of(shard))
+        return event.epoch == counted_epoch(epoch) and event.to in (shard, tier_of(shard))
 
     if home.request and named(home.request.shard, home.at.epoch + 1):
         unit.set_home(replace(home, request=replace(home.request, force=True)))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_some
-from fairlane.fdb_layer.moves import transfers
+from fairlane.fdb_layer.moves import erasures, transfers
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import Transfer
 from fairlane.fdb_layer.queue.grants import grants_under
@@ -29,6 +29,8 @@ class Step(NamedTuple):
     busy: bool = False  # whether another step would do more right now
     batch: MoveBatch | None = None  # to be published
     announce: Assignment | None = None  # to be given to the metadata service
+    later_than: bytes = b""  # an erase's stamp: the events after it are to be held again
+    erased: bool = False  # the account has gone for good
 
 
 def advance(unit: UnitOfWork, account: bytes) -> Step:
@@ -53,7 +55,7 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
     if home.state == "fenced":
-        return _purge(unit, home)
+        return _remove(unit, home)
     if home.state not in ("rehoming", "leaving"):
         return Step()
     if home.state == "leaving" and home.force and revoke_some(unit, account):
@@ -192,12 +194,17 @@ def _act_on_receipt(unit: UnitOfWork, transfer: Transfer) -> None:
     transfer.received, transfer.sent_ms, transfer.covered = False, 0, []
 
 
-def _purge(unit: UnitOfWork, home: Home) -> Step:
+def _remove(unit: UnitOfWork, home: Home) -> Step:
     account = layout.account_id(home.account)
     if not revoke_some(unit, account):
         functions, following = transfers.function_page(unit, account, b"")
         for function in functions:
             transfers.remove_function(unit, function)
-        if not following:
-            unit.set_home(replace(home, state="gone"))
+        if not unit.account(account).being_erased:
+            if not following:
+                unit.set_home(replace(home, state="gone"))
+        elif not functions:
+            if later_than := erasures.awaited_events(unit, account):
+                return Step(busy=True, later_than=later_than)
+            return Step(busy=True, erased=erasures.remove_rest(unit, account))
     return Step(busy=True)

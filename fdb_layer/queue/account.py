@@ -1,11 +1,13 @@
 """An account's scope: its limits, and its home, which says whether it lives in this database."""
 
 import msgspec
+from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
-from fairlane.fdb_layer.queue.scope import UNLIMITED, Scope
+from fairlane.fdb_layer.queue.scope import UNLIMITED, Scope, purges_in
 from fairlane.schemas.defaults import NO_DEFAULTS, DefaultsTable
+from fairlane.schemas.erasures import base_after, base_of
 from fairlane.schemas.homes import Home
 
 decode_home = msgspec.msgpack.Decoder(Home).decode
@@ -24,6 +26,8 @@ class Account(Scope):
         value = self.fields.get(layout.INFO)
         self.home: Home | None = decode_home(value) if value else None
         self.stored_home = self.home
+        self.erased = self.fields.get(layout.ERASED, b"")
+        self.environment_purges: dict[bytes, bytes] = {}  # of those that have been read
         self.granted = 0  # the change in its leases that are in its functions' own grants
         self.ended = self.spent_ms = 0  # of the leases that this transaction ends
         self.use_defaults(defaults)
@@ -33,6 +37,24 @@ class Account(Scope):
         self.defaults = defaults
         if self.home:
             self.inherit(defaults.inherited(self.home.at.shard))
+
+    @property
+    def purged_within(self) -> bytes:
+        """The stamp of the latest purge of it or of any part of it, or nothing."""
+        return purges_in(self.fields.get(layout.SETTINGS))[1]
+
+    @property
+    def being_erased(self) -> bool:
+        return self.home is not None and self.home.at.epoch < base_after(self.erased)
+
+    def allowed_home(self, home: Home) -> Home:
+        """`home`, unless a move or a replay would bring an erased account back with it."""
+        if home.at.epoch >= base_after(self.erased):
+            base = base_of(home.at.epoch)
+            return replace(home, since=base) if home.since < base else home
+        if self.home and not self.being_erased:
+            return self.home
+        return replace(home, state="fenced", request=None)
 
     @property
     def backlog_change(self) -> int:

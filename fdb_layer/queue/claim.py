@@ -25,6 +25,7 @@ from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.fdb_layer.queue.key_queue import decode_child
 from fairlane.fdb_layer.queue.priorities import highest_due
+from fairlane.fdb_layer.queue.purged import waits_for_clearing
 from fairlane.fdb_layer.queue.scan import RunTotals, read_weights
 from fairlane.fdb_layer.queue.scope import settings_in
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
@@ -358,12 +359,15 @@ class _Claiming:
         """Take due items off a queue, each with the size of its row."""
         rows = queue.due_rows(count, self._priority(queue.id))
         expires_ms = self.unit.now_ms + self.request.ttl_ms
+        purged = self.unit.accounts[queue.id[: layout.ACCOUNT_BYTES]].purged_within
         leases: list[tuple[int, Leased]] = []
         for _, value in rows:
             if self.bytes_left <= 0:
                 break
             copy = decode_copy(value)
             lease = Leased(copy.record, copy.data, expires_ms)
+            if purged and waits_for_clearing(self.unit, queue, lease.item):
+                break
             if lease.item.options and is_late(copy.record, self.unit.now_ms):
                 # Only a queue's first rows can be taken, so the rest wait for the next claim.
                 node = queue.id[: layout.FUNCTION_BYTES]

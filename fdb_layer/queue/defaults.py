@@ -39,12 +39,12 @@ _decode_review = msgspec.msgpack.Decoder(_Review).decode
 def copies_for(
     databases: Iterable[str], events: Sequence[Stamped]
 ) -> list[tuple[Assignment, Stamped]]:
-    """The forwards that give these databases the `defaults` events."""
+    """The forwards that give these databases events which are for all of them."""
     return [(_address(name), each) for name in databases for each in events]
 
 
 def to_pass_on(unit: UnitOfWork, events: Sequence[Stamped]) -> list[tuple[Assignment, Stamped]]:
-    """The first database to read a `defaults` event passes it to all the others."""
+    """The first database to read a `defaults` or `erase` event passes it to all the others."""
     name = unit.database.name
     first = [each for each in events if each.via != _address(name)]
     if not first:

@@ -20,6 +20,7 @@ from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, merge_copies, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
+from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.fdb_layer.queue.skipping import Dropped, skip_items
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.exclusion import Decision, Rival, decide
@@ -90,7 +91,11 @@ def _records(
     wanted = list(wanted)
     rows = [layout.record_key(key.function.id, item_id) for key, item_id in wanted]
     values = unit.tx.get_many(rows, snapshot=snapshot)
-    return [(key, decode_record(x)) for (key, _), x in zip(wanted, values, strict=True) if x]
+    return [
+        (key, with_purge(unit, key.function, decode_record(x)))
+        for (key, _), x in zip(wanted, values, strict=True)
+        if x
+    ]
 
 
 def _read_newest(unit: UnitOfWork, keys: list[_Key]) -> None:

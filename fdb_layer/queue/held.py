@@ -6,7 +6,7 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.schemas.events import Configure, Defaults, Move, encode_event
+from fairlane.schemas.events import Configure, Defaults, Erase, Move, Purge, encode_event
 from fairlane.schemas.messages import HeldEvent, pack
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.stamps import STAMP_BYTES, Stamped
@@ -24,7 +24,7 @@ _decode = msgspec.msgpack.Decoder(HeldEvent).decode
 
 def hold(tx: Transaction, stamped: Stamped) -> None:
     event = stamped.event
-    if isinstance(event, Configure | Defaults | Move):
+    if isinstance(event, Configure | Defaults | Move | Purge | Erase):
         node = layout.account_id(event.account).ljust(layout.FUNCTION_BYTES, b"\0")
     else:
         node = layout.function_id(FunctionName(event.account, event.env, event.function))

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.intake import InboxIntake
+from fairlane.fdb_layer.moves.erasures import note_erasure
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.defaults import defaults_in, store_defaults, to_pass_on
 from fairlane.fdb_layer.queue.event_warnings import warn_of
 from fairlane.fdb_layer.queue.exclusion import resolve_keys
 from fairlane.fdb_layer.queue.items import merge_copies
+from fairlane.schemas.erasures import base_after, counted_epoch, erasure_before
 from fairlane.schemas.events import (
     DEFAULT_ENV,
     NO_ACCOUNT,
@@ -23,7 +25,9 @@ from fairlane.schemas.events import (
     Defaults,
     Discard,
     Enqueue,
+    Erase,
     Move,
+    Purge,
     Redrive,
     parse_event,
 )
@@ -44,6 +48,7 @@ class Routing:
 
     routes: dict[str, Assignment | None] = field(default_factory=dict)  # None: not to be had now
     forwarded: set[bytes] = field(default_factory=set)  # stamps
+    erased: set[str] = field(default_factory=set)  # accounts to take out of the cache afterwards
 
 
 @dataclass
@@ -51,6 +56,7 @@ class RoutingNeeded(Exception):
     """Nothing was committed. Look these accounts up, forward these events, and come again."""
 
     tiers: dict[str, str | None] = field(default_factory=dict)
+    latest: dict[str, bytes] = field(default_factory=dict)  # the stamps of those accounts' events
     forwards: list[tuple[Assignment, Stamped]] = field(default_factory=list)
 
 
@@ -59,8 +65,16 @@ def take_in(
 ) -> Counter[str]:
     """Return how many were applied, forwarded and held."""
     accounts: dict[str, list[Stamped]] = defaultdict(list)
+    erases = []
     for each in events:
-        accounts[each.event.account].append(each)
+        if isinstance(each.event, Erase):
+            erases.append(each)
+        else:
+            accounts[each.event.account].append(each)
+    unit.load_accounts(layout.account_id(each.event.account) for each in erases)
+    for each in erases:
+        note_erasure(unit, layout.account_id(each.event.account), each.stamp)
+        routing.erased.add(each.event.account)
     defaults = accounts.pop(NO_ACCOUNT, [])
     store_defaults(unit, defaults_in(defaults))
     # Any other event may change what holds for its account's enqueues.
@@ -69,19 +83,24 @@ def take_in(
     enqueues = {
         account: accounts.pop(account)
         for account in list(accounts)
-        if account not in mixed and inbox.known_owner(account)
+        if account not in mixed and inbox.known_owner(account, accounts[account])
     }
     unit.load_accounts(map(layout.account_id, accounts))
     holding = held.accounts_with_held(
         unit.tx,
         [x for x, own in accounts.items() if x in routing.routes or any(each.via for each in own)],
     )
-    unsent = [each for each in defaults if each.stamp not in routing.forwarded]
+    unsent = [each for each in defaults + erases if each.stamp not in routing.forwarded]
     needed = RoutingNeeded(forwards=to_pass_on(unit, unsent))
     landing: list[Stamped] = []
     waiting: list[Stamped] = []
     spare_rows = _CATCH_UP_ROWS
-    for account, own in accounts.items():
+    dropped = 0
+    for account, every in accounts.items():
+        own = _since_erasure(unit, account, every, routing)
+        dropped += len(every) - len(own)
+        if not own:
+            continue
         home = _find_home(unit, account, own, routing, needed, account in holding)
         if home is None:
             waiting += own
@@ -101,7 +120,7 @@ def take_in(
         raise needed
     for each in waiting:
         held.hold(unit.tx, each)
-    applied = len(defaults) + len(landing) + sum(map(len, enqueues.values()))
+    applied = len(defaults + erases) + dropped + len(landing) + sum(map(len, enqueues.values()))
     warn_of(unit, chain(landing, *enqueues.values()), inbox.shard_of)
     land(unit, landing + inbox.admit(enqueues))
     return Counter(applied=applied, held=len(waiting), forwarded=len(routing.forwarded))
@@ -120,7 +139,9 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
             store_defaults(unit, defaults_in([each]))
         elif isinstance(event, Move):
             request_move(unit, event, each.stamp)
-        elif not isinstance(event, Configure):
+        elif isinstance(event, Erase):
+            raise TypeError("an erase does not land, since it applies wherever its account lives")
+        elif not isinstance(event, Configure | Purge):
             name = FunctionName(event.account, event.env, event.function)
             copies[name].append(copy_of(event, each.stamp, unit.window_ms))
         elif not event.changes():
@@ -197,6 +218,17 @@ def _hold_undecided(unit: UnitOfWork, events: Sequence[Stamped]) -> list[Stamped
     return [each for each in events if each.stamp not in undecided]
 
 
+def _since_erasure(
+    unit: UnitOfWork, account: str, events: list[Stamped], routing: Routing
+) -> list[Stamped]:
+    """Those that no erase has come after. A route may tell of one that is still in the log."""
+    node = layout.account_id(account)
+    routes = filter(None, (routing.routes.get(account), *(each.via for each in events)))
+    note_erasure(unit, node, erasure_before(max((at.epoch for at in routes), default=0)))
+    erased = unit.account(node).erased
+    return [each for each in events if each.stamp > erased] if erased else events
+
+
 def _find_home(
     unit: UnitOfWork,
     account: str,
@@ -205,10 +237,14 @@ def _find_home(
     needed: RoutingNeeded,
     has_held: bool,
 ) -> Home | None:
-    home = unit.account(layout.account_id(account)).home
+    scope = unit.account(layout.account_id(account))
+    home, base = scope.home, base_after(scope.erased)
+    if scope.being_erased:
+        return None
     if home and home.state != "gone":
         return home
-    at = max((each.via for each in events if each.via), key=lambda via: via.epoch, default=None)
+    vias = (each.via for each in events if each.via and each.via.epoch > base)
+    at = max(vias, key=lambda via: via.epoch, default=None)
     databases = unit.database.config.databases
     if home:
         if at and at.epoch > home.at.epoch:
@@ -219,15 +255,16 @@ def _find_home(
     if at is None and account not in routing.routes:
         tiers = (getattr(each.event, "tier", None) for each in events)
         needed.tiers[account] = next(filter(None, tiers), None)
+        needed.latest[account] = max(each.stamp for each in events)
     at = at or routing.routes.get(account)
-    if at is None or at.database not in databases or (home and at.epoch <= home.at.epoch):
+    if at is None or at.database not in databases or at.epoch <= (home.at.epoch if home else base):
         return None
     if at.database != unit.database.name:
         gone = replace(home, at=at, source=None) if home else Home(account, "gone", at, since=0)
         return unit.set_home(gone)
-    if at.epoch > 1:
+    if counted_epoch(at.epoch) > 1:
         return arrive(unit, account, at)
-    return unit.set_home(Home(account, "catching_up" if has_held else "owner", at, since=1))
+    return unit.set_home(Home(account, "catching_up" if has_held else "owner", at, since=at.epoch))
 
 
 def _sort_out(

@@ -57,6 +57,7 @@ class Queue(Scope):
         self.stale = False  # whether its pointer needs refreshing
         self.visited = False  # by a lease, which sends it to the back of the line
         self.released = False
+        self.resting_until_ms = 0  # set while purged items are at its front
 
     def front(self, priority: int) -> Front:
         if priority not in self.fronts:
@@ -86,6 +87,9 @@ class Queue(Scope):
         super().end(count, spent_ms)
         self.released = True
         self.stale |= self.concurrency is not None
+
+    def next_start_ms(self) -> int:
+        return max(super().next_start_ms(), self.resting_until_ms)
 
     def heads(self) -> dict[int, bytes]:
         """By priority, the key of the item that is next to start."""

@@ -16,6 +16,7 @@ from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy, filed_ms
+from fairlane.fdb_layer.queue.purged import copy_with_purge, load_purges
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge
@@ -60,6 +61,12 @@ def merge_copies(
         for key, value in zip(keys, tx.get_many(keys), strict=True)
         if value
     }
+    if any(unit.named(name).account.purged_within for name in incoming):
+        load_purges(unit, ((function, copy.record.item) for function, _, copy in work))
+        work = [
+            (function, key, copy_with_purge(unit, function, stored.get(key), copy))
+            for function, key, copy in work
+        ]
     changing = {
         key: (function, old, old.item)
         for function, key, copy in work

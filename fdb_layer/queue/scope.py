@@ -34,6 +34,11 @@ def settings_in(value: bytes | None, inherited: Inherited = NOTHING_INHERITED) -
     return settings_of(inherited.values | _decode_configured(value).values())
 
 
+@lru_cache(maxsize=4096)
+def purges_in(value: bytes | None) -> tuple[bytes, bytes]:
+    return _decode_configured(value).purges() if value else (b"", b"")
+
+
 def rules_in(row: Row) -> Rules | None:
     """What one field of a scope says, if it is one that travels."""
     key, value = row
@@ -78,6 +83,11 @@ class Scope:
     def configured(self) -> Configured | None:
         value = self.fields.get(layout.SETTINGS)
         return _decode_configured(value) if value else None
+
+    @property
+    def purged(self) -> bytes:
+        """The stamp of its latest purge, or nothing."""
+        return purges_in(self.fields.get(layout.SETTINGS))[0]
 
     def inherit(self, inherited: Inherited) -> None:
         if inherited is not self.inherited:

@@ -24,6 +24,7 @@ from fairlane.fdb_layer.queue.grants import (
     write_grant,
 )
 from fairlane.fdb_layer.queue.pauses import pause_for_handler
+from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.schemas.history import new_run
 from fairlane.schemas.leases import LOST, OK, RETRY, Result, ResultStatus
 from fairlane.schemas.limits import MAX_ERROR_CHARS
@@ -156,7 +157,11 @@ class _Settling:
         ]
         for key, value in zip(keys, unit.tx.get_many(keys), strict=True):
             if value:
-                self.records[key] = items.decode_record(value)
+                record, function = (
+                    items.decode_record(value),
+                    unit.functions.get(layout.function_of(key)),
+                )
+                self.records[key] = with_purge(unit, function, record) if function else record
         statuses = [self._settle(each) if self.room > 0 else RETRY for each in settlements]
         for reference, grant in self.changed.items():
             write_grant(unit.tx, reference, grant)

@@ -13,6 +13,7 @@ from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.priorities import highest_due
+from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
@@ -47,9 +48,16 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     value = unit.tx.get(layout.record_key(function.id, item_id))
     if value is None:
         return None
-    record = decode_record(value)
+    record = with_purge(unit, function, decode_record(value))
     say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
+    if (
+        explanation
+        and explanation.state != "running"
+        and record.item
+        and record.closes(record.item)
+    ):
+        explanation = None  # it is purged, and waits only to be cleared
     shard = function.account.known_home.at.shard
     waits = explanation and explanation.reason in IN_LINE and _runs(unit, function)
     running = running_items(unit, function.id, _HOLDERS) if waits else []

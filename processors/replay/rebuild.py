@@ -12,6 +12,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.horizons import write_snapshot_horizon
 from fairlane.fdb_layer.meta import require_ready, update_status, write_cursor
+from fairlane.fdb_layer.moves.erasures import accepts_epoch, all_erasures, store_erasures
 from fairlane.fdb_layer.moves.homes import in_pages, left_out, read_homes
 from fairlane.fdb_layer.moves.replays import release
 from fairlane.fdb_layer.queue import held
@@ -116,7 +117,8 @@ def _replace(
     def reserve(homes: Sequence[Home], unit: UnitOfWork) -> None:
         unit.load_accounts(layout.account_id(home.account) for home in homes)
         for home in homes:
-            if unit.account(layout.account_id(home.account)).home is None:
+            node = layout.account_id(home.account)
+            if unit.account(node).home is None and accepts_epoch(unit, node, home.at.epoch):
                 home = replace(home, version=found.versions[home.account] + 1)
                 lives = not home.vacated
                 unit.set_home(replace(home, state="replaying", source=name) if lives else home)
@@ -141,6 +143,8 @@ def _replace(
 
     if empty:
         set_status(database, ready=False)
+    store_erasures(database, found.erasures)
+    if empty:
         for page in in_pages(list(found.homes.values())):
             database.change(partial(reserve, page))
     homes = {
@@ -172,6 +176,11 @@ def _look(
         with suppress(Unavailable):
             if database.name != source and (status := status_of(database)) and status.ready:
                 others.append(database)
+    for database in others:
+        for stamps in all_erasures(database):
+            for node, stamp in stamps.items():
+                found.note_erasure(node, stamp)
+    found.forget_erased()
     metadata = backend.config.metadata_database
     if metadata != source and metadata not in [database.name for database in others]:
         raise Refused(
@@ -196,6 +205,9 @@ def _look(
         for page in in_pages([layout.account_id(account) for account in found.homes]):
             for home in database.view(partial(read_homes, accounts=page)):
                 found.assigned(home.account, home.at)
+    found.forget_erased()
+    for database in others:  # a lost source may not have passed an erase on
+        store_erasures(database, found.erasures)
     # The last step of a move may have been taken just before the loss, and not reached the log.
     for account, home in found.homes.items():
         latest = found.assignments[account]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,6 +12,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.horizons import Horizon
 from fairlane.fdb_layer.meta import read_cursor
+from fairlane.fdb_layer.moves.erasures import note_erasure
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.defaults import copies_for, defaults_in
 from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
@@ -21,8 +23,9 @@ from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.survey import OnProgress, Survey
+from fairlane.schemas.erasures import base_after
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Move
+from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Erase, Move
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import (
     PART_BYTES,
@@ -46,6 +49,13 @@ _BATCH_RECORDS = 1_000
 _decode_place = msgspec.msgpack.Decoder(tuple[bytes, dict[bytes, Cursor]]).decode
 
 
+class _State(NamedTuple):
+    account: bytes
+    since: int
+    rules: list[Rules]
+    parts: list[Part]
+
+
 @dataclass
 class Restorer:
     backend: Backend
@@ -62,8 +72,7 @@ class Restorer:
     records: int = 0
     horizon: Horizon = field(default_factory=Horizon)  # of the snapshot's held events
     _places: dict[bytes, Cursor] = field(default_factory=dict)
-    _rules: list[Rules] = field(default_factory=list)
-    _parts: list[Part] = field(default_factory=list)
+    _gathered: list[_State] = field(default_factory=list)
     _weight: float = 0
 
     def run(self) -> None:
@@ -149,27 +158,36 @@ class Restorer:
         home = self.homes.get(account)
         if home is None and account not in self.awaited:
             return
-        self._rules += rules
+        state = _State(layout.account_id(account), since, rules, [])
         self._weight += len(rules) / _BATCH_RECORDS
         for part in parts:
             if home is None or home.since != since:
                 part.copies = [copy for copy in part.copies if copy.record.item is None]
             if part.copies or (home and part.rules):
-                self._parts.append(part)
+                state.parts.append(part)
                 self._weight += (
                     1 / PART_FUNCTIONS
                     + (len(part.copies) + len(part.rules)) / _BATCH_RECORDS
                     + sum(len(copy.data or b"") for copy in part.copies) / PART_BYTES
                 )
+        if state.rules or state.parts:
+            self._gathered.append(state)
         if self._weight >= 1:
             self._flush()
 
     def _flush(self) -> None:
-        if self._rules or self._parts:
-            work = partial(merge_parts, rules=self._rules, parts=self._parts, replaying=True)
-            self.into.change(work)
-            self.records += sum(len(part.copies) for part in self._parts)
-        self._rules, self._parts, self._weight = [], [], 0
+        def work(unit: UnitOfWork) -> int:
+            unit.load_accounts(each.account for each in self._gathered)
+            kept = [
+                x for x in self._gathered if x.since >= base_after(unit.account(x.account).erased)
+            ]
+            parts = [part for each in kept for part in each.parts]
+            merge_parts(unit, [x for each in kept for x in each.rules], parts, replaying=True)
+            return sum(len(part.copies) for part in parts)
+
+        if self._gathered:
+            self.records += self.into.change(work)
+        self._gathered, self._weight = [], 0
 
     def _take_held(self, events: list[HeldEvent]) -> None:
         for event in events:
@@ -181,6 +199,8 @@ class Restorer:
             else:
                 if stamped.event.account == NO_ACCOUNT:
                     self._take_defaults([stamped])
+                elif self._is_erasing(stamped):
+                    continue
                 elif stamped.event.account in self.homes:
                     self._land([stamped], [], [], held_moves=True)
                 elif not self.live:
@@ -191,6 +211,18 @@ class Restorer:
         if self.source != self.into.name:  # a lost source may not have passed them on
             others = sorted(self.backend.databases.keys() - {self.source, self.into.name})
             forward(self.backend.log, copies_for(others, events))
+
+    def _is_erasing(self, each: Stamped) -> bool:
+        """Whether it is an erase, which is applied now, or an event that one has come after."""
+        if not isinstance(each.event, Erase):
+            return each.stamp <= self.found.erased(each.event.account)
+        node = layout.account_id(each.event.account)
+        self.found.note_erasure(node, each.stamp)
+        self.into.change(partial(note_erasure, node=node, stamp=each.stamp))
+        if self.source != self.into.name:  # a lost source may not have passed it on
+            others = sorted(self.backend.databases.keys() - {self.source})
+            forward(self.backend.log, copies_for(others, [each]))
+        return True
 
     def _may_be_held(self, account: str) -> bool:
         return not self.live and account not in self.found.homes
@@ -207,6 +239,8 @@ class Restorer:
                 account = each.event.account
                 if account == NO_ACCOUNT:
                     self._take_defaults([each])
+                elif self._is_erasing(each):
+                    continue
                 elif home := self.homes.get(account):
                     floor = found.floors.get((account, home.since), {}).get(reader.id)
                     if floor is None or at >= (floor.offset, floor.index):
@@ -235,7 +269,16 @@ class Restorer:
                 landing.append(each)
 
         def work(unit: UnitOfWork) -> None:
-            land(unit, landing, replaying=True)
+            unit.load_accounts(layout.account_id(each.event.account) for each in landing)
+            kept = []
+            for each in landing:
+                name = each.event.account
+                erased = unit.account(layout.account_id(name)).erased
+                if self.homes[name].at.epoch < base_after(erased):  # during this replay
+                    held.hold(unit.tx, each)
+                elif each.stamp > erased:
+                    kept.append(each)
+            land(unit, kept, replaying=True)
             for each in waiting:
                 held.hold(unit.tx, each)
             for event in newer:

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
+from fairlane.fdb_layer import layout
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import main_partition
+from fairlane.processors.reading import Reader
 from fairlane.schemas.defaults import Default
+from fairlane.schemas.erasures import base_after, erasure_before
 from fairlane.schemas.errors import Refused
+from fairlane.schemas.events import Erase
 from fairlane.schemas.homes import Home
-from fairlane.schemas.messages import Assigned, Checkpoint, Defaulted, Homed, SnapshotEnd
+from fairlane.schemas.messages import Assigned, Checkpoint, Defaulted, Erased, Homed, SnapshotEnd
 from fairlane.schemas.routes import INPUT_LANES, Assignment, Topic
 from fairlane.schemas.stamps import Cursor, Cursors
 
@@ -29,7 +33,7 @@ class _SnapshotPart(Struct, tag="SnapshotPart"):
 
 
 _decode = msgspec.msgpack.Decoder(
-    list[Homed | Assigned | Defaulted | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
+    list[Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
 ).decode
 
 
@@ -40,6 +44,7 @@ class Survey:
     floors: dict[tuple[str, int], Cursors] = field(default_factory=dict)  # by account and stay
     assignments: dict[str, Assignment] = field(default_factory=dict)
     defaults: list[Default] = field(default_factory=list)
+    erasures: dict[bytes, bytes] = field(default_factory=dict)  # stamps, by account's digest
     progress: Cursors = field(default_factory=dict)
     snapshot: SnapshotEnd | None = None
 
@@ -54,6 +59,22 @@ class Survey:
     def assigned(self, account: str, at: Assignment) -> None:
         if account not in self.assignments or at.epoch > self.assignments[account].epoch:
             self.assignments[account] = at
+            self.note_erasure(layout.account_id(account), erasure_before(at.epoch))
+
+    def note_erasure(self, node: bytes, stamp: bytes) -> None:
+        if stamp > self.erasures.get(node, b""):
+            self.erasures[node] = stamp
+
+    def erased(self, account: str) -> bytes:
+        return self.erasures.get(layout.account_id(account), b"") if self.erasures else b""
+
+    def forget_erased(self) -> None:
+        self.homes = {
+            x: y for x, y in self.homes.items() if y.at.epoch > base_after(self.erased(x))
+        }
+        self.assignments = {
+            x: at for x, at in self.assignments.items() if at.epoch > base_after(self.erased(x))
+        }
 
 
 def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *_: None) -> Survey:
@@ -72,6 +93,7 @@ def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *
                     _note(found, message, source)
             done += len(records)
             progress("surveying", min(done, total), total)
+    found.forget_erased()
     return found
 
 
@@ -89,7 +111,22 @@ def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
                 f"the log no longer covers database `{source}`: one of its topics has been "
                 "recreated since the last snapshot, and the events that it held are gone"
             )
+    for place, (topic, partition, _, end) in partitions.items():
+        if topic.lane != "moves":
+            _find_erases(backend, found, Reader(topic, partition, place), end)
+    found.forget_erased()
     return found
+
+
+def _find_erases(backend: Backend, found: Survey, reader: Reader, end: int) -> None:
+    """Those that the database had not applied, so that nothing of their accounts is restored."""
+    cursor = found.progress.get(reader.id, Cursor())
+    for records in pages(backend.log, reader.topic, reader.partition, cursor.offset, end):
+        for chunk in reader.chunks(records, cursor):
+            cursor = chunk.end
+            for each in chunk.events:
+                if isinstance(each.event, Erase):
+                    found.note_erasure(layout.account_id(each.event.account), each.stamp)
 
 
 def _note(found: Survey, message: object, source: str) -> None:
@@ -107,6 +144,9 @@ def _note(found: Survey, message: object, source: str) -> None:
     elif isinstance(message, Assigned):
         for account, at in message.assignments.items():
             found.assigned(account, at)
+    elif isinstance(message, Erased):
+        for node, stamp in message.stamps.items():
+            found.note_erasure(node, stamp)
     elif isinstance(message, Defaulted):
         found.defaults.append(message.default)
     elif isinstance(message, Checkpoint | SnapshotEnd):

@@ -19,7 +19,7 @@ from fairlane.processors.fences import FENCE_WAIT_SECONDS
 from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import outcome_entry, publish_outbox
 from fairlane.processors.replay.survey import Survey
-from fairlane.schemas.assignments import AccountQuery
+from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Fence, Homed, pack
@@ -66,8 +66,9 @@ class Takeover:
         """Forward other databases' events. Take over accounts that the source had not yet met."""
         events = [each for each in events if self._wanted(each.event.account)]
         tiers = {each.event.account: getattr(each.event, "tier", None) for each in reversed(events)}
-        queries = [AccountQuery(*query) for query in tiers.items()]
-        places = dict(zip(tiers, self.backend.directory.lookup(queries, lenient=True), strict=True))
+        latest = {each.event.account: each.stamp for each in sorted(events, key=lambda x: x.stamp)}
+        places = self.backend.directory.lookup_for_events(tiers, latest)
+        events = [each for each in events if each.event.account in places]
         for account, at in places.items():
             home = self.found.homes.get(account)
             places[account] = home.at if home and home.at.epoch > at.epoch else at
@@ -162,7 +163,7 @@ class Takeover:
 
 def _unmet(account: str, at: Assignment) -> Home:
     """Of an account that is assigned to the source, but not in its log: new, or on its way."""
-    return Home(account, "owner" if at.epoch == 1 else "incoming", at, at.epoch)
+    return Home(account, "owner" if counted_epoch(at.epoch) == 1 else "incoming", at, at.epoch)
 
 
 def _running(accounts: list[bytes], unit: UnitOfWork) -> list[bytes]:

@@ -151,6 +151,9 @@ class _Cache:
         place = 0 if world.suffers("stale cache") else -1
         return [world.cached.get(account, [None])[place] for account in accounts]
 
+    def forget(self, account):
+        """As if it had missed this too."""
+
     def put_many(self, assignments):
         if not self._world.suffers("dead cache"):
             for account, assignment in assignments.items():

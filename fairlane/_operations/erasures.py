@@ -1,0 +1,38 @@
+"""How far an account's erase has come in each database."""
+
+from fairlane._operations.fanout import Fanout
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue import held
+from fairlane.schemas.reports import ErasureStatus
+from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
+
+_HELD_ROWS = 200
+
+
+def erasure_status(fanout: Fanout, account: str) -> ErasureStatus:
+    node = layout.account_id(account)
+
+    def read(unit: UnitOfWork) -> tuple[bytes, bool]:
+        """The stamp that the database knows, and whether it has anything older left."""
+        scope = unit.account(node)
+        events = held.read_held(unit.tx, node, _HELD_ROWS)
+        return scope.erased, scope.being_erased or any(x.stamp <= scope.erased for _, x in events)
+
+    found = fanout.each(lambda database: database.view(read))
+    latest = max((stamp for stamp, _ in found.values()), default=b"")
+    pending = [
+        name
+        for name in fanout.backend.databases
+        # One that was added since has no stamp, and never had the account.
+        if name not in found
+        or found[name][1]
+        or (found[name][0] < latest and fanout.statuses[name].prepared_ms <= stamp_ms(latest))
+    ]
+    return ErasureStatus(
+        account=account,
+        erased_at=to_datetime(stamp_ms(latest)) if latest else None,
+        finished=bool(latest) and not pending,
+        pending=pending,
+    )
