@@ -23,6 +23,7 @@ ACCOUNT_BYTES = 12
 ENVIRONMENT_BYTES = 18
 FUNCTION_BYTES = 26
 KEY_QUEUE_BYTES = 38
+TOTAL_BYTES = 16
 TIME_BYTES = 6
 
 
@@ -71,6 +72,7 @@ HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> pa
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only
 UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a move or a replay
+NEAR_FULL = _space(b"N", Owner.ACCOUNT)  # account -> nothing; see `queue/backlog_watch.py`
 TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
 ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
@@ -100,6 +102,7 @@ ENDED_MOVES = _space(b"E", Owner.DATABASE)  # time + account -> nothing; see `mo
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
 FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
 DEFAULTS = _space(b"D", Owner.DATABASE)  # tier and function -> Default
+TOTAL_LIMITS = _space(b"G", Owner.DATABASE)  # tier and function + field: a total limit's scope
 TOPOLOGY = _space(b"I", Owner.DATABASE)  # one row: Topology, its name and the tiers
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
@@ -117,6 +120,7 @@ NOTICES = GENERAL + b"notices"  # counters that tell scanners which accounts to 
 REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
 REVISIONS = COUNTERS + b"revisions"  # see `inbox/revisions.py`
 WORK_DONE = COUNTERS + b"work"  # activity.Work, summed over all processes
+MAX_QUEUED_USED = COUNTERS + b"max_queued"  # there once any account has had that limit
 INBOX_SIZE = COUNTERS + b"inbox"  # the sum of the sizes of the inbox's rows
 
 # The fields of a scope. A queue's items come last, so that one range read gets both.
@@ -128,6 +132,7 @@ LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
 BACKLOG = b"\x04"  # two counters: queued, dead
 POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
 ASKED_TIER = b"\x07"  # of an account: a tier that an event named, but that it was not on
+UNCOUNTED = b"\x06"  # of a total limit: leases from before it was set are still being counted
 FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
 ERASED = b"\x09"  # of an account: the stamp of its last erase, which is all that stays of it
 ITEMS = b"\x10"  # + band + due + stamp -> Copy
@@ -180,6 +185,7 @@ _SCOPE_SPACES = {
     ENVIRONMENT_BYTES: ENVIRONMENTS,
     FUNCTION_BYTES: FUNCTIONS,
     KEY_QUEUE_BYTES: KEY_QUEUES,
+    TOTAL_BYTES: TOTAL_LIMITS,
 }
 SCOPE_BYTES = {space: size for size, space in _SCOPE_SPACES.items()}
 
@@ -190,6 +196,11 @@ def record_key(function: bytes, item_id: str) -> bytes:
 
 def default_key(tier: str | None, function: str | None) -> bytes:
     return DEFAULTS + digest(tier or "") + digest(function or "")
+
+
+@lru_cache(maxsize=1 << 10)
+def total_id(tier: str, function: str) -> bytes:
+    return digest(f"{tier}:{function}", TOTAL_BYTES)
 
 
 def shard_prefix(shard: str) -> bytes:
