@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +16,17 @@ Source = Literal["own", "tier_function", "function", "tier", "built_in"]
 
 # These are read when a lease ends, so a change of them moves no pointer.
 _RETRY_SETTINGS = ("max_attempts", "max_expiries", "backoff")
+
+
+class TierFunction(NamedTuple):
+    """What a total limit is for."""
+
+    tier: str
+    function: str
+
+    @classmethod
+    def on(cls, shard: str, function: str) -> "TierFunction":
+        return cls(tier_of(shard), function)
 
 
 class Default(Struct, frozen=True, array_like=True):
@@ -81,6 +92,15 @@ class DefaultsTable:
         }
         self._functions = {function for _, function in self.by_scope}
         self._resolved: dict[tuple[str, str | None], Inherited] = {}
+        self.tiers: dict[str, Settings] = {}
+        self.totals: dict[TierFunction, Settings] = {}  # those that have a total limit
+        for (tier, function), default in self.by_scope.items():
+            settings = settings_of(default.configured.values())
+            if tier and function is None:
+                self.tiers[tier] = settings
+            elif tier and function and _has_total(settings):
+                self.totals[TierFunction(tier, function)] = settings
+        self.counted = {x for x, own in self.totals.items() if own.total_concurrency is not None}
 
     def inherited(self, shard: str, function: str | None = None) -> Inherited:
         """By an account on the shard, or by its function of that name in any environment."""
@@ -103,6 +123,10 @@ class DefaultsTable:
 
     def including(self, defaults: Iterable[Default]) -> "DefaultsTable":
         return DefaultsTable([*self.by_scope.values(), *self.changed_by(defaults)])
+
+
+def _has_total(settings: Settings) -> bool:
+    return settings.total_concurrency is not None or settings.total_throttle is not None
 
 
 NO_DEFAULTS = DefaultsTable()

@@ -30,6 +30,9 @@ class Settings(Struct, frozen=True):
     max_attempts: int = 10
     max_expiries: int = 3
     backoff: Backoff = Backoff()
+    max_queued: int | None = None
+    total_concurrency: int | None = None
+    total_throttle: Throttle | None = None
     lifted: frozenset[str] = frozenset()  # the limits that are set to "none"
 
 
