@@ -109,6 +109,22 @@ class Admin:
     ) -> reports.Explanation:
         return self._ask("explain", reports.Explanation, **_item(account, env, function, id))
 
+    def find(
+        self, id: str, *, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.FoundList:
+        """The items that have this id, in any account. It makes one read for every function."""
+        while True:
+            page = self._ask("find", reports.FoundList, id=id, after=after, limit=limit)
+            if page.items or page.next is None or page.unreachable:
+                return page
+            after = page.next
+
+    def item_data(
+        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
+    ) -> reports.ItemData:
+        """Of an item that is queued, running or a dead letter."""
+        return self._ask("item_data", reports.ItemData, **_item(account, env, function, id))
+
     def dead(
         self,
         account: str | None = None,

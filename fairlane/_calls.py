@@ -66,6 +66,10 @@ class _AccountItems(_Functions, kw_only=True):
     id: Name | None = None
 
 
+class _Id(_Paged, kw_only=True):
+    id: Name
+
+
 class _DeadGroups(_Arguments, kw_only=True):
     account: Name | None = None
     function: Name | None = None
@@ -119,6 +123,8 @@ CALLS = {
     "explain": Call(
         "/v1/items", _ItemName, reports.Explanation, "An item's state, and why it waits"
     ),
+    "find": Call("/v1/items/find", _Id, reports.FoundList, "The items with an id, in any account"),
+    "item_data": Call("/v1/items/data", _ItemName, reports.ItemData, "An item's data"),
     "dead": Call("/v1/dead", _Dead, reports.DeadList, "Dead letters"),
     "dead_groups": Call(
         "/v1/dead/groups", _DeadGroups, reports.DeadGroups, "Dead letters, counted by error"

@@ -11,6 +11,7 @@ from fairlane._operations.dead import act_on_dead, group_dead
 from fairlane._operations.erasures import erasure_status
 from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
+from fairlane._operations.finding import find_items, item_data
 from fairlane._operations.paging import check_limit, check_names
 from fairlane._operations.status import list_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
@@ -108,6 +109,19 @@ class Operations:
         check_names(account=account, function=function, id=id, env=env)
         pools = self._pools() if self._pools else None
         return explain_item(Fanout(self._backend), FunctionName(account, env, function), id, pools)
+
+    def find(
+        self, id: str, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.FoundList:
+        check_names(id=id)
+        check_limit(limit)
+        return find_items(Fanout(self._backend), id, after, limit)
+
+    def item_data(
+        self, account: str, function: str, id: str, env: str = DEFAULT_ENV
+    ) -> reports.ItemData:
+        check_names(account=account, function=function, id=id, env=env)
+        return item_data(Fanout(self._backend), FunctionName(account, env, function), id)
 
     def dead(
         self,

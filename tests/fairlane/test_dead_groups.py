@@ -6,6 +6,7 @@ from fairlane import InvalidInput, Refused
 from fairlane._operations import dead
 from fairlane.schemas.failures import error_group
 from tests.support.moving import MovingRig
+from tests.support.running_service import serving
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,16 @@ def test_more_than_one_reading_covers_take_several_actions(rig, monkeypatch):
         assert rig.operations.redrive_dead(matching.seen).published == matching.count
         rig.pump()
     assert len(rig.drain()) == 7
+
+
+def test_the_command_counts_by_error_and_acts_on_one_group(tmp_path):
+    with serving(tmp_path) as site:
+        for id, error in enumerate(["slow 1", "slow 2", "broken"]):
+            site.enqueue("acme", "f", str(id))
+            result = {"token": site.lease("f")[0]["token"], "outcome": "fail", "fatal": True}
+            site.post("/v1/results", {"results": [result | {"error": error}]})
+        *_, slow, broken, total = site.run("dead", "groups").stdout.splitlines()
+        assert (slow.split()[0], broken.split()[-1]) == ("2", "broken")
+        assert total == "3 dead letters in all."
+        acted = site.report("dead", "redrive", "acme", "--all", "--error", "slow #")
+        assert acted == {"published": 2}
