@@ -138,9 +138,21 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
         return print_json(report)
     say(report.message)
     say("")
-    times = ("enqueued_at", "due_at", "until", "started_at", "expires_at", "ended_at")
+    times = ("enqueued_at", "due_at", "start_by", "until", "started_at", "expires_at", "ended_at")
     failures = ["attempts"] if report.attempts else []  # a 0 would read as "it never ran"
-    details(report, "state", "reason", "key", *times, *failures, "executor", "error")
+    ranks = ["priority"] if report.priority else []
+    details(
+        report,
+        "state",
+        "reason",
+        "skipped_by",
+        "key",
+        *ranks,
+        *times,
+        *failures,
+        "executor",
+        "error",
+    )
     _show_history(report.history)
     if report.holders:
         say("")

@@ -17,6 +17,8 @@ const REASONS = {
   throttled: ["warn", "throttled"],
   concurrency: ["warn", "at its limit"],
   ordered: ["warn", "Behind an earlier item"],
+  key_busy: ["warn", "Behind a running item"],
+  priority: ["info", "Behind higher priorities"],
   moving: ["info", "Moving"],
   replaying: ["info", "Replaying"],
   held: ["info", "Held"],
@@ -64,7 +66,7 @@ function ownReason(row) {
 /** Whether it has a backlog that only the lack of a free executor holds up. */
 export const wantsMore = (row) =>
   row.oldest_wait >= NOTABLE_WAIT_SECONDS &&
-  ["turn", "executors_busy"].includes(row.why?.reason ?? ownReason(row) ?? "turn");
+  ["turn", "priority", "executors_busy"].includes(row.why?.reason ?? ownReason(row) ?? "turn");
 
 /** The explanation of one of a queue's first items, or null. The very first may have started. */
 export async function explainFront(scope, waiting) {
