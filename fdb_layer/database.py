@@ -16,7 +16,7 @@ from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.rows import Inbox, SharedGrants
 from fairlane.fdb_layer.inbox.terms import TermsCache
 from fairlane.fdb_layer.meta import check_format, read_cursors
-from fairlane.fdb_layer.queue import notices
+from fairlane.fdb_layer.queue import backlog_watch, notices
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.queue.front import read_fronts
 from fairlane.fdb_layer.queue.function import Function
@@ -24,6 +24,7 @@ from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.outbox import Outbox
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.queue.total_limits import TotalLimits
 from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, Timers
@@ -108,6 +109,7 @@ class UnitOfWork:
         self.timers = Timers(tx, self.now_ms)
         self.inbox = Inbox(tx)
         self.shared_grants = SharedGrants(tx)
+        self.total_limits = TotalLimits(tx, self.now_ms)
         self.learned = TermsCache()  # true only if this attempt commits
         self.freed: set[bytes] = set()  # limited accounts that have had a slot back
         self.skips: list[str] = []  # the reason for each item that it has skipped
@@ -341,10 +343,13 @@ class UnitOfWork:
                 self.freed.add(function.account.id)
         for account in self.accounts.values():
             account.flush()
+            backlog_watch.follow(account, account.id in self._revised)
             self.leases_ended += account.ended
             self.spent_ms += account.spent_ms
         shard_totals.record_changes(self.tx, self.accounts.values(), self.shared_grants)
         self.inbox.flush()
+        self.total_limits.flush()
+        self.wake_scanners |= bool(self.total_limits.ended)  # another service may have the next
         self.shared_grants.flush()
         if self._revised:
             revisions.revise(self.tx, list(self._revised), self.database.rng)

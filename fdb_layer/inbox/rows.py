@@ -54,6 +54,7 @@ class SharedItem(Struct, array_like=True, gc=False):
     terms: Terms
     max_attempts: int  # its function's
     row: bytes = b""  # the id of the row that it was read from
+    total: bytes = b""  # once leased, as `Grant.total`
 
     @property
     def function(self) -> bytes:

@@ -31,6 +31,7 @@ class Account(Scope):
         self.granted = 0  # the change in its leases that are in its functions' own grants
         self.ended = self.spent_ms = 0  # of the leases that this transaction ends
         self.use_defaults(defaults)
+        self.stored_max_queued = self.settings.max_queued
 
     def use_defaults(self, defaults: DefaultsTable) -> None:
         """Inherit from the tier that its home names."""
@@ -55,6 +56,16 @@ class Account(Scope):
         if self.home and not self.being_erased:
             return self.home
         return replace(home, state="fenced", request=None)
+
+    @property
+    def stored_queued(self) -> int:
+        return layout.read_counters(self.fields.get(layout.BACKLOG), 1)[0]
+
+    @property
+    def queued(self) -> int:
+        """In its queues, with this transaction's changes. The inbox is not counted."""
+        change = self._backlog.to_bytes(16, "little", signed=True)
+        return self.stored_queued + layout.read_counters(change, 1)[0]
 
     @property
     def backlog_change(self) -> int:

@@ -55,6 +55,7 @@ class Grant(Struct, array_like=True):
     expires_ms: int  # its entry in the expiry index; no later than any of its leases
     leases: dict[bytes, Leased]  # by digest of the item's id
     alone_from: int = 0  # an item with this many expiries is to run alone; 0 if the holder can't
+    total: bytes = b""  # the `total_concurrency` that counts its leases, if one does
 
 
 decode_grant = msgspec.msgpack.Decoder(Grant).decode
@@ -96,7 +97,9 @@ def as_grants(grant_id: bytes, holder: Holder, entries: Iterable[SharedItem]) ->
     for entry in entries:
         reference = entry.identity[: layout.FUNCTION_BYTES] + grant_id
         if reference not in grants:
-            grants[reference] = Grant(executor, started_ms, ttl_ms, expires_ms, {})
+            grants[reference] = Grant(
+                executor, started_ms, ttl_ms, expires_ms, {}, total=entry.total
+            )
         leased = Leased(entry.record, entry.data, expires_ms)
         grants[reference].leases[entry.identity[layout.FUNCTION_BYTES :]] = leased
     return grants

@@ -12,6 +12,8 @@ from fairlane.fdb_layer.meta import status_in
 from fairlane.fdb_layer.queue.function import FoundPointer, decode_pointer
 from fairlane.fdb_layer.queue.grants import decode_grant, is_shared
 from fairlane.fdb_layer.queue.scope import settings_in
+from fairlane.fdb_layer.queue.total_limits import TotalState
+from fairlane.schemas.defaults import TierFunction
 
 EXPIRY_ROWS = 200
 _GENERAL_ROWS = 100
@@ -117,6 +119,14 @@ def read_weights(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, float]
             if account.home and not account.home.departed:
                 weights[account.id] = account.settings.weight
     return weights
+
+
+def read_totals(
+    unit: UnitOfWork, names: Sequence[TierFunction]
+) -> dict[TierFunction, TotalState | None]:
+    """None for those that have no total limit."""
+    unit.total_limits.load(unit.defaults, names)
+    return dict.fromkeys(names) | {each.name: each for each in unit.total_limits.states()}
 
 
 def found_pointer(shard: str, row: Row) -> FoundPointer:
