@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.audit import counters, exclusives, items, pointers, shared
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
+from fairlane.fdb_layer.audit.total_limits import check_total_limits
 from fairlane.fdb_layer.audit.totals import check_totals
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
@@ -35,6 +36,7 @@ MESSAGES = {
     "wrong_exclusive": "a key's list of debounced and singleton items disagrees with its items",
     "stalled_move": "a move is missing from the mover's list",
     "wrong_running": "a count of running items disagrees with the leases",
+    "wrong_total_running": "the count under a `total_concurrency` disagrees with the leases",
     "wrong_inbox_size": "the inbox's size disagrees with its rows",
     "wrong_count": "the counters disagree with the items or functions that they count",
     "wrong_totals": "a shard's totals, which metrics show, disagree with its accounts",
@@ -48,6 +50,7 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.INBOX, 4, [shared.check_inbox]),
     (layout.SHARED_GRANTS, 4, [shared.check_shared_grants]),
     (layout.COUNTERS, 10, [shared.check_inbox_size]),
+    (layout.TOTAL_LIMITS, 1_000, [check_total_limits]),
     (layout.EXPIRIES, 100, [items.check_expiries]),
     (layout.RECORDS, 200, [items.check_records]),
     (layout.POINTERS, 500, [pointers.check_strays]),

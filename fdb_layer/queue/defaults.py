@@ -2,7 +2,8 @@
 
 Nothing is written for each account. Every transaction reads the defaults' version, so a tighter
 limit holds at once. Work that a function's old settings had parked has no pointer, though, and no
-transaction would come upon it. The review visits those functions, a page at a time.
+transaction would come upon it. The review visits those functions, a page at a time. It also counts
+the running leases for a new `total_concurrency`, and finds the accounts near a new `max_queued`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,9 +15,9 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.meta import read_topology
-from fairlane.fdb_layer.queue import notices
+from fairlane.fdb_layer.queue import backlog_watch, notices, total_counting
 from fairlane.fdb_layer.queue.function import decode_name
-from fairlane.schemas.defaults import Default
+from fairlane.schemas.defaults import Default, DefaultsTable
 from fairlane.schemas.events import Defaults
 from fairlane.schemas.messages import Defaulted, pack
 from fairlane.schemas.routes import Assignment
@@ -31,6 +32,9 @@ class _Review(Struct):
     functions: list[str] | None = []  # the names to visit; None for all
     cursor: bytes = b""
     again: bool = False  # a change came in the middle, so the first pages must be done again
+    # Where the passes over grants and over accounts go on, if they are needed.
+    grants: bytes | None = None
+    accounts: bytes | None = None
 
 
 _decode_review = msgspec.msgpack.Decoder(_Review).decode
@@ -86,27 +90,53 @@ def store_defaults(unit: UnitOfWork, defaults: Sequence[Default]) -> None:
     tx.set(layout.DEFAULTS_VERSION, rng.randbytes(8))
     revisions.revise_all(tx, rng)
     unit.use_defaults(old.including(changed))
-    if functions:
-        _start_review(unit, functions)
+    _start_review(unit, old, functions)
 
 
-def _start_review(unit: UnitOfWork, functions: list[str]) -> None:
+def _start_review(unit: UnitOfWork, old: DefaultsTable, functions: list[str]) -> None:
     value = unit.tx.get(layout.DEFAULTS_REVIEW)
     review = _decode_review(value) if value else _Review()
-    if review.functions is not None:
-        names = sorted({*review.functions, *functions})
-        review.functions = names if len(names) <= _MOST_NAMED else None
-    review.again = bool(review.cursor)
-    unit.tx.set(layout.DEFAULTS_REVIEW, pack(review))
+    if functions:
+        review.again = bool(review.cursor)
+        if review.functions is not None:
+            names = sorted({*review.functions, *functions})
+            review.functions = names if len(names) <= _MOST_NAMED else None
+    for name in sorted(unit.defaults.counted - old.counted):
+        total_counting.begin_counting(unit, name)
+        review.grants = total_counting.FIRST_PAGE
+    if _max_queued(unit.defaults) != _max_queued(old):
+        backlog_watch.note_use(unit.tx)
+        review.accounts = b""
+    if review != _Review():
+        unit.tx.set(layout.DEFAULTS_REVIEW, pack(review))
+
+
+def _max_queued(defaults: DefaultsTable) -> dict[str, int]:
+    return {tier: own.max_queued for tier, own in defaults.tiers.items() if own.max_queued}
 
 
 def review_page(unit: UnitOfWork) -> None:
-    """Refresh the pointers of some functions whose defaults have changed."""
+    """Take the review one step further."""
     tx = unit.tx
     value = tx.get(layout.DEFAULTS_REVIEW)
     if value is None:
         return
     review = _decode_review(value)
+    if review.grants is not None:
+        review.grants = total_counting.count_page(unit, review.grants)
+    elif review.accounts is not None:
+        review.accounts = backlog_watch.review_page(tx, unit.defaults, review.accounts)
+    else:
+        _review_functions(unit, review)
+    if review == _Review():
+        tx.clear(layout.DEFAULTS_REVIEW)
+    else:
+        tx.set(layout.DEFAULTS_REVIEW, pack(review))
+
+
+def _review_functions(unit: UnitOfWork, review: _Review) -> None:
+    """Refresh the pointers of some functions whose defaults have changed."""
+    tx = unit.tx
     rows = tx.scan(layout.under(layout.NAMES, _PAGE_NAMES, review.cursor), snapshot=True)
     wanted = None if review.functions is None else set(review.functions)
     named = [
@@ -130,6 +160,4 @@ def review_page(unit: UnitOfWork) -> None:
     elif review.again:
         review.cursor, review.again = b"", False
     else:
-        tx.clear(layout.DEFAULTS_REVIEW)
-        return
-    tx.set(layout.DEFAULTS_REVIEW, pack(review))
+        review.cursor, review.functions = b"", []
