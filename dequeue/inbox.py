@@ -90,7 +90,7 @@ class InboxIndex:
         waiting = self._waiting[pick.leaf.id]
         if pick.items >= waiting.count or len(waiting.queues) == 1:
             return self.take_front(pick.leaf.id, pick.items), ()
-        keys = _candidates(pick.leaf.id[: layout.FUNCTION_BYTES], waiting, pick.items)
+        keys = _candidates(pick, waiting)
         shares = share_among_keys(pick.leaf, list(keys), pick.items, pick.oldest)
         counts = {key: shares[each.queue] for each, key in keys.items() if each.queue in shares}
         return self._remove(pick.leaf.id, waiting, counts), list(keys)
@@ -140,10 +140,11 @@ def _oldest_ms(waiting: _Waiting) -> int:
     return min(first[0].item.due_ms, waiting.queues.get(None, first)[0].item.due_ms)
 
 
-def _candidates(function: bytes, waiting: _Waiting, count: int) -> dict[Candidate, str | None]:
-    """The same queues that a claim would read: the function's own, the front and the newest."""
-    queues = waiting.queues
-    front = dict.fromkeys((None, *islice(queues, count + FRONT_CHILDREN)), False)
+def _candidates(pick: Pick, waiting: _Waiting) -> dict[Candidate, str | None]:
+    """The same queues that a claim would read: its own, the front, the newest, the favoured."""
+    function, queues = pick.leaf.id[: layout.FUNCTION_BYTES], waiting.queues
+    front = dict.fromkeys((None, *islice(queues, pick.items + FRONT_CHILDREN)), False)
+    favoured = {pick.leaf.keys[queue].name: False for queue in pick.favoured}
     return {
         Candidate(
             function if key is None else layout.key_queue_id(function, key),
@@ -151,7 +152,8 @@ def _candidates(function: bytes, waiting: _Waiting, count: int) -> dict[Candidat
             len(queues[key]),
             1,
             newest,
+            key in favoured,
         ): key
-        for key, newest in (dict.fromkeys(waiting.newest, True) | front).items()
+        for key, newest in (dict.fromkeys(waiting.newest, True) | front | favoured).items()
         if key in queues
     }

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec import Raw
 
 from fairlane.dequeue.database_client import DatabaseClient
-from fairlane.dequeue.fairness.keys import share_among_keys
+from fairlane.dequeue.fairness.keys import favoured_keys, share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
@@ -166,13 +166,15 @@ class DequeueService:
             place = pick.leaf.id
             function, own = place[: layout.FUNCTION_BYTES], rounds[database_of(place)]
             own.picks[function] = pick
+            if pick.leaf.ranking:
+                pick.favoured = favoured_keys(pick.leaf, pick.leaf.ranking, pick.items)
             entries: Sequence[SharedItem] = ()
             if inbox.has(place) and not work[place].stored(now_ms):
                 entries, own.keys[function] = inbox.take(pick)
             elif inbox.has(place) and len(own.to_file) < FILED_ITEMS:
                 # Its queues have due work too. Only there can the two be put in one order.
                 own.to_file += inbox.take_front(place, FILED_ITEMS - len(own.to_file))
-            favoured, more = pick.leaf.favoured, inbox.has(place)
+            favoured, more = pick.favoured, inbox.has(place)
             own.wants.append(Want(function, pick.items, pick.oldest, favoured, entries, more))
         return rounds
 
@@ -187,6 +189,8 @@ class DequeueService:
         scheduler, database = self.scheduler, client.database.name
 
         def choose(want: Want, candidates: list[Candidate], count: int) -> dict[bytes, int]:
+            if favoured := set(want.favoured):
+                candidates = [x._replace(favoured=x.queue in favoured) for x in candidates]
             plan.keys[want.function] = candidates
             with scheduler.locked():
                 leaf = plan.picks[want.function].leaf

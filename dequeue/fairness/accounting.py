@@ -10,11 +10,12 @@ from fairlane.dequeue.fairness.keys import (
     advance_keys,
     bill_key,
     key_share,
+    note_front,
     share_by_age,
     trim_keys,
 )
 from fairlane.dequeue.fairness.pool import Pick, Pool
-from fairlane.dequeue.fairness.shares import ByAge, Node, Share
+from fairlane.dequeue.fairness.shares import ByAge, KeyShare, Node
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue.grants import Settlement
 from fairlane.fdb_layer.queue.scan import GrantStatus, RunTotals
@@ -35,7 +36,7 @@ class _LeaseGroup(Struct, gc=False, eq=False):
 
     pool: Pool
     leaf: Node
-    key: Share | None  # None where the function had no keys to choose among
+    key: KeyShare | None  # None where the function had no keys to choose among
     by_age: ByAge
     started_ms: int
     charged_ms: int
@@ -209,8 +210,8 @@ class LeaseAccounting:
         """Prepay each lease anew, at its own key's estimate."""
         leaf, function = pick.leaf, visit.function
         aged = share_by_age(candidates, pick.oldest)
-        advance_keys(leaf, candidates)
-        weights = {each.queue: each.weight for each in candidates}
+        advance_keys(leaf, candidates, pick.favoured)
+        listed = {each.queue: each for each in candidates}
         for reference, grant in visit.grants.items():
             leases = self._leases(database, reference, visit.usage, now_ms)
             by_key: dict[str | None, list[bytes]] = defaultdict(list)
@@ -219,7 +220,9 @@ class LeaseAccounting:
             charges = []
             for name, digests in by_key.items():
                 queue = function if name is None else layout.key_queue_id(function, name)
-                key, count = key_share(leaf, queue, weights.get(queue)), len(digests)
+                seen, count = listed.get(queue), len(digests)
+                key = key_share(leaf, queue, name, seen.weight if seen else None)
+                key.backlogged |= seen is not None and seen.ready > count
                 part = min(1, aged.get(queue, 0) / count)
                 if part:
                     key.forgive(leaf.clock)
@@ -230,6 +233,7 @@ class LeaseAccounting:
                     leases[digest] = group
                 charges.append((group, 0.0, ahead_ms * count, count))
             _charge(charges, now_ms)
+        note_front(leaf, candidates)
         trim_keys(leaf)
 
     def _end(self, group: _LeaseGroup, count: int, lasted_ms: float) -> float:

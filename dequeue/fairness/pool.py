@@ -1,6 +1,6 @@
 """A pool: the executors that ask for the same work, and the tree that shares out their time."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Pick(Struct, gc=False, eq=False):
     items: int
     oldest: int  # how many are to go to its oldest keys
     by_age: ByAge
+    favoured: Sequence[bytes] = ()  # key queues to consider wherever they are in the line
 
 
 def place_of(database: str, function: bytes) -> bytes:

@@ -15,7 +15,7 @@ second function comes. No history is lost by that: an only child is never ahead 
 clock.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 from operator import attrgetter
@@ -76,6 +76,20 @@ class Share(Struct, gc=False, eq=False):
         self.estimate_ms += (1 - (1 - _SMOOTHING) ** count) * (lasted_ms - self.estimate_ms)
 
 
+class KeyShare(Share, kw_only=True):
+    queue: bytes
+    name: str | None
+    backlogged: bool = False  # it has had more work than one claim took, so it is worth a look
+    rank: float | None = None  # in its function's `ranking`
+
+
+class KeyRanking(Struct, gc=False):
+    """Of a function that has due work in more than a page of keys."""
+
+    heap: list[tuple[float, bytes]]  # the virtual time and queue of each key with a backlog
+    front: float = 0.0  # the lowest virtual time that was left at the front of the database's line
+
+
 class Node(Share, kw_only=True):
     """It stands for every level below its parent's, down to its own.
 
@@ -90,7 +104,7 @@ class Node(Share, kw_only=True):
     line: "dict[int, Node]"  # the children that have work, by lot
     line_heap: list[int]  # their ranks by virtual time
     age_heap: list[int]  # and by the age of that work
-    keys: dict[bytes, Share]
+    keys: dict[bytes, KeyShare]
     rank: int | None = None  # in its parent's `line_heap`
     age: int | None = None  # in its parent's `age_heap`
     weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)  # by level; `weight` is its top level's
@@ -102,7 +116,7 @@ class Node(Share, kw_only=True):
     ready: int = 0
     oldest_ms: int = 0
     visits: int = 0
-    favoured: Sequence[bytes] = ()  # keys that are owed more than a turn in each round
+    ranking: KeyRanking | None = None
 
     def add_function(self, place: bytes) -> "Node":
         own = place[CHILD_ID[self.level]]
@@ -132,6 +146,7 @@ class Node(Share, kw_only=True):
             clock=0.0,
             sequential_ms=0.0,
             ready=0,
+            ranking=None,
             keys=_NO_ENTRIES,
             **_branches(),
         )

@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     ready: int
     weight: float
     newest: bool = False  # found at the newly due end
+    favoured: bool = False  # named by the want
 
 
 # Shares a number of leases out among the candidates. A retry calls it again.

@@ -1,5 +1,7 @@
 """Executor time follows weights. Run with `-s` to see the measured shares."""
 
+from collections import Counter
+
 import pytest
 from pytest import approx
 
@@ -103,6 +105,73 @@ def test_weights_hold_among_more_keys_than_a_page():
     shares = ExecutorPool(rig, 20).shares(7, "key")
     show("a key of weight 100 among 100 of weight 1", {"heavy": shares["heavy"]})
     assert shares["heavy"] == approx(0.5, rel=0.1)
+
+
+def by_kind(shares):
+    """Of keys that are named `kind-number`."""
+    kinds = Counter()
+    for key, share in shares.items():
+        kinds[key.partition("-")[0]] += share
+    return kinds
+
+
+@pytest.mark.parametrize("shape", POOLS if FULL else ["60 slots"])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        {"light": (950, 1), "heavy": (50, 19)},
+        {"one": (400, 1), "two": (300, 2), "four": (300, 4)},
+    ],
+    ids=["a few heavy", "1:2:4"],
+)
+def test_weights_hold_among_a_thousand_keys(kinds, shape):
+    """Each kind has a number of keys and their weight.
+
+    In a round, each service gives each key as many jobs as its weight. The light keys get theirs
+    at about the same time, so the round that is measured begins between two such times.
+    """
+    rig, services = Rig(), POOLS[shape].get("services", 1)
+    keys = {f"{kind}-{n}": weight for kind, (count, weight) in kinds.items() for n in range(count)}
+    setting = {"type": "configure", "account": "a", "function": "f"}
+    rig.publish(*(setting | {"key": key, "weight": w} for key, w in keys.items() if w != 1))
+    items = [key for key, weight in keys.items() for _ in range(3 * services * weight)]
+    load(rig, "a", len(items), key=items.__getitem__, data=100)
+    pool = ExecutorPool(rig, **POOLS[shape])
+    total = sum(keys.values())
+    round_seconds = services * total * 0.1 / pool.slots
+    pool.run(0.75 * round_seconds)
+    shares = by_kind(pool.shares(round_seconds, "key"))
+    show(f"1,000 keys, {shape}", shares)
+    expected = {kind: count * weight / total for kind, (count, weight) in kinds.items()}
+    assert shares == approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("filed", [False, True])
+def test_short_jobs_keep_their_share_among_many_keys_and_a_new_key_is_not_hidden(filed):
+    """Keys with long jobs wait at the front of the database's line, and fill its first page."""
+    rig = Rig(sequential_share=0)
+    load(rig, "a", 400, key=lambda n: f"long-{n % 40}", data=1000)
+    load(rig, "a", 2000, key=lambda n: f"short-{n % 40}", data=50)
+    if filed:
+        rig.file_inbox()
+    pool = ExecutorPool(rig, 20)
+    pool.run(3)
+    assert by_kind(pool.shares(4, "key")) == approx({"long": 0.5, "short": 0.5}, abs=0.03)
+    load(rig, "a", 30, key=lambda n: f"new-{n}", data=50)
+    rig.advance(1)  # keys that have a turn now line up behind them
+    pool.run(1.5)
+    assert sum(run.lease.key.startswith("new") for run in pool.runs) == 30
+
+
+def test_a_weight_holds_among_many_ordered_keys():
+    rig = Rig(sequential_share=0)
+    rig.command("configure", "a", function="f", ordered=True)
+    rig.command("configure", "a", function="f", key="heavy", weight=10)
+    load(rig, "a", 500, key=lambda n: f"k{n % 90}", data=100)
+    load(rig, "a", 100, key="heavy", data=100)
+    pool = ExecutorPool(rig, 2)
+    pool.run(5)
+    assert pool.shares(10, "key")["heavy"] == approx(0.1, abs=0.02)
 
 
 @each_pool
