@@ -1,7 +1,5 @@
 """Leasing items straight from the inbox, into grants that many accounts share."""
 
-from itertools import groupby
-
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox import revisions
@@ -48,11 +46,14 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
     }
     functions.load(lambda node: running[node] if node in running else unit.accounts[node].running)
     started: dict[bytes, int] = {}
-    leased, blocked = [], []
+    leased, blocked, unused = [], [], []
     for entry in filter(unit.inbox.has, entries):
         node, terms = entry.identity[: layout.ACCOUNT_BYTES], entry.terms
         count = started.get(node, 0)
-        if (
+        total = unit.total_limits.of(unit.defaults, terms.shard, entry.name.function)
+        if total and not total.room():
+            unused.append(entry)  # a total is waited for in the service's memory
+        elif (
             terms.revision == revisions.of(row, node)
             and entry.item.due_ms <= unit.now_ms
             and count < _room(unit, node, terms, running)
@@ -60,6 +61,7 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
         ):
             started[node] = count + 1
             unit.inbox.remove(entry)
+            entry.total = total.take(1) if total else b""
             leased.append(entry)
         else:
             blocked.append(entry)
@@ -76,8 +78,9 @@ def lease_entries(unit: UnitOfWork, request: Claim) -> list[Visit]:
         visit = visits[entry.function]
         visit.name, visit.account_weight = entry.name, entry.terms.weight
         visit.max_attempts = entry.max_attempts
-    for function, unused in groupby(blocked[FILED_ITEMS:], lambda entry: entry.function):
-        visits[function].unused = list(unused)
+    for entry in unused + blocked[FILED_ITEMS:]:
+        visit = visits[entry.function]
+        visit.unused = [*visit.unused, entry]
     claimed = layout.SHARED_GRANTS + request.id
     unit.tx.conflict(claimed, layout.end_of(claimed))  # see `claim.granted`
     for reference, grant in _grant(unit, request, leased).items():

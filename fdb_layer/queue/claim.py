@@ -84,7 +84,9 @@ def claim(database: Database, request: Claim) -> tuple[list[Visit], bool]:
         return visits, unit
 
     visits, unit = database.change(attempt, CLAIM_TIMEOUT_SECONDS)
+    totals = unit.total_limits.states()
     for visit in visits:
+        visit.totals = totals
         if function := unit.functions.get(visit.function):
             visit.pointer, visit.max_attempts = function.pointer, function.settings.max_attempts
             visit.usage = RunTotals.of(function.fields.get(layout.LOAD))
@@ -334,7 +336,10 @@ class _Claiming:
 
     def _lease(self, function: Function, share: dict[bytes, int]) -> None:
         leases: list[tuple[int, Leased]] = []
+        shard, name = function.account.known_home.at.shard, function.info.name.function
+        total = self.unit.total_limits.of(self.unit.defaults, shard, name)
         room = min(function.room(), function.account.room())
+        room = min(room, total.room()) if total else room
         for node, count in share.items():
             queue: Queue = function
             if node != function.id:
@@ -353,7 +358,7 @@ class _Claiming:
                 function.account.exclude_other_leases()  # see `inbox/limits.py`
             function.count(-len(leases))
             note_starts(self.unit, function, (lease for _, lease in leases))
-            self._grant(function, leases)
+            self._grant(function, leases, total.take(len(leases)) if total else b"")
 
     def _take(self, queue: Queue, count: int) -> list[tuple[int, Leased]]:
         """Take due items off a queue, each with the size of its row."""
@@ -379,7 +384,7 @@ class _Claiming:
             queue.take(rows[: len(leases)])
         return leases
 
-    def _grant(self, function: Function, leases: list[tuple[int, Leased]]) -> None:
+    def _grant(self, function: Function, leases: list[tuple[int, Leased]], total: bytes) -> None:
         unit, request = self.unit, self.request
         prefix = function.id + request.id
         unit.tx.conflict(layout.GRANTS + prefix, layout.end_of(layout.GRANTS + prefix))
@@ -389,6 +394,7 @@ class _Claiming:
         for row_bytes, lease in leases:
             if size >= _GRANT_BYTES:
                 grant = Grant(request.executor, unit.now_ms, request.ttl_ms, 0, {}, alone_from)
+                grant.total = total
                 grants[prefix + len(grants).to_bytes(2)] = grant
                 size = 0
             size += row_bytes

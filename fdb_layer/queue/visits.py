@@ -8,6 +8,7 @@ from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import FoundPointer
 from fairlane.fdb_layer.queue.grants import Grant
 from fairlane.fdb_layer.queue.scan import RunTotals
+from fairlane.fdb_layer.queue.total_limits import TotalState
 from fairlane.schemas.records import FunctionName
 
 # Scanners come upon longer leases by themselves, in time for their expiry.
@@ -61,6 +62,7 @@ class Visit:
     max_attempts: int = 0  # the function's
     usage: RunTotals = _NO_USAGE
     block: Block | None = None
+    totals: Sequence[TotalState] = ()  # all that its claim has met
     untouched: bool = False  # its pointer was left as it was
     contended: bool = False  # another service has the pointer's lease
     unused: Sequence[SharedItem] = ()  # of the want's entries, those that may still be in the inbox
