@@ -9,6 +9,7 @@ from fairlane.fdb_layer.moves.transfers import read_transfer
 from fairlane.fdb_layer.queue.account import Account
 from fairlane.fdb_layer.views.items import leases_under, running_item
 from fairlane.fdb_layer.views.totals import totals_of
+from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.homes import PastMove
 from fairlane.schemas.reports import EndedMove, MoveStatus, RunningItem
 from fairlane.schemas.times import to_datetime
@@ -36,7 +37,7 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         source=home.source if home.arriving else here,
         destination=destination,
         to=to,
-        epoch=epoch,
+        epoch=counted_epoch(epoch),
         force=force,
         next_to=waiting.shard if waiting else None,
         copied=transfer.copied if transfer else 0,

@@ -89,3 +89,16 @@ def test_only_the_last_moves_are_kept(rig):
         rig.move(("pro-0", "free-0")[number % 2])
     both = [("free-0", "pro-0", "completed"), ("pro-0", "free-0", "completed")]
     assert history(rig) == both * (KEPT_MOVES // 2)
+
+
+def test_a_name_that_was_erased_starts_with_no_moves_and_can_be_forced(rig):
+    rig.move("pro-0")
+    rig.command("erase", "acme")
+    rig.wait(5)
+    rig.enqueue("acme", id="again", tier="free")
+    assert history(rig) == []
+    job = rig.lease(ttl=HOUR)
+    rig.move("pro-1")
+    rig.move("pro-1", force=True, epoch=rig.operations.account("acme").move.epoch)
+    rig.finish()
+    assert rig.settle(job) == ["lost"]
