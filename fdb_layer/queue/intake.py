@@ -278,6 +278,7 @@ def _sort_out(
 ) -> int:
     """Hold what must wait for markers or dead letters, or behind held events of its function."""
     backed_up: dict[bytes, bool] = {}
+    erased = unit.account(layout.account_id(home.account)).erased
     for each in events:
         event = each.event
         waits = False
@@ -289,7 +290,8 @@ def _sort_out(
                     earlier = held.read_held(unit.tx, node, spare_rows) if spare_rows > 0 else []
                     for key, kept in earlier:
                         held.remove_held(unit.tx, key)
-                        landing.append(unhold(kept))
+                        if kept.stamp > erased:
+                            landing.append(unhold(kept))
                         spare_rows -= 1 + len(kept.text) // 2_000
                     unsure = bool(earlier) or spare_rows <= 0
                     backed_up[node] = unsure and held.has_held(unit.tx, node, snapshot=True)

@@ -124,6 +124,24 @@ def test_an_event_that_was_still_in_the_log_is_dropped(database):
     expect_erased(rig)
 
 
+def test_a_held_event_does_not_come_in_with_a_later_one_of_its_function():
+    rig = MovingRig(metadata={"database": "pro"})
+    rig.engines["pro"].down = True
+    rig.send("free", job("held", key="k"))
+    rig.apply("free")
+    rig.engines["pro"].down = False
+    rig.restart()
+    rig.advance(1)
+    rig.send("free", ERASE)
+    events = Topic("free", "events")
+    for later in ([], [job("new", key="k")]):
+        rig.send("free", later)
+        for partition in range(len(rig.log.bounds(events))):
+            rig.processors["free"].apply(events, partition, rig.log.read(events, partition, 0))
+        rig.apply("pro")
+    assert rig.run_all() == {"new": 1}
+
+
 def test_what_is_published_next_is_a_new_account():
     rig = small_account()
     rig.publish(job("before"), ERASE, job("done"), job("old1"))
