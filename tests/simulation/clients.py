@@ -13,7 +13,7 @@ from fairlane.schemas.events import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process
-from tests.simulation.world import SMALL_ACCOUNTS
+from tests.simulation.world import LEAVER, SMALL_ACCOUNTS
 
 FAR_SECONDS = 600
 _FUNCTIONS = (("default", "plain"), ("default", "keyed"), ("test", "keyed"), ("default", "ordered"))
@@ -66,12 +66,15 @@ class Workload:
             self._options = {
                 f"k{n}": rng.sample(_OPTIONS, rng.choice((1, 1, 2, 3))) for n in range(3)
             }
+        weights |= {self._purge: 0.7 * world.purges, self._erase: 0.4 * world.erases}
         self._kinds = list(weights), list(weights.values())
 
     def opening(self):
         """Some accounts are left to appear in the middle of a storm."""
         events = []
         for account in self._world.accounts[:2]:
+            if account == LEAVER:
+                continue
             events.append(self.enqueue(account) | {"tier": self._rng.choice(("free", "pro"))})
             if account in SMALL_ACCOUNTS:
                 events.append(configure((account,), concurrency=self._rng.choice((1, 2, None))))
@@ -104,6 +107,8 @@ class Workload:
         """Each has an id of its own, so only `again` repeats one."""
         rng = self._rng
         account = rng.choice((account, self._world.accounts[0]))
+        if account == LEAVER:
+            return self.enqueue(account)
         serial, key = next(self._serials), rng.choice([None, *self._options])
         event = {"account": account, "function": "options", "id": f"o{serial}"}
         self._recent = [*self._recent[-5:], dict(event)]
@@ -131,8 +136,19 @@ class Workload:
             return event | {"data": {"serial": next(self._serials)}}
         return event
 
+    def _purge(self, account):
+        rng = self._rng
+        scope = (account, *rng.choice(self._functions), f"k{rng.randrange(2)}")
+        return configure(scope[: rng.randint(1, 4)]) | {"type": "purge"}
+
+    def _erase(self, _):
+        return {"type": "erase", "account": LEAVER}
+
     def setting(self, account):
         rng = self._rng
+        if account == LEAVER:
+            name = rng.choice(("weight", "paused"))
+            return configure((account,), **{name: rng.choice(_FLOW[name])})
         if account in SMALL_ACCOUNTS and rng.random() < 0.6:
             return configure((account,), concurrency=rng.choice((1, 2, 3)))
         size = rng.choice((1, 1, 2, 3, 3, 3, 4))

@@ -5,11 +5,12 @@ A tick orders observations. Times are the true clock's unless they are named `lo
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from math import inf
 
+_LEVELS = ("account", "env", "function", "key")
 _REVOKERS = ("forced move", "replay")
 
 
@@ -20,6 +21,7 @@ class Event:
     tick: int
     time_ms: int
     settled: float = inf  # the tick from which it is known to have been applied
+    erasures: int = 0  # how often its account had been erased
 
     @property
     def kind(self):
@@ -45,13 +47,24 @@ class Event:
     def identity(self):
         fields = self.fields
         name = fields.get("id") or fields["data"]["serial"]
-        return fields["account"], fields.get("env", "default"), fields["function"], name
+        return (
+            fields["account"],
+            fields.get("env", "default"),
+            fields["function"],
+            name,
+            self.erasures,
+        )
 
     @cached_property
     def scopes(self):
         """Its account, environment, function and key."""
         path = (*self.identity[:3], self.fields.get("key"))
         return [path[:size] for size in range(1, 5 if path[3] else 4)]
+
+    @property
+    def named_scope(self):
+        """Of a configure, a purge or an erase."""
+        return tuple(self.fields[name] for name in _LEVELS if name in self.fields)
 
 
 @dataclass(eq=False)
@@ -80,7 +93,7 @@ class Lease:
     expires_ms: int  # on the clock that granted or last extended it
     held: int  # up to this tick it is known to have been live
     ending: Ending | None = None
-    voided: bool = False  # its database was lost before its end had reached the log
+    voided: bool = False  # by an erase, or as its database was lost before its end was logged
 
     def did(self, *outcomes):
         """Whether it certainly ended so, for good."""
@@ -122,6 +135,8 @@ class History:
         self.stories = defaultdict(Story)
         self.settings = defaultdict(list)  # configure events, by scope and setting
         self.leases = []
+        self.erases = defaultdict(list)  # by account
+        self.trims = []  # ticks
         self.losses = []  # tick, database and accounts
         self.upheavals = []  # the ticks of moves and replays
         self.unseen_claims = []  # ticks of calls whose leases may have reached no executor
@@ -142,18 +157,34 @@ class History:
         for fields in record if isinstance(record, list) else [record]:
             event = Event(fields, place, self.note(*place, fields), self.now_ms)
             self.events.append(event)
+            event.erasures = len(self.erases[fields.get("account")])
             if event.kind == "configure":
-                names = ("account", "env", "function", "key")
-                scope = tuple(fields[name] for name in names if name in fields)
                 for name in fields:
-                    if name not in (*names, "type"):
-                        self.settings[scope, name].append(event)
+                    if name not in (*_LEVELS, "type"):
+                        self.settings[event.named_scope, name].append(event)
+            elif event.kind in ("purge", "erase"):
+                self._sweep_away(event)
             elif event.kind == "move":
                 self.upheavals.append(event.tick)
             else:
                 self.stories[event.identity].events.append(event)
                 if event.kind == "enqueue":
                     self.enqueues[fields["data"]["serial"]] = event
+
+    def _sweep_away(self, event):
+        """A purge or an erase joins the story of each earlier enqueue in its scope."""
+        scope = event.named_scope
+        for story in self.stories.values():
+            if any(scope in each.scopes for each in story.of("enqueue")):
+                story.events.append(event)
+                for lease in story.leases:
+                    lease.voided |= event.kind == "erase"
+        if event.kind == "erase":
+            self.erases[scope[0]].append(event)
+            for (own, name), changes in self.settings.items():
+                if own[0] == scope[0]:
+                    changes.append(replace(event, fields={"type": "configure", name: None}))
+                    self.events.append(changes[-1])
 
     def acknowledged(self, events):
         for fields in events:
@@ -181,6 +212,7 @@ class History:
         times = (local_ms - skew_ms, local_ms, expires_ms)
         lease = Lease(enqueue, database, fields["attempt"], asked, got, *times, held=got)
         lease.voided = any(tick > asked and _hits(lease, *loss) for tick, *loss in self.losses)
+        lease.voided |= any(each.settled > asked for each in self.erases[fields["account"]])
         self.leases.append(lease)
         self.stories[enqueue.identity].leases.append(lease)
         return lease

@@ -62,7 +62,7 @@ class Mishaps:
         backend.log = world.log
         if world.snapshots or (found := survey(backend, name, lambda *_: None)).snapshot is None:
             return
-        world.history.note("trim", name)
+        world.history.trims.append(world.history.note("trim", name))
         for place, (topic, number, *_) in backend.partitions(name, INPUT_LANES).items():
             world.log.trim(topic, number, found.start(place).offset)
         for topic, number, *_ in backend.partitions(name, ["outcomes"]).values():
@@ -165,9 +165,10 @@ class Mishaps:
                 world.reached["resumed replay"] += 1
             except InvalidInput as error:
                 # Its assignment was lost before it had reached the log.
-                if "there is no account" not in str(error) or "source" in options:
+                erased = any(world.history.erases[x] for x in options.get("accounts", ()))
+                if "there is no account" not in str(error) or ("source" in options and not erased):
                     raise
-                return False
+                return erased
             except Refused as error:
                 if "is between" in str(error):
                     world.history.note("refused", str(error))

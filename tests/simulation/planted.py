@@ -6,7 +6,7 @@ from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.queue import claim, deadlines, exclusion, items
+from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items
 from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
@@ -148,6 +148,24 @@ def the_lowest_priority_goes_first(monkeypatch):
 
     monkeypatch.setattr(claim, "highest_due", lowest_due)
 
+
+def a_purge_that_misses_what_is_applied_after_it(monkeypatch):
+    marked = items.copy_with_purge
+    monkeypatch.setattr(claim, "waits_for_clearing", lambda *_: False)
+    monkeypatch.setattr(
+        items, "copy_with_purge", lambda *given: marked(*given) if given[2] else given[3]
+    )
+
+
+def an_erase_that_lets_earlier_events_in(monkeypatch):
+    monkeypatch.setattr(intake, "_since_erasure", lambda unit, account, events, routing: events)
+
+
+# These show only in the seeds that purge and erase.
+CLEAN_UP_FAULTS = (
+    a_purge_that_misses_what_is_applied_after_it,
+    an_erase_that_lets_earlier_events_in,
+)
 
 # These show only in the seeds that use an item's options.
 OPTION_FAULTS = (

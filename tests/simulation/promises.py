@@ -9,6 +9,8 @@ These are all the exceptions:
 - From an event's publication until the system is next quiet, it may or may not have been applied.
   So an enqueue adds nothing if it may have met an item whose cancel was still on its way, and
   `ordered` holds between two such enqueues only within a partition, with no move or replay.
+- An item that is published while an erase of its account is under way may run twice. It may not run
+  at all if a database is lost, or the log is cut, before the system is next quiet.
 - A time that another process's clock decides may be off by the skew.
 """
 
@@ -70,7 +72,7 @@ def check_finished(history, dead, patient, explain):
             if not options.reasons(history, enqueue):
                 promise = "1 or 5" if patient else "5 or 6"
                 raise Broken(promise, f"{enqueue.identity} of tick {enqueue.tick} did not run")
-            if told := explain(enqueue.identity):
+            if told := explain(enqueue.identity[:4]):
                 options.check_told(history, enqueue, told)
 
 
@@ -98,13 +100,20 @@ def _check_one_item(history, story, lease, earlier, others):
             raise Broken(2, f"{_name(lease)} ran again after its completion")
         if other.enqueue is not enqueue and other.did(*_ENDINGS):
             completed = any(each.may_have("complete") for each in others)
-            ends = story.of("cancel", "discard", before=lease.got)
+            ends = story.of("cancel", "discard", "purge", before=lease.got)
             ends += [other.enqueue] if options.reasons(history, other.enqueue) else []
             if not completed and not any(end.time_ms + window_ms < enqueue.time_ms for end in ends):
                 raise Broken(2, f"{_name(lease)} is a second item of its identity")
     for cancel in story.of("cancel"):
         if cancel.settled < lease.asked and enqueue.time_ms <= cancel.time_ms + window_ms:
             raise Broken(2, f"{_name(lease)} ran after its cancel")
+    for end in story.of("purge", "erase"):
+        if end.settled < lease.asked and _covers(end, enqueue):
+            raise Broken(2, f"{_name(lease)} ran after its {end.kind}")
+
+
+def _covers(end, enqueue):
+    return enqueue.tick < end.tick and end.named_scope in enqueue.scopes
 
 
 def _check_due(history, story, lease, earlier, others):
@@ -197,6 +206,8 @@ def _check_order(history, scope, lease):
 def _check_dead(history, story, letter):
     if letter and not _may_die(history, story, letter):
         raise Broken(7, f"{letter.identity} is dead for no reason")
+    if letter and any(_covers(end, letter) for end in story.of("purge", "erase")):
+        raise Broken(8, f"the dead letter of {letter.identity} outlived a purge or an erase")
     last = story.leases[-1] if story.leases else None
     if last is None or not _killed(last) or any(each.voided for each in story.leases):
         return
@@ -204,7 +215,7 @@ def _check_dead(history, story, letter):
         return
     if letter is None and options.reasons(history, last.enqueue) & {"debounce", "replace"}:
         return
-    verdicts = story.of("cancel", "redrive", "discard")
+    verdicts = story.of("cancel", "redrive", "discard", "purge")
     if letter is not last.enqueue and not any(each.settled > last.asked for each in verdicts):
         raise Broken(8, f"the dead letter of {_name(last)} is gone")
     heeded = any(each.tick > last.ending.answered for each in verdicts)
@@ -255,7 +266,13 @@ def _ended(history, story, enqueue):
             done_ms = max(lease.ending.answered_ms + history.skew_ms, lease.enqueue.time_ms)
             if enqueue.time_ms <= done_ms + window_ms:
                 return True
-    for end in story.of("cancel", "discard"):
+    if story.of("erase"):
+        return True
+    for erase in history.erases[enqueue.identity[0]]:
+        losses = [*history.trims, *(tick for tick, *_ in history.losses)]
+        if any(enqueue.tick < tick < erase.settled for tick in losses):
+            return True
+    for end in story.of("cancel", "discard", "purge"):
         closed = [each for each in story.of("enqueue") if each.time_ms <= end.time_ms + window_ms]
         if end.kind == "discard" and not any(_may_die(history, story, each) for each in closed):
             continue

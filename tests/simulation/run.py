@@ -23,7 +23,8 @@ from tests.simulation.history import Broken
 from tests.simulation.mishaps import Mishaps
 from tests.simulation.process import Process
 from tests.simulation.services import ProcessorHost, ServiceHost
-from tests.simulation.world import World
+from tests.simulation.world import LEAVER, World
+from tests.support.traces import traces
 
 # Sizes that a seed may shrink, so that a few items fill several pages, batches and transactions.
 _SIZES = {
@@ -54,6 +55,9 @@ _SIZES = {
 }
 _ALWAYS = {
     "fdb_layer.inbox.intake._MANY_TO_A_QUEUE": 2,
+    "fdb_layer.queue.purging._PAGE_ITEMS": 3,
+    "fdb_layer.queue.purging._PAGE_GRANTS": 1,
+    "fdb_layer.moves.erasures._PAGE_BODIES": 2,
     "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
     "fdb_layer.moves.transfers._LEAST_ROWS": 2,
 }
@@ -109,6 +113,8 @@ class Run:
         self._lift_limits()
         self._drain(patient=True)
         self._audit()
+        if world.erases:
+            self._probe_erasure()
         if self.seed % 5 == 0:
             self._probe_isolation()
         if self.seed % 20 == 1:
@@ -185,6 +191,20 @@ class Run:
                 if "throttle" in name or name == "paused" or history.possible(scope, name) == [0]
             ]
         )
+
+    def _probe_erasure(self):
+        """Nothing is left of it, even after a replay, and its name can be used again."""
+        world = self.world
+        self._publish([self._job(LEAVER, "f"), {"type": "erase", "account": LEAVER}])
+        if world.rng.random() < 0.5:
+            self.mishaps.wipe(world.rng.choice(list(world.engines)))
+            self._await_quiet()
+        if left := [row for row in traces(world.engines, LEAVER) if row[1][:1] != layout.OUTBOX]:
+            raise Broken(8, f"an erase has left {left}")
+        self._publish([self._job(LEAVER, "f")])
+        self._drain(patient=True)
+        self._audit()
+        world.reached["erasure"] += 1
 
     def _probe_isolation(self):
         """With either database down, the other's account still flows."""
@@ -264,7 +284,7 @@ class Run:
             node = layout.key_queue_id(node, scope[3]) if len(scope) == 4 else node
         world = self.world
         homes = {name: world.home(name, scope[0]) for name in world.engines}
-        owner = next(name for name, home in homes.items() if home and home.state == "owner")
-        value = world.peek(owner, layout.scope_prefix(node) + layout.SETTINGS)
+        owner = next((name for name, x in homes.items() if x and x.state == "owner"), None)
+        value = owner and world.peek(owner, layout.scope_prefix(node) + layout.SETTINGS)
         fields = msgspec.msgpack.decode(value)[1] if value else {}
         return {name: setting for name, (_, setting) in fields.items()}

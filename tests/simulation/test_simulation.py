@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.history import Broken
-from tests.simulation.planted import FAULTS, OPTION_FAULTS
+from tests.simulation.planted import CLEAN_UP_FAULTS, FAULTS, OPTION_FAULTS
 from tests.simulation.run import Run
 
 SEEDS = range(40)
 OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
+CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
 
 PATHS = {
     *(f"home {state}" for state in ("preparing", "rehoming", "leaving", "incoming", "fenced")),
@@ -23,7 +24,7 @@ PATHS = {
     *("home catching_up", "return", "forwarded", "held", "dead letter", "swept", "outage"),
     *("freeze", "redelivery", "log append", "stale cache", "dead cache", "isolation", "shares"),
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
-    *("resumed replay", "replay from a snapshot", "replay of some accounts"),
+    *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     "account behind",
     *(f"skipped by {option}" for option in ("debounce", "singleton", "start_within")),
 }
@@ -31,7 +32,7 @@ PATHS = {
 
 def test_the_promises_hold_on_every_path():
     reached = Counter()
-    for seed in (*SEEDS, *OPTION_SEEDS):
+    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS):
         run = Run(seed)
         try:
             run.play()
@@ -42,11 +43,12 @@ def test_the_promises_hold_on_every_path():
     assert PATHS - reached.keys() == set()
 
 
-@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS])
+@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS])
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
+    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else SEEDS
     with pytest.raises(Broken):
-        for seed in OPTION_SEEDS if plant in OPTION_FAULTS else SEEDS:
+        for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
             Run(seed).play()
 
 

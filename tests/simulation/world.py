@@ -25,6 +25,9 @@ ACCOUNTS = ("ant", "bee", "cat")
 # These mostly have no settings but a concurrency limit, so their items pass through the inbox.
 SMALL_ACCOUNTS = ("doe", "elk", "fly")
 
+# The one that may be erased. Of settings it gets only a weight and a pause.
+LEAVER = "leaver"
+
 # The chance at each opportunity. A storm has some of these faults, each at some part of this.
 _ENGINE_FAULTS = {"conflict": 0.1, "too_old": 0.02, "unknown": 0.15, "timeout": 0.04}
 _OTHER_FAULTS = {
@@ -51,6 +54,8 @@ class World:
         self.read_bytes = rng.choice((1, 500, 1 << 20))
         self.accounts = ACCOUNTS[: rng.randint(1, len(ACCOUNTS))]
         self.accounts += SMALL_ACCOUNTS[: rng.choice((0, 1, 1, 3))]
+        self.purges, self.erases = seed % 50 >= 40, seed % 50 >= 45
+        self.accounts += (LEAVER,) * self.erases
         settings = {
             "dedupe_window": rng.choice((2, 5, 86_400)),
             "metadata": {"database": rng.choice(("free", "pro"))},
@@ -144,6 +149,7 @@ class World:
             for space, what in (
                 (layout.UNSETTLED, "a move or a replay"),
                 (layout.HELD, "held events"),
+                (layout.PURGES, "purged items to clear"),
                 (layout.GRANTS, "leases"),
             ):
                 if self.count(name, space):
