@@ -64,6 +64,11 @@ def test_a_quiet_account_is_timed_beside_a_neighbour(case, tmp_path):
     assert (row["of_them_started"] == 0) == (case == "far-off")
 
 
+def test_a_purge_is_timed_until_its_backlog_has_gone(tmp_path):
+    _, (report,) = run_small("purge --items 1000", tmp_path / "figures.json")
+    assert report["figures"]["a purge of 1,000"]["fairlane-embedded"]["quiet_items"] > 0
+
+
 def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
     _, (report,) = run_small("migration", tmp_path / "figures.json")
     assert report["figures"]["from format 1"]["fairlane-embedded"]["items"] == 6_000
