@@ -6,7 +6,7 @@ from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items
+from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items, purged
 from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
@@ -149,12 +149,8 @@ def the_lowest_priority_goes_first(monkeypatch):
     monkeypatch.setattr(claim, "highest_due", lowest_due)
 
 
-def a_purge_that_misses_what_is_applied_after_it(monkeypatch):
-    marked = items.copy_with_purge
-    monkeypatch.setattr(claim, "waits_for_clearing", lambda *_: False)
-    monkeypatch.setattr(
-        items, "copy_with_purge", lambda *given: marked(*given) if given[2] else given[3]
-    )
+def a_purge_of_an_account_misses_its_functions(monkeypatch):
+    monkeypatch.setattr(purged, "_whole_function", lambda unit, function: function.purged)
 
 
 def an_erase_that_lets_earlier_events_in(monkeypatch):
@@ -163,7 +159,7 @@ def an_erase_that_lets_earlier_events_in(monkeypatch):
 
 # These show only in the seeds that purge and erase.
 CLEAN_UP_FAULTS = (
-    a_purge_that_misses_what_is_applied_after_it,
+    a_purge_of_an_account_misses_its_functions,
     an_erase_that_lets_earlier_events_in,
 )
 
