@@ -231,6 +231,51 @@ class Admin:
         """Remove a dead letter, or with no `id` all that match. Return how many."""
         return self._act_on_dead("discard", account, function, id, env, error)
 
+    def purge(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """Cancel all items of an account, or of a part of it, that have been published so far."""
+        self._publish("purge", [{"account": account, "env": env, "function": function, "key": key}])
+
+    def erase(
+        self,
+        account: str,
+        *,
+        wait: bool = False,
+        timeout: float | timedelta | None = None,
+        progress: Callable[[str], object] = _ignore,
+    ) -> None:
+        """Remove all that the databases and the cache hold of an account.
+
+        With `wait`, return once every database has finished, or raise Unavailable after `timeout`;
+        the erase goes on. Meanwhile `progress` gets what it waits for.
+        """
+        deadline = time.monotonic() + (float("inf") if timeout is None else seconds(timeout))
+        earlier = self.erasure(account).erased_at if wait else None
+        self._publish("erase", [{"account": account}])
+        while wait:
+            message = "waiting for a processor to read the erase event"
+            try:
+                found = self.erasure(account)
+                if found.erased_at != earlier:
+                    if found.finished:
+                        return
+                    message = f"waiting for database {', '.join(found.pending)}"
+            except Unavailable as error:
+                message = str(error)
+            progress(message)
+            if time.monotonic() >= deadline:
+                raise Unavailable(f"the erase has not ended yet, and goes on: {message}")
+            time.sleep(_POLL_SECONDS)
+
+    def erasure(self, account: str) -> reports.ErasureStatus:
+        return self._ask("erasure", reports.ErasureStatus, account=account)
+
     def move(
         self,
         account: str,

@@ -197,6 +197,27 @@ class MemoryQueue:
             letters += page.dead
         return letters
 
+    def purge(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """As `Admin.purge`. It takes 2 ms, so that it comes between the calls around it."""
+        self._between(type="purge", account=account, env=env, function=function, key=key)
+
+    def erase(self, account: str) -> None:
+        """As `Admin.erase`, and takes 2 ms too. `enqueued` still lists the account's items."""
+        self._between(type="erase", account=account)
+
+    def _between(self, **event: str | None) -> None:
+        self._clock.advance(0.001)
+        with self.producer() as producer:
+            producer.enqueue_many([event])
+        self._clock.advance(0.001)
+
     def _pump(self) -> None:
         with self._log.unrecorded():
             self._system.pump()

@@ -4,7 +4,16 @@ from typing import Any
 
 import click
 
-from fairlane._cli import changes, finding, inspection, outbox, publishing, recovery, services
+from fairlane._cli import (
+    changes,
+    clean_up,
+    finding,
+    inspection,
+    outbox,
+    publishing,
+    recovery,
+    services,
+)
 from fairlane.runtime.logs import printable
 from fairlane.schemas.errors import FairlaneError, InvalidInput
 
@@ -28,7 +37,7 @@ def main() -> None:
     """A fair, multi-tenant, durable job queue. Try `fairlane demo`."""
 
 
-for module in (services, outbox, publishing, inspection, finding, changes, recovery):
+for module in (services, outbox, publishing, inspection, finding, changes, clean_up, recovery):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

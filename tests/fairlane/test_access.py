@@ -68,6 +68,8 @@ def test_each_route_needs_its_role(secured):
         ({"type": "discard", "function": "f", "id": "1"}, 403),
         ({"type": "configure", "weight": 100}, 403),
         ({"type": "move", "to": "pro"}, 403),
+        ({"type": "purge"}, 403),
+        ({"type": "erase"}, 403),
     ],
 )
 def test_an_operators_events_need_admin(secured, fields, status):
