@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 
 from fairlane.dequeue.database_client import DatabaseClient
 from fairlane.dequeue.fairness.keys import favoured_keys, share_among_keys
@@ -264,7 +264,9 @@ def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
             due_ms = record.due_ms(item)
             if due_ms != last_ms:
                 last_ms, due_at = due_ms, to_datetime(due_ms)
-            delivery.size += item.size
+            history = record.history and record.own_history
+            progress = history.progress if history else b""
+            delivery.size += item.size + len(progress)
             delivery.leases.append(
                 Lease(
                     prefix + digest.hex(),
@@ -281,6 +283,7 @@ def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
                     item.expiries,
                     0 < grant.alone_from <= item.expiries,
                     item.attempts + 1 >= (item.max_attempts or visit.max_attempts),
+                    progress=Raw(progress) if progress else UNSET,
                 )
             )
             waits.append((grant.started_ms - due_ms) / 1000)

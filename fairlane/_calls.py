@@ -59,6 +59,12 @@ class _ItemName(_Account, kw_only=True):
     env: Name = DEFAULT_ENV
 
 
+class AwaitedItem(_ItemName, kw_only=True):
+    """Only a service waits, so `wait` is no argument of `Operations.explain`."""
+
+    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
+
+
 class _AccountItems(_Functions, kw_only=True):
     function: Name | None = None
     env: Name | None = None

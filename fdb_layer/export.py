@@ -79,7 +79,7 @@ def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
     room = PART_BYTES
     for key, value in rows:
         stored = decode_record(value)
-        room -= len(value) + _RECORD_BYTES + (stored.item.size if stored.item else 0)
+        room -= len(value) + _RECORD_BYTES + stored.data_size
         if room < 0:
             following = key
             break

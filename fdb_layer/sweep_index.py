@@ -1,7 +1,7 @@
 """The index of what the sweeper may one day remove, in order of time.
 
-An entry is the key of a record or starts with a scope's prefix. It only asks the sweeper to look,
-so a repeated or outdated entry is harmless, and nobody but the sweeper ever removes one.
+An entry is the key of a record or a result, or starts with a scope's prefix. It only asks the
+sweeper to look, so a repeated or outdated entry is harmless, and only the sweeper removes one.
 """
 
 from collections import defaultdict

@@ -50,6 +50,9 @@ def sweep(
             later[owner][entry] = time_ms
     for owner, own in later.items():
         write_entries(unit.tx, layout.SWEEP_LATER + owner, own, unit.database.rng.randbytes(8))
+    for key in [key for key in due if key[:1] == layout.PAYLOADS]:  # results
+        unit.tx.clear(key)
+        del due[key]
     _remove_markers(unit.tx, {key: ms for key, ms in due.items() if key[:1] == layout.RECORDS})
     _remove_resets(unit, status, {key: ms for key, ms in due.items() if key[:1] != layout.RECORDS})
     _remove_functions(

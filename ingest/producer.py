@@ -8,24 +8,35 @@ from typing import Any, Literal, Self, cast
 
 from fairlane.ingest.encoding import to_event, to_events
 from fairlane.ingest.publisher import Publisher
+from fairlane.ingest.results import ResultReader
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.per_process import PerProcess
-from fairlane.schemas.events import DEFAULT_ENV, Event
+from fairlane.schemas.errors import Refused
+from fairlane.schemas.events import DEFAULT_ENV, Cancel, Event
 
 
 class _Base:
     def __init__(self, config: ConfigSource = None) -> None:
         """`config` is a file's path: by default $FAIRLANE_CONFIG, ./fairlane.toml, or embedded."""
-        self._publishers = PerProcess(partial(Publisher.open, load_config(config)), Publisher.close)
+        settings = load_config(config)
+        self._reader: ResultReader | None = ResultReader(settings.server)
+        self._publishers = PerProcess(partial(Publisher.open, settings), Publisher.close)
         self._publishers.get()  # a wrong configuration fails here
 
     @property
     def _publisher(self) -> Publisher:
         return self._publishers.get()
 
+    @property
+    def _results(self) -> ResultReader:
+        if self._reader is None:
+            raise Refused("this producer has no service to ask for a result")
+        return self._reader
+
     @classmethod
-    def _on(cls, publisher: Publisher) -> Self:
+    def _on(cls, publisher: Publisher, reader: ResultReader | None = None) -> Self:
         producer = cls.__new__(cls)
+        producer._reader = reader
         producer._publishers = PerProcess(lambda: publisher, Publisher.close)
         producer._publishers.get()
         return producer
@@ -106,9 +117,27 @@ class Producer(_Base):
         events = _one("reschedule", account, env, function, id=id, at=at, delay=delay)
         self._publisher.publish(events)
 
+    def result(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        *,
+        env: str = DEFAULT_ENV,
+        wait: float | timedelta = 0,
+    ) -> Any:
+        """What an item's handler returned under `keep_result`, waiting up to `wait` for its end.
+
+        Raises TimeoutError if it has not ended, and ItemFailed if it has ended in any other way
+        or its value could not be kept. It asks the service at `server.url`.
+        """
+        return self._results.read(_named(account, env, function, id), wait)
+
     def close(self) -> None:
         """Wait for the calls under way, and disconnect."""
         self._publishers.close()
+        if self._reader:
+            self._reader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -184,6 +213,18 @@ class AsyncProducer(_Base):
         events = _one("reschedule", account, env, function, id=id, at=at, delay=delay)
         await self._publisher.publish_async(events)
 
+    async def result(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        *,
+        env: str = DEFAULT_ENV,
+        wait: float | timedelta = 0,
+    ) -> Any:
+        """See `Producer.result`."""
+        return await self._results.read_async(_named(account, env, function, id), wait)
+
     async def close(self) -> None:
         """See `Producer.close`."""
         await asyncio.to_thread(self._publishers.close)
@@ -193,6 +234,10 @@ class AsyncProducer(_Base):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _named(account: str, env: str, function: str, id: str) -> Cancel:
+    return cast(Cancel, _one("cancel", account, env, function, id=id)[0])
 
 
 def _one(kind: str, account: str, env: str, function: str, **rest: Any) -> list[Event]:

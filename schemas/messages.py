@@ -132,6 +132,7 @@ class Ended(_Message, tag="Ended"):
     since: int
     records: list[Record]
     rules: list[Rules] = []  # a pause that a handler asked for
+    result: bytes | None = None  # then there is one record, whose result it is
 
 
 class Homed(_Message, tag="Homed"):

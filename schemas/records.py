@@ -177,6 +177,11 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
             return min(LAST_MS, self.due_ms(item) + item.options.start_within_ms)
         return None
 
+    @property
+    def data_size(self) -> int:
+        """Of its copy's `data`."""
+        return self.item.size if self.item else self.history.result_size if self.history else 0
+
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
@@ -239,8 +244,16 @@ def history_after(record: Record, item: ItemState, run: Run) -> History:
     )
 
 
+def with_progress(record: Record, item: ItemState, progress: bytes, now_ms: int) -> Record:
+    """The record of a running item that has saved its progress."""
+    old = record.own_history or History(item.stamp, 0, 0, key=item.key or "")
+    at_ms = max(now_ms, old.at_ms + 1)
+    history = replace(old, revision=item.revision, at_ms=at_ms, progress=progress)
+    return replace(record, history=history)
+
+
 class Copy(Struct, array_like=True, gc=False):
-    """A record with its item's payload, if that is at hand."""
+    """A record with its item's payload or its marker's result, if that is at hand."""
 
     record: Record
     data: bytes | None = None

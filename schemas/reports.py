@@ -287,6 +287,8 @@ class Explanation(_Report, frozen=True, kw_only=True):
     start_by: datetime | None = None  # it is skipped unless it has first started by then
     history: list[Run] = []  # its last ten runs, the oldest first
     progress: Raw = field(default_factory=lambda: NULL)
+    result: Raw = field(default_factory=lambda: NULL)
+    result_error: str | None = None  # why a completed item's result was not kept
 
 
 class FoundItem(_Report, frozen=True, kw_only=True):

@@ -153,6 +153,11 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
         "executor",
         "error",
     )
+    values = [(name, getattr(report, name)) for name in ("progress", "result")]
+    if shown := [(name, value) for name, value in values if bytes(value) != b"null"]:
+        table(["", ""], shown)
+    if report.result_error:
+        say(f"Its result was not kept: {report.result_error}")
     _show_history(report.history)
     if report.holders:
         say("")

@@ -16,6 +16,8 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
+from fairlane._calls import AwaitedItem
+from fairlane._http.waiters import Waiters
 from fairlane._metrics import WAIT_BOUNDS, Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
@@ -25,6 +27,7 @@ from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
 from fairlane.schemas.events import Cancel, Enqueue, Event, Reschedule, parse_event
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
+from fairlane.schemas.reports import Explanation
 
 if TYPE_CHECKING:
     from fairlane._operations import Operations
@@ -121,6 +124,7 @@ class Parts:
     poller: "Poller" = field(init=False)
     publisher: "Publisher" = field(init=False)
     operations: "Operations" = field(init=False)
+    waiters: Waiters = field(init=False)
 
 
 class Context(NamedTuple):
@@ -185,6 +189,13 @@ async def assign(context: Context, body: AssignmentsRequest) -> AssignmentsReply
 async def operate(name: str, context: Context, arguments: Struct) -> Any:
     method = getattr(context.parts.operations, name)
     return await context.threads.run(partial(method, **asdict(arguments)))
+
+
+async def explain(context: Context, item: AwaitedItem) -> Explanation:
+    parts, names = context.parts, (item.account, item.function, item.id, item.env)
+    if item.wait:
+        return await parts.waiters.explain(*names, item.wait)
+    return await context.threads.run(partial(parts.operations.explain, *names))
 
 
 async def activity(context: Context, _: None) -> Activity:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fairlane._calls import CALLS
+from fairlane._calls import CALLS, AwaitedItem
 from fairlane._http import handlers
 from fairlane._http.access import Caller
 from fairlane._http.handlers import Context
@@ -44,6 +44,10 @@ _OPERATOR = {
     )
     for name, call in CALLS.items()
 }
+
+_OPERATOR["explain"] = replace(
+    _OPERATOR["explain"], handler=handlers.explain, arguments=AwaitedItem
+)
 
 # All that `--metrics` serves.
 PROBES = (

@@ -17,6 +17,7 @@ from fairlane._http.app import logger, make_app
 from fairlane._http.connections import Connections
 from fairlane._http.handlers import Parts
 from fairlane._http.route import Route
+from fairlane._http.waiters import Waiters
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import ServerConfig
@@ -101,6 +102,13 @@ class Listener:
                 parts.poller.close()
 
             app.on_shutdown.append(end_polls)
+        if "admin" in parts.roles:
+            parts.waiters = Waiters(parts.operations)
+
+            async def end_waits(_: web.Application) -> None:
+                parts.waiters.close()
+
+            app.on_shutdown.append(end_waits)
         runner = web.AppRunner(
             app,
             handler_cancellation=True,  # ends the long poll of a client that has gone

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from fairlane._operations import listings
 from fairlane._operations.account_items import check_state, list_account_items
 from fairlane._operations.accounts import account_status, list_accounts
 from fairlane._operations.check import check
 from fairlane._operations.dead import act_on_dead, group_dead
+from fairlane._operations.ends import watch_item
 from fairlane._operations.erasures import erasure_status
 from fairlane._operations.explain import Pools, explain_item
 from fairlane._operations.fanout import Fanout
@@ -122,6 +124,20 @@ class Operations:
     ) -> reports.ItemData:
         check_names(account=account, function=function, id=id, env=env)
         return item_data(Fanout(self._backend), FunctionName(account, env, function), id)
+
+    def watch_item(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        env: str,
+        changed: Callable[[], object],
+        watches: ExitStack,
+    ) -> bool:
+        """Whether it has ended. If not, `changed` hears of a change until `watches` closes."""
+        check_names(account=account, function=function, id=id, env=env)
+        name = FunctionName(account, env, function)
+        return watch_item(Fanout(self._backend), name, id, changed, watches)
 
     def dead(
         self,

@@ -18,11 +18,11 @@ _ONE_MS = layout.counters(0, 0, 1)
 
 def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[int]:
     """Take the completions that need nothing but their shared grant, and return their places."""
-    # Any other result splits its function's leases off the shared grant, in the order sent.
+    # Any other result, or a value, splits its function's leases off the shared grant, in order.
     split = {
         reference
         for reference, _, result in settlements
-        if result is None or result.outcome != "complete"
+        if result is None or result.outcome != "complete" or result.has_values
     }
     wanted = [
         (place, reference, reference[layout.FUNCTION_BYTES :], item)

@@ -90,11 +90,12 @@ def pack_markers(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: Mo
         record = decode_record(value)
         if record.item is None:
             node = layout.function_of(key)
-            room -= len(value)
+            room -= len(value) + record.data_size
             if room < 0 or (node not in markers and len(markers) == PART_FUNCTIONS):
                 transfer.next_cursor = key
                 break
             markers[node].append(Copy(record))
+    fill_payloads(unit.tx, ((node, copy) for node, own in markers.items() for copy in own))
     names = unit.tx.get_many([layout.NAMES + node for node in markers], snapshot=True)
     batch.parts = [
         Part(decode_name(name or b""), copies=copies)
@@ -222,8 +223,8 @@ def _take_front(
         ):
             copy = decode_copy(value)
         item = copy.record.item if copy else None
-        if copy and item and copy.data is None:
-            size += item.size
+        if copy and copy.data is None:
+            size += copy.record.data_size
         if size > room:
             break
         room -= size

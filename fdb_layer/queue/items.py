@@ -17,6 +17,7 @@ from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy, filed_ms
 from fairlane.fdb_layer.queue.purged import copy_with_purge, load_purges
+from fairlane.fdb_layer.queue.results import fill_results, write_result
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge
@@ -91,12 +92,14 @@ def merge_copies(
     turned = []
     for function, key, copy in work:
         old = stored.get(key)
-        if old is None and copy.data is not None:
+        if old is None and copy.data is not None and copy.record.item:
             stored[key] = copy.record
             write_record(unit, function, key, copy.record)
             file_item(unit, function, copy.record, copy.data, new=True)
         else:
             stored[key] = new = _merge_one(unit, function, key, old, copy, waiting, replaying)
+            if copy.data is not None and copy.record.item is None:
+                write_result(unit, function.id, copy.record, copy.data)
             if not replaying and _is_turning_point(old, new):
                 # The log has had its history since the last lease ended.
                 since = function.account.known_home.since
@@ -253,7 +256,9 @@ def drop_item(unit: UnitOfWork, function: Function, item: ItemState) -> None:
 
 
 def fill_payloads(tx: Transaction, copies: Iterable[tuple[bytes, Copy]]) -> None:
-    """Give each (function, copy) its payload, where that has rows of its own."""
+    """Give each (function, copy) its payload or result, where that has rows of its own."""
+    copies = list(copies)
+    fill_results(tx, copies)
     lacking = [
         (copy, layout.under(_payload_prefix(function, item), item.size // layout.CHUNK_BYTES + 1))
         for function, copy in copies

@@ -25,9 +25,11 @@ from fairlane.fdb_layer.queue.grants import (
 )
 from fairlane.fdb_layer.queue.pauses import pause_for_handler
 from fairlane.fdb_layer.queue.purged import with_purge
+from fairlane.fdb_layer.queue.results import with_values, write_result
 from fairlane.schemas.history import new_run
-from fairlane.schemas.leases import LOST, OK, RETRY, Result, ResultStatus
+from fairlane.schemas.leases import LOST, OK, RETRY, Result, ResultStatus, json_of
 from fairlane.schemas.limits import MAX_ERROR_CHARS
+from fairlane.schemas.messages import Ended, pack
 from fairlane.schemas.records import (
     FunctionName,
     ItemState,
@@ -37,6 +39,7 @@ from fairlane.schemas.records import (
     ending_mark,
     history_after,
     stopped,
+    with_progress,
 )
 from fairlane.schemas.settings import Settings
 from fairlane.schemas.times import to_datetime
@@ -135,6 +138,7 @@ class _Settling:
         self.records: dict[bytes, Record] = {}
         self.ended: dict[bytes, list[Record]] = defaultdict(list)
         self.spent_ms: dict[bytes, int] = defaultdict(int)
+        self.results: dict[tuple[bytes, str], bytes] = {}  # by function and id
         self.changed: dict[bytes, Grant] = {}
         self.room = _HISTORY_BYTES
 
@@ -168,7 +172,14 @@ class _Settling:
         for node, records in self.ended.items():
             function = unit.functions[node]
             function.end(len(records), self.spent_ms[node])
-            unit.outbox.add_records(function.info.name, function.account.known_home.since, records)
+            name, since = function.info.name, function.account.known_home.since
+            plain = [record for record in records if (node, record.id) not in self.results]
+            if plain:
+                unit.outbox.add_records(name, since, plain)
+            for record in records if self.results else ():
+                if value := self.results.get((node, record.id)):
+                    write_result(unit, node, record, value)
+                    unit.outbox.add(Ended(name, since, [record], result=value))
         resolve_keys(unit)
         return statuses
 
@@ -203,6 +214,10 @@ class _Settling:
                 grant.ttl_ms = round(result.ttl * 1000)
             if result.alone is not None:
                 lease.alone = result.alone
+            if progress := json_of(result.progress):
+                self.records[key] = with_progress(self.records[key], item, progress, unit.now_ms)
+                unit.tx.set(key, value := pack(self.records[key]))
+                self.room -= len(value)
             lease.expires_ms = unit.now_ms + grant.ttl_ms
             unit.wake_scanners |= lease.expires_ms < grant.expires_ms
             return ResultStatus("ok", to_datetime(lease.expires_ms), self.records[key].closes(item))
@@ -218,6 +233,8 @@ class _Settling:
         error = (result.error or "failed") if result and outcome == "fail" else ""
         run = new_run(grant.started_ms, unit.now_ms, grant.executor, outcome, error)
         history = history_after(before, item, run)
+        if result and (history := with_values(history, result)).result_size:
+            self.results[function.id, record.id] = json_of(result.result)
         record = replace(record, history=history)
         self.room -= history.size
         self.records[key] = record

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Raw
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
@@ -14,6 +16,7 @@ from fairlane.fdb_layer.queue.items import decode_record, waiting_key
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.priorities import highest_due
 from fairlane.fdb_layer.queue.purged import with_purge
+from fairlane.fdb_layer.queue.results import read_result
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
@@ -50,6 +53,7 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
         return None
     record = with_purge(unit, function, decode_record(value))
     say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
+    say = partial(say, **_result(unit, function, record))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     if (
         explanation
@@ -62,6 +66,14 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     waits = explanation and explanation.reason in IN_LINE and _runs(unit, function)
     running = running_items(unit, function.id, _HOLDERS) if waits else []
     return ItemView(record, explanation or _ended(record, say), shard, running)
+
+
+def _result(unit: UnitOfWork, function: Function, record: Record) -> dict[str, Any]:
+    history = None if record.item else record.own_history
+    if history is None or not history.result_size:
+        return {"result_error": history.result_error or None} if history else {}
+    value = read_result(unit.tx, function.id, record)
+    return {"result": Raw(value)} if value else {"result_error": "its dedupe window has passed"}
 
 
 def _runs(unit: UnitOfWork, function: Function) -> int:

@@ -143,9 +143,8 @@ class Restorer:
         for message in decode_outcomes(record.value or b""):
             if phase == "outcomes" and isinstance(message, Ended):
                 if message.name.account in self.homes:
-                    part = Part(
-                        message.name, message.rules, [Copy(each) for each in message.records]
-                    )
+                    copies = [Copy(each, message.result) for each in message.records]
+                    part = Part(message.name, message.rules, copies)
                     self._gather(message.name.account, message.since, [], [part])
             elif phase == "snapshot" and isinstance(message, SnapshotPart):
                 snapshot = self.found.snapshot

@@ -1,10 +1,18 @@
 """History, results and progress, as a user reaches them."""
 
+import asyncio
+import pickle
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from fairlane import Admin, Executor, LeaseClient
-from fairlane.testing import MemoryQueue
-from tests.support.running_service import error_of, serving
+from fairlane import Admin, AsyncProducer, Executor, InvalidInput, LeaseClient, Producer
+from fairlane._http import waiters
+from fairlane._operations import Operations
+from fairlane.testing import MemoryQueue, make_item
+from tests.support.running_service import error_of, serving, until
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +50,95 @@ def test_the_kit_lists_items_with_their_runs():
     (item,) = queue.items("acme", state="completed")
     assert [run.outcome for run in item.history] == ["fail", "complete"]
     assert item.error == "ZeroDivisionError: division by zero"
+
+
+def test_progress_that_cannot_be_kept_is_refused_and_an_item_stays_plain_data():
+    item = make_item(progress=1)
+    for value, reason in (("x" * 5_000, "the limit is 4096"), ({1}, "`progress` is of type set")):
+        with pytest.raises(InvalidInput, match=reason):
+            item.save_progress(value)
+    assert item.progress == 1
+    item.save_progress(2)
+    assert pickle.loads(pickle.dumps(item)).progress == 2
+
+
+def test_a_request_sees_progress_and_then_waits_for_the_value(site):
+    executor = Executor(site.config, ttl=600)
+    go_on = threading.Event()
+
+    @executor.function("report", keep_result=True)
+    def report(item):
+        for row in range(4_001):
+            item.save_progress({"row": row})
+        go_on.wait(30)
+        return "\x1b[2Jdone"
+
+    working = threading.Thread(target=executor.run)
+    working.start()
+    try:
+        with Producer(site.config) as producer, ThreadPoolExecutor() as pool:
+            waiting = pool.submit(producer.result, "web", "report", "a", wait=60)
+            producer.enqueue("web", "report", id="a")
+            until(lambda: site.item("web", "report", "a").get("progress") == {"row": 4_000})
+            with pytest.raises(TimeoutError, match="still running"):
+                producer.result("web", "report", "a", wait=0.05)
+            go_on.set()
+            assert waiting.result(10) == "\x1b[2Jdone"
+    finally:
+        go_on.set()
+        executor.stop()
+        working.join()
+    shown = site.run("explain", "web", "report", "a").stdout
+    assert "done" in shown and '{"row":4000}' in shown and "\x1b" not in shown
+
+
+def test_many_waiters_hold_no_thread_and_read_nothing_while_they_wait(site, monkeypatch):
+    ids, looks = [f"w{n}" for n in range(150)], []
+    watch_item = Operations.watch_item
+    monkeypatch.setattr(waiters, "_LOOK_AGAIN_SECONDS", 600)
+    monkeypatch.setattr(
+        Operations, "watch_item", lambda *args: (watch_item(*args), looks.append(args[3]))[0]
+    )
+
+    def work():
+        until(lambda: len(looks) >= len(ids), 60)
+        assert threading.active_count() < threads + 30
+        with LeaseClient(site.config) as client:
+            items = []
+            while len(items) < len(ids):
+                items += client.lease("e", max=500, functions=["crowd"], wait=10)
+            client.report({"token": x.token, "outcome": "complete", "result": x.id} for x in items)
+
+    async def main():
+        async with AsyncProducer(site.config) as producer:
+            await producer.enqueue_many(
+                {"account": "web", "function": "crowd", "id": x} for x in ids
+            )
+            await asyncio.to_thread(until, lambda: site.item("web", "crowd", ids[-1]).get("state"))
+            results = (producer.result("web", "crowd", id, wait=60) for id in ids)
+            return await asyncio.gather(*results, asyncio.to_thread(work))
+
+    threads = threading.active_count()
+    assert asyncio.run(main())[:-1] == ids
+    assert Counter(looks) == dict.fromkeys(ids, 2)
+
+
+def test_values_over_http(site):
+    site.enqueue("curl", "values", "a")
+    (lease,) = site.lease("values")
+
+    def report(outcome, **fields):
+        return site.post(
+            "/v1/results", {"results": [{"token": lease["token"], "outcome": outcome, **fields}]}
+        )
+
+    assert "the limit is 4096" in error_of(report("extend", progress="x" * 5_000))[2]
+    assert "only a `complete`" in error_of(report("fail", result=1))[2]
+    assert report("release", progress=[1]).status == 200
+    (lease,) = site.lease("values")
+    assert lease["progress"] == [1]
+    assert report("complete", result={"url": "u"}).status == 200
+    name = {"account": "curl", "function": "values", "id": "a"}
+    assert site.get("/v1/items", **name, wait=60).json()["result"] == {"url": "u"}
+    assert error_of(site.get("/v1/items", **name, wait=61))[0] == 400
+    assert error_of(site.get("/v1/items", **name | {"id": "b"}, wait=0.05))[0] == 404

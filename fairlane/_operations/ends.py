@@ -1,0 +1,39 @@
+"""Learning at once that an item has ended, whichever process ends it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import reduce
+
+from fairlane._operations.fanout import Fanout
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.schemas.errors import NotFound
+from fairlane.schemas.records import FunctionName, Record, merge
+
+
+def watch_item(
+    fanout: Fanout, name: FunctionName, id: str, changed: Callable[[], object], watches: ExitStack
+) -> bool:
+    """Say whether the item has ended. If not, `changed` is called when its record changes."""
+    key = layout.record_key(layout.function_id(name), id)
+    names = None  # a new account may be placed in any database
+    with suppress(NotFound):
+        sides = fanout.follow(name.account, lambda unit: unit.tx.get(key)).sides
+        if _has_ended([side.found for side in sides.values() if side.holds]):
+            return True
+        names = list(sides) or None
+
+    def watch(database: Database) -> bytes | None:
+        watches.callback(database.engine.notify(key, changed))
+        return database.engine.read(lambda tx: tx.get(key))
+
+    return _has_ended(list(fanout.each(watch, names).values()))
+
+
+def _has_ended(values: list[bytes | None]) -> bool:
+    records: list[Record] = [decode_record(value) for value in values if value]
+    if not records:
+        return False
+    record = reduce(merge, records)
+    return record.item.dead if record.item else record.end is not None
