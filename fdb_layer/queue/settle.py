@@ -222,6 +222,7 @@ class _Settling:
             unit.wake_scanners |= lease.expires_ms < grant.expires_ms
             return ResultStatus("ok", to_datetime(lease.expires_ms), self.records[key].closes(item))
         del grant.leases[settlement.item]
+        unit.total_limits.end(grant.total)
         function = unit.functions[settlement.reference[: layout.FUNCTION_BYTES]]
         if result and result.outcome == "complete":
             before = lease.record
