@@ -47,6 +47,7 @@ def complete_shared(unit: UnitOfWork, settlements: Sequence[Settlement]) -> set[
         ):
             continue
         grants.remove(entry)
+        unit.total_limits.end(entry.total)
         state, holder = entry.item, grants.holder(row)
         mark = ending_mark(state, unit.now_ms, unit.window_ms)
         run = new_run(holder.started_ms, unit.now_ms, holder.executor, "complete")
