@@ -39,10 +39,11 @@ function refuse(reason) {
   throw new Error(`Nothing was done: ${reason} since this was opened. Look at the page again.`);
 }
 
-const levelOf = (scope) =>
+export const levelOf = (scope) =>
   scope.key ? "key" : scope.function ? "function" : scope.env ? "environment" : "account";
 
-const nameOf = (scope) => h("code", scope.key ?? scope.function ?? scope.env ?? scope.account);
+export const nameOf = (scope) =>
+  h("code", scope.key ?? scope.function ?? scope.env ?? scope.account);
 
 export function pauseButton(scope, paused) {
   const verb = paused ? "Resume" : "Pause";

@@ -2,6 +2,7 @@
 
 import { pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
+import { purgeButton } from "./clean_up.js";
 import { h } from "./dom.js";
 import { count, rate } from "./format.js";
 import { accountLink, crumbs, functionLink, functionOf, href, itemLink, keyLink } from "./links.js";
@@ -93,7 +94,8 @@ function queueHeading({ scope, own, why }, level, about) {
     [h("span.name", scope[level]), own && stateBadge({ ...own, why }, level)],
     about.join(" · "),
     pauseButton(scope, paused),
-    settingsButton(scope, own?.settings ?? {}));
+    settingsButton(scope, own?.settings ?? {}),
+    purgeButton(scope));
 }
 
 function keyRules(own) {
