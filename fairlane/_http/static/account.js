@@ -4,7 +4,7 @@ import { moveButton, pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
-import { crumbs, functionLink, functionOf } from "./links.js";
+import { crumbs, functionLink, functionOf, href } from "./links.js";
 import { moveCard, recentMoves } from "./moves.js";
 import { addReasons, explainQueue, longestWaits, stateBadge } from "./reasons.js";
 import { deadLink, holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
@@ -41,7 +41,7 @@ export const account = {
       leftOut(own.unreachable),
       own.move ? moveCard(own.move) : holdup(why),
       usageFigures(own, scope),
-      card("Functions", null,
+      card("Functions", h("a", { href: href("item", scope) }, "List its items"),
         functions.length > 0
           ? functionsTable(functions)
           : empty("No functions to show", error?.message ?? "One appears with its first item."),

@@ -58,8 +58,8 @@ export const dead = {
       leftOut(unreachable),
       !complete && notice("info", "There are more",
         `The totals and the actions on all cover the first ${count(total)}.`),
-      groups.length > 0 &&
-        card("By error", plural(total, "dead letter"), groupsTable(groups, view.query)),
+      groups.length > 0 && h("div.by-error",
+        card("By error", plural(total, "dead letter"), groupsTable(groups, view.query))),
       card([account || "Every account", name, error].filter(Boolean).join(" / "),
         h("div.actions",
           Boolean(next || view.after) && letterButtons(letters, ` these ${count(open)}`),

@@ -88,6 +88,19 @@ def test_rows_stay_in_place_so_that_a_second_click_redrives_nothing_else(page, s
     assert counts(site, "twice") == (1, 3)
 
 
+def test_a_second_click_on_one_spot_is_ignored_whatever_has_slid_under_it(page, site):
+    kill(site, "slid", numbered(3))
+    visit(page, "dead", account="slid")
+    buttons = page.get_by_role("button", name="Redrive", exact=True)
+    expect(buttons).to_have_count(3)
+    buttons.evaluate_all(
+        """buttons => [9, 10, 60].forEach((clientY, index) =>
+            buttons[index].dispatchEvent(new MouseEvent("click", { detail: 1, clientY })))"""
+    )
+    expect(page.locator("td b")).to_have_text(["Redriven"] * 2)
+    assert site.item("slid", "slid", "i001")["state"] == "dead"
+
+
 def test_redriving_the_last_page_leads_to_the_letters_that_are_left(page, site):
     kill(site, "paged", numbered(27))
     visit(page, "dead", account="paged")
