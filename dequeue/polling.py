@@ -34,6 +34,7 @@ class Poller:
         # An executor asks for its reserve ten times a second, which is too often to scan for.
         rescan = request.wait < _RESCAN_SECONDS and request.busy is None
         busy = busy_accounts(request)
+        service.polls.asked(request.executor, wanted)
         while not self._closed:
             changes = self._changes
             ready, next_ms = service.outlook(wanted, busy or ())
@@ -51,7 +52,9 @@ class Poller:
             if left <= 0:
                 break
             if not ready:
-                await self._wait(changes, left if next_ms is None else min(left, next_ms / 1000))
+                seconds = left if next_ms is None else min(left, next_ms / 1000)
+                with service.polls.waiting(request.executor, wanted):
+                    await self._wait(changes, seconds)
         return Delivery()
 
     async def settle(self, results: Sequence[Result]) -> list[ResultStatus]:

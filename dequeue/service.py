@@ -11,6 +11,7 @@ from msgspec import UNSET, Raw
 from fairlane.dequeue.database_client import DatabaseClient
 from fairlane.dequeue.fairness.keys import favoured_keys, share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
+from fairlane.dequeue.recent import RecentLimits, RecentPolls
 from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
@@ -65,6 +66,8 @@ class DequeueService:
             name: DatabaseClient(backend, database, self.scheduler)
             for name, database in backend.databases.items()
         }
+        self.polls = RecentPolls(backend.clock)
+        self.limits = {name: RecentLimits() for name in backend.databases}
         self._shards = backend.config.shards()
 
     def filter_of(self, request: LeaseRequest) -> PoolFilter:
@@ -85,6 +88,7 @@ class DequeueService:
         """With `rescan`, it looks at the databases itself before it says that nothing is due."""
         wanted, delivery = self.filter_of(request), Delivery()
         busy = busy_accounts(request)
+        self.polls.asked(request.executor, wanted)
         self._fill_pool(wanted)
         deadline_ms = self.backend.clock.now_ms() + _FILLING_MS
         for _ in range(_MAX_ROUNDS):
@@ -99,6 +103,8 @@ class DequeueService:
                 rounds = self._plan(picks, now_ms)
             if not picks:
                 if delivery.leases or not rescan:
+                    if count and not done and busy is None:
+                        self.polls.asked(request.executor, wanted, in_vain=True)
                     break
                 rescan = False
                 self.scan(only_answering=True)
@@ -145,10 +151,6 @@ class DequeueService:
 
     def available(self) -> dict[str, bool]:
         return {name: client.leasing for name, client in self.clients.items()}
-
-    def pools(self) -> list[tuple[PoolFilter, int]]:
-        with self.scheduler.locked():
-            return [(pool.filter, pool.seen_ms) for pool in self.scheduler.due_index.pools.values()]
 
     def _fill_pool(self, wanted: PoolFilter) -> None:
         """Picking from a pool that is partly filled would favour the accounts that came first."""
@@ -228,6 +230,9 @@ class DequeueService:
                         keys = plan.keys.get(function, ())
                         scheduler.accounting.open(pool, pick, database, visit, keys, now_ms)
         scheduler.changed()
+        for function, visit in visits.items():
+            if visit.used_up:
+                self.limits[database].add(visit.used_up, plan.picks[function].estimate_ms)
         waits = [wait for visit in visits.values() for wait in _deliver(database, visit, delivery)]
         if waits:
             delivery.claims.append((database, claim.id, list(plan.picks)))

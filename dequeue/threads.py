@@ -30,6 +30,8 @@ def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
             ("relaying and moving", leader.relay_and_move),
             ("firing the timers of", leader.fire_timers),
             ("sweeping", leader.clean_up),
+            ("indexing the waits of", leader.clean_wait_index),
+            ("sampling", leader.sample),
         ):
             title = f"{activity} {name}"
             supervisor.start(title, partial(repeat, title, step, supervisor.halted))

@@ -13,7 +13,7 @@ groups:
         annotations:
           summary: "The log does not answer, so nothing can be published"
       - alert: FairlaneLogLag
-        expr: max by (database) (fairlane_log_lag_records{lane="events"}) > 1000
+        expr: max by (database) (fairlane_log_lag_seconds{lane="events"}) > 60
         for: 5m
         annotations:
           summary: "The processors of {{ $labels.database }} are behind or stopped"

@@ -72,10 +72,23 @@ class Admin:
         order: AccountOrder = "name",
         after: str | None = None,
         limit: int = DEFAULT_PAGE,
+        reverse: bool = False,
     ) -> reports.AccountList:
-        return self._ask(
-            "accounts", reports.AccountList, search=search, order=order, after=after, limit=limit
-        )
+        chosen = {"search": search, "order": order, "reverse": reverse}
+        return self._ask("accounts", reports.AccountList, **chosen, after=after, limit=limit)
+
+    def waits(self, *, limit: int = DEFAULT_PAGE) -> reports.WaitList:
+        """The accounts whose due items have waited longest, each with the reason."""
+        return self._ask("waits", reports.WaitList, limit=limit)
+
+    def executors(
+        self, *, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.ExecutorList:
+        return self._ask("executors", reports.ExecutorList, after=after, limit=limit)
+
+    def history(self, window: float | timedelta = 3_600) -> reports.History:
+        """The whole installation's rates and backlog over the last `window`, up to a day."""
+        return self._ask("history", reports.History, window=seconds(window))
 
     def account(self, account: str) -> reports.AccountStatus:
         return self._ask("account", reports.AccountStatus, account=account)

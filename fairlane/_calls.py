@@ -35,6 +35,7 @@ class _Account(_Arguments, kw_only=True):
 class _Accounts(_Paged, kw_only=True):
     search: Annotated[str, Meta(max_length=MAX_NAME_BYTES)] = ""
     order: reports.AccountOrder = "name"
+    reverse: bool = False
 
 
 class _Functions(_Paged, kw_only=True):
@@ -96,6 +97,10 @@ class _Rejected(_Limited, kw_only=True):
     database: Name | None = None
 
 
+class _History(_Arguments, kw_only=True):
+    window: Annotated[float, Meta(ge=1, le=reports.MAX_HISTORY_SECONDS)] = 3_600
+
+
 class CheckRequest(_Arguments, kw_only=True):
     repair: bool = False
 
@@ -119,6 +124,9 @@ class Call(NamedTuple):
 CALLS = {
     "status": Call("/v1/status", _Arguments, reports.SystemStatus, "Databases, shards and moves"),
     "accounts": Call("/v1/accounts", _Accounts, reports.AccountList, "Search the accounts"),
+    "waits": Call("/v1/waits", _Limited, reports.WaitList, "The accounts that have waited longest"),
+    "executors": Call("/v1/executors", _Paged, reports.ExecutorList, "The live executors"),
+    "history": Call("/v1/history", _History, reports.History, "Rates and backlog over time"),
     "account": Call("/v1/account", _Account, reports.AccountStatus, "One account"),
     "functions": Call("/v1/functions", _Functions, reports.FunctionList, "An account's functions"),
     "keys": Call("/v1/keys", _Keys, reports.KeyList, "A function's keys"),

@@ -20,6 +20,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.records import SkipReason
 from fairlane.schemas.reports import SystemStatus
 
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from fairlane.dequeue.service import DequeueService
     from fairlane.processors.apply import Processor
     from fairlane.processors.backend import Backend
-
-WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 
 _STATUS_SECONDS = 1  # how long one reading of the databases serves further scrapes
 _ENGINE_STATS = {
@@ -72,12 +71,12 @@ class Metrics(Collector):
         self.requests = Counter[tuple[str, int]]()
         self.waits: dict[str, Waits] = {}
         self._databases = backend.databases if backend else {}
-        self._dequeue: DequeueService | None = None
+        self.dequeue: DequeueService | None = None
         self._reading: tuple[float, SystemStatus] | None = None
         self._scraping = threading.Lock()
 
     def watch(self, dequeue: "DequeueService") -> None:
-        self._dequeue = dequeue
+        self.dequeue = dequeue
         self.waits = {name: Waits() for name in self._databases}
         dequeue.on_waits = lambda database, waits: self.waits[database].add(waits)
 
@@ -116,9 +115,9 @@ class Metrics(Collector):
                 },
             )
         up = {}
-        if self._dequeue is not None:
-            up = self._dequeue.available()
-            yield from self._leasing(self._dequeue.counts)
+        if self.dequeue is not None:
+            up = self.dequeue.available()
+            yield from self._leasing(self.dequeue.counts)
         if self.status is not None:
             yield _counter(
                 "published_events", "Events published over HTTP", [], {(): self.published}
@@ -184,6 +183,18 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         "Records of the log that have not been applied",
         ["database", "lane"],
         {(each.name, lane): lag for each in databases for lane, lag in (each.lag or {}).items()},
+    )
+    yield _gauge(
+        "log_lag_seconds",
+        "The age of the oldest record that has not been applied",
+        ["database", "lane"],
+        {(x.name, lane): age for x in databases for lane, age in (x.lag_seconds or {}).items()},
+    )
+    yield _gauge(
+        "oldest_wait_seconds",
+        "How long the oldest queued item has been due, whatever blocks it",
+        ["database"],
+        {(each.name,): each.oldest_wait or 0 for each in databases},
     )
     for name, what, meaning in (
         ("held_events", "held", "Events that wait to be routed or applied, up to 1,000"),

@@ -37,7 +37,7 @@ class Servers:
     def operations(self) -> "Operations":
         from fairlane._operations import Operations
 
-        return Operations(self.prepared)
+        return Operations(self.prepared, with_executors=True)
 
     def close(self) -> None:
         self._owned.close()

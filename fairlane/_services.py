@@ -4,17 +4,20 @@ import asyncio
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from fairlane._http.handlers import Parts
 from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
+from fairlane._reporter import Reporter
 from fairlane.fdb_layer.topology import Mismatch
 from fairlane.processors.backend import Backend, open_backend
 from fairlane.processors.prepare import prepare
 from fairlane.processors.removals import FormerTopics
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.retries import repeat
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Refused, Unavailable
@@ -71,6 +74,7 @@ def running(
             _start_roles(parts, supervisor)
             listener.start(ROUTES, parts, supervisor)
             logger.info("serving %s on %s", ", ".join(roles), listener.url)
+        _start_reporters(parts, supervisor)
         if probes:
             probes.start(PROBES, Parts(parts.metrics), supervisor)
         yield supervisor
@@ -130,9 +134,13 @@ def _start_roles(parts: Parts, supervisor: Supervisor) -> None:
         start_threads(parts.dequeue, supervisor)
     if "admin" in parts.roles:
         from fairlane._operations import Operations
-        from fairlane._operations.fanout import Fanout
-        from fairlane._operations.status import brief_status
 
-        pools = parts.dequeue.pools if "dequeue" in parts.roles else None
-        parts.operations = Operations(parts.backend, pools)
-        parts.metrics.status = lambda: brief_status(Fanout(parts.backend))
+        parts.operations = Operations(parts.backend, with_executors=True)
+        parts.metrics.status = parts.operations.status
+
+
+def _start_reporters(parts: Parts, supervisor: Supervisor) -> None:
+    for name, database in parts.backend.databases.items():
+        title = f"reporting to {name}"
+        step = partial(Reporter(parts.metrics, database).wait_and_report, supervisor.halted)
+        supervisor.start(title, partial(repeat, title, step, supervisor.halted))

@@ -57,7 +57,8 @@ def serving_metrics(executor: Executor, address: Address) -> Iterator[None]:
     from fairlane._http.handlers import Parts
     from fairlane._http.routes import PROBES
     from fairlane._http.server import Listener
-    from fairlane._metrics import WAIT_BOUNDS, Metrics
+    from fairlane._metrics import Metrics
+    from fairlane.schemas.limits import WAIT_BOUNDS
 
     metrics = Metrics()
     durations = Histogram(

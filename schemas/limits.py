@@ -24,3 +24,6 @@ MAX_ERROR_CHARS = 1_000
 MAX_PRIORITY = 5  # and its negative is the lowest
 MAX_RESULT_BYTES = 64 * 1024
 MAX_PROGRESS_BYTES = 4 * 1024
+
+# The buckets of the histogram of waits, in seconds.
+WAIT_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)

@@ -10,12 +10,13 @@ from msgspec import Raw, Struct, field
 
 from fairlane.schemas.events import NULL, Throttle
 
-AccountOrder = Literal["name", "queued", "running", "dead", "executor_time"]
+AccountOrder = Literal["name", "queued", "running", "dead", "executor_time", "oldest_wait"]
 State = Literal["queued", "running", "completed", "dead", "cancelled", "skipped"]
 Level = Literal["account", "environment", "function", "key"]
 
 DEFAULT_PAGE = 50
 MAX_PAGE = 1_000
+MAX_HISTORY_SECONDS = 86_400
 
 
 class _Report(Struct, frozen=True, kw_only=True):
@@ -106,6 +107,8 @@ class DatabaseStatus(_Report, frozen=True, kw_only=True):
     lag: dict[str, int] | None = None  # by lane, records not yet applied; null if unknown
     last_snapshot_at: datetime | None = None
     warnings: list[str] = []  # where its shards differ from the service's configuration
+    lag_seconds: dict[str, float] | None = None  # by lane, the age of the oldest of those records
+    oldest_wait: float | None = None  # of all its due items; null if none is due
 
 
 class LogGap(_Report, frozen=True, kw_only=True):
@@ -128,6 +131,7 @@ class ShardStatus(_Report, frozen=True, kw_only=True):
     queued: int = 0
     running: int = 0
     dead: int = 0
+    drain_seconds: float | None = None  # at the last minute's pace; null unless `queued` falls
 
 
 class SystemStatus(_Report, frozen=True, kw_only=True):
@@ -137,6 +141,7 @@ class SystemStatus(_Report, frozen=True, kw_only=True):
     moves: list[MoveStatus]
     log_error: str | None = None
     log_warnings: list[str] = []
+    drain_seconds: float | None = None  # as for a shard, of all shards together
 
 
 class Usage(_Report, frozen=True, kw_only=True):
@@ -144,7 +149,8 @@ class Usage(_Report, frozen=True, kw_only=True):
 
     queued: int
     running: int
-    oldest_wait: float | None  # of due items, in a bounded sample of queues; null if none is due
+    oldest_wait: float | None  # of all its due items, blocked or not; null if none is due
+    why: "Explanation | None" = None  # of that item, after 2 s, for a list's 50 longest waits
     weight: float
     paused: bool
     concurrency: int | None
@@ -185,6 +191,59 @@ class AccountList(_Report, frozen=True, kw_only=True):
     accounts: list[AccountSummary]
     total: int  # that match the search
     next: str | None
+    unreachable: list[str]
+
+
+class WaitList(_Report, frozen=True, kw_only=True):
+    accounts: list[AccountSummary]  # those with the longest waits, the longest first
+    unreachable: list[str]
+
+
+class ExecutorSummary(_Report, frozen=True, kw_only=True):
+    """`state` is free, busy, or not_asking: it holds leases, and is full or has stopped.
+
+    The lists are what it has lately asked for: null for any, and empty if that is not known.
+    """
+
+    executor: str
+    state: str
+    running: int
+    running_since: datetime | None  # when its oldest lease began
+    asked_at: datetime | None
+    functions: list[str] | None
+    envs: list[str] | None
+    shards: list[str] | None
+
+
+class ExecutorList(_Report, frozen=True, kw_only=True):
+    executors: list[ExecutorSummary]
+    total: int
+    next: str | None
+    unreachable: list[str]
+
+
+class HistoryPoint(_Report, frozen=True, kw_only=True):
+    """One step of the whole installation. Null stands for what is not known."""
+
+    at: datetime
+    applied: float | None  # events a second
+    completed: float | None  # items a second
+    failed: float | None  # failed attempts and expired leases a second
+    mean_wait: float | None  # of the items that started
+    p99_wait: float | None  # a histogram's bound, up to an hour
+    # The rest are the highest that were sampled in the step.
+    oldest_wait: float
+    queued: int
+    running: int
+    lag: int | None  # records
+
+
+class History(_Report, frozen=True, kw_only=True):
+    """A step in which no dequeue service ran has no point."""
+
+    at: datetime
+    step: float
+    points: list[HistoryPoint]
     unreachable: list[str]
 
 

@@ -3,13 +3,16 @@
 import threading
 import time
 
+from fairlane.dequeue.maintenance.history import remove_stale_reports, take_sample
 from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.rebalancer import Rebalancer
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.snapshots import snapshot_is_due
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.maintenance.timers import TimerRunner
-from fairlane.fdb_layer import layout
+from fairlane.dequeue.maintenance.wait_index import WaitIndexCleaner
+from fairlane.fdb_layer import history, layout
+from fairlane.fdb_layer.activity import REPORT_MS
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import require_ready, take_leadership
@@ -24,6 +27,7 @@ _BUSY_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
+_STALE_REPORTS_SECONDS = 60.0
 _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 
 
@@ -42,8 +46,9 @@ class MaintenanceLeader:
         self._sweeper = Sweeper(backend, database)
         self._timers = TimerRunner(database)
         self._rebalancer = Rebalancer(backend, database.name)
+        self._waits = WaitIndexCleaner(database)
         self._leading = False
-        self._renew_at = 0.0
+        self._renew_at = self._remove_reports_at = 0.0
 
     def relay_and_move(self) -> None:
         engine = self._database.engine
@@ -86,6 +91,20 @@ class MaintenanceLeader:
         while self._sweeper.step() and time.monotonic() < until:
             if self._halted.wait(_SWEEP_GAP_SECONDS):
                 return
+
+    def clean_wait_index(self) -> None:
+        busy = self._leading and self._waits.step()
+        self._halted.wait(_SWEEP_GAP_SECONDS if busy else _IDLE_SECONDS)
+
+    def sample(self) -> None:
+        # Halfway between two rounds of reports, so that none is late for one sample only.
+        late_ms = (self._database.clock.now_ms() - REPORT_MS // 2) % history.SAMPLE_MS
+        if self._halted.wait((history.SAMPLE_MS - late_ms) / 1000) or not self._leading:
+            return
+        take_sample(self._backend, self._database)
+        if time.monotonic() >= self._remove_reports_at:
+            remove_stale_reports(self._database)
+            self._remove_reports_at = time.monotonic() + _STALE_REPORTS_SECONDS
 
     def _check_halted(self, _: int) -> None:
         if self._halted.is_set():

@@ -9,10 +9,18 @@ import click
 from fairlane._admin import Admin
 from fairlane._cli import options
 from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
-from fairlane.schemas.reports import AccountOrder, MoveStatus, Run, State, SystemStatus
+from fairlane.schemas.reports import (
+    AccountOrder,
+    AccountSummary,
+    MoveStatus,
+    Run,
+    State,
+    SystemStatus,
+)
 
 _LOAD = ("queued", "running", "dead")
 _USAGE = (*_LOAD, "oldest_wait", "weight", "concurrency", "paused")
+_WAITS_SHOWN = 5
 
 
 @click.command()
@@ -23,7 +31,12 @@ def status(admin: Admin, account: str | None, as_json: bool) -> None:
     if account is not None:
         return _show_account(admin, account, as_json)
     report = admin.status()
-    return print_json(report) if as_json else _show_system(report)
+    if as_json:
+        return print_json(report)
+    _show_system(report)
+    if waits := [each for each in admin.waits(limit=_WAITS_SHOWN).accounts if each.why]:
+        say("")
+        _show_waits(waits)
 
 
 def _show_system(report: SystemStatus) -> None:
@@ -31,18 +44,39 @@ def _show_system(report: SystemStatus) -> None:
     for each in report.databases:
         state = "up" if each.ready else "not ready" if each.reachable else "down"
         lag = None if each.lag is None else sum(each.lag.values())
-        load = [each.accounts, each.queued, each.running, each.dead, lag, each.held]
+        behind = None if each.lag_seconds is None else round(max(each.lag_seconds.values()))
+        load = [each.accounts, each.queued, each.running, each.dead, lag, behind, each.held]
         known = load if each.ready else [None] * len(load)
         rows.append([each.name, state, *known, each.last_snapshot_at])
-    table(["database", "state", "accounts", *_LOAD, "log lag", "held", "last snapshot"], rows)
+    table(
+        [
+            "database",
+            "state",
+            "accounts",
+            *_LOAD,
+            "log lag",
+            "lag seconds",
+            "held",
+            "last snapshot",
+        ],
+        rows,
+    )
     say("")
     ready = {each.name for each in report.databases if each.ready}
     shards = (
-        [each.name, each.database, each.accounts, each.queued, each.running, each.dead]
+        [
+            each.name,
+            each.database,
+            each.accounts,
+            each.queued,
+            each.running,
+            each.dead,
+            each.drain_seconds,
+        ]
         for each in report.shards
         if each.database in ready
     )
-    table(["shard", "database", "accounts", *_LOAD], shards)
+    table(["shard", "database", "accounts", *_LOAD, "seconds to drain"], shards)
     _show_moves(report.moves)
     for name, error in [*((d.name, d.error) for d in report.databases), ("log", report.log_error)]:
         if error:
@@ -59,6 +93,9 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
         return print_json(report)
     more = ("throttle", "throttled_until", "environments")
     details(report, "account", "shard", "database", *_USAGE, *more)
+    if why := report.why:
+        say("")
+        say(f"`{why.id}` of function `{why.function}` has waited longest. {why.message}")
     page = admin.functions(account)
     if page.functions:
         say("")
@@ -80,14 +117,21 @@ def _show_moves(moves: list[MoveStatus]) -> None:
 @click.command()
 @click.argument("search", default="")
 @click.option("--order", type=click.Choice(get_args(AccountOrder)), default="name")
+@click.option("--reverse", is_flag=True, help="In the opposite order.")
 @options.limit
 @options.after
 @options.operator
 def accounts(
-    admin: Admin, search: str, order: AccountOrder, limit: int, after: str | None, as_json: bool
+    admin: Admin,
+    search: str,
+    order: AccountOrder,
+    reverse: bool,
+    limit: int,
+    after: str | None,
+    as_json: bool,
 ) -> None:
     """List the accounts, or those whose names hold SEARCH."""
-    page = admin.accounts(search, order=order, after=after, limit=limit)
+    page = admin.accounts(search, order=order, reverse=reverse, after=after, limit=limit)
     if as_json:
         return print_json(page)
     attributes(page.accounts, "account", "shard", *_USAGE)
@@ -126,6 +170,46 @@ def _show_history(runs: list[Run]) -> None:
     if runs:
         say("")
         attributes(runs, "started_at", "ended_at", "executor", "outcome", "error")
+
+
+@click.command()
+@options.limit
+@options.operator
+def waits(admin: Admin, limit: int, as_json: bool) -> None:
+    """List the accounts whose due items have waited longest, and why."""
+    page = admin.waits(limit=limit)
+    if as_json:
+        return print_json(page)
+    if page.accounts:
+        _show_waits(page.accounts)
+    else:
+        say("No due item is waiting.")
+    page_end(None, page.unreachable)
+
+
+def _show_waits(waiting: list[AccountSummary]) -> None:
+    rows: list[list[object]] = []
+    for each in waiting:
+        item = [each.why.function, each.why.id, each.why.message] if each.why else [None] * 3
+        rows.append([each.account, each.queued, each.oldest_wait, *item])
+    table(["account", "queued", "oldest wait", "function", "id", "why"], rows)
+
+
+@click.command()
+@options.limit
+@options.after
+@options.operator
+def executors(admin: Admin, limit: int, after: str | None, as_json: bool) -> None:
+    """List the executors that ask for work or hold leases."""
+    page = admin.executors(after=after, limit=limit)
+    if as_json:
+        return print_json(page)
+    if page.executors:
+        times = ("running_since", "asked_at")
+        attributes(page.executors, "executor", "state", "running", *times, "functions")
+    else:
+        say("No executor is running.")
+    page_end(page.next, page.unreachable)
 
 
 @click.command()

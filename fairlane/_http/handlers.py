@@ -18,7 +18,7 @@ from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._calls import AwaitedItem
 from fairlane._http.waiters import Waiters
-from fairlane._metrics import WAIT_BOUNDS, Metrics
+from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.processors.health import require_writable_database, require_writable_log
@@ -27,6 +27,7 @@ from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
 from fairlane.schemas.events import Cancel, Enqueue, Event, Reschedule, parse_event
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
+from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
 
 if TYPE_CHECKING:

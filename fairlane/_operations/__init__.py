@@ -6,18 +6,23 @@ from contextlib import ExitStack
 
 from fairlane._operations import listings
 from fairlane._operations.account_items import check_state, list_account_items
-from fairlane._operations.accounts import account_status, list_accounts
+from fairlane._operations.account_list import AccountLister
+from fairlane._operations.accounts import account_status, list_waits
 from fairlane._operations.check import check
 from fairlane._operations.dead import act_on_dead, group_dead
 from fairlane._operations.ends import watch_item
 from fairlane._operations.erasures import erasure_status
-from fairlane._operations.explain import Pools, explain_item
+from fairlane._operations.executors import list_executors
+from fairlane._operations.explain import explain_item
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.finding import find_items, item_data
+from fairlane._operations.history import read_history
+from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import check_limit, check_names
 from fairlane._operations.status import list_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
 from fairlane.processors.backend import Backend
+from fairlane.processors.lag import LagAges
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import DEFAULT_ENV, Discard, Redrive
@@ -33,16 +38,19 @@ class Operations:
     Unavailable when the answer lies in a database that is down.
     """
 
-    def __init__(self, backend: Backend, pools: Callable[[], Pools] | None = None) -> None:
+    def __init__(self, backend: Backend, *, with_executors: bool = False) -> None:
+        """Without `with_executors`, as in the testing kit, no wait is put down to executors."""
         self._backend = backend
-        self._pools = pools
+        self._with_executors = with_executors
+        self._lag_ages = LagAges(backend.log)
+        self._accounts = AccountLister()
 
     def status(self) -> reports.SystemStatus:
-        return system_status(Fanout(self._backend))
+        return system_status(Fanout(self._backend), self._lag_ages)
 
     def account(self, account: str) -> reports.AccountStatus:
         check_names(account=account)
-        return account_status(Fanout(self._backend), account)
+        return account_status(self._holdups(), account)
 
     def accounts(
         self,
@@ -50,17 +58,35 @@ class Operations:
         after: str | None = None,
         limit: int = DEFAULT_PAGE,
         order: AccountOrder = "name",
+        reverse: bool = False,
     ) -> reports.AccountList:
-        """Those whose name contains `search` in any case; by a count, the highest first."""
+        """Those whose name contains `search` in any case; by a figure, the highest first."""
         check_limit(limit)
-        return list_accounts(Fanout(self._backend), search, after, limit, order)
+        return self._accounts.page(self._holdups(), search, after, limit, order, reverse)
+
+    def waits(self, limit: int = DEFAULT_PAGE) -> reports.WaitList:
+        check_limit(limit)
+        return list_waits(self._holdups(), limit)
+
+    def executors(
+        self, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.ExecutorList:
+        check_limit(limit)
+        return list_executors(Fanout(self._backend), after, limit)
+
+    def history(self, window: float = 3_600) -> reports.History:
+        if not 1 <= window <= reports.MAX_HISTORY_SECONDS:
+            raise InvalidInput(
+                f"`window` must be between 1 and {reports.MAX_HISTORY_SECONDS} seconds"
+            )
+        return read_history(Fanout(self._backend), round(window * 1000))
 
     def functions(
         self, account: str, after: str | None = None, limit: int = DEFAULT_PAGE
     ) -> reports.FunctionList:
         check_names(account=account)
         check_limit(limit)
-        return listings.list_functions(Fanout(self._backend), account, after, limit)
+        return listings.list_functions(self._holdups(), account, after, limit)
 
     def keys(
         self,
@@ -73,7 +99,7 @@ class Operations:
         check_names(account=account, function=function, env=env)
         check_limit(limit)
         name = FunctionName(account, env, function)
-        return listings.list_keys(Fanout(self._backend), name, after, limit)
+        return listings.list_keys(self._holdups(), name, after, limit)
 
     def items(
         self,
@@ -109,8 +135,7 @@ class Operations:
         self, account: str, function: str, id: str, env: str = DEFAULT_ENV
     ) -> reports.Explanation:
         check_names(account=account, function=function, id=id, env=env)
-        pools = self._pools() if self._pools else None
-        return explain_item(Fanout(self._backend), FunctionName(account, env, function), id, pools)
+        return explain_item(self._holdups(), FunctionName(account, env, function), id)
 
     def find(
         self, id: str, after: str | None = None, limit: int = DEFAULT_PAGE
@@ -207,3 +232,6 @@ class Operations:
             applied=apply,
             unreachable=list(fanout.errors),
         )
+
+    def _holdups(self) -> Holdups:
+        return Holdups(Fanout(self._backend), self._with_executors)

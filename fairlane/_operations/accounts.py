@@ -1,38 +1,41 @@
-"""One account, and the list of them."""
+"""The reports of one account, and of several that have been chosen."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from heapq import nsmallest
 from typing import Any, NamedTuple
 
-from fairlane._operations.fanout import Fanout, unknown_account
-from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane._operations.status import by_account, leading_view, read_account_totals
+from fairlane._operations.fanout import unknown_account
+from fairlane._operations.holdups import Holdups
+from fairlane._operations.status import leading_view
+from fairlane._operations.waits import waiting_since, with_waits
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.queue.purging import is_clearing
 from fairlane.fdb_layer.views.items import held_page
 from fairlane.fdb_layer.views.moves import ended_moves, move_status
 from fairlane.fdb_layer.views.totals import Totals, totals_of
-from fairlane.fdb_layer.views.usage import account_usage, counts_of, environment_settings
+from fairlane.fdb_layer.views.usage import counts_of, environment_settings, limits_of
 from fairlane.schemas.erasures import counted_epoch
-from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.events import Enqueue
-from fairlane.schemas.homes import KEPT_MOVES
-from fairlane.schemas.reports import AccountList, AccountStatus, AccountSummary, MoveStatus
+from fairlane.schemas.homes import KEPT_MOVES, Home
+from fairlane.schemas.reports import (
+    AccountStatus,
+    AccountSummary,
+    MoveStatus,
+    WaitList,
+)
 from fairlane.schemas.routes import Assignment
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
-_ORDERS: dict[str, Callable[[Totals], int]] = {
-    "name": lambda totals: 0,
-    "queued": lambda totals: -totals.queued,
-    "running": lambda totals: -totals.running,
-    "dead": lambda totals: -totals.dead,
-    "executor_time": lambda totals: -totals.spent_ms,
-}
-_USAGES_AT_ONCE = 100
+_SUMMARIES_AT_ONCE = 100
+
+
+class _Side(NamedTuple):
+    home: Home
+    totals: Totals
+    usage: dict[str, Any]
 
 
 class _Part(NamedTuple):
@@ -45,15 +48,15 @@ class _Part(NamedTuple):
     purging: bool
 
 
-def account_status(fanout: Fanout, account: str) -> AccountStatus:
-    node = layout.account_id(account)
+def account_status(holdups: Holdups, account: str) -> AccountStatus:
+    fanout, node = holdups.fanout, layout.account_id(account)
 
     def read(unit: UnitOfWork) -> _Part:
         held, _ = held_page(unit, node, b"")
         return _Part(
             totals_of(unit, unit.account(node)),
             sum(isinstance(event, Enqueue) for _, event in held),
-            account_usage(unit, [node])[0],
+            limits_of(unit.account(node)),
             environment_settings(unit, node),
             move_status(unit, node),
             unit.account(node).purged_within,
@@ -71,7 +74,7 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
     moves = [side.found.move for side in sides.values() if side.found.move]
     parts = parts or [sides[at.database].found]
     purged = max(part.purged for part in parts)
-    return AccountStatus(
+    status = AccountStatus(
         **_summary(account, at, totals, [part.usage for part in parts]),
         moving=bool(moves),
         move=leading_view(moves) if moves else None,
@@ -83,12 +86,12 @@ def account_status(fanout: Fanout, account: str) -> AccountStatus:
             (account, move) for side in sides.values() if side.home for move in side.home.history
         )[:KEPT_MOVES],
     )
+    return with_waits(holdups, {node: status})[0]
 
 
 def _summary(
     account: str, at: Assignment, totals: Totals, usages: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    waits = [usage["oldest_wait"] for usage in usages if usage["oldest_wait"] is not None]
     # A move's destination has no settings until they have been copied.
     limits = next((usage for usage in reversed(usages) if usage["settings"]), usages[-1])
     place = {
@@ -97,47 +100,38 @@ def _summary(
         "database": at.database,
         "epoch": counted_epoch(at.epoch),
     }
-    return place | counts_of(totals) | limits | {"oldest_wait": max(waits, default=None)}
+    return place | counts_of(totals) | limits
 
 
-def list_accounts(
-    fanout: Fanout, search: str, after: str | None, limit: int, order: str
-) -> AccountList:
-    if order not in _ORDERS:
-        raise InvalidInput(f"`order`: {unknown_name('order', order, _ORDERS)}")
-    start = read_cursor(after, (-(1 << 63), ""), tuple[int, str])
-    totals_in, rank, search = read_account_totals(fanout), _ORDERS[order], search.casefold()
-    accounts = by_account(totals_in)
-    places = [
-        (rank(totals), name) for name, (_, totals) in accounts.items() if search in name.casefold()
-    ]
-    page = nsmallest(limit + 1, (place for place in places if place > start))
-    names = {name: None for _, name in page[:limit]}
+def account_summaries(holdups: Holdups, nodes: Sequence[bytes]) -> list[AccountSummary]:
+    """In the order given, of those that a database which answers holds."""
 
-    def read_usages(database: Database) -> list[tuple[str, dict[str, Any]]]:
-        own = [
-            home.account
-            for home, _ in totals_in[database.name]
-            if home.account in names and not home.vacated
+    def read(some: Sequence[bytes], unit: UnitOfWork) -> list[tuple[bytes, _Side]]:
+        unit.load_accounts(some)
+        return [
+            (node, _Side(account.home, totals_of(unit, account), limits_of(account)))
+            for node, account in unit.accounts.items()
+            if account.home and not account.home.vacated
         ]
-        found = []
-        for first in range(0, len(own), _USAGES_AT_ONCE):
-            nodes = [layout.account_id(name) for name in own[first : first + _USAGES_AT_ONCE]]
-            found += database.view(partial(account_usage, accounts=nodes))
-        return list(zip(own, found, strict=True))
 
-    usages: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for found in fanout.each(read_usages, totals_in).values():
-        for name, usage in found:
-            usages[name].append(usage)
-    return AccountList(
-        accounts=[
-            AccountSummary(**_summary(name, home.at, totals, usages[name]), moving=home.unsettled)
-            for name in names
-            if name in usages
-            for home, totals in [accounts[name]]
-        ],
-        total=len(places),
-        next=write_cursor(page[limit - 1]) if len(page) > limit else None,
-        unreachable=list(fanout.errors),
-    )
+    sides: dict[bytes, list[_Side]] = defaultdict(list)
+    for first in range(0, len(nodes), _SUMMARIES_AT_ONCE):
+        work = partial(read, nodes[first : first + _SUMMARIES_AT_ONCE])
+        for found in holdups.fanout.each(partial(Database.view, work=work)).values():
+            for node, side in found:
+                sides[node].append(side)
+    rows = {}
+    for node in filter(sides.__contains__, nodes):
+        homes, totals, usages = map(list, zip(*sides[node], strict=True))
+        home = max(homes, key=lambda each: (each.at.epoch, each.unsettled))
+        fields = _summary(home.account, home.at, Totals.sum(totals), usages)
+        rows[node] = AccountSummary(**fields, moving=home.unsettled)
+    return with_waits(holdups, rows)
+
+
+def list_waits(holdups: Holdups, limit: int) -> WaitList:
+    """Reads no account but those that it lists."""
+    rows = account_summaries(holdups, list(waiting_since(holdups.fanout, limit)))
+    waiting = [row for row in rows if row.oldest_wait is not None]
+    waiting.sort(key=lambda row: row.oldest_wait or 0, reverse=True)
+    return WaitList(accounts=waiting, unreachable=list(holdups.fanout.errors))

@@ -9,7 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout, unknown_account
+from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import read_cursor, write_cursor
+from fairlane._operations.waits import with_waits
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.function import Function
@@ -77,23 +79,26 @@ def _joined(
 def _added(one: U, other: U) -> U:
     counts = ("queued", "running", "dead", "leases_ended", "executor_time")
     sums = {x: getattr(one, x) + getattr(other, x) for x in counts if x in one.__struct_fields__}
-    waits = [wait for wait in (one.oldest_wait, other.oldest_wait) if wait is not None]
-    return replace(other if other.settings else one, oldest_wait=max(waits, default=None), **sums)
+    return replace(other if other.settings else one, **sums)
 
 
 def list_functions(
-    fanout: Fanout, account: str, after: str | None, limit: int
+    holdups: Holdups, account: str, after: str | None, limit: int
 ) -> reports.FunctionList:
     start = read_cursor(after, b"", bytes)
     read = partial(function_page, account=layout.account_id(account), after=start, limit=limit)
-    functions, following = _joined(account_parts(fanout, account, read), limit, _added)
-    return reports.FunctionList(functions=functions, next=following)
+    functions, following = _joined(account_parts(holdups.fanout, account, read), limit, _added)
+    rows = {layout.function_id(FunctionName(account, x.env, x.function)): x for x in functions}
+    return reports.FunctionList(functions=with_waits(holdups, rows), next=following)
 
 
-def list_keys(fanout: Fanout, name: FunctionName, after: str | None, limit: int) -> reports.KeyList:
+def list_keys(
+    holdups: Holdups, name: FunctionName, after: str | None, limit: int
+) -> reports.KeyList:
     read = partial(key_page, after=read_cursor(after, b"", bytes), limit=limit)
-    keys, following = _joined(_function_parts(fanout, name, read), limit, _added)
-    return reports.KeyList(keys=keys, next=following)
+    keys, following = _joined(_function_parts(holdups.fanout, name, read), limit, _added)
+    rows = {layout.key_queue_id(layout.function_id(name), each.key): each for each in keys}
+    return reports.KeyList(keys=with_waits(holdups, rows), next=following)
 
 
 def list_items(fanout: Fanout, name: FunctionName, key: str | None, limit: int) -> reports.ItemList:

@@ -1,30 +1,32 @@
 """The state of the whole installation."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout
-from fairlane.fdb_layer.database import Database
+from fairlane._operations.history import DRAIN_WINDOW_MS, drain_seconds
+from fairlane.fdb_layer.activity import Work, read_work
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.guard import closed_shards, outdated
+from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import latest_moves
+from fairlane.fdb_layer.shard_totals import ShardTotals
 from fairlane.fdb_layer.views.moves import STEPS, ended_moves, unsettled_page
 from fairlane.fdb_layer.views.totals import (
     Depths,
-    Totals,
-    account_totals,
     read_depths,
     totals_by_shard,
 )
-from fairlane.fdb_layer.views.usage import counts_of
-from fairlane.processors.gaps import Partitions, log_warnings
+from fairlane.fdb_layer.views.waits import longest_waits
+from fairlane.processors.gaps import log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
+from fairlane.processors.lag import LagAges, lag_records
 from fairlane.schemas.errors import Refused, Unavailable
-from fairlane.schemas.homes import Home
 from fairlane.schemas.reports import (
     DEFAULT_PAGE,
     MAX_PAGE,
@@ -35,91 +37,48 @@ from fairlane.schemas.reports import (
     SystemStatus,
 )
 from fairlane.schemas.routes import INPUT_LANES
-from fairlane.schemas.stamps import Cursor, Cursors
 from fairlane.schemas.times import to_datetime
 
 _MOVES_AT_ONCE = 50
 _WRITE_SECONDS = 3
 
-AccountTotals = dict[str, list[tuple[Home, Totals]]]  # by database
+
+class _Load(NamedTuple):
+    shards: dict[str, ShardTotals]
+    work: Work
+    oldest_wait: float | None
+    samples: list[Sample]  # the latest
 
 
-def read_account_totals(fanout: Fanout) -> AccountTotals:
-    return fanout.each(lambda database: list(account_totals(database)))
-
-
-def by_account(totals_in: AccountTotals) -> dict[str, tuple[Home, Totals]]:
-    """Each account's latest home, with the totals of both sides of its move."""
-    found: dict[str, tuple[Home, Totals]] = {}
-    for accounts in totals_in.values():
-        for home, totals in accounts:
-            if home.vacated:
-                continue
-            if home.account in found:
-                other, more = found[home.account]
-                home = max(home, other, key=lambda each: (each.at.epoch, each.unsettled))
-                totals = Totals.sum([totals, more])
-            found[home.account] = home, totals
-    return found
-
-
-@dataclass
-class _Sum:
-    accounts: int = 0
-    parts: list[Totals] = field(default_factory=list)
-
-    def add(self, accounts: int, totals: Totals) -> None:
-        self.accounts += accounts
-        self.parts.append(totals)
-
-
-_Sums = defaultdict[str, _Sum]
-
-
-def system_status(fanout: Fanout) -> SystemStatus:
-    in_database, on_shard = _Sums(_Sum), _Sums(_Sum)
-    totals_in = read_account_totals(fanout)
-    for name, accounts in totals_in.items():
-        for home, totals in accounts:
-            in_database[name].add(not home.departed, totals)
-    for home, totals in by_account(totals_in).values():
-        on_shard[home.at.shard].add(1, totals)
-    return _status(fanout, in_database, on_shard)
-
-
-def brief_status(fanout: Fanout) -> SystemStatus:
-    """Reads no account, and so lacks `leases_ended` and `executor_time`."""
-    in_database, on_shard = _Sums(_Sum), _Sums(_Sum)
-    for name, shards in fanout.each(lambda database: database.view(totals_by_shard)).items():
-        for shard, each in shards.items():
-            totals = Totals(*(max(0, count) for count in (each.queued, each.dead, each.running)))
-            in_database[name].add(each.accounts, totals)
-            on_shard[shard].add(each.accounts, totals)
-    return _status(fanout, in_database, on_shard)
-
-
-def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus:
+def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
+    """Reads no account."""
     backend = fanout.backend
+    loads = fanout.each(_read_load)
     depths = fanout.each(lambda database: database.view(read_depths))
     differences = fanout.each(_differences)
     moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
+    ages: dict[str, dict[str, float]] = {}
     log_error = None
     warnings: list[str] = []
     try:
         for name, own in depths.items():
             partitions = backend.partitions(name, INPUT_LANES)
-            lags[name] = _lag(partitions, own.cursors)
+            lags[name] = lag_records(partitions, own.cursors)
+            ages[name] = lag_ages.seconds(partitions, own.cursors, backend.clock.now_ms())
             if fanout.statuses[name].ready:
                 warnings += (text for _, text in log_warnings(backend, partitions, own.cursors))
         require_writable_log(backend.log, backend.config)
     except (Unavailable, Refused) as error:
         log_error = str(error)
+    now_ms = backend.clock.now_ms()
     return SystemStatus(
-        at=to_datetime(backend.clock.now_ms()),
+        at=to_datetime(now_ms),
         databases=[
-            _database_status(
-                fanout, name, in_database[name], depths[name], lags.get(name), differences[name]
+            replace(
+                _database_status(fanout, name, loads[name], depths[name], differences[name]),
+                lag=lags.get(name),
+                lag_seconds=ages.get(name),
             )
             if name not in fanout.errors
             else DatabaseStatus(
@@ -132,19 +91,44 @@ def _status(fanout: Fanout, in_database: _Sums, on_shard: _Sums) -> SystemStatus
                 name=shard,
                 tier=name,
                 database=tier.database,
-                accounts=on_shard[shard].accounts,
-                queued=totals.queued,
-                running=totals.running,
-                dead=totals.dead,
+                **_counts([load.shards[shard] for load in loads.values() if shard in load.shards]),
+                drain_seconds=_drain_seconds(loads.values(), now_ms, shard),
             )
             for name, tier in backend.config.tiers.items()
             for shard in backend.config.shards_of(name)
-            for totals in [Totals.sum(on_shard[shard].parts)]
         ],
         moves=moves,
         log_error=log_error,
         log_warnings=warnings,
+        drain_seconds=_drain_seconds(loads.values(), now_ms),
     )
+
+
+def _read_load(database: Database) -> _Load:
+    samples = list(read_samples(database, database.clock.now_ms() - DRAIN_WINDOW_MS))
+
+    def read(unit: UnitOfWork) -> _Load:
+        waits = [(unit.now_ms - x.since_ms) / 1000 for x in longest_waits(unit, limit=1).values()]
+        return _Load(totals_by_shard(unit), read_work(unit.tx), max(waits, default=None), samples)
+
+    return database.view(read)
+
+
+def _counts(parts: Collection[ShardTotals]) -> dict[str, Any]:
+    return {name: sum(max(0, getattr(x, name)) for x in parts) for name in ShardTotals._fields}
+
+
+def _drain_seconds(loads: Iterable[_Load], now_ms: int, shard: str | None = None) -> float | None:
+    """Of one shard, or of all."""
+    queued = 0
+    earlier: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for load in loads:
+        queued += sum(x.queued for name, x in load.shards.items() if shard in (None, name))
+        for sample in load.samples:
+            count = sum(x for name, x in sample.queued.items() if shard in (None, name))
+            earlier[sample.at_ms // SAMPLE_MS].append((sample.at_ms, count))
+    readings = sorted((max(own)[0], sum(count for _, count in own)) for own in earlier.values())
+    return drain_seconds(readings, now_ms, queued)
 
 
 def _differences(database: Database) -> list[str]:
@@ -154,12 +138,7 @@ def _differences(database: Database) -> list[str]:
 
 
 def _database_status(
-    fanout: Fanout,
-    name: str,
-    counts: _Sum,
-    depths: Depths,
-    lag: dict[str, int] | None,
-    warnings: list[str],
+    fanout: Fanout, name: str, load: _Load, depths: Depths, warnings: list[str]
 ) -> DatabaseStatus:
     status = fanout.statuses[name]
     error = None if status.ready else "it waits for `fairlane replay` to finish"
@@ -173,21 +152,15 @@ def _database_status(
         reachable=True,
         ready=error is None,
         error=error,
-        accounts=counts.accounts,
         held=depths.held,
         outbox=depths.outbox,
-        lag=lag,
         warnings=warnings,
         last_snapshot_at=to_datetime(status.snapshot_done_ms) if status.snapshot_done_ms else None,
-        **counts_of(Totals.sum(counts.parts)),
+        leases_ended=load.work.ended,
+        executor_time=load.work.spent_ms / 1000,
+        oldest_wait=load.oldest_wait,
+        **_counts(load.shards.values()),
     )
-
-
-def _lag(partitions: Partitions, cursors: Cursors) -> dict[str, int]:
-    lag: dict[str, int] = dict.fromkeys(INPUT_LANES, 0)
-    for partition, (topic, _, first, end) in partitions.items():
-        lag[topic.lane] += max(0, end - cursors.get(partition, Cursor(first)).offset)
-    return lag
 
 
 def read_moves(fanout: Fanout) -> list[MoveStatus]:

@@ -8,6 +8,7 @@ from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import FoundPointer
 from fairlane.fdb_layer.queue.grants import Grant
 from fairlane.fdb_layer.queue.scan import RunTotals
+from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.queue.total_limits import TotalState
 from fairlane.schemas.records import FunctionName
 
@@ -63,6 +64,7 @@ class Visit:
     usage: RunTotals = _NO_USAGE
     block: Block | None = None
     totals: Sequence[TotalState] = ()  # all that its claim has met
+    used_up: Sequence[tuple[Scope, int]] = ()  # see `limits_used_up`
     untouched: bool = False  # its pointer was left as it was
     contended: bool = False  # another service has the pointer's lease
     unused: Sequence[SharedItem] = ()  # of the want's entries, those that may still be in the inbox

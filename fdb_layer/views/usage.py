@@ -1,6 +1,5 @@
 """The load and limits of accounts, functions and keys."""
 
-from collections.abc import Iterable, Sequence
 from itertools import groupby, islice
 from typing import Any
 
@@ -9,19 +8,14 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.key_queue import KeyQueue, decode_child
+from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.scope import Scope, rules_in
 from fairlane.fdb_layer.views.items import Listed, leases_under
 from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.schemas.reports import FunctionSummary, KeySummary
-from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 from fairlane.schemas.times import to_datetime
 
-# The oldest wait is sought in this many functions, and in this many rows of each one's keys.
-_SAMPLED_FUNCTIONS = 400
-_LEAST_SAMPLED = 3
-_SAMPLED_ROWS = 8
-
+_SEARCHED_FOR_KEYS = 8
 _KEY_ITEMS = 100
 _KEY_PAGE_ROWS = 300
 _KEY_PAGES = 20
@@ -32,6 +26,7 @@ _ENVIRONMENT_ROWS = 1_000
 def limits_of(scope: Scope) -> dict[str, Any]:
     start_ms = scope.next_start_ms()
     return {
+        "oldest_wait": None,  # the caller looks it up; see `waits.py`
         "weight": scope.settings.weight,
         "paused": scope.settings.paused,
         "concurrency": scope.concurrency,
@@ -39,29 +34,6 @@ def limits_of(scope: Scope) -> dict[str, Any]:
         "throttled_until": to_datetime(start_ms) if start_ms > scope.now_ms else None,
         "settings": configured.values() if (configured := scope.configured) else {},
     }
-
-
-def longest_wait(now_ms: int, times: Iterable[int]) -> float | None:
-    return max(((now_ms - each) / 1000 for each in times if each <= now_ms), default=None)
-
-
-def account_usage(unit: UnitOfWork, accounts: Sequence[bytes]) -> list[dict[str, Any]]:
-    """For each account, its limits and `oldest_wait`."""
-    unit.load_accounts(accounts)
-    busy = [node for node in accounts if Totals.of(unit.accounts[node].fields).queued]
-    share = max(_LEAST_SAMPLED, _SAMPLED_FUNCTIONS // max(1, len(busy)))
-    names = unit.tx.scan_many([layout.under(layout.NAMES + node, share) for node in busy])
-    nodes = {layout.function_of(key): 0 for rows in names for key, _ in rows}
-    unit.load_functions(nodes)
-    times: dict[bytes, list[int]] = {node: [] for node in accounts}
-    for node, since in _waiting_since(unit, [unit.functions[node] for node in nodes]).items():
-        times[node[: layout.ACCOUNT_BYTES]] += since
-    for node, oldest in _in_inbox_since(unit, accounts).items():
-        times[node].append(oldest)
-    return [
-        limits_of(unit.accounts[node]) | {"oldest_wait": longest_wait(unit.now_ms, times[node])}
-        for node in accounts
-    ]
 
 
 def environment_settings(unit: UnitOfWork, account: bytes) -> dict[str, dict[str, Any]]:
@@ -78,15 +50,11 @@ def function_page(
     nodes = {layout.function_of(key): 0 for key, _ in rows[:limit]}
     unit.load_functions(nodes)
     functions = [unit.functions[node] for node in nodes]
-    times = _waiting_since(unit, functions)
-    for node, since in _in_inbox_since(unit, nodes).items():
-        times.setdefault(node, []).append(since)
     summaries = {
         function.id: FunctionSummary(
             env=function.info.name.env,
             function=function.info.name.function,
-            keyed=function.info.keyed or any(_shared_keys(unit, function, _SAMPLED_ROWS)),
-            oldest_wait=longest_wait(unit.now_ms, times.get(function.id, ())),
+            keyed=function.info.keyed or any(_shared_keys(unit, function, _SEARCHED_FOR_KEYS)),
             **counts_of(totals_of(unit, function)),
             **limits_of(function),
         )
@@ -105,35 +73,6 @@ def counts_of(totals: Totals) -> dict[str, Any]:
     }
 
 
-def _waiting_since(unit: UnitOfWork, functions: Sequence[Function]) -> dict[bytes, list[int]]:
-    """From each function's own queue, the keys that are next, and a few that may be parked."""
-    times = {
-        function.id: [_ready_ms(first)] if (first := function.first()) else []
-        for function in functions
-        if function.queued
-    }
-    keyed = [function for function in functions if function.queued and function.info.keyed]
-    children = unit.tx.scan_many([each.children(_SAMPLED_ROWS) for each in keyed])
-    key_queues = unit.tx.scan_many(
-        [layout.under(layout.KEY_QUEUES + each.id, _SAMPLED_ROWS) for each in keyed]
-    )
-    for function, next_up, rows in zip(keyed, children, key_queues, strict=True):
-        times[function.id] += [decode_child(value).oldest_ms for _, value in next_up]
-        times[function.id] += [_ready_ms(key) for key, _ in rows if layout.is_item(key)]
-    return times
-
-
-def _in_inbox_since(unit: UnitOfWork, nodes: Iterable[bytes]) -> dict[bytes, int]:
-    """For accounts or functions, when the first of each one's items in the inbox was enqueued."""
-    firsts = {node: list(islice(unit.inbox.listed_under(node), 1)) for node in nodes}
-    unit.inbox.load((each.row for own in firsts.values() for each in own), bodies=True)
-    return {
-        node: max(entry.item.due_ms, stamp_ms(entry.item.stamp))
-        for node, own in firsts.items()
-        for entry in unit.inbox.entries(own, node)
-    }
-
-
 def _shared_keys(
     unit: UnitOfWork, function: Function, limit: int
 ) -> list[dict[str, list[SharedItem]]]:
@@ -146,12 +85,6 @@ def _shared_keys(
                 keys.setdefault(entry.item.key, []).append(entry)
         found.append(keys)
     return found
-
-
-def _ready_ms(key: bytes) -> int:
-    """An item that was due before it was enqueued has waited only since then."""
-    due_ms = layout.time_at(key, len(key) - STAMP_BYTES - layout.TIME_BYTES)
-    return max(due_ms, stamp_ms(key[-STAMP_BYTES:]))
 
 
 def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> Listed[KeySummary]:
@@ -193,13 +126,6 @@ def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> 
             key=name,
             queued=min(_KEY_ITEMS, len(key_queue.rows) + len(waiting.get(name, ()))),
             running=key_queue.running + len(running.get(name, ())),
-            oldest_wait=longest_wait(
-                unit.now_ms,
-                [
-                    *(_ready_ms(key) for key, _ in key_queue.rows[:1]),
-                    *(stamp_ms(entry.item.stamp) for entry in waiting.get(name, ())),
-                ],
-            ),
             **limits_of(key_queue),
         )
         for node, key_queue in found.items()

@@ -57,6 +57,7 @@ def test_each_view_agrees_with_what_was_done(engine):
     assert acme.environments == {"qa": {"paused": True}}
     assert operations.accounts().accounts[0].oldest_wait == 7
 
+    rig.report()
     status = operations.status()
     free, pro = status.databases
     assert (free.queued, free.running, free.dead, free.leases_ended) == (3, 1, 1, 1)

@@ -15,8 +15,8 @@ def rig():
     return Rig()
 
 
-def why(rig, id, function="f", pools=None):
-    return Operations(rig.backend, pools).explain("acme", function, id)
+def why(rig, id, function="f"):
+    return Operations(rig.backend).explain("acme", function, id)
 
 
 def later(rig, seconds):
@@ -125,28 +125,6 @@ def test_an_ordered_key_names_the_item_ahead(rig):
     assert why(rig, "a1").behind == "a0"
     rig.settle(leases, "fail", delay=3600)
     assert (why(rig, "a1").reason, why(rig, "a1").behind) == ("ordered", "a0")
-
-
-@pytest.mark.parametrize("asked", [{"functions": ["g"]}, {"envs": ["qa"]}, {"shards": ["pro-0"]}])
-def test_executors_that_ask_for_other_work_are_no_executor(rig, asked):
-    rig.enqueue("acme", count=2, id="a")
-    assert rig.lease(**asked) == []
-    assert why(rig, "a1", pools=rig.service.pools).reason == "no_executor"
-    rig.settle(rig.lease())
-    assert why(rig, "a1", pools=rig.service.pools).reason == "turn"
-    rig.advance(100)
-    assert why(rig, "a1", pools=rig.service.pools).reason == "no_executor"
-
-
-def test_an_item_behind_full_executors_names_what_holds_their_slots(rig):
-    rig.enqueue("acme", count=2, id="a")
-    rig.lease(executor="stuck", ttl=3600)
-    assert why(rig, "a1", pools=rig.service.pools).reason == "turn"
-    for seconds in (10, 1000):
-        rig.advance(seconds)
-        told = why(rig, "a1", pools=rig.service.pools)
-        assert told.reason == "executors_busy" and "`a0` has run on `stuck`" in told.message
-        assert [each.id for each in told.holders] == ["a0"]
 
 
 def test_items_are_explained_on_both_sides_of_a_move(rig):

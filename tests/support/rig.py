@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from fairlane._memory import MemorySystem
+from fairlane._metrics import Metrics
+from fairlane._reporter import Reporter
 from fairlane.fdb_layer.inbox.filing import file_rows
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
@@ -22,6 +24,21 @@ class Rig(MemorySystem):
         clock = ManualClock(SystemClock().now_ms() + 600_000) if real_log else ManualClock()
         super().__init__(parse_config(settings, Path("unused")), clock, engines, seed, real_log)
         self.publisher = self.backend.publisher()
+
+    def restart(self):
+        super().restart()
+        self._reporters = {}
+
+    def report(self, service=None):
+        """Report as a service does every two seconds. Its waits count from its first report."""
+        service = service or self.service
+        if service not in self._reporters:
+            metrics = Metrics(self.backend)
+            metrics.watch(service)
+            metrics.processors = list(self.processors.values()) if service is self.service else ()
+            self._reporters[service] = [Reporter(metrics, each) for each in self.databases.values()]
+        for reporter in self._reporters[service]:
+            reporter.report()
 
     def publish(self, *events, bulk=None):
         return self.publisher.publish([parse_event(json.dumps(e).encode()) for e in events], bulk)

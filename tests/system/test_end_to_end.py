@@ -63,7 +63,7 @@ def test_a_file_published_twice_runs_once_and_kill_9_loses_nothing(site):
     site.drain(600)
     assert counted(site, "start") == counted(site, "end") == Counter(calm)
     assert {run.executor for run in site.runs("end")} == {doomed.name, survivor.name}
-    assert all(each.leases_ended for each in site.admin.status().databases)
+    site.until(lambda: all(each.leases_ended for each in site.admin.status().databases))
     print(f"{ITEMS:,} items took {max(run.at for run in site.runs('end')) - began:.1f} s")
 
     rough, began = write_file(site, "rough", {"sleep": 0.05}), time.time()

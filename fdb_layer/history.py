@@ -1,0 +1,49 @@
+"""A database's last 24 hours, as samples of its totals."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.activity import Work
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.schemas.messages import pack
+
+SAMPLE_MS = 10_000
+KEPT_MS = 24 * 3_600_000
+
+_PAGE_ROWS = 1_000
+
+
+class Sample(Struct, frozen=True, array_like=True, gc=False):
+    at_ms: int
+    work: Work
+    queued: dict[str, int]  # by shard
+    running: int
+    lag: int | None  # None if the log did not answer
+    oldest_wait_ms: int
+
+
+_decode_sample = msgspec.msgpack.Decoder(Sample).decode
+
+
+def write_sample(tx: Transaction, sample: Sample) -> None:
+    """It takes the place of any other of the same interval, and of those that are too old."""
+    tx.set(_key(sample.at_ms), pack(sample))
+    tx.clear_range(layout.HISTORY, _key(sample.at_ms - KEPT_MS - SAMPLE_MS))
+
+
+def read_samples(database: Database, since_ms: int) -> Iterator[Sample]:
+    span = layout.under(layout.HISTORY, _PAGE_ROWS, _key(since_ms))
+    while True:
+        rows = database.engine.read(lambda tx: tx.scan(span, snapshot=True))  # noqa: B023
+        yield from (_decode_sample(value) for _, value in rows)
+        if len(rows) < _PAGE_ROWS:
+            return
+        span = span._replace(begin=layout.after(rows[-1][0]))
+
+
+def _key(at_ms: int) -> bytes:
+    return layout.HISTORY + layout.time(max(0, at_ms - at_ms % SAMPLE_MS))

@@ -1,0 +1,133 @@
+"""The longest waits of accounts, functions or keys, whatever blocks their work."""
+
+from collections.abc import Collection, Iterator
+from heapq import nsmallest
+from itertools import chain
+from typing import NamedTuple
+
+from fairlane.fdb_layer import layout, wait_index
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.inbox.rows import SharedItem
+from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.queue.scope import UNLIMITED
+from fairlane.fdb_layer.wait_index import Entry, Line
+from fairlane.schemas.stamps import stamp_ms
+
+_PAGE_ROWS = 50
+_FIRST_CHECKS = 16
+_MOST_CHECKS_AT_ONCE = 1_000
+_LISTED_NODES = 100  # for more than these, the whole inbox is quicker to read than their parts
+
+
+class Wait(NamedTuple):
+    since_ms: int
+    function: bytes
+    item: str | None  # its id; None if the index was taken at its word
+
+
+def longest_waits(
+    unit: UnitOfWork,
+    id_bytes: int = layout.ACCOUNT_BYTES,
+    *,
+    among: Collection[bytes] | None = None,
+    limit: int = UNLIMITED,
+    most_checks: int = UNLIMITED,
+) -> dict[bytes, Wait]:
+    """The longest wait of each of the `limit` scopes that have waited longest, longest first.
+
+    `id_bytes` says which level of scope. After reading `most_checks` queues it trusts the index,
+    which may overstate a wait.
+    """
+    if among is not None and not among:
+        return {}
+    search = _Search(unit, id_bytes, among, limit if among is None else min(limit, len(among)))
+    search.read_inbox()
+    search.read_queues(most_checks)
+    return {node: search.found[node] for _, node in search.leaders()}
+
+
+class _Search:
+    def __init__(
+        self, unit: UnitOfWork, id_bytes: int, among: Collection[bytes] | None, limit: int
+    ) -> None:
+        self.found: dict[bytes, Wait] = {}
+        self._unit = unit
+        self._id_bytes = id_bytes
+        self._among = None if among is None else set(among)
+        self._limit = limit
+        self._checked: set[Line] = set()
+        self._cutoff = (unit.now_ms + 1, b"")  # what comes after this cannot be among the leaders
+
+    def leaders(self) -> list[tuple[int, bytes]]:
+        return nsmallest(self._limit, ((x.since_ms, node) for node, x in self.found.items()))
+
+    def read_inbox(self) -> None:
+        for entry in self._inbox_entries():
+            node, item = entry.function, entry.item
+            if item.key is not None and self._id_bytes == layout.KEY_QUEUE_BYTES:
+                node = layout.key_queue_id(node, item.key)
+            self._note(node, max(item.due_ms, stamp_ms(item.stamp)), entry.record.id)
+        self._tighten()
+
+    def read_queues(self, most_checks: int) -> None:
+        batch: dict[Line, None] = {}
+        size = _FIRST_CHECKS
+        for entries in self._index_entries():
+            for since_ms, line in entries:
+                if line in self._checked or not self._may_lead(line[0], since_ms):
+                    continue
+                if len(self._checked) >= most_checks:
+                    self._note(line[0], since_ms, None)
+                    continue
+                batch[line] = None
+                if len(batch) == size:
+                    self._check(list(batch))
+                    batch, size = {}, min(2 * size, _MOST_CHECKS_AT_ONCE)
+            self._check(list(batch))
+            batch = {}
+
+    def _inbox_entries(self) -> list[SharedItem]:
+        inbox = self._unit.inbox
+        if self._among is None or len(self._among) > _LISTED_NODES:
+            return inbox.entries_of(list(inbox.load_all()))
+        owners = {node[: layout.FUNCTION_BYTES] for node in self._among}
+        return inbox.entries(chain.from_iterable(map(inbox.listed_under, owners)))
+
+    def _index_entries(self) -> Iterator[list[Entry]]:
+        """Page after page, each in order, until no later row can change the answer."""
+        begin = b""
+        while rows := wait_index.read_rows(self._unit.tx, begin, self._cutoff[0], _PAGE_ROWS):
+            entries = chain.from_iterable(wait_index.decode_entries(value) for _, value in rows)
+            among, size = self._among, self._id_bytes
+            yield sorted(
+                entries if among is None else (x for x in entries if x[1][0][:size] in among)
+            )
+            if len(rows) < _PAGE_ROWS:
+                return
+            begin = layout.after(rows[-1][0])
+
+    def _check(self, lines: list[Line]) -> None:
+        if not lines:
+            return
+        self._checked.update(lines)
+        for (queue, _), head in wait_index.read_heads(self._unit.tx, lines).items():
+            if self._may_lead(queue, head.ready_ms):
+                self._note(queue, head.ready_ms, decode_copy(head.value).record.id)
+        self._tighten()
+
+    def _may_lead(self, queue: bytes, since_ms: int) -> bool:
+        node = queue[: self._id_bytes]
+        return (since_ms, node) < self._cutoff and (
+            node not in self.found or since_ms < self.found[node].since_ms
+        )
+
+    def _note(self, queue: bytes, since_ms: int, item: str | None) -> None:
+        node = queue[: self._id_bytes]
+        if (self._among is None or node in self._among) and self._may_lead(queue, since_ms):
+            self.found[node] = Wait(since_ms, queue[: layout.FUNCTION_BYTES], item)
+
+    def _tighten(self) -> None:
+        if len(self.found) >= self._limit:
+            leaders = self.leaders()
+            self.found = {node: self.found[node] for _, node in leaders}
+            self._cutoff = leaders[-1]
