@@ -4,6 +4,7 @@ import pytest
 
 from fairlane.processors.replay.snapshot import take_snapshot
 from tests.fdb_layer.test_debounce import ids, told
+from tests.fdb_layer.test_large_batches import take
 from tests.support.moving import HOUR, MovingRig, rig_on
 
 RULES = ["skip", "replace"]
@@ -202,3 +203,20 @@ def test_all_three_options_hold_through_a_move_and_a_replay(kind, request):
         wave("again")
         rig.wait(5)
         assert len(rig.drain()) == 3
+
+
+def test_thousands_of_keys_at_once_fit_their_transactions():
+    rig = MovingRig()
+
+    def wave(name):
+        fields = {"data": "x" * 1000, "start_within": 60}
+        rig.publish(
+            *(sync(f"{name}{n:0250}", "replace", key=f"{n:0250}", **fields) for n in range(1500))
+        )
+        rig.pump()
+
+    wave("a")
+    running = take(rig, 1500)
+    wave("b")
+    assert rig.settle(running, "fail", error="e" * 1000) == ["ok"] * 1500
+    assert rig.databases["free"].skips == {"singleton": 1500}
