@@ -5,7 +5,7 @@ each batch takes from the front of what is left, and from the key queues that ar
 """
 
 from collections import defaultdict
-from itertools import chain
+from itertools import chain, islice
 
 import msgspec
 from msgspec import Struct
@@ -26,6 +26,7 @@ _LEAST_ROWS = 10  # of one function
 _MAX_AWAITED = 500
 _DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them
 _DUE_ROWS = 2 * SCOPE_ROWS  # of one of them
+_NOT_URGENT = (layout.DEAD, layout.NEW_MARKERS)
 
 
 class Covered(Struct, array_like=True):
@@ -115,14 +116,14 @@ def pack_functions(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: 
     functions, transfer.next_cursor = function_page(unit, account, transfer.cursor)
     idle = [function for function in functions if function.running == 0]
     quota = max(_LEAST_ROWS, _BATCH_ROWS // max(1, len(idle)))
-    spans = [layout.under(space, quota) for function in idle for space in _spaces(function.id)]
+    spans = [Span(*space, quota) for function in idle for space in _spaces(function)]
     pages = iter(unit.tx.scan_many(spans, snapshot=True))
     room = PART_BYTES
     for function in idle:
         if room < PART_BYTES // 2:
             transfer.next_cursor = layout.NAMES + function.id
             break
-        own = [next(pages) for _ in _spaces(function.id)]
+        own = [next(pages) for _ in _spaces(function)]
         due = _due_key_queues(function, own[1], quota, max(1, _DUE_KEY_QUEUES // len(idle)))
         part, covered, room = _take_front(function, own, due, quota, room)
         batch.parts.append(part)
@@ -145,8 +146,8 @@ def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
     for covered in transfer.covered:
         function = unit.functions[covered.function]
         if covered.ends:
-            for space, end in zip(_spaces(function.id), covered.ends, strict=True):
-                unit.tx.clear_range(space, end)
+            for (begin, _), end in zip(_spaces(function), covered.ends, strict=True):
+                unit.tx.clear_range(begin, end)
             for key in covered.key_queues:
                 unit.tx.clear_range(
                     layout.scope_prefix(layout.key_queue_of(key)), layout.after(key)
@@ -172,14 +173,14 @@ def _following(rows: list[Row], span: Span) -> bytes | None:
     return layout.after(rows[-1][0]) if len(rows) == span.limit else None
 
 
-def _spaces(function: bytes) -> tuple[bytes, ...]:
-    """Most urgent first. A key queue's settings sort before its items."""
-    return (
-        layout.scope_prefix(function) + layout.ITEMS,
-        layout.KEY_QUEUES + function,
-        layout.DEAD + function,
-        layout.NEW_MARKERS + function,
-    )
+def _spaces(function: Function) -> list[tuple[bytes, bytes]]:
+    """Ranges, each copied from its front. A key queue's settings sort before its items.
+
+    Each priority of its own queue is one, or its due items would wait behind far-off plain ones.
+    """
+    prefixes = [each + function.id for each in (layout.KEY_QUEUES, *_NOT_URGENT)]
+    plain, *ranked = (layout.band_range(function.items, x) for x in (0, *function.info.priorities))
+    return [plain, *((prefix, layout.end_of(prefix)) for prefix in prefixes), *ranked]
 
 
 def _due_key_queues(
@@ -188,15 +189,24 @@ def _due_key_queues(
     """By pointer, the first rows of key queues that have due work but lie beyond `front`."""
     if len(front) < quota:
         return {}
-    found = function.tx.scan(function.children(limit, function.now_ms), snapshot=True)
-    scopes = {layout.scope_prefix(layout.key_queue_of_child(key)): key for key, _ in found}
+    priorities = sorted(function.fronts, reverse=True)
+    spans = [function.children(limit, function.now_ms, priority=each) for each in priorities]
+    scopes: dict[bytes, bytes] = {}
+    for key, _ in islice(chain(*function.tx.scan_many(spans, snapshot=True)), limit):
+        scopes.setdefault(layout.scope_prefix(layout.key_queue_of_child(key)), key)
     # Those before `front` are gone, and have no rows: only their pointers are left to remove.
     first, last = (
         layout.scope_prefix(layout.key_queue_of(key)) for key, _ in (front[0], front[-1])
     )
     children = {scope: key for scope, key in scopes.items() if not first <= scope <= last}
     due = layout.ITEMS + layout.time(function.now_ms + 1)
-    spans = [Span(scope, scope + due, _DUE_ROWS) for scope in children]
+    spans = [
+        # Items with a priority sort last, and only the front of a key queue can be taken.
+        layout.under(scope, _DUE_ROWS)
+        if layout.priority_at(child, len(layout.CHILDREN + function.id))
+        else Span(scope, scope + due, _DUE_ROWS)
+        for scope, child in children.items()
+    ]
     return dict(zip(children.values(), function.tx.scan_many(spans, snapshot=True), strict=True))
 
 
@@ -204,11 +214,11 @@ def _take_front(
     function: Function, pages: list[list[Row]], due: dict[bytes, list[Row]], quota: int, room: int
 ) -> tuple[Part, Covered, int]:
     part = Part(function.info.name, [function.rules()])
-    covered = Covered(function.id, list(_spaces(function.id)))
+    covered = Covered(function.id, [begin for begin, _ in _spaces(function)])
     ahead: dict[bytes, bytes] = {}
     # The queues take turns, since any may have the work that is due.
     rows = sorted(
-        (space > 1, place, space, row)
+        (row[0].startswith(_NOT_URGENT), place, space, row)
         for space, page in enumerate([list(chain(*due.values())), *pages], -1)
         for place, row in enumerate(page)
     )

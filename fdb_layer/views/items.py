@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.grants import Grant, Leased, grants_under
 from fairlane.fdb_layer.queue.held import read_held
@@ -65,19 +66,20 @@ def waiting_items(
     unit: UnitOfWork, function: Function, limit: int, key: str | None = None
 ) -> list[WaitingItem]:
     """Without `key`: of its own queue, the keys that are next, and the first few keys."""
-    if key is not None:
-        prefixes = [layout.scope_prefix(layout.key_queue_id(function.id, key)) + layout.ITEMS]
-    else:
-        prefixes = [function.items, layout.KEY_QUEUES + function.id]
-    spans = [layout.under(prefix, limit + _FRONT_KEYS) for prefix in prefixes]
+
+    def front(queue: bytes, priority: int, count: int) -> Span:
+        return Span(*layout.band_range(layout.scope_prefix(queue) + layout.ITEMS, priority), count)
+
+    own = function.id if key is None else layout.key_queue_id(function.id, key)
+    spans = [front(own, priority, limit + _FRONT_KEYS) for priority in function.fronts]
     if key is None and function.info.keyed:
-        for child, _ in unit.tx.scan(function.children(_FRONT_KEYS)):
-            key_queue = layout.key_queue_of_child(child)
-            spans.append(
-                layout.under(
-                    layout.scope_prefix(key_queue) + layout.ITEMS, 1 + limit // _FRONT_KEYS
-                )
-            )
+        spans.append(layout.under(layout.KEY_QUEUES + function.id, limit + _FRONT_KEYS))
+        pages = unit.tx.scan_many(function.first_children(_FRONT_KEYS))
+        spans += [
+            front(layout.key_queue_of_child(child), priority, 1 + limit // _FRONT_KEYS)
+            for priority, children in zip(function.fronts, pages, strict=True)
+            for child, _ in children
+        ]
     rows = {at: value for rows in unit.tx.scan_many(spans) for at, value in rows}
     records = [decode_copy(value).record for at, value in rows.items() if layout.is_item(at)]
     listed = islice(

@@ -135,6 +135,23 @@ def test_it_holds_through_a_move_and_a_replay(kind, request):
         assert_highest_first(events, one_by_one(rig))
 
 
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_far_off_backlog_hides_it_from_neither_a_listing_nor_a_move(keyed):
+    rig = MovingRig()
+    events = [item(f"i{n}", 0, key=str(n) if keyed else None, delay=HOUR) for n in range(1_500)]
+    due = [each | {"priority": (-1, 4)[n % 2], "delay": 0} for n, each in enumerate(events[:10])]
+    rig.publish(*due, *events[10:])
+    rig.pump()
+    listed = rig.operations.items("acme", "f", limit=10).waiting
+    assert {each.id for each in listed} == {each["id"] for each in due}
+    rig.ask_move("pro")
+    rig.step_until(lambda: rig.contents("pro", fields=()))
+    assert rig.operations.account("acme").move.left > 400
+    assert_highest_first(due, [lease.id for lease in rig.lease(100)])
+    rig.finish()
+    assert rig.operations.account("acme").queued == 1_490
+
+
 @pytest.mark.parametrize("priority", [6, -6, 1.5, "high"])
 def test_a_wrong_one_is_refused_by_name(priority):
     with pytest.raises(InvalidInput, match="priority"):
