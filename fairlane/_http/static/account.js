@@ -2,6 +2,7 @@
 
 import { moveButton, pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
+import { eraseButton, purgeButton, purgingNotice } from "./clean_up.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { crumbs, functionLink, functionOf, href } from "./links.js";
@@ -37,8 +38,11 @@ export const account = {
         `Shard ${own.shard} of database ${own.database}`,
         pauseButton(scope, own.paused),
         settingsButton(scope, own.settings),
-        moveButton(own, view.status.shards)),
+        moveButton(own, view.status.shards),
+        purgeButton(scope),
+        eraseButton(scope)),
       leftOut(own.unreachable),
+      purgingNotice(own),
       own.move ? moveCard(own.move) : holdup(why),
       usageFigures(own, scope),
       card("Functions", h("a", { href: href("item", scope) }, "List its items"),
@@ -71,7 +75,8 @@ function environments(own, functions) {
   const rows = [...names].sort().map((env) => ({ env, settings: set.get(env) ?? {} }));
   const actions = ({ env, settings }) => {
     const scope = { account: own.account, env };
-    return h("div.actions", pauseButton(scope, settings.paused), settingsButton(scope, settings));
+    return h("div.actions",
+      pauseButton(scope, settings.paused), settingsButton(scope, settings), purgeButton(scope));
   };
   return card("Environments", null,
     table(rows, (row) => row.env,
