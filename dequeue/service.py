@@ -21,7 +21,9 @@ from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefi
 from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name
-from fairlane.schemas.leases import LOST, Lease, LeaseRequest, Result, ResultStatus
+from fairlane.schemas.groups import Ending
+from fairlane.schemas.leases import LOST, GroupCounts, Lease, LeaseRequest, Result, ResultStatus
+from fairlane.schemas.records import Record
 from fairlane.schemas.times import to_datetime
 
 _ROUND_ITEMS = 2_000
@@ -255,6 +257,15 @@ def busy_accounts(request: LeaseRequest) -> set[bytes] | None:
     return None if request.busy is None else set(map(layout.account_id, request.busy))
 
 
+def _counts_for(record: Record) -> GroupCounts | None:
+    place = record.follows
+    if place is None or place.release is None:
+        return None
+    counts = place.release.counts
+    ends = (Ending.COMPLETED, Ending.DEAD, Ending.CANCELLED, Ending.SKIPPED)
+    return GroupCounts(place.group, sum(counts), *(counts[ending] for ending in ends))
+
+
 def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
     """Add a visit's leases to the reply, and return how long each had been due."""
     waits: list[float] = []
@@ -289,6 +300,7 @@ def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
                     0 < grant.alone_from <= item.expiries,
                     item.attempts + 1 >= (item.max_attempts or visit.max_attempts),
                     progress=Raw(progress) if progress else UNSET,
+                    group=_counts_for(record) if record.groups else None,
                 )
             )
             waits.append((grant.started_ms - due_ms) / 1000)

@@ -11,7 +11,7 @@ from msgspec import UNSET, Raw, json
 
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.json_values import encode_value
-from fairlane.schemas.leases import Lease, PauseLevel, Result
+from fairlane.schemas.leases import GroupCounts, Lease, PauseLevel, Result
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RESULT_BYTES
 from fairlane.schemas.times import seconds
 
@@ -48,6 +48,7 @@ class Item(Generic[T]):
     cancelled: bool = False
     context: Any = field(default=None, repr=False, compare=False)
     progress: Any = field(default=None, repr=False, compare=False)
+    group: GroupCounts | None = field(default=None, repr=False, compare=False)  # on a `then`
     _saved: str = field(default="", init=False, repr=False, compare=False)  # by this run, as JSON
 
     def save_progress(self, value: Any) -> None:
@@ -117,6 +118,7 @@ def item_of(lease: Lease, data: Any = None, context: Any = None) -> Item:
         False,
         context,
         None if lease.progress is UNSET else _read_progress(bytes(lease.progress)),
+        lease.group,
     )
 
 

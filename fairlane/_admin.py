@@ -117,6 +117,9 @@ class Admin:
             "account_items", reports.AccountItemList, **narrowed, after=after, limit=limit
         )
 
+    def group(self, account: str, id: str) -> reports.GroupStatus:
+        return self._ask("group", reports.GroupStatus, account=account, id=id)
+
     def explain(
         self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
     ) -> reports.Explanation:
@@ -207,6 +210,9 @@ class Admin:
 
     def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
         self._publish("cancel", [_item(account, env, function, id)])
+
+    def cancel_group(self, account: str, id: str) -> None:
+        self._publish("cancel_group", [{"account": account, "id": id}])
 
     def reschedule(
         self,

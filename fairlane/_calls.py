@@ -66,6 +66,10 @@ class AwaitedItem(_ItemName, kw_only=True):
     wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
 
 
+class _Group(_Account, kw_only=True):
+    id: Name
+
+
 class _AccountItems(_Functions, kw_only=True):
     function: Name | None = None
     env: Name | None = None
@@ -131,6 +135,7 @@ CALLS = {
     "functions": Call("/v1/functions", _Functions, reports.FunctionList, "An account's functions"),
     "keys": Call("/v1/keys", _Keys, reports.KeyList, "A function's keys"),
     "items": Call("/v1/queue", _Queue, reports.ItemList, "The front of a function or a key"),
+    "group": Call("/v1/groups", _Group, reports.GroupStatus, "How far a group has come"),
     "account_items": Call(
         "/v1/account/items", _AccountItems, reports.AccountItemList, "An account's items"
     ),

@@ -22,6 +22,7 @@ from fairlane.executor.jobs import Job
 from fairlane.executor.payloads import decode_any
 from fairlane.executor.stepping import Stepper
 from fairlane.ingest.producer import AsyncProducer, Producer, _Base
+from fairlane.ingest.results import LocalResultReader
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.config import parse_config
@@ -29,7 +30,14 @@ from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms, parse_event, split_record
 from fairlane.schemas.leases import Result
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
-from fairlane.schemas.reports import MAX_PAGE, DeadLetter, Explanation, ItemSummary, State
+from fairlane.schemas.reports import (
+    MAX_PAGE,
+    DeadLetter,
+    Explanation,
+    GroupStatus,
+    ItemSummary,
+    State,
+)
 from fairlane.schemas.times import seconds, to_datetime
 
 __all__ = ["MemoryQueue", "make_item"]
@@ -70,12 +78,13 @@ class MemoryQueue:
         self._log.published.clear()
         _id_sources.add(self._system.backend.rng)
         self._operations = Operations(self._system.backend)
+        self._results = LocalResultReader(self.explain)
 
     def producer(self) -> Producer:
-        return Producer._on(self._system.backend.publisher())
+        return Producer._on(self._system.backend.publisher(), self._results)
 
     def async_producer(self) -> AsyncProducer:
-        return AsyncProducer._on(self._system.backend.publisher())
+        return AsyncProducer._on(self._system.backend.publisher(), self._results)
 
     def now(self) -> datetime:
         return to_datetime(self._clock.now_ms())
@@ -158,6 +167,7 @@ class MemoryQueue:
             closing(publisher),
             patch.object(_Base, "__init__", open_nothing),
             patch.object(_Base, "_publisher", property(lambda _: publisher)),
+            patch.object(_Base, "_results", self._results),
         ):
             yield self
 
@@ -186,6 +196,11 @@ class MemoryQueue:
             page = read(after=page.next, limit=MAX_PAGE)
             items += page.items
         return items
+
+    def group(self, account: str, id: str) -> GroupStatus:
+        """How many of a group's members have ended, and how. Raises NotFound."""
+        self._pump()
+        return self._operations.group(account, id)
 
     def dead(self) -> list[DeadLetter]:
         """Every dead letter."""
@@ -234,7 +249,7 @@ class MemoryQueue:
 
     def _settle(self, stepper: Stepper, job: Job, result: Result) -> list[Item]:
         self._log.collect()
-        self._system.service.settle(job.results(result))
+        self._system.service.settle(list(map(Job.with_progress, job.members, job.results(result))))
         stepper.check()
         if job.handler.isolate:  # Only the child has read the data.
             for member in job.members:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout, shard_totals, work_signal
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Span, Transaction
+from fairlane.fdb_layer.groups.tally import Tally
 from fairlane.fdb_layer.inbox import revisions
 from fairlane.fdb_layer.inbox.rows import Inbox, SharedGrants
 from fairlane.fdb_layer.inbox.terms import TermsCache
@@ -107,6 +108,7 @@ class UnitOfWork:
         self.sweep_index = SweepIndex(self.window_ms)
         self.wait_index = WaitIndex()
         self.timers = Timers(tx, self.now_ms)
+        self.groups = Tally(tx, self.now_ms, self.window_ms)
         self.inbox = Inbox(tx)
         self.shared_grants = SharedGrants(tx)
         self.total_limits = TotalLimits(tx, self.now_ms)
@@ -308,6 +310,9 @@ class UnitOfWork:
             self.tx.clear_range(
                 layout.PURGES + account.id, layout.end_of(layout.PURGES + account.id)
             )
+        if old and old.state != "gone" and home.state == "gone":
+            for space in layout.spaces_to_clear(layout.Owner.ACCOUNT):
+                self.tx.clear_range(space + account.id, layout.end_of(space + account.id))
         if home.unsettled or old:
             self.revise(account.id)
             self.tx.add(layout.MOVE_SIGNAL, 1)
@@ -359,6 +364,7 @@ class UnitOfWork:
             self.tx.add(layout.NOTICES, self._notices, notices.WIDTH)
         if self._notices or self.wake_scanners:
             work_signal.send(self.tx, nonce)
+        self.groups.flush(self.timers, self.sweep_index)
         self.sweep_index.write(self.tx, nonce)
         self.wait_index.write(self.tx, nonce)
         self.outbox.write(self.tx, layout.time(self.now_ms) + nonce)

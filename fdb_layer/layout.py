@@ -79,6 +79,7 @@ SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_I
 CARRIED = _space(b"T", Owner.ACCOUNT, kept=True)  # account + shard left -> see `shard_totals.py`
 PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
 ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
+GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups/rows.py`
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
 EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length

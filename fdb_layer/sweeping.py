@@ -5,6 +5,7 @@ from collections import defaultdict
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Span, Transaction
+from fairlane.fdb_layer.groups.sweeping import kept_for_groups, remove_groups
 from fairlane.fdb_layer.horizons import Horizon
 from fairlane.fdb_layer.meta import Status, require_ready
 from fairlane.fdb_layer.moves.transfers import remove_function
@@ -53,7 +54,8 @@ def sweep(
     for key in [key for key in due if key[:1] == layout.PAYLOADS]:  # results
         unit.tx.clear(key)
         del due[key]
-    _remove_markers(unit.tx, {key: ms for key, ms in due.items() if key[:1] == layout.RECORDS})
+    remove_groups(unit, {key: due.pop(key) for key in list(due) if key[:1] == layout.GROUPS})
+    _remove_markers(unit, {key: ms for key, ms in due.items() if key[:1] == layout.RECORDS})
     _remove_resets(unit, status, {key: ms for key, ms in due.items() if key[:1] != layout.RECORDS})
     _remove_functions(
         unit, [layout.function_of(entry) for entry in due if entry[:1] != layout.ENVIRONMENTS]
@@ -99,16 +101,21 @@ def _take_due(
         span = Span(layout.after(rows[-1][0]), span.end, min(4 * span.limit, limit - taken))
 
 
-def _remove_markers(tx: Transaction, due: dict[bytes, int]) -> None:
+def _remove_markers(unit: UnitOfWork, due: dict[bytes, int]) -> None:
     """A record that has been written since, and must stay, has a later entry or will get one."""
-    for (key, before_ms), value in zip(due.items(), tx.get_many(list(due)), strict=True):
+    expired = {}
+    for (key, before_ms), value in zip(due.items(), unit.tx.get_many(list(due)), strict=True):
         record = decode_record(value) if value else None
         if (
             record
             and (not record.item or record.lacks_payload)
             and record.needed_until_ms < before_ms
         ):
-            tx.clear(key)
+            expired[key] = record
+    kept = kept_for_groups(unit, expired)
+    for key in expired:
+        if key not in kept:
+            unit.tx.clear(key)
 
 
 def _remove_resets(unit: UnitOfWork, status: Status, due: dict[bytes, int]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.groups.ending import look_at_groups
+from fairlane.fdb_layer.groups.rows import GROUP_TIMER
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.queue.deadlines import check_deadlines
 from fairlane.fdb_layer.queue.exclusion import REPLACE_TIMER, go_on_replacing
@@ -18,6 +20,7 @@ Handler = Callable[[UnitOfWork, list[Timer]], None]
 HANDLERS: dict[bytes, Handler] = {
     PURGE_PAGE: clear_purged,
     PAUSE_END: end_pauses,
+    GROUP_TIMER: look_at_groups,
     DEADLINE_TIMER: check_deadlines,
     REPLACE_TIMER: go_on_replacing,
 }

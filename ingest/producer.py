@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, Self, cast
 
 from fairlane.ingest.encoding import to_event, to_events
+from fairlane.ingest.groups import group_events
 from fairlane.ingest.publisher import Publisher
 from fairlane.ingest.results import ResultReader
 from fairlane.runtime.config import ConfigSource, load_config
@@ -98,6 +99,27 @@ class Producer(_Base):
         More than 1,000, or 4 MiB with no keys, take the bulk lane unless `bulk` says otherwise.
         """
         return self._publisher.publish(to_events(events), bulk)
+
+    def enqueue_group(
+        self,
+        account: str,
+        items: Iterable[Mapping[str, Any]],
+        *,
+        id: str,
+        then: Mapping[str, Any] | None = None,
+        bulk: bool | None = None,
+    ) -> list[str]:
+        """Add items, and `then` to run once they have all ended. Return the members' ids.
+
+        Each is given as in `enqueue_many`, with no `account`. After a PublishError, make the same
+        call again: ids that are left out come from the group's, and `then` has the group's own.
+        """
+        ids = self._publisher.publish(group_events(account, items, id, then), bulk)
+        return cast(list[str], ids if then is None else ids[:-1])
+
+    def cancel_group(self, account: str, id: str) -> None:
+        """Cancel the members that have not ended. `then` still runs."""
+        self._publisher.publish([to_event({"type": "cancel_group", "account": account, "id": id})])
 
     def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
         """End an item. Its id stays cancelled for the dedupe window."""
@@ -194,6 +216,25 @@ class AsyncProducer(_Base):
     ) -> list[str | None]:
         """See `Producer.enqueue_many`."""
         return await self._publisher.publish_async(await asyncio.to_thread(to_events, events), bulk)
+
+    async def enqueue_group(
+        self,
+        account: str,
+        items: Iterable[Mapping[str, Any]],
+        *,
+        id: str,
+        then: Mapping[str, Any] | None = None,
+        bulk: bool | None = None,
+    ) -> list[str]:
+        """See `Producer.enqueue_group`."""
+        events = await asyncio.to_thread(group_events, account, items, id, then)
+        ids = await self._publisher.publish_async(events, bulk)
+        return cast(list[str], ids if then is None else ids[:-1])
+
+    async def cancel_group(self, account: str, id: str) -> None:
+        """See `Producer.cancel_group`."""
+        event = to_event({"type": "cancel_group", "account": account, "id": id})
+        await self._publisher.publish_async([event])
 
     async def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
         """See `Producer.cancel`."""

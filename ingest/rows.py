@@ -15,8 +15,9 @@ from fairlane.schemas.events import Enqueue, Event
 from fairlane.schemas.limits import MAX_PRIORITY
 from fairlane.schemas.times import seconds
 
-_ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__}
-_FIELDS = _ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event)))
+# A column named `group` is the user's own, and goes into `data`.
+_ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - {"group"}
+_FIELDS = _ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - {"group"}
 _TEXT_FIELDS = {
     "account",
     "env",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from itertools import accumulate
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field, structs
@@ -12,6 +12,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field, structs
 from fairlane.schemas.cron import check_cron, check_timezone
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
+from fairlane.schemas.groups import MAX_GROUP_ITEMS
 from fairlane.schemas.limits import (
     MAX_DATA_BYTES,
     MAX_DATA_DEPTH,
@@ -43,6 +44,7 @@ TraceParent = Annotated[
     str, Meta(pattern="^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$", max_length=55)
 ]
 
+_GROUP_ID_BYTES = MAX_NAME_BYTES - 16  # leaves room to make its members' ids from it
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _MAX_SCHEDULE_ID_BYTES = MAX_NAME_BYTES - len("@2030-01-02T03:04:05.678Z")
@@ -74,6 +76,23 @@ class _Event(_Versioned, kw_only=True):
     account: Name
 
 
+class GroupPlace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Makes an enqueue one of a group's `size` members, or the item that runs after them."""
+
+    id: Name
+    size: Annotated[int, Meta(ge=0, le=MAX_GROUP_ITEMS)]
+    index: Count | None = None
+    then: bool = False
+
+    def __post_init__(self) -> None:
+        if (size := len(self.id.encode())) > _GROUP_ID_BYTES:
+            raise ValueError(f"a group's `id` is {size} bytes; the limit is {_GROUP_ID_BYTES}")
+        if self.then == (self.index is not None):
+            raise ValueError("give `index` for a member, or else `then`")
+        if self.index is not None and self.index >= self.size:
+            raise ValueError("`index` counts from 0, and must be less than `size`")
+
+
 class _ItemEvent(_Event, kw_only=True):
     env: Name = DEFAULT_ENV
     function: Name
@@ -95,21 +114,37 @@ class Enqueue(_ItemEvent, tag="enqueue", kw_only=True, gc=False):
     max_delay: Period | None = None
     singleton: Literal["skip", "replace"] | None = None
     start_within: Period | None = None
+    group: GroupPlace | None = None
 
     def __post_init__(self) -> None:
+        if self.group is not None:
+            _join_group(self, self.group)
         if not f"{self.account}{self.env}{self.function}{self.id}{self.key}".isascii():
             _check_names(self)
         if self.at is not None:
             _check_at(self.at, self.delay)
         if self.debounce or self.max_delay or self.singleton:
             _check_exclusive(self)
-        _check_data(bytes(self.data))
+        check_data(bytes(self.data))
 
 
 class Cancel(_ItemEvent, tag="cancel", kw_only=True):
     """End an item, and keep its id from being enqueued for the dedupe window."""
 
     id: Name
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+
+
+class CancelGroup(_Event, tag="cancel_group", kw_only=True):
+    """Cancel each member of a group that has not ended, even one that has yet to arrive."""
+
+    id: Name
+
+    # Its marker is kept in a function of the account's own, which no item can name.
+    env: ClassVar[str] = ""
+    function: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -174,7 +209,7 @@ class Schedule(_ItemEvent, tag="schedule", kw_only=True):
             check_timezone(self.timezone or "UTC")
         elif self.timezone is not None:
             raise ValueError("`timezone` needs `cron`; `every` counts real time")
-        _check_data(bytes(self.data), MAX_SCHEDULE_DATA_BYTES)
+        check_data(bytes(self.data), MAX_SCHEDULE_DATA_BYTES)
 
 
 class Unschedule(_ItemEvent, tag="unschedule", kw_only=True):
@@ -314,7 +349,7 @@ class Erase(_Event, tag="erase", kw_only=True):
         _check_names(self)
 
 
-ItemEvent = Enqueue | Cancel | Reschedule | Redrive | Discard
+ItemEvent = Enqueue | Cancel | CancelGroup | Reschedule | Redrive | Discard
 Event = ItemEvent | Configure | Defaults | Move | Purge | Erase
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
@@ -395,6 +430,14 @@ def _check_names(event: _Versioned) -> None:
             raise ValueError(f"`{name}` is {size} bytes; the limit is {MAX_NAME_BYTES}")
 
 
+def _join_group(event: Enqueue, place: GroupPlace) -> None:
+    if event.id is None:  # never random, so that a publish can be repeated
+        event.id = place.id if place.then else f"{place.id}/{place.index}"
+    for name in ("debounce", "singleton", "start_within") if place.then else ():
+        if getattr(event, name) is not None:
+            raise ValueError(f"a group's `then` cannot have `{name}`")
+
+
 def _check_at(at: datetime, delay: float | None) -> None:
     if delay is not None:
         raise ValueError("give `at` or `delay`, not both")
@@ -416,7 +459,7 @@ def _check_exclusive(event: Enqueue) -> None:
         raise ValueError("`max_delay` must be at least `debounce`")
 
 
-def _check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
+def check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
     if len(data) > limit:
         raise ValueError(
             f"`data` is {len(data)} bytes; the limit is {limit}, "

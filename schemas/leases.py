@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from fairlane.schemas.events import Name, Seconds, _check_data
+from fairlane.schemas.events import Name, Seconds, check_data
 from fairlane.schemas.limits import (
     MAX_LEASES,
     MAX_PROGRESS_BYTES,
@@ -36,6 +36,17 @@ class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     busy: Names | None = None
 
 
+class GroupCounts(Struct, frozen=True):
+    """How the members of a group first ended."""
+
+    id: str
+    size: int
+    completed: int
+    dead: int
+    cancelled: int
+    skipped: int
+
+
 class Lease(Struct, omit_defaults=True, gc=False):
     token: str
     account: str
@@ -52,6 +63,7 @@ class Lease(Struct, omit_defaults=True, gc=False):
     alone: bool = False  # it may be what kills executors: run it with nothing beside it
     last_attempt: bool = False  # a failure makes it a dead letter
     progress: Raw | UnsetType = UNSET  # the last that an earlier run saved
+    group: GroupCounts | None = None  # on a group's `then`
 
 
 class LeaseReply(Struct):
@@ -101,7 +113,7 @@ def fault_in(name: str, value: bytes, most_bytes: int) -> str:
     if len(value) > most_bytes:
         return f"`{name}` is {len(value)} bytes; the limit is {most_bytes}"
     try:
-        _check_data(value)
+        check_data(value)
     except ValueError as error:
         return str(error).replace("`data`", f"`{name}`")
     return ""

@@ -8,7 +8,17 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.schemas.events import LAST_MS, Cancel, Enqueue, ItemEvent, Redrive, Reschedule, due_ms
+from fairlane.schemas.events import (
+    LAST_MS,
+    Cancel,
+    CancelGroup,
+    Enqueue,
+    ItemEvent,
+    Redrive,
+    Reschedule,
+    due_ms,
+)
+from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, ended, joined
 from fairlane.schemas.history import MAX_RUNS, History, Run
 from fairlane.schemas.stamps import stamp_ms
 
@@ -17,6 +27,11 @@ class FunctionName(NamedTuple):
     account: str
     env: str
     function: str
+
+
+def own_function(account: str) -> FunctionName:
+    """Where an account keeps the markers of its groups that belong to no item."""
+    return FunctionName(account, CancelGroup.env, CancelGroup.function)
 
 
 class Mark(Struct, frozen=True, array_like=True, order=True, gc=False):
@@ -124,6 +139,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     skipped: Skip | None = None
     newest: Newest | None = None  # only in a key's own record; see `fdb_layer/queue/exclusion.py`
     history: History | None = None
+    groups: Memberships = ()
 
     @property
     def closed_until_ms(self) -> int:
@@ -185,7 +201,21 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
+    @property
+    def follows(self) -> Membership | None:
+        """If its item is a group's `then`, that place. Of several, one that it still awaits."""
+        item = self.item
+        places = (x for x in self.groups if x.index == THEN and item and x.stamp >= item.stamp)
+        return max(places, key=lambda each: (each.awaits_group, each.stamp), default=None)
+
     def due_ms(self, item: ItemState) -> int:
+        if self.groups and (place := self.follows):
+            if place.awaits_group:
+                return LAST_MS
+            return max(self._own_due_ms(item), place.release.at_ms if place.release else 0)
+        return self._own_due_ms(item)
+
+    def _own_due_ms(self, item: ItemState) -> int:
         schedule = self.schedule
         if (
             schedule is not None
@@ -226,7 +256,13 @@ def stopped(record: Record, mark: Mark) -> Record:
 
 def completed(record: Record, mark: Mark, receipt: bytes, history: History | None = None) -> Record:
     """The marker that a completion leaves. It replaces all else that was known of the identity."""
-    return Record(record.id, None, mark, receipt, history=history)
+    return Record(record.id, None, mark, receipt, history=history, groups=record.groups)
+
+
+def with_endings(record: Record) -> Record:
+    """Give its places in groups the way in which its item has ended, if it has."""
+    how = ("dead" if record.item.dead else None) if record.item else record.ending
+    return replace(record, groups=ended(record.groups, Ending[how.upper()])) if how else record
 
 
 def history_after(record: Record, item: ItemState, run: Run) -> History:
@@ -284,10 +320,17 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
             traceparent=event.traceparent,
             options=options_of(event),
         )
-        return Copy(Record(event.id or stamp.hex(), item), data)
+        record = Record(event.id or stamp.hex(), item)
+        if place := event.group:
+            index = THEN if place.index is None else place.index
+            record = replace(record, groups=(Membership(place.id, index, place.size, stamp),))
+        return Copy(record, data)
     until_ms = time_ms + window_ms
     if isinstance(event, Cancel):
         return Copy(Record(event.id, cancelled=Mark(until_ms, time_ms)))
+    if isinstance(event, CancelGroup):
+        places = (Membership(event.id, CANCEL, 0, stamp, Ending.CANCELLED),)
+        return Copy(Record(f"cancel {event.id}", cancelled=Mark(until_ms, time_ms), groups=places))
     if isinstance(event, Reschedule):
         return Copy(Record(event.id, schedule=NewDueTime(stamp, due_ms(event, time_ms), until_ms)))
     action = DeadLetterAction(stamp, event.death or "", until_ms)
@@ -303,6 +346,13 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
 
     With `running`, our item is leased. It stays, and learns of the rest when its lease ends.
     """
+    record = _merged(ours, theirs, running)
+    if ours.groups or theirs.groups:
+        return with_endings(replace(record, groups=joined(ours.groups + theirs.groups)))
+    return record
+
+
+def _merged(ours: Record, theirs: Record, running: bool) -> Record:
     latest = {
         name: max(value, getattr(ours, name) or value)
         for name in _LATEST_WINS

@@ -311,10 +311,10 @@ class Explanation(_Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
     `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
-    not_due, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying, held,
-    no_executor, executors_busy or turn. A running one's is running or cancelling; a dead one's is
-    failed or expired; a skipped one's is debounce, singleton, start_within or overlap; else it is
-    the state.
+    not_due, group, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying,
+    held, no_executor, executors_busy or turn. A running one's is running or cancelling; a dead
+    one's is failed or expired; a skipped one's is debounce, singleton, start_within or overlap;
+    else it is the state.
     """
 
     account: str
@@ -348,6 +348,7 @@ class Explanation(_Report, frozen=True, kw_only=True):
     progress: Raw = field(default_factory=lambda: NULL)
     result: Raw = field(default_factory=lambda: NULL)
     result_error: str | None = None  # why a completed item's result was not kept
+    group: str | None = None  # the id of the latest group that it is a member or the `then` of
 
 
 class FoundItem(_Report, frozen=True, kw_only=True):
@@ -367,6 +368,21 @@ class FoundList(_Report, frozen=True, kw_only=True):
 
 class ItemData(_Report, frozen=True, kw_only=True):
     data: Raw
+
+
+class GroupStatus(_Report, frozen=True, kw_only=True):
+    """Each member counts by how it first ended. During a move the counts may be behind."""
+
+    account: str
+    id: str
+    size: int
+    pending: int  # those that have not ended, or not yet arrived
+    completed: int
+    dead: int
+    cancelled: int
+    skipped: int
+    finished: bool
+    was_cancelled: bool
 
 
 class DeadLetter(_Report, frozen=True, kw_only=True):

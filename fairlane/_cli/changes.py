@@ -108,6 +108,16 @@ def cancel(admin: Admin, as_json: bool, **item: str) -> None:
     _published(as_json, "the cancel")
 
 
+@click.command("cancel-group")
+@click.argument("account")
+@click.argument("id")
+@options.operator
+def cancel_group(admin: Admin, account: str, id: str, as_json: bool) -> None:
+    """Cancel the members of a group that have not ended."""
+    admin.cancel_group(account, id)
+    _published(as_json, "the cancel")
+
+
 @click.command()
 @options.item
 @click.option("--at", type=Parsed(_moment), metavar="TIME", help="Such as 2030-01-02T03:04:05Z.")

@@ -166,6 +166,19 @@ def items(admin: Admin, account: str, as_json: bool, **wanted: Any) -> None:
     page_end(page.next)
 
 
+@click.command()
+@click.argument("account")
+@click.argument("id")
+@options.operator
+def group(admin: Admin, account: str, id: str, as_json: bool) -> None:
+    """Show how many of a group's members have ended, and how."""
+    report = admin.group(account, id)
+    if as_json:
+        return print_json(report)
+    counts = ("size", "pending", "completed", "dead", "cancelled", "skipped")
+    details(report, *counts, "finished", "was_cancelled")
+
+
 def _show_history(runs: list[Run]) -> None:
     if runs:
         say("")
@@ -229,6 +242,7 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
         report,
         "state",
         "reason",
+        "group",
         "skipped_by",
         "key",
         *ranks,

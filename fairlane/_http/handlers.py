@@ -25,7 +25,7 @@ from fairlane.processors.health import require_writable_database, require_writab
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
 from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
-from fairlane.schemas.events import Cancel, Enqueue, Event, Reschedule, parse_event
+from fairlane.schemas.events import Cancel, CancelGroup, Enqueue, Event, Reschedule, parse_event
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
@@ -171,7 +171,7 @@ def _parse_events(texts: list[Raw], admin: bool) -> list[Event]:
     try:
         for text in texts:
             event = parse_event(text)
-            if not admin and not isinstance(event, Enqueue | Cancel | Reschedule):
+            if not admin and not isinstance(event, Enqueue | Cancel | CancelGroup | Reschedule):
                 raise Denied(
                     f"events[{len(events)}]: a `{event.__struct_config__.tag}` event needs a "
                     "token with the `admin` role"

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from fairlane._operations import listings
 from fairlane._operations.account_items import check_state, list_account_items
@@ -21,10 +22,11 @@ from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import check_limit, check_names
 from fairlane._operations.status import list_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
+from fairlane.fdb_layer.views.groups import view_group
 from fairlane.processors.backend import Backend
 from fairlane.processors.lag import LagAges
 from fairlane.schemas import reports
-from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.errors import InvalidInput, NotFound
 from fairlane.schemas.events import DEFAULT_ENV, Discard, Redrive
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.records import FunctionName
@@ -149,6 +151,19 @@ class Operations:
     ) -> reports.ItemData:
         check_names(account=account, function=function, id=id, env=env)
         return item_data(Fanout(self._backend), FunctionName(account, env, function), id)
+
+    def group(self, account: str, id: str) -> reports.GroupStatus:
+        check_names(account=account, id=id)
+        read = partial(view_group, account=account, id=id)
+        found = filter(None, listings.account_parts(Fanout(self._backend), account, read))
+        # During a move each database has counted the members that it has seen end.
+        status = max(found, key=lambda each: each.size - each.pending, default=None)
+        if status is None:
+            raise NotFound(
+                f"account `{account}` has no group `{id}`: it was never enqueued, has not yet been "
+                "read from the log, or ended before the dedupe window"
+            )
+        return status
 
     def watch_item(
         self,

@@ -19,7 +19,7 @@ from fairlane.fdb_layer.views import history
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput, Refused, unknown_name
 from fairlane.schemas.events import LAST_MS
-from fairlane.schemas.records import FunctionName, Record, merge
+from fairlane.schemas.records import FunctionName, Record, merge, own_function
 from fairlane.schemas.times import to_datetime
 
 _PAGE_ROWS = 1_000
@@ -77,6 +77,7 @@ class _Search:
     def __init__(self, fanout: Fanout, account: str, node: bytes, id: str | None) -> None:
         self._fanout, self._account, self._node, self._id = fanout, account, node, id
         parts = account_parts(fanout, account, partial(history.running_identities, node=node))
+        self._hidden = layout.function_id(own_function(account))
         self._running = set[bytes]().union(*parts)
 
     def all(self, after: bytes) -> Iterator[_Found]:
@@ -136,6 +137,8 @@ class _Search:
                 other = records.get(identity)
                 records[identity] = merge(other, record) if other else record
         for identity in sorted(records):
+            if identity.startswith(self._hidden):
+                continue
             record = records[identity]
             item = record.item
             if item and item.dead:

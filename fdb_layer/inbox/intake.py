@@ -100,6 +100,7 @@ class InboxIntake:
                     isinstance(event, Enqueue)
                     and not (half_full if each.bulk else full)
                     and options_of(event) is None
+                    and event.group is None
                 ):
                     groups[FunctionName(event.account, event.env, event.function)].append(each)
                 else:

@@ -26,6 +26,7 @@ class Info(Struct, frozen=True, array_like=True):
     unfiled: bool = False  # its limits are new, and shared rows may have items that they must count
     defaults: bytes = b""  # the version of its defaults that `review` and `unfiled` allow for
     priorities: tuple[int, ...] = ()  # those other than 0 that any of its items has ever had
+    regrouped: bool = False  # an item has joined a group as it ran, so completions read the record
 
 
 class Pointer(Struct, array_like=True, gc=False):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.groups.ending import cancel_on_arrival
 from fairlane.fdb_layer.inbox.intake import InboxIntake
 from fairlane.fdb_layer.moves.erasures import note_erasure
 from fairlane.fdb_layer.moves.requests import request_move
@@ -155,6 +156,7 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
             node = layout.account_id(event.account)
             node = node if event.env is None else layout.environment_id(event.account, event.env)
             wide.append(Rules(node, Configured.by(event, each.stamp)))
+    cancel_on_arrival(unit, copies)
     parts = [Part(name, narrow[name], copies[name]) for name in {**narrow, **copies}]
     merge_parts(unit, wide, parts, replaying=replaying, from_events=True)
 

@@ -5,6 +5,7 @@ in a queue or among the dead letters. A lease takes that row into a grant and le
 alone, so an item whose second row is missing is running, unless the inbox has it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.groups.spilling import make_room
 from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import Queue, decode_copy, filed_ms
@@ -20,7 +22,7 @@ from fairlane.fdb_layer.queue.purged import copy_with_purge, load_purges
 from fairlane.fdb_layer.queue.results import fill_results, write_result
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge
+from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge, own_function
 
 # Larger payloads get rows of their own, so that leases and retries don't rewrite them.
 INLINE_BYTES = 2_000
@@ -90,8 +92,13 @@ def merge_copies(
     load_key_queues(unit, ((function, copy.record.item) for function, _, copy in work))
     load_key_queues(unit, ((function, item) for function, _, item in changing.values()))
     turned = []
+    spilled: dict[FunctionName, list[Copy]] = defaultdict(list)
     for function, key, copy in work:
         old = stored.get(key)
+        if old and old.groups and copy.record.groups:
+            old, copy, stand_ins = make_room(old, copy, unit.window_ms)
+            for each in stand_ins:
+                spilled[own_function(function.info.name.account)].append(each)
         if old is None and copy.data is not None and copy.record.item:
             stored[key] = copy.record
             write_record(unit, function, key, copy.record)
@@ -105,6 +112,8 @@ def merge_copies(
                 since = function.account.known_home.since
                 unit.outbox.add_records(function.info.name, since, [replace(new, history=None)])
                 turned.append(new)
+    if spilled:
+        merge_copies(unit, spilled, replaying=replaying)
     return turned
 
 
@@ -116,6 +125,7 @@ def _is_turning_point(old: Record | None, new: Record) -> bool:
     """
     old = old or Record(new.id)
     ended = (new.cancelled, new.skipped, new.newest) != (old.cancelled, old.skipped, old.newest)
+    ended |= new.groups != old.groups and any(each.ending or each.release for each in new.groups)
     return ended or bool(old.item and old.item.dead and new != old)
 
 
@@ -133,6 +143,7 @@ def _merge_one(
         ours = replace(ours, item=None)
     new = merge(ours, copy.record)
     if new == old:
+        unit.groups.note(function.id, new)  # its group's rows may have been swept
         return new
     data = None
     was = None if ours.lacks_payload else ours.item
@@ -149,6 +160,9 @@ def _merge_one(
             unit.inbox.remove(entry)
         else:
             new = merge(ours, copy.record, running=True)
+            if new.groups != ours.groups:
+                function.update(regrouped=True)
+                unit.revise(function.account.id)  # which a completion from a shared grant notices
             write_record(unit, function, key, new)
             return new
     item, theirs = new.item, copy.record.item
@@ -178,6 +192,8 @@ def load_key_queues(unit: UnitOfWork, items: Iterable[tuple[Function, ItemState 
 def write_record(unit: UnitOfWork, function: Function, key: bytes, record: Record) -> None:
     value = pack(record)
     function.tx.set(key, value)
+    if record.groups:
+        unit.groups.note(function.id, record)
     if record.item is None or record.lacks_payload:
         unit.sweep_index.add(key, record.needed_until_ms)
     if record.item is None and function.account.known_home.copies_markers:

@@ -39,6 +39,7 @@ from fairlane.schemas.records import (
     ending_mark,
     history_after,
     stopped,
+    with_endings,
     with_progress,
 )
 from fairlane.schemas.settings import Settings
@@ -54,6 +55,7 @@ _REVOKED_GRANTS = 100
 
 # What the records' histories may add up to in one transaction, which writes each a few times.
 _HISTORY_BYTES = 1_200_000
+_PLACE_BYTES = 300  # of a place in a group
 
 _LONGEST_SPREAD_MS = 30_000
 
@@ -158,6 +160,7 @@ class _Settling:
             _record_key(settlement)
             for settlement, lease in leases
             if not (lease and settlement.result and settlement.result.outcome == "complete")
+            or unit.functions[settlement.reference[: layout.FUNCTION_BYTES]].info.regrouped
         ]
         for key, value in zip(keys, unit.tx.get_many(keys), strict=True):
             if value:
@@ -225,7 +228,7 @@ class _Settling:
         unit.total_limits.end(grant.total)
         function = unit.functions[settlement.reference[: layout.FUNCTION_BYTES]]
         if result and result.outcome == "complete":
-            before = lease.record
+            before = self.records.get(key, lease.record)
             record = completed(before, self._mark(item), receipt)
         else:
             before = replace(self.records[key], receipt=receipt)
@@ -237,7 +240,9 @@ class _Settling:
         if result and (history := with_values(history, result)).result_size:
             self.results[function.id, record.id] = json_of(result.result)
         record = replace(record, history=history)
-        self.room -= history.size
+        if record.groups:
+            record = with_endings(record)
+        self.room -= history.size + _PLACE_BYTES * len(record.groups)
         self.records[key] = record
         items.write_record(unit, function, key, record)
         if record.item:

@@ -18,6 +18,7 @@ from fairlane.fdb_layer.queue.priorities import highest_due
 from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.fdb_layer.queue.results import read_result
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.views.groups import view_group
 from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
 from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
@@ -54,6 +55,9 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     record = with_purge(unit, function, decode_record(value))
     say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
     say = partial(say, **_result(unit, function, record))
+    places = (x for x in record.groups if not record.item or x.stamp >= record.item.stamp)
+    if place := max(places, key=lambda each: each.stamp, default=None):
+        say = partial(say, group=place.group)
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     if (
         explanation
@@ -148,6 +152,11 @@ def _waiting(
     home = function.account.known_home
     if home.state == "replaying" or record.lacks_payload:
         return say(reason="replaying", message="Its account is being replayed from the log.")
+    if (place := record.follows) and place.awaits_group:
+        group = view_group(unit, home.account, place.group)
+        left, size = (group.pending, group.size) if group else (place.size, place.size)
+        message = f"It runs after group `{place.group}`, and {left} of its {size} have yet to end."
+        return say(reason="group", message=message)
     if record.due_ms(item) > unit.now_ms:
         due_at = to_datetime(record.due_ms(item))
         what = "Its next attempt is" if item.attempts else "It is"

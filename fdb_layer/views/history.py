@@ -74,6 +74,8 @@ def past_of(record: Record) -> dict[str, Any]:
         fields["progress"] = Raw(history.progress or b"null")
     if item := record.item:
         fields |= {"key": item.key, "error": item.error, "due_at": to_datetime(record.due_ms(item))}
+        if record.follows and record.follows.awaits_group:
+            del fields["due_at"]
     if known := record.item or history:
         fields |= {"attempts": known.attempts, "expiries": known.expiries}
         fields["enqueued_at"] = to_datetime(stamp_ms(known.stamp))

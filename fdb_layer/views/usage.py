@@ -49,7 +49,8 @@ def function_page(
     rows = unit.tx.scan(layout.under(layout.NAMES + account, limit + 1, begin))
     nodes = {layout.function_of(key): 0 for key, _ in rows[:limit]}
     unit.load_functions(nodes)
-    functions = [unit.functions[node] for node in nodes]
+    # The one with no name has only markers of the account's groups.
+    functions = [unit.functions[node] for node in nodes if unit.functions[node].info.name.function]
     summaries = {
         function.id: FunctionSummary(
             env=function.info.name.env,

@@ -238,6 +238,7 @@ def test_the_openapi_document_matches_the_service(site):
         "check": {},
         "rebalance": {"window": 0.01},
     }
+    site.enqueue("documented", "member", "1", group={"id": "1", "size": 1, "index": 0})
     for action in ("redrive", "discard"):
         site.enqueue(action, action, "1")
         result = {"token": site.lease(action)[0]["token"], "outcome": "fail", "error": "boom"}

@@ -1,14 +1,17 @@
 """History, results and progress, as a user reaches them."""
 
 import asyncio
+import os
 import pickle
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 
-from fairlane import Admin, AsyncProducer, Executor, InvalidInput, LeaseClient, Producer
+from fairlane import Admin, AsyncProducer, Executor, InvalidInput, ItemFailed, LeaseClient, Producer
 from fairlane._http import waiters
 from fairlane._operations import Operations
 from fairlane.testing import MemoryQueue, make_item
@@ -50,6 +53,67 @@ def test_the_kit_lists_items_with_their_runs():
     (item,) = queue.items("acme", state="completed")
     assert [run.outcome for run in item.history] == ["fail", "complete"]
     assert item.error == "ZeroDivisionError: division by zero"
+
+
+@dataclass
+class Export:
+    url: str
+    rows: int
+
+
+def misbehave(item):
+    return {"large": "x" * 70_000, "nan": float("nan"), "set": {1}, "object": object()}[item.id]
+
+
+async def echo(item):
+    return item.data
+
+
+def test_the_kit_gives_results_and_the_reasons_for_none():
+    queue, executor = MemoryQueue(), Executor()
+    executor.function("export", keep_result=True)(lambda item: Export("u", 3))
+    executor.function("echo", keep_result=True)(echo)
+    executor.function("forgets")(echo)
+    executor.function("bad", keep_result=True)(misbehave)
+    producer = queue.producer()
+    for function in ("export", "echo", "forgets"):
+        producer.enqueue("acme", function, [1], id="a")
+    reasons = {"large": "the limit is 65536", "nan": "is nan", "set": "set", "object": "object"}
+    for id in (*reasons, "raises"):
+        producer.enqueue("acme", "bad", id=id, max_attempts=1)
+    producer.cancel("acme", "echo", "cancelled")
+    for id in ("a", "unknown"):
+        with pytest.raises(TimeoutError):
+            producer.result("acme", "export", id, wait=30)
+    assert len(queue.drain(executor, within=3_600)) == 8
+    assert producer.result("acme", "export", "a") == {"url": "u", "rows": 3}
+    assert asyncio.run(queue.async_producer().result("acme", "echo", "a")) == [1]
+    with queue.capturing():
+        assert Producer().result("acme", "forgets", "a") is None
+    ends = [("bad", id, "completed", reason) for id, reason in reasons.items()]
+    ends += [("bad", "raises", "dead", "KeyError"), ("echo", "cancelled", "cancelled", "cancelled")]
+    for function, id, state, reason in ends:
+        with pytest.raises(ItemFailed, match=reason) as raised:
+            producer.result("acme", function, id)
+        assert raised.value.state == state
+
+
+def test_a_killed_handler_resumes_from_what_it_saved_last():
+    queue, executor = MemoryQueue(), Executor()
+
+    @executor.function("export", isolate=True, keep_result=True)
+    def export(item):
+        pages = range(item.progress or 0, 4)
+        for page in pages:
+            item.save_progress(page + 1)
+            if page == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return list(pages)
+
+    queue.producer().enqueue("acme", "export", id="a")
+    queue.drain(executor, within=60)
+    assert queue.producer().result("acme", "export", "a") == [2, 3]
+    assert bytes(queue.explain("acme", "export", "a").progress) == b"4"
 
 
 def test_progress_that_cannot_be_kept_is_refused_and_an_item_stays_plain_data():

@@ -3,6 +3,7 @@
 from contextlib import closing, suppress
 
 import pytest
+from msgspec import Raw
 
 from fairlane import NotFound
 from fairlane.fdb_layer import layout
@@ -63,6 +64,9 @@ def use_everything(rig):
     rig.enqueue("acme", "ranked", 2, priority=3, key=SECRET, data=SECRET, tier="free")
     rig.enqueue("acme", SECRET, key=SECRET, debounce=60, start_within=60)
     rig.enqueue("acme", SECRET, key=SECRET, singleton="replace", id=SECRET)
+    rig.enqueue("acme", "member", group={"id": SECRET, "size": 2, "index": 0})
+    rig.settle(rig.lease(functions=["member"]), result=Raw(f'"{SECRET}"'))
+    rig.command("cancel_group", "acme", id=SECRET)
     assert rig.lease(functions=["ranked"], executor="e")
 
 

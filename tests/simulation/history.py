@@ -93,6 +93,7 @@ class Lease:
     expires_ms: int  # on the clock that granted or last extended it
     held: int  # up to this tick it is known to have been live
     ending: Ending | None = None
+    group: dict | None = None  # the counts that a `then` was told
     voided: bool = False  # by an erase, or as its database was lost before its end was logged
 
     def did(self, *outcomes):
@@ -134,6 +135,7 @@ class History:
         self.enqueues = {}  # by serial
         self.stories = defaultdict(Story)
         self.settings = defaultdict(list)  # configure events, by scope and setting
+        self.group_cancels = {}  # the first one's tick, by account and group
         self.leases = []
         self.erases = defaultdict(list)  # by account
         self.trims = []  # ticks
@@ -164,6 +166,8 @@ class History:
                         self.settings[event.named_scope, name].append(event)
             elif event.kind in ("purge", "erase"):
                 self._sweep_away(event)
+            elif event.kind == "cancel_group":
+                self.group_cancels.setdefault((fields["account"], fields["id"]), event.tick)
             elif event.kind == "move":
                 self.upheavals.append(event.tick)
             else:
@@ -213,6 +217,7 @@ class History:
         lease = Lease(enqueue, database, fields["attempt"], asked, got, *times, held=got)
         lease.voided = any(tick > asked and _hits(lease, *loss) for tick, *loss in self.losses)
         lease.voided |= any(each.settled > asked for each in self.erases[fields["account"]])
+        lease.group = fields.get("group")
         self.leases.append(lease)
         self.stories[enqueue.identity].leases.append(lease)
         return lease

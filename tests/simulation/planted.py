@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.groups.rows import Standing
+from fairlane.fdb_layer.groups.tally import Tally
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
 from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items, purged
@@ -184,3 +186,19 @@ FAULTS = (
     no_limit_on_leases_from_the_inbox,
     no_new_revision_after_a_change,
 )
+
+
+def then_waits_only_for_members_that_have_arrived(monkeypatch):
+    monkeypatch.setattr(Standing, "finished", property(lambda standing: not standing.live))
+
+
+def repeated_member_counted_again(monkeypatch):
+    seat = Tally._seat
+
+    def forgetful(tally, prefix, header, seats, old):
+        return seat(tally, prefix, header, seats, dict.fromkeys(old))
+
+    monkeypatch.setattr(Tally, "_seat", forgetful)
+
+
+GROUP_FAULTS = (then_waits_only_for_members_that_have_arrived, repeated_member_counted_again)

@@ -17,6 +17,7 @@ These are all the exceptions:
 from collections import defaultdict
 from math import inf
 
+from tests.simulation import group_promises as groups
 from tests.simulation import options
 from tests.simulation.history import Broken
 
@@ -36,6 +37,8 @@ def check_leases(history):
             _check_one_item(history, story, lease, earlier, others)
             _check_due(history, story, lease, earlier, others)
             _check_attempt(history, story, lease, earlier, others)
+            if groups.place_of(lease.enqueue).get("then"):
+                groups.check_then(history, lease, _may_die)
     by_scope = defaultdict(list)
     for lease in history.leases:
         for scope in lease.enqueue.scopes:
@@ -55,8 +58,20 @@ def check_finished(history, dead, patient, explain):
     state, reason and cause, or None if its marker may have been swept.
     """
 
+    def has_ended(story):
+        enqueues = story.of("enqueue")
+        return any(each.fields["data"]["serial"] in dead for each in enqueues) or all(
+            _is_free(history, story, each, patient) and _ended(history, story, each)
+            for each in enqueues
+        )
+
     def accounted_for(enqueue):
         story = history.stories[enqueue.identity]
+        if groups.place_of(enqueue).get("then"):
+            if not groups.group_has_ended(history, enqueue, has_ended):
+                return True
+        elif groups.group_is_cancelled(history, enqueue):
+            return True
         if any(each.fields["data"]["serial"] in dead for each in story.of("enqueue")):
             return True
         return not _is_free(history, story, enqueue, patient) or _ended(history, story, enqueue)
@@ -210,6 +225,10 @@ def _check_dead(history, story, letter):
         raise Broken(8, f"the dead letter of {letter.identity} outlived a purge or an erase")
     last = story.leases[-1] if story.leases else None
     if last is None or not _killed(last) or any(each.voided for each in story.leases):
+        return
+    if "index" in groups.place_of(last.enqueue) and groups.group_is_cancelled(
+        history, last.enqueue, last.ending.answered
+    ):
         return
     if not all(_precedes(each, last) for each in story.leases[:-1]):
         return

@@ -19,6 +19,7 @@ from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
 from tests.simulation import promises
 from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
+from tests.simulation.groups import produce_groups
 from tests.simulation.history import Broken
 from tests.simulation.mishaps import Mishaps
 from tests.simulation.process import Process
@@ -78,6 +79,8 @@ class Run:
         sizes["dequeue.maintenance.sweeper._STRAGGLER_MS"] = 2 * max(world.freezes_ms) + 500
         if world.uses_options:
             sizes["fdb_layer.queue.exclusion._MOST_REPLACED"] = world.rng.choice((0, 200))
+        if world.uses_groups:
+            sizes["fdb_layer.groups.ending._CHANGED_ITEMS"] = world.rng.choice((1, 200))
         with ExitStack() as stack:
             for name, size in (sizes | _ALWAYS).items():
                 module, _, constant = name.rpartition(".")
@@ -127,6 +130,8 @@ class Run:
         world.start_storm()
         for plain in (False, False, True):
             world.start(produce, world, self.workload, plain)
+        if world.uses_groups:
+            world.start(produce_groups, world, self.workload)
         for _ in range(2):
             world.start(self.executor.work)
             if rng.random() < 0.5:

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.history import Broken
-from tests.simulation.planted import CLEAN_UP_FAULTS, FAULTS, OPTION_FAULTS
+from tests.simulation.planted import CLEAN_UP_FAULTS, FAULTS, GROUP_FAULTS, OPTION_FAULTS
 from tests.simulation.run import Run
 
 SEEDS = range(40)
 OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
+GROUP_SEEDS = range(62, 70)  # see `World.uses_groups`
 CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
 
 PATHS = {
@@ -26,13 +27,14 @@ PATHS = {
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     "account behind",
+    *("repeated group", "half a group"),
     *(f"skipped by {option}" for option in ("debounce", "singleton", "start_within")),
 }
 
 
 def test_the_promises_hold_on_every_path():
     reached = Counter()
-    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS):
+    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS, *GROUP_SEEDS):
         run = Run(seed)
         try:
             run.play()
@@ -43,10 +45,11 @@ def test_the_promises_hold_on_every_path():
     assert PATHS - reached.keys() == set()
 
 
-@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS])
+@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS])
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else SEEDS
+    seeds = GROUP_SEEDS if plant in GROUP_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
             Run(seed).play()
@@ -67,7 +70,7 @@ def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
     assert b"leased" in first
 
 
-@pytest.mark.parametrize("name", ["history.py", "promises.py", "options.py"])
+@pytest.mark.parametrize("name", ["history.py", "group_promises.py", "promises.py", "options.py"])
 def test_the_model_shares_no_code_with_the_product(name):
     tree = ast.parse((Path(__file__).parent / name).read_text(encoding="utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]

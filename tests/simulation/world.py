@@ -45,6 +45,7 @@ class World:
     def __init__(self, seed):
         self.rng = rng = Random(seed)
         self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
+        self.uses_groups = 62 <= seed % 100 < 85
         self.scheduler = Scheduler()
         self.reached = Counter()
         self.thawed_ms = 0  # when the last freeze ends, which may be after the storm

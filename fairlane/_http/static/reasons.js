@@ -12,6 +12,7 @@ const FRONT = 50;
 const NOTABLE_WAIT_SECONDS = 2;
 
 const REASONS = {
+  group: ["quiet", "Waits for its group"],
   not_due: ["quiet", "Not due yet"],
   paused: ["warn", "paused"],
   throttled: ["warn", "throttled"],

@@ -1,0 +1,135 @@
+"""Ending groups: cancelling their members, and releasing their `then` items."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.groups import rows
+from fairlane.fdb_layer.groups.rows import Header, Seat, Standing
+from fairlane.fdb_layer.queue.items import decode_record, merge_copies
+from fairlane.fdb_layer.timers import Timer
+from fairlane.schemas.groups import Release
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import Copy, FunctionName, Mark, Record, merge
+from fairlane.schemas.stamps import stamp_ms
+
+# Of one transaction, whatever the number of its groups.
+_CHANGED_ITEMS = 200
+_SEARCHED_SEATS = 2_000
+
+_AGAIN_MS = 1_000
+
+
+def standing_of(unit: UnitOfWork, prefix: bytes) -> Standing | None:
+    home = unit.account(prefix[1 : 1 + layout.ACCOUNT_BYTES]).home
+    settled = home is not None and not (home.arriving or home.departed)
+    return rows.read_standing(unit.tx, prefix, rows.span_ms(unit.window_ms), settled)
+
+
+def cancel_on_arrival(unit: UnitOfWork, incoming: Mapping[FunctionName, list[Copy]]) -> None:
+    """Make the enqueues of a cancelled group's new members into markers."""
+    members = [
+        (rows.group_prefix(layout.account_id(name.account), place.group), place, copy)
+        for name, copies in incoming.items()
+        for copy in copies
+        for place in copy.record.groups
+        if place.index >= 0
+    ]
+    if not members:
+        return
+    span_ms = rows.span_ms(unit.window_ms)
+    headers = rows.read_headers(unit.tx, list({prefix: None for prefix, _, _ in members}), True)
+    late = [
+        (rows.seat_key(prefix, place.index), stamp_ms(place.stamp), copy)
+        for prefix, place, copy in members
+        if (header := headers.get(prefix))
+        and header.with_event(stamp_ms(place.stamp), 0, span_ms).is_cancelled(span_ms)
+    ]
+    seats = unit.tx.get_many([key for key, _, _ in late], snapshot=True)
+    for (_, time_ms, copy), seat in zip(late, seats, strict=True):
+        if seat is None:  # else it is a repeat, and may be a dead letter that must stay
+            cancel = Record(copy.record.id, cancelled=Mark(time_ms + unit.window_ms, time_ms))
+            copy.record, copy.data = merge(copy.record, cancel), None
+
+
+def look_at_groups(unit: UnitOfWork, timers: list[Timer]) -> None:
+    """The timer's handler. Each transaction that changes a group sets a timer for it."""
+    room = _CHANGED_ITEMS
+    for subject in dict.fromkeys(timer.subject for timer in timers):
+        prefix = layout.GROUPS + subject
+        if room <= 0:
+            unit.timers.set(rows.GROUP_TIMER, unit.now_ms, subject)
+        elif standing := standing_of(unit, prefix):
+            room -= _look_at(unit, prefix, standing, room)
+
+
+def _look_at(unit: UnitOfWork, prefix: bytes, standing: Standing, room: int) -> int:
+    """Return how much work it was, in items."""
+    header, subject, work = standing.header, prefix[len(layout.GROUPS) :], 0
+    cancelled = header.is_cancelled(rows.span_ms(unit.window_ms))
+    if cancelled and header.cursor is not None:
+        header, work = _cancel_some(unit, prefix, header, room), room
+        unit.timers.set(rows.GROUP_TIMER, unit.now_ms, subject)
+    elif standing.finished:
+        work = _release(unit, prefix, standing, room)
+    elif cancelled and unit.account(subject[: layout.ACCOUNT_BYTES]).known_home.arriving:
+        unit.timers.set(rows.GROUP_TIMER, unit.now_ms + _AGAIN_MS, subject)
+    if not standing.live:
+        header = replace(header, touched_ms=max(header.touched_ms, unit.now_ms))
+    if work or header != standing.header:
+        unit.tx.conflict(prefix + rows.HEADER)
+        unit.tx.set(prefix + rows.HEADER, pack(header))
+    return work
+
+
+def _cancel_some(unit: UnitOfWork, prefix: bytes, header: Header, room: int) -> Header:
+    span = layout.under(
+        prefix + rows.SEATS, _SEARCHED_SEATS, rows.seat_key(prefix, header.cursor or 0)
+    )
+    found = unit.tx.scan(span, snapshot=True)
+    more = len(found) == _SEARCHED_SEATS
+    pending: list[Seat] = []
+    for key, value in found:
+        if not (seat := rows.decode_seat(value)).ending:
+            unit.tx.conflict(key)  # or it might have become a dead letter meanwhile
+            pending.append(seat)
+        header = replace(header, cursor=int.from_bytes(key[-4:]) + 1)
+        if len(pending) == room:
+            more = True
+            break
+    records = []
+    for seat in pending:
+        at_ms = max(unit.now_ms, stamp_ms(seat.stamp))
+        records.append((seat, Record(seat.id, cancelled=Mark(at_ms + unit.window_ms, at_ms))))
+    _merge(unit, records)
+    return header if more else replace(header, cursor=None)
+
+
+def _release(unit: UnitOfWork, prefix: bytes, standing: Standing, room: int) -> int:
+    found = unit.tx.scan(layout.under(prefix + rows.THENS, room))
+    keys = [layout.RECORDS + key[len(prefix + rows.THENS) :] for key, _ in found]
+    records = []
+    for (key, seat), value in zip(found, unit.tx.get_many(keys), strict=True):
+        unit.tx.clear(key)
+        record = decode_record(value) if value else Record("")
+        released = tuple(
+            replace(each, release=Release(each.stamp, unit.now_ms, tuple(standing.counts)))
+            for each in record.groups
+            if each.awaits_group and rows.group_prefix(prefix[1:], each.group) == prefix
+        )
+        if released:
+            records.append((rows.decode_seat(seat), Record(record.id, groups=released)))
+    _merge(unit, records)
+    return len(found)
+
+
+def _merge(unit: UnitOfWork, records: Iterable[tuple[Seat, Record]]) -> None:
+    by_function: dict[bytes, list[Copy]] = defaultdict(list)
+    for seat, record in records:
+        by_function[seat.function].append(Copy(record))
+    unit.load_functions(dict.fromkeys(by_function, 0))
+    functions = [unit.functions[node] for node in by_function]
+    merge_copies(unit, {each.info.name: by_function[each.id] for each in functions if each.exists})
