@@ -14,6 +14,7 @@ from fairlane.schemas.errors import (
     ItemFailed,
     NotFound,
     PublishError,
+    QueueFull,
     Refused,
     Unavailable,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "NotFound",
     "Producer",
     "PublishError",
+    "QueueFull",
     "Refused",
     "ResultStatus",
     "Retry",

@@ -13,6 +13,12 @@ from typing import NamedTuple, Self
 
 from fairlane.ingest.batching import Batcher
 from fairlane.ingest.cache import open_producer_cache
+from fairlane.ingest.full_accounts import (
+    PRODUCER_TTL_MS,
+    FullAccounts,
+    check_room,
+    producer_sources,
+)
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
@@ -63,12 +69,14 @@ class Publisher:
         log: Log,
         router: Router,
         *,
+        full: FullAccounts | None = None,
         clock: Clock | None = None,
         random_bytes: Callable[[int], bytes] = os.urandom,
     ) -> None:
         self._config = config
         self._log = log
         self._router = router
+        self._full = full
         # Kafka's topics fail apart. Embedded ones share a file, and each write waits for the disk.
         self._one_write = isinstance(log, EmbeddedLog)
         self._clock = clock or SystemClock()
@@ -95,13 +103,19 @@ class Publisher:
             owned.callback(cache.close)
             log = open_log(config)
             owned.callback(log.close)
-            publisher = cls(config, log, Router(config, cache, service_lookup(client), clock))
+            router = Router(config, cache, service_lookup(client), clock)
+            sources = producer_sources(config, client, clock, owned)
+            full = FullAccounts(sources, clock, PRODUCER_TTL_MS)
+            owned.callback(full.close)
+            publisher = cls(config, log, router, full=full)
             publisher._owned = owned.pop_all()
         return publisher
 
     def publish(self, events: Sequence[Event], bulk: bool | None = None) -> list[str | None]:
         """Return each event's id once the log has them all."""
         call = self._prepare(events, bulk)
+        if self._full and any(isinstance(event, Enqueue) for event in events):
+            check_room(events, self._full.limits())
         return _conclude(call, self._batchers[call.lane].submit(call, may_block=True).result())
 
     async def publish_async(
@@ -112,6 +126,8 @@ class Publisher:
                 call = self._prepare(events, bulk)
             else:
                 call = await asyncio.to_thread(self._prepare, events, bulk)
+            if self._full and any(isinstance(event, Enqueue) for event in events):
+                check_room(events, await self._full.limits_async())
             written = self._batchers[call.lane].submit(call)
             if written not in self._awaited:
                 self._awaited[written] = asyncio.wrap_future(written)

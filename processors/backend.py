@@ -11,6 +11,7 @@ from fairlane.fdb_layer.engines.seam import Engine
 from fairlane.fdb_layer.guard import Guard
 from fairlane.ingest.cache import Cache, open_cache
 from fairlane.ingest.directory import Directory
+from fairlane.ingest.full_accounts import SERVICE_TTL_MS, FullAccounts, from_databases
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.seam import Log
 from fairlane.ingest.publisher import Publisher
@@ -48,13 +49,19 @@ class Backend:
                 name: replace(each, engine=self.guard.engines[name])
                 for name, each in self.databases.items()
             }
+        self.full = FullAccounts(from_databases(self.databases.values()), clock, SERVICE_TTL_MS)
         self.directory = Directory(self.databases[config.metadata_database], cache)
 
     def publisher(self) -> Publisher:
         """One that routes by the directory itself, not over HTTP. The caller closes it."""
         router = Router(self.config, self.cache, self.directory.lookup, self.clock)
         return Publisher(
-            self.config, self.log, router, clock=self.clock, random_bytes=self.rng.randbytes
+            self.config,
+            self.log,
+            router,
+            full=self.full,
+            clock=self.clock,
+            random_bytes=self.rng.randbytes,
         )
 
     def partitions(

@@ -1,4 +1,4 @@
-"""The metadata service's lookup, `POST /v1/assignments`. It assigns the accounts that are new."""
+"""What producers ask the metadata service: where accounts live, and which are full."""
 
 from typing import Annotated
 
@@ -17,6 +17,8 @@ class AccountQuery(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class AssignmentsRequest(Struct, frozen=True, forbid_unknown_fields=True):
+    """The accounts that are new get assigned."""
+
     accounts: Annotated[list[AccountQuery], Meta(max_length=MAX_REQUEST_EVENTS)]
 
 
@@ -24,3 +26,9 @@ class AssignmentsReply(Struct, frozen=True):
     """In the order of the request."""
 
     assignments: list[Assignment]
+
+
+class FullAccountsReply(Struct, frozen=True):
+    """The accounts that have reached their `max_queued`, each with that limit."""
+
+    accounts: dict[str, int]

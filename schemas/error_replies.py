@@ -11,12 +11,14 @@ from fairlane.schemas.errors import (
     InvalidInput,
     NotFound,
     PublishError,
+    QueueFull,
     Refused,
     Unavailable,
 )
 
 _BY_CODE = {
-    kind.code: kind for kind in (InvalidInput, ConfigError, NotFound, Denied, Refused, Unavailable)
+    kind.code: kind
+    for kind in (InvalidInput, ConfigError, NotFound, Denied, Refused, QueueFull, Unavailable)
 }
 
 

@@ -44,6 +44,12 @@ class Refused(FairlaneError):
     code = "refused"
 
 
+class QueueFull(Refused):
+    """An account has reached its `max_queued`. Nothing was published; try again later."""
+
+    code = "queue_full"
+
+
 class Unavailable(FairlaneError):
     """A database, the log or a service did not answer in time. A write may still land."""
 

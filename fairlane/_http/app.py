@@ -21,6 +21,7 @@ from fairlane.schemas.errors import (
     FairlaneError,
     InvalidInput,
     NotFound,
+    QueueFull,
     Refused,
     Unavailable,
 )
@@ -43,6 +44,7 @@ _STATUSES = (
     (Denied, 403),
     (NotFound, 404),
     (_WrongMethod, 405),
+    (QueueFull, 429),
     (Refused, 409),
     (Unavailable, 503),
     (FairlaneError, 500),
@@ -143,6 +145,8 @@ async def _no_route(request: web.Request) -> web.Response:
 def _error_response(error: FairlaneError) -> web.Response:
     status = next(status for kind, status in _STATUSES if isinstance(error, kind))
     response = json_response(ErrorReply.of(error), status)
+    if status == 429:
+        response.headers["Retry-After"] = "1"
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -22,7 +22,7 @@ from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.processors.health import require_writable_database, require_writable_log
-from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
+from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
 from fairlane.schemas.events import Cancel, CancelGroup, Enqueue, Event, Reschedule, parse_event
@@ -185,6 +185,10 @@ def _parse_events(texts: list[Raw], admin: bool) -> list[Event]:
 async def assign(context: Context, body: AssignmentsRequest) -> AssignmentsReply:
     lookup = partial(context.parts.backend.directory.lookup, body.accounts)
     return AssignmentsReply(await context.threads.run(lookup))
+
+
+async def full_accounts(context: Context, _: None) -> FullAccountsReply:
+    return FullAccountsReply(dict(await context.parts.backend.full.limits_async()))
 
 
 async def operate(name: str, context: Context, arguments: Struct) -> Any:

@@ -10,7 +10,7 @@ from fairlane._http.access import Caller
 from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
 from fairlane._http.route import Route
-from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest
+from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.events import json_schema
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
 
@@ -80,6 +80,16 @@ ROUTES = (
         role="metadata",
         token="publish",
         listed="accounts",
+    ),
+    Route(
+        "full",
+        "GET",
+        "/v1/full",
+        "The accounts that have reached their `max_queued`",
+        handlers.full_accounts,
+        FullAccountsReply,
+        role="metadata",
+        token="publish",
     ),
     Route(
         "lease",
