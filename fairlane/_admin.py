@@ -182,11 +182,27 @@ class Admin:
         env: str | None = None,
         function: str | None = None,
         key: str | None = None,
+        tier: str | None = None,
         **settings: Any,
     ) -> None:
-        """Change the settings of a `configure` event. None unsets one."""
+        """Change the settings of a `configure` event. `tier` places a new account.
+
+        None unsets a setting, which uncovers its default. "none" lifts a default limit.
+        """
         level = {"account": account, "env": env, "function": function, "key": key}
-        self._publish("configure", [settings | level])
+        self._publish("configure", [settings | level | {"tier": tier}])
+
+    def set_defaults(
+        self, *, tier: str | None = None, function: str | None = None, **settings: Any
+    ) -> None:
+        """Change what a tier's accounts, or a function in each account, inherit. None unsets."""
+        self._publish("defaults", [settings | {"tier": tier, "function": function}])
+
+    def defaults(
+        self, *, tier: str | None = None, function: str | None = None
+    ) -> reports.DefaultList:
+        """All that are set, or those that can hold for a tier or a function."""
+        return self._ask("defaults", reports.DefaultList, tier=tier, function=function)
 
     def pause(
         self,

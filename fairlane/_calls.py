@@ -105,6 +105,11 @@ class _History(_Arguments, kw_only=True):
     window: Annotated[float, Meta(ge=1, le=reports.MAX_HISTORY_SECONDS)] = 3_600
 
 
+class _Defaults(_Arguments, kw_only=True):
+    tier: Name | None = None
+    function: Name | None = None
+
+
 class CheckRequest(_Arguments, kw_only=True):
     repair: bool = False
 
@@ -157,6 +162,7 @@ CALLS = {
     "rejected": Call("/v1/rejected", _Rejected, reports.RejectedList, "The latest rejected events"),
     "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves under way, and the latest"),
     "erasure": Call("/v1/erasure", _Account, reports.ErasureStatus, "How far an erase has come"),
+    "defaults": Call("/v1/defaults", _Defaults, reports.DefaultList, "The defaults that are set"),
     "check": Call("/v1/check", CheckRequest, reports.CheckReport, "Audit the databases", "POST"),
     "rebalance": Call(
         "/v1/rebalance", RebalanceRequest, reports.RebalancePlan, "Plan moves by load", "POST"

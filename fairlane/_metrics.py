@@ -1,6 +1,6 @@
 """One process's Prometheus metrics. They are read from its parts at each scrape.
 
-Labels come from the configuration and from code, never from events, so that they are bounded.
+Labels come from the configuration, the defaults and the code, so that they are bounded.
 """
 
 import threading
@@ -20,6 +20,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from fairlane.schemas.events import NO_LIMIT
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.records import SkipReason
 from fairlane.schemas.reports import SystemStatus
@@ -208,8 +209,47 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         ["database"],
         {(each.name,): at.timestamp() for each in databases if (at := each.last_snapshot_at)},
     )
+    yield _gauge(
+        "full_accounts",
+        "Accounts that have reached their max_queued",
+        ["database"],
+        {(each.name,): each.full_accounts for each in databases if each.full_accounts is not None},
+    )
+    yield _gauge(
+        "default_limit",
+        "Each default limit; a throttle in starts a second",
+        ["tier", "function", "setting"],
+        {
+            (each.tier or "", each.function or "", name): limit
+            for each in status.defaults
+            for name, value in each.settings.items()
+            if (limit := _limit_in(name, value)) is not None
+        },
+    )
+    yield _gauge(
+        "total_running",
+        "Items running under a total_concurrency",
+        ["tier", "function"],
+        {(x.tier, x.function): x.running for x in status.defaults if x.running is not None},
+    )
+    yield _gauge(
+        "total_throttled",
+        "Whether a total_throttle has no start left",
+        ["tier", "function"],
+        {
+            (each.tier, each.function): each.throttled_until is not None
+            for each in status.defaults
+            if "total_throttle" in each.settings
+        },
+    )
     yield _gauge("log_up", "Whether the log answers", [], {(): status.log_error is None})
     yield _gauge("moves", "Moves and replays under way", [], {(): len(status.moves)})
+
+
+def _limit_in(setting: str, value: Any) -> float | None:
+    if value == NO_LIMIT or not setting.endswith(("concurrency", "throttle", "max_queued")):
+        return None
+    return float(value["limit"] / value["period"] if setting.endswith("throttle") else value)
 
 
 def _counter(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:

@@ -27,6 +27,7 @@ _DURATIONS = (
     "delay",
     "throttle.period",
     "key_throttle.period",
+    "total_throttle.period",
     "backoff.base",
     "backoff.max",
 )

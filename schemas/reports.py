@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
 
+from fairlane.schemas.defaults import Source
 from fairlane.schemas.events import NULL, Throttle
 
 AccountOrder = Literal["name", "queued", "running", "dead", "executor_time", "oldest_wait"]
 State = Literal["queued", "running", "completed", "dead", "cancelled", "skipped"]
-Level = Literal["account", "environment", "function", "key"]
+Level = Literal["account", "environment", "function", "key", "total"]
 
 DEFAULT_PAGE = 50
 MAX_PAGE = 1_000
@@ -107,6 +108,7 @@ class DatabaseStatus(_Report, frozen=True, kw_only=True):
     lag: dict[str, int] | None = None  # by lane, records not yet applied; null if unknown
     last_snapshot_at: datetime | None = None
     warnings: list[str] = []  # where its shards differ from the service's configuration
+    full_accounts: int | None = None  # that have reached their `max_queued`; null if unknown
     lag_seconds: dict[str, float] | None = None  # by lane, the age of the oldest of those records
     oldest_wait: float | None = None  # of all its due items; null if none is due
 
@@ -134,6 +136,21 @@ class ShardStatus(_Report, frozen=True, kw_only=True):
     drain_seconds: float | None = None  # at the last minute's pace; null unless `queued` falls
 
 
+class DefaultSummary(_Report, frozen=True, kw_only=True):
+    """The defaults of a tier, a function or both."""
+
+    tier: str | None
+    function: str | None
+    settings: dict[str, Any]
+    running: int | None = None  # under its `total_concurrency`
+    throttled_until: datetime | None = None  # by its `total_throttle`
+
+
+class DefaultList(_Report, frozen=True, kw_only=True):
+    defaults: list[DefaultSummary]
+    unreachable: list[str]
+
+
 class SystemStatus(_Report, frozen=True, kw_only=True):
     at: datetime
     databases: list[DatabaseStatus]
@@ -141,6 +158,7 @@ class SystemStatus(_Report, frozen=True, kw_only=True):
     moves: list[MoveStatus]
     log_error: str | None = None
     log_warnings: list[str] = []
+    defaults: list[DefaultSummary] = []
     drain_seconds: float | None = None  # as for a shard, of all shards together
 
 
@@ -157,6 +175,8 @@ class Usage(_Report, frozen=True, kw_only=True):
     throttle: Throttle | None
     throttled_until: datetime | None
     settings: dict[str, Any]  # what has been set at this level
+    inherited: dict[str, Any] = {}  # the defaults for this level, which `settings` outrank
+    sources: dict[str, Source] = {}  # of what holds; a setting not listed has its built-in value
     paused_until: datetime | None = None  # if its pause ends by itself
 
 
@@ -169,6 +189,8 @@ class AccountSummary(Usage, frozen=True, kw_only=True):
     leases_ended: int  # in the databases that hold it now
     executor_time: float
     moving: bool
+    max_queued: int | None = None
+    note: str | None = None  # that an event named a tier which the account is not on
 
 
 class AccountStatus(AccountSummary, frozen=True, kw_only=True):
@@ -327,6 +349,8 @@ class Explanation(_Report, frozen=True, kw_only=True):
     key: str | None = None
     level: Level | None = None  # of the pause, throttle or concurrency limit
     limit: int | None = None
+    source: Source | None = None  # of the setting that holds it back
+    note: str | None = None  # as an account's
     until: datetime | None = None  # when it is due, its pause ends or its throttle has a start
     holders: list[RunningItem] = []  # some of those that hold the slots
     behind: str | None = None  # the id that leads its ordered key, or runs in its busy one

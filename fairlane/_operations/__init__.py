@@ -11,6 +11,7 @@ from fairlane._operations.account_list import AccountLister
 from fairlane._operations.accounts import account_status, list_waits
 from fairlane._operations.check import check
 from fairlane._operations.dead import act_on_dead, group_dead
+from fairlane._operations.defaults import read_defaults
 from fairlane._operations.ends import watch_item
 from fairlane._operations.erasures import erasure_status
 from fairlane._operations.executors import list_executors
@@ -216,6 +217,21 @@ class Operations:
         """The newest first."""
         check_limit(limit)
         return listings.list_rejected(self._backend, database, limit)
+
+    def defaults(self, tier: str | None = None, function: str | None = None) -> reports.DefaultList:
+        """With `tier` or `function`, only those that can hold for it."""
+        check_names(function=function)
+        if tier is not None:
+            self._backend.config.shards_of(tier)
+        fanout = Fanout(self._backend)
+        found = [
+            each
+            for each in read_defaults(fanout)
+            if (tier is None or each.tier in (None, tier)) and function in (None, each.function)
+        ]
+        if len(fanout.errors) == len(self._backend.databases):
+            raise fanout.unavailable(list(fanout.errors))
+        return reports.DefaultList(defaults=found, unreachable=list(fanout.errors))
 
     def moves(self) -> reports.MoveList:
         return list_moves(Fanout(self._backend))

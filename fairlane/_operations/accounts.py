@@ -15,7 +15,7 @@ from fairlane.fdb_layer.queue.purging import is_clearing
 from fairlane.fdb_layer.views.items import held_page
 from fairlane.fdb_layer.views.moves import ended_moves, move_status
 from fairlane.fdb_layer.views.totals import Totals, totals_of
-from fairlane.fdb_layer.views.usage import counts_of, environment_settings, limits_of
+from fairlane.fdb_layer.views.usage import account_limits, counts_of, environment_settings
 from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.homes import KEPT_MOVES, Home
@@ -56,7 +56,7 @@ def account_status(holdups: Holdups, account: str) -> AccountStatus:
         return _Part(
             totals_of(unit, unit.account(node)),
             sum(isinstance(event, Enqueue) for _, event in held),
-            limits_of(unit.account(node)),
+            account_limits(unit.account(node)),
             environment_settings(unit, node),
             move_status(unit, node),
             unit.account(node).purged_within,
@@ -109,7 +109,7 @@ def account_summaries(holdups: Holdups, nodes: Sequence[bytes]) -> list[AccountS
     def read(some: Sequence[bytes], unit: UnitOfWork) -> list[tuple[bytes, _Side]]:
         unit.load_accounts(some)
         return [
-            (node, _Side(account.home, totals_of(unit, account), limits_of(account)))
+            (node, _Side(account.home, totals_of(unit, account), account_limits(account)))
             for node, account in unit.accounts.items()
             if account.home and not account.home.vacated
         ]

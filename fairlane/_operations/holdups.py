@@ -53,7 +53,8 @@ class Holdups:
         ]
         if not any(poll.asked_ms > self._now_ms - RECENT_MS for poll in polls):
             return self._unasked(seen, told, polls)
-        return self._limited(seen, told, name, polls, limits)
+        told = self._limited(seen, told, name, polls, limits)
+        return seen.origins.add_to(told) if seen.origins else told
 
     def _limited(
         self,

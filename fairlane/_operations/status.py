@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from fairlane._operations.defaults import read_defaults
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.history import DRAIN_WINDOW_MS, drain_seconds
 from fairlane.fdb_layer.activity import Work, read_work
@@ -16,6 +18,7 @@ from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import latest_moves
 from fairlane.fdb_layer.shard_totals import ShardTotals
+from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.fdb_layer.views.moves import STEPS, ended_moves, unsettled_page
 from fairlane.fdb_layer.views.totals import (
     Depths,
@@ -41,6 +44,7 @@ from fairlane.schemas.times import to_datetime
 
 _MOVES_AT_ONCE = 50
 _WRITE_SECONDS = 3
+_FULL_SECONDS = 3
 
 
 class _Load(NamedTuple):
@@ -56,6 +60,7 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
     loads = fanout.each(_read_load)
     depths = fanout.each(lambda database: database.view(read_depths))
     differences = fanout.each(_differences)
+    defaults = read_defaults(fanout)
     moves = read_moves(fanout)
     lags: dict[str, dict[str, int]] = {}
     ages: dict[str, dict[str, float]] = {}
@@ -100,6 +105,7 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
         moves=moves,
         log_error=log_error,
         log_warnings=warnings,
+        defaults=defaults,
         drain_seconds=_drain_seconds(loads.values(), now_ms),
     )
 
@@ -147,9 +153,13 @@ def _database_status(
         require_writable_database(engine, place, _WRITE_SECONDS)
     except (Unavailable, Refused) as failure:
         error = str(failure)
+    full = None
+    with suppress(Unavailable):
+        full = len(full_accounts(fanout.backend.databases[name], _FULL_SECONDS))
     return DatabaseStatus(
         name=name,
         reachable=True,
+        full_accounts=full,
         ready=error is None,
         error=error,
         held=depths.held,

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.event_warnings import tier_note
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, waiting_key
@@ -21,6 +22,7 @@ from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.views.groups import view_group
 from fairlane.fdb_layer.views.history import past_of
 from fairlane.fdb_layer.views.items import leases_under, running_items
+from fairlane.fdb_layer.views.sources import Origins
 from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
 from fairlane.schemas.reports import Explanation, Level, RunningItem
 from fairlane.schemas.times import to_datetime
@@ -45,6 +47,7 @@ class ItemView(NamedTuple):
     explanation: Explanation | None  # None if only an early reschedule, redrive or discard
     shard: str
     running: list[RunningItem]  # some of its function's, if it only waits for an executor
+    origins: Origins | None = None  # if it is queued
 
 
 def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | None:
@@ -58,6 +61,7 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     places = (x for x in record.groups if not record.item or x.stamp >= record.item.stamp)
     if place := max(places, key=lambda each: each.stamp, default=None):
         say = partial(say, group=place.group)
+    say = partial(say, note=tier_note(function.account))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     if (
         explanation
@@ -69,6 +73,9 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     shard = function.account.known_home.at.shard
     waits = explanation and explanation.reason in IN_LINE and _runs(unit, function)
     running = running_items(unit, function.id, _HOLDERS) if waits else []
+    if explanation and explanation.state == "queued":
+        origins = Origins.of(unit, function, explanation.key)
+        return ItemView(record, origins.add_to(explanation), shard, running, origins)
     return ItemView(record, explanation or _ended(record, say), shard, running)
 
 
@@ -179,7 +186,7 @@ def _waiting(
     )
     if key_queue:
         levels["key"] = key_queue
-    if function.info.unfiled:
+    if function.info.unfiled or function.inherited.values:
         _count_shared_leases(unit, function, key_queue, item.key)
     for level, scope in levels.items():
         if scope.settings.paused:
@@ -204,10 +211,31 @@ def _waiting(
         return say(
             reason="throttled", message=message, level=level, limit=throttle.limit, until=until
         )
+    if told := _under_total(unit, function, say):
+        return told
     if (highest := highest_due(unit.tx, [function]).get(function.id, -inf)) > item.priority:
         message = f"Its priority is {item.priority}, and its function has items of {highest} due."
         return say(reason="priority", message=message)
     return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
+
+
+def _under_total(unit: UnitOfWork, function: Function, say: _Say) -> Explanation | None:
+    shard, name = function.account.known_home.at.shard, function.info.name.function
+    total = unit.total_limits.of(unit.defaults, shard, name)
+    if total is None or total.room():
+        return None
+    shared = f"The accounts of tier `{total.name.tier}` take turns by weight under a"
+    if total.throttle is None or total.counting or total.free_slots() == 0:
+        message = f"{shared} `total_concurrency` of {total.concurrency} ({total.running} running)."
+        return say(reason="concurrency", message=message, level="total", limit=total.concurrency)
+    until, throttle = to_datetime(total.next_start_ms()), total.throttle
+    message = (
+        f"{shared} `total_throttle` of {throttle.limit} in {throttle.period:g} s, "
+        f"which can start one more at {_clock(until)}."
+    )
+    return say(
+        reason="throttled", message=message, level="total", limit=throttle.limit, until=until
+    )
 
 
 def _key_busy(unit: UnitOfWork, function: Function, item: ItemState, say: _Say) -> Explanation:

@@ -6,11 +6,14 @@ from typing import Any
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.rows import SharedItem
+from fairlane.fdb_layer.queue.account import Account
+from fairlane.fdb_layer.queue.event_warnings import tier_note
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.key_queue import KeyQueue
 from fairlane.fdb_layer.queue.scope import Scope, rules_in
 from fairlane.fdb_layer.views.items import Listed, leases_under
+from fairlane.fdb_layer.views.sources import sources_of
 from fairlane.fdb_layer.views.totals import Totals, totals_of
 from fairlane.schemas.reports import FunctionSummary, KeySummary
 from fairlane.schemas.times import to_datetime
@@ -33,7 +36,14 @@ def limits_of(scope: Scope) -> dict[str, Any]:
         "throttle": scope.throttle,
         "throttled_until": to_datetime(start_ms) if start_ms > scope.now_ms else None,
         "settings": configured.values() if (configured := scope.configured) else {},
+        "inherited": scope.inherited.values,
+        "sources": sources_of(scope),
     }
+
+
+def account_limits(account: Account) -> dict[str, Any]:
+    note = tier_note(account) if account.home else None
+    return limits_of(account) | {"max_queued": account.settings.max_queued, "note": note}
 
 
 def environment_settings(unit: UnitOfWork, account: bytes) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,39 @@
+"""The defaults that are set, and the load under their total limits."""
+
+from fairlane._operations.fanout import Fanout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.queue.scan import read_totals
+from fairlane.fdb_layer.queue.total_limits import TotalState
+from fairlane.schemas.defaults import NO_DEFAULTS, DefaultsTable, TierFunction
+from fairlane.schemas.reports import DefaultSummary
+from fairlane.schemas.times import to_datetime
+
+
+def read_defaults(fanout: Fanout) -> list[DefaultSummary]:
+    """Each database has a copy, so the newest of each setting is taken from those that answer."""
+    config, now_ms = fanout.backend.config, fanout.backend.clock.now_ms()
+
+    def read(unit: UnitOfWork) -> tuple[DefaultsTable, dict[TierFunction, TotalState | None]]:
+        own = {name for name, tier in config.tiers.items() if tier.database == unit.database.name}
+        return unit.defaults, read_totals(unit, [x for x in unit.defaults.totals if x.tier in own])
+
+    table = NO_DEFAULTS
+    totals: dict[tuple[str | None, str | None], TotalState | None] = {}
+    for copy, states in fanout.each(lambda database: database.view(read)).values():
+        table = table.including(copy.by_scope.values())
+        totals.update(states.items())
+    summaries = []
+    for default in table.by_scope.values():
+        if settings := default.configured.values():
+            total = totals.get(default.scope)
+            start_ms = total.next_start_ms() if total else 0
+            summaries.append(
+                DefaultSummary(
+                    tier=default.tier,
+                    function=default.function,
+                    settings=settings,
+                    running=total.running if total and total.concurrency is not None else None,
+                    throttled_until=to_datetime(start_ms) if start_ms > now_ms else None,
+                )
+            )
+    return sorted(summaries, key=lambda each: (each.function or "", each.tier or ""))
