@@ -21,6 +21,7 @@ from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.queue.scan import found_pointer
 from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.ingest.cache import LocalCache
+from fairlane.ingest.full_accounts import FullAccounts
 from fairlane.ingest.log.memory import MemoryLog
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.apply import Processor
@@ -38,13 +39,19 @@ class RecordingLog(MemoryLog):
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)
         self.published: list[tuple[int, bytes]] = []  # each record, with its time
+        self.limits_backlogs = False  # whether any record may have set a `max_queued`
         self._unrecorded_thread: int | None = None
         self._pid = os.getpid()
         self._from_children: IO[bytes] | None = None
 
+    @property
+    def in_child(self) -> bool:
+        return os.getpid() != self._pid
+
     def append(self, entries: Sequence[Entry]) -> None:
         super().append(entries)
-        if self._from_children and os.getpid() != self._pid:
+        self.limits_backlogs |= any(b'"max_queued"' in entry.value for entry in entries)
+        if self._from_children and self.in_child:
             # This is a forked copy of the log, which will be thrown away.
             self._from_children.write(pickle.dumps(list(entries)))
         elif threading.get_ident() != self._unrecorded_thread:
@@ -76,6 +83,16 @@ class RecordingLog(MemoryLog):
             while file.tell() < size:
                 self.append(pickle.load(file))
             file.truncate(file.seek(0))  # The children share this position.
+
+
+class ExactFullAccounts(FullAccounts):
+    """The testing kit's, which asks for every call, on the caller's thread."""
+
+    def limits(self) -> Mapping[str, int]:
+        return self._ask()
+
+    async def limits_async(self) -> Mapping[str, int]:
+        return self._ask()
 
 
 class MemorySystem:

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any, Self
@@ -14,13 +16,14 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from fairlane._memory import MemorySystem, RecordingLog
+from fairlane._memory import ExactFullAccounts, MemorySystem, RecordingLog
 from fairlane._operations import Operations
 from fairlane.executor.executor import Executor
 from fairlane.executor.handlers import Item
 from fairlane.executor.jobs import Job
 from fairlane.executor.payloads import decode_any
 from fairlane.executor.stepping import Stepper
+from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.ingest.producer import AsyncProducer, Producer, _Base
 from fairlane.ingest.results import LocalResultReader
 from fairlane.runtime.clock import ManualClock, SystemClock
@@ -78,6 +81,8 @@ class MemoryQueue:
         self._log.published.clear()
         _id_sources.add(self._system.backend.rng)
         self._operations = Operations(self._system.backend)
+        self._pumping = threading.RLock()  # a handler's thread may be publishing
+        self._system.backend.full = ExactFullAccounts([self._full_accounts], self._clock, 0)
         self._results = LocalResultReader(self.explain)
 
     def producer(self) -> Producer:
@@ -234,8 +239,16 @@ class MemoryQueue:
         self._clock.advance(0.001)
 
     def _pump(self) -> None:
-        with self._log.unrecorded():
+        with self._pumping, self._log.unrecorded():
             self._system.pump()
+
+    def _full_accounts(self) -> dict[str, int]:
+        """Exact, so that a test can tell which enqueue is the first to be refused."""
+        if not self._log.limits_backlogs or self._log.in_child:
+            return {}
+        self._pump()
+        databases = self._system.databases.values()
+        return dict(chain.from_iterable(full_accounts(each).items() for each in databases))
 
     def _hear_cancels(self, job: Job) -> None:
         self._pump()
