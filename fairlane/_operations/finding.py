@@ -17,7 +17,7 @@ from fairlane.fdb_layer.views.history import function_names, records_with_id
 from fairlane.fdb_layer.views.payloads import payload_of
 from fairlane.schemas import reports
 from fairlane.schemas.errors import NotFound
-from fairlane.schemas.records import FunctionName
+from fairlane.schemas.records import FunctionName, own_function
 
 _READINGS = 20  # of each database in one call
 
@@ -47,7 +47,9 @@ def _functions_with(
 ) -> tuple[dict[bytes, FunctionName], bytes | None]:
     records, last = records_with_id(unit, b"", after, id)
     known = [key[: layout.FUNCTION_BYTES] for key, each in records.items() if each.item or each.end]
-    return function_names(unit, known), last
+    names = function_names(unit, known).items()
+    # An account's own function holds the markers of cancelled groups, which are not items.
+    return {node: name for node, name in names if name != own_function(name.account)}, last
 
 
 def item_data(fanout: Fanout, name: FunctionName, id: str) -> reports.ItemData:

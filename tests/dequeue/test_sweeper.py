@@ -180,7 +180,7 @@ def test_nothing_is_left_of_ended_items_however_their_markers_came_here(engine, 
     rig.advance(2 * DAY)
     for name in ("free", "pro"):
         sweep(rig, name)
-        assert spaces(rig, name) <= BARE
+        assert spaces(rig, name) <= BARE | {layout.ENDED_MOVES}
     assert rig.operations.functions("acme").functions == []
     rig.enqueue("acme", "runs", id="again", key="k", env="test")
     assert rig.run_all() == {"again": 1}

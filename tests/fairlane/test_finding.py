@@ -18,6 +18,7 @@ def test_an_id_is_found_in_every_account_across_pages(monkeypatch):
     for n in range(20):
         rig.enqueue(f"a{n}", id="other" if n % 3 else "it", tier="pro" if n % 2 else "free")
     rig.command("reschedule", "a1", function="f", id="it", delay=1)  # of no item
+    rig.command("cancel_group", "a2", id="it")
     rig.move("pro", "a0")
     rig.drain()
     found, after = [], ""
