@@ -89,7 +89,6 @@ def test_a_blocked_item_is_found_from_the_overview_and_names_stay_text(page, sit
     page.goto("/")
     waits = region(page, "Longest waits")
     expect(waits).to_contain_text("Key at its limit")
-    expect(region(page, "Publish rate")).to_contain_text(re.compile(r"Events[\d.]+/s"))
     click(waits, SCRIPT, "link")
     expect(page.get_by_role("heading", level=1)).to_contain_text(SCRIPT)
     click(region(page, "Functions"), ODD, "link")
@@ -191,9 +190,9 @@ def test_accounts_are_paged_and_searched_and_typing_survives_a_refresh(page, sit
     expect(page.locator("tbody td:first-child")).to_have_text(["crowd-17"])
 
 
-def test_shares_and_rates_are_worked_out_from_two_readings(page):
+def test_shares_are_worked_out_from_two_readings(page):
     visit(page, "moves")
-    shares, point, stalled = page.evaluate(
+    shares = page.evaluate(
         """async () => {
             const { addShares } = await import("/static/shares.js");
             const accounts = (scale) => [
@@ -205,22 +204,10 @@ def test_shares_and_rates_are_worked_out_from_two_readings(page):
             const later = accounts(2e6);
             addShares(accounts(1e6), 0);
             addShares(later, 1000);
-
-            const history = await import("/static/history.js?apart");
-            for (const n of [1, 3]) {
-                const waits = { bounds: [1, 2], counts: [0, 50 * n, 50 * n], sum: 75 * n };
-                const at = new Date(n * 1000).toISOString();
-                const status = { databases: [{ lag: { events: n } }] };
-                history.record(status, { at, applied: 7 * n, completed: 9 - n, waits });
-            }
-            const shares = later.map((row) => [row.share, row.fair]);
-            return [shares, history.points.at(-1), history.lagStalledFor()];
+            return later.map((row) => [row.share, row.fair]);
         }"""
     )
     assert shares == [pytest.approx(x) for x in ([0.4, 0.6], [0.4, 0.2], [0.2, None], [None] * 2)]
-    assert (point["published"], point["completed"]) == (7, None)
-    assert (point["mean"], point["bound"]) == (1.5, 2)
-    assert stalled == 2
 
 
 def test_a_rejected_event_is_shown_as_text(page, site):

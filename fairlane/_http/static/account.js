@@ -4,10 +4,11 @@ import { moveButton, pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
 import { eraseButton, purgeButton, purgingNotice } from "./clean_up.js";
 import { h } from "./dom.js";
+import { addDrainTimes, drainTime } from "./drain.js";
 import { duration } from "./format.js";
 import { crumbs, functionLink, functionOf, href } from "./links.js";
 import { moveCard, recentMoves } from "./moves.js";
-import { addReasons, explainQueue, longestWaits, stateBadge } from "./reasons.js";
+import { stateBadge } from "./reasons.js";
 import { deadLink, holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
 import { badge, card, empty, heading, leftOut, none, pager, table } from "./widgets.js";
 
@@ -23,7 +24,7 @@ export const account = {
       get("functions", { ...scope, after }).catch((error) => ({ functions: [], error })),
     ]);
     const functions = list.functions.map((row) => ({ ...scope, ...row }));
-    await addReasons(functions, explainQueue);
+    addDrainTimes([own, ...functions]);
     return { own, ...list, functions };
   },
 
@@ -31,10 +32,9 @@ export const account = {
 
   draw({ own, functions, next, error }, view) {
     const scope = { account: own.account };
-    const why = longestWaits(functions)[0]?.why;
     return [
       heading(
-        [h("span.name", own.account), stateBadge({ ...own, why }, "account")],
+        [h("span.name", own.account), stateBadge(own, "account")],
         `Shard ${own.shard} of database ${own.database}`,
         pauseButton(scope, own.paused),
         settingsButton(scope, own.settings),
@@ -43,7 +43,7 @@ export const account = {
         eraseButton(scope)),
       leftOut(own.unreachable),
       purgingNotice(own),
-      own.move ? moveCard(own.move) : holdup(why),
+      own.move ? moveCard(own.move) : holdup(own.why),
       usageFigures(own, scope),
       card("Functions", h("a", { href: href("item", scope) }, "List its items"),
         functions.length > 0
@@ -62,6 +62,7 @@ const functionsTable = (functions) =>
     ["State", (row) => stateBadge(row, "function")],
     ["Queued", queued, "number"],
     ["Oldest wait", oldestWait, "number"],
+    ["Drains in", drainTime, "number"],
     ["Running", running, "number"],
     ["Throttle", throttle, "number"],
     ["Weight", (row) => row.weight, "number"],

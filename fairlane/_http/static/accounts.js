@@ -4,10 +4,10 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { accountLink } from "./links.js";
-import { addReasons, explainAccount, stateBadge } from "./reasons.js";
+import { stateBadge } from "./reasons.js";
 import { addShares, shareBar } from "./shares.js";
 import { deadLink, oldestWait, queued, running, throttle } from "./usage.js";
-import { empty, heading, leftOut, none, pager, table } from "./widgets.js";
+import { empty, heading, leftOut, none, pager, sorter, table } from "./widgets.js";
 
 const PAGE = 25;
 const TYPING_MS = 250;
@@ -18,12 +18,11 @@ export const accounts = {
   title: "Accounts",
 
   async read(view) {
-    const { search } = view.query;
-    const query = { search, order: orderOf(view), after: view.after, limit: PAGE };
+    const { search, reverse } = view.query;
+    const query = { search, order: orderOf(view), reverse, after: view.after, limit: PAGE };
     const list = await get("accounts", query);
     const skipped = view.trail.length * PAGE;
     const at = performance.now();
-    await addReasons(list.accounts, explainAccount);
     addShares(list.accounts, at);
     return { ...list, search, skipped };
   },
@@ -36,7 +35,7 @@ export const accounts = {
         "aria-label": "Search accounts",
         maxlength: 256,
         value: view.query.search,
-        oninput: (event) => view.narrow({ search: event.target.value }, TYPING_MS),
+        oninput: (event) => view.narrow({ search: event.target.value.trim() }, TYPING_MS),
       })),
 
   draw({ accounts: rows, total, next, unreachable, search, skipped }, view) {
@@ -59,19 +58,13 @@ const nobody = (search) =>
     : empty("No accounts to show", "An account appears with its first event.");
 
 function accountsTable(rows, view) {
-  const sort = (title, order) =>
-    h("button.sort", {
-      type: "button",
-      class: order === "name" && "rising",
-      "aria-pressed": String(order === orderOf(view)),
-      onclick: () => view.narrow({ order }),
-    }, title);
+  const sort = (title, order) => sorter(view, orderOf(view), title, order, order === "name");
   const spent = (row) => (row.executor_time ? duration(row.executor_time) : none);
   return table(rows, (row) => row.account,
     [sort("Account", "name"), accountLink],
     ["State", (row) => stateBadge(row, "account")],
     [sort("Queued", "queued"), queued, "number"],
-    ["Oldest wait", oldestWait, "number"],
+    [sort("Oldest wait", "oldest_wait"), oldestWait, "number"],
     [sort("Running", "running"), running, "number"],
     ["Throttle", throttle, "number"],
     ["Weight", (row) => row.weight, "number"],

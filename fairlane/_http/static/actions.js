@@ -16,7 +16,7 @@ let lastClick = null;
 
 export function announce(what) {
   toast("good", `${what} requested`, "It takes effect when a processor reads it from the log.");
-  dispatchEvent(new Event("published"));
+  dispatchEvent(new CustomEvent("published", { detail: what }));
 }
 
 export async function send(what, events) {

@@ -9,22 +9,26 @@ import { accounts } from "./accounts.js";
 import { forgetToken, get, learnRoles, setToken } from "./api.js";
 import { dead } from "./dead.js";
 import { draw, h } from "./dom.js";
+import { executors } from "./executors.js";
 import { Feed } from "./feed.js";
 import { setClock } from "./format.js";
-import { record } from "./history.js";
 import { item } from "./item.js";
+import { lagNotices } from "./lag.js";
 import { href, readAddress } from "./links.js";
 import { moves } from "./moves.js";
 import { overview } from "./overview.js";
 import { functionPage, keyPage } from "./queue.js";
 import { rejected } from "./rejected.js";
+import { noteExecutorTime } from "./shares.js";
 import { alarms, failure, tokenPrompt, topBar } from "./shell.js";
 
 // About how long a processor takes to apply an event.
 const APPLY_MS = 400;
+// The status is cheap, and it is what shows that the service is alive.
+const STATUS_PAUSE_MS = 4_000;
 
 const PAGES = new Map(Object.entries({
-  "": overview, accounts, dead, rejected, moves, item,
+  "": overview, accounts, executors, dead, rejected, moves, item,
   account, function: functionPage, key: keyPage,
 }));
 const TABS = [...PAGES].filter(([, page]) => !page.section);
@@ -32,9 +36,9 @@ const TABS = [...PAGES].filter(([, page]) => !page.section);
 let visits = 0;
 let view, delayed;
 
-const system = new Feed(readSystem, render);
+const system = new Feed(readSystem, render, STATUS_PAUSE_MS);
 const content = new Feed(() => view.page.read({ ...view }), () => {
-  view.stale = false;
+  view.stale &&= Boolean(content.error?.late);
   if (view.trail.length > 0 && content.data && view.page.emptied?.(content.data)) {
     content.forget();
     turn(view.trail.slice(0, -1), { replace: true });
@@ -44,10 +48,10 @@ const content = new Feed(() => view.page.read({ ...view }), () => {
 });
 
 async function readSystem() {
-  const [status, activity] = await Promise.all([get("status"), get("activity"), learnRoles()]);
+  const [status] = await Promise.all([get("status"), learnRoles()]);
   setClock(status.at);
-  record(status, activity);
-  return { status, activity };
+  noteExecutorTime(status);
+  return { status };
 }
 
 function visit() {
@@ -109,7 +113,7 @@ function body() {
   const error = content.error ?? system.error;
   const ready = Boolean(content.data && system.data);
   return [
-    system.data && alarms(system.data.status),
+    system.data && [alarms(system.data.status), lagNotices(system.data.status)],
     view.page.lead?.(view),
     error && failure(error, ready),
     ready

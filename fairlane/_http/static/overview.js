@@ -1,100 +1,65 @@
 // The whole installation: what is held up, the rates, and each database and shard.
 
 import { get } from "./api.js";
-import { chart } from "./chart.js";
+import { charts, readHistory } from "./charts.js";
 import { h } from "./dom.js";
-import { brief, count, duration, sum, total } from "./format.js";
-import { lagStalledFor } from "./history.js";
+import { addDrainTimes, drainTime } from "./drain.js";
+import { count, duration, sum, total } from "./format.js";
 import { accountLink, functionLink, href, itemLink } from "./links.js";
-import { addReasons, explainAccount, longestWaits, stateBadge } from "./reasons.js";
+import { longestWaits, stateBadge } from "./reasons.js";
 import { deadLink, oldestWait, queued } from "./usage.js";
-import {
-  badge, card, empty, figures, meter, none, notice, number, prose, table, when,
-} from "./widgets.js";
+import { badge, card, empty, figures, meter, none, number, prose, table, when } from "./widgets.js";
 
-const BACKLOGS_SEARCHED = 100;
 const WAITS_SHOWN = 8;
-const STALLED_SECONDS = 20;
-
-const perSecond = (value) => `${brief(value)}/s`;
 
 export const overview = {
   title: "Overview",
 
-  async read() {
-    const { accounts } = await get("accounts", { order: "queued", limit: BACKLOGS_SEARCHED });
-    const waiting = longestWaits(accounts).slice(0, WAITS_SHOWN);
-    await addReasons(waiting, explainAccount);
-    return waiting;
+  async read({ query }) {
+    const [{ accounts }, history] = await Promise.all([
+      get("waits", { limit: WAITS_SHOWN }),
+      readHistory(query),
+    ]);
+    addDrainTimes(accounts);
+    return { waiting: longestWaits(accounts), history };
   },
 
-  draw(waiting, { status, activity }) {
-    const { databases, shards, moves } = status;
+  draw({ waiting, history }, view) {
+    const { databases, shards, moves } = view.status;
     const accounts = total(shards, "accounts");
     const whole = databases.every((database) => database.ready);
     return [
       h("h1.unseen", "Overview"),
-      lagStalledFor() >= STALLED_SECONDS &&
-        notice("warn", "Events are waiting in the log",
-          prose("its lag is not falling. Does `fairlane process` run for every database?")),
       figures("tiles",
         ["Queued", number(total(databases, "queued"))],
+        ["Drains in", drainTime(backlogOf(view.status))],
         ["Running", number(total(databases, "running"))],
         ["Dead letters", deadLink(total(databases, "dead"), {})],
         ["Accounts", h("a", { href: href("accounts") }, count(accounts))],
         ["Moves", moves.length ? h("a", { href: href("moves") }, count(moves.length)) : number(0)]),
-      h("div.charts", charts(activity)),
       card("Longest waits",
-        [
-          accounts > BACKLOGS_SEARCHED && `Among the ${BACKLOGS_SEARCHED} largest backlogs`,
-          h("a", { href: href("accounts") }, "All accounts"),
-        ],
+        h("a", { href: href("accounts", { order: "oldest_wait" }) }, "All accounts"),
         waiting.length > 0 ? waitsTable(waiting) : noWaits(accounts, whole)),
+      charts(history, view),
       h("div.databases", databases.map((each) => databaseCard(each, shards))),
     ];
   },
 };
 
-function charts({ applied, completed, waits }) {
-  return [
-    chart({
-      title: "Publish rate",
-      about: applied == null ? "Over HTTP, to this service only" : "As this process applies them",
-      series: [["Events", "published"]],
-      format: perSecond,
-      least: 1,
-    }),
-    chart({
-      title: "Completion rate",
-      about: completed == null ? "By all services, failures included" : "Through this service",
-      series: [completed == null ? ["Leases ended", "ended"] : ["Items", "completed"]],
-      format: perSecond,
-      least: 1,
-    }),
-    chart({
-      title: "Wait before starting",
-      about: waits ? "Of the items that this service leased" : "Needs the dequeue role here",
-      series: [["Mean", "mean"], ["99% within", "bound"]],
-      format: duration,
-      least: 0.01,
-    }),
-    chart({
-      title: "Log lag",
-      about: "Published, and not yet applied",
-      series: [["Records", "lag"]],
-      format: brief,
-      least: 10,
-    }),
-  ];
-}
+const backlogOf = ({ databases, drain_seconds }) => ({
+  drain_seconds,
+  queued: total(databases, "queued"),
+  oldest_wait: Math.max(...databases.map((database) => database.oldest_wait)),
+});
 
 const waitsTable = (waiting) =>
   table(waiting, (row) => row.account,
     ["Account", accountLink],
     ["Queued", queued, "number"],
     ["Oldest wait", oldestWait, "number"],
+    ["Drains in", drainTime, "number"],
     ["Why", (row) => stateBadge(row, "account")],
-    ["For example", ({ why }) => (why ? [functionLink(why), " / ", itemLink(why)] : none)],
+    ["Oldest item", ({ why }) => (why ? [functionLink(why), " / ", itemLink(why)] : none)],
     ["", ({ why }) => why && prose(why.message), "wide soft"]);
 
 function noWaits(accounts, whole) {
@@ -107,6 +72,11 @@ function noWaits(accounts, whole) {
     h("code.command", `echo '{"account": "acme", "function": "hello"}' | fairlane publish -`));
 }
 
+function logLag({ lag, lag_seconds: ages }) {
+  const age = Math.max(...Object.values(ages));
+  return [number(sum(Object.values(lag))), age >= 1 && `, for ${duration(age)}`];
+}
+
 function databaseCard(database, allShards) {
   const { name, reachable, ready, lag } = database;
   const shards = allShards.filter((shard) => shard.database === name);
@@ -116,7 +86,7 @@ function databaseCard(database, allShards) {
   const body = ready
     ? [
         figures("facts",
-          ["Log lag", lag ? number(sum(Object.values(lag))) : "unknown"],
+          ["Log lag", lag ? logLag(database) : "unknown"],
           ["Held events", number(database.held)],
           ["Outbox", number(database.outbox)],
           ["Snapshot", database.last_snapshot_at ? when(database.last_snapshot_at) : "none yet"]),
@@ -124,6 +94,7 @@ function databaseCard(database, allShards) {
           ["Shard", (shard) => shard.name],
           ["Accounts", (shard) => number(shard.accounts), "number"],
           ["Queued", backlog, "number"],
+          ["Drains in", drainTime, "number"],
           ["Running", (shard) => number(shard.running), "number"],
           ["Dead", (shard) => number(shard.dead), "number"]),
       ]

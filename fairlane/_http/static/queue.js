@@ -4,9 +4,10 @@ import { pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
 import { purgeButton } from "./clean_up.js";
 import { h } from "./dom.js";
+import { addDrainTimes } from "./drain.js";
 import { count, rate } from "./format.js";
 import { accountLink, crumbs, functionLink, functionOf, href, itemLink, keyLink } from "./links.js";
-import { addReasons, explainFront, explainQueue, stateBadge } from "./reasons.js";
+import { stateBadge } from "./reasons.js";
 import { holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
 import { card, clipped, empty, heading, none, number, pager, table, when } from "./widgets.js";
 
@@ -28,10 +29,7 @@ async function find(list, query, wanted) {
   return null;
 }
 
-async function readFront(scope) {
-  const front = await get("queue", { ...scope, limit: PAGE });
-  return { ...front, scope, why: await explainFront(scope, front.waiting) };
-}
+const readFront = async (scope) => ({ ...(await get("queue", { ...scope, limit: PAGE })), scope });
 
 export const functionPage = {
   title: "Function",
@@ -46,17 +44,17 @@ export const functionPage = {
       get("keys", { ...scope, after, limit: PAGE }),
     ]);
     const keys = list.keys.map((row) => ({ ...scope, ...row }));
-    await addReasons(keys, explainQueue);
+    addDrainTimes(own ? [Object.assign(own, scope)] : []);
     return { ...front, own, keys, next: list.next };
   },
 
   lead: ({ query }) => crumbs(accountLink(query)),
 
   draw(data, view) {
-    const { scope, own, why, keys, next } = data;
+    const { scope, own, keys, next } = data;
     return [
       queueHeading(data, "function", [`Function in environment ${scope.env}`, ...keyRules(own)]),
-      holdup(why),
+      holdup(own?.why),
       own && usageFigures(own, scope),
       (keys.length > 0 || view.trail.length > 0) &&
         card("Keys", null, keysTable(keys), pager(view, next)),
@@ -82,18 +80,17 @@ export const keyPage = {
 
   draw: (data) => [
     queueHeading(data, "key", [`Key of function ${data.scope.function}`]),
-    holdup(data.why),
+    holdup(data.own?.why),
     data.own && usageFigures(data.own),
     itemCards(data),
   ],
 };
 
-function queueHeading({ scope, own, why }, level, about) {
-  const paused = own?.paused ?? (why?.reason === "paused" && why.level === level);
+function queueHeading({ scope, own }, level, about) {
   return heading(
-    [h("span.name", scope[level]), own && stateBadge({ ...own, why }, level)],
+    [h("span.name", scope[level]), own && stateBadge(own, level)],
     about.join(" · "),
-    pauseButton(scope, paused),
+    pauseButton(scope, own?.paused),
     settingsButton(scope, own?.settings ?? {}),
     purgeButton(scope));
 }

@@ -1,14 +1,8 @@
-// Why work waits. A queue's reason is the service's explanation of the item at its front.
+// Why work waits. A queue's `why` is the service's explanation of the item that has waited longest.
 
-import { get } from "./api.js";
 import { capital } from "./format.js";
-import { functionOf } from "./links.js";
 import { badge } from "./widgets.js";
 
-// Each explanation costs several calls, so only the longest waits of a list get one.
-const EXPLAINED = 8;
-const FUNCTIONS_SEARCHED = 200;
-const FRONT = 50;
 const NOTABLE_WAIT_SECONDS = 2;
 
 const REASONS = {
@@ -20,6 +14,7 @@ const REASONS = {
   ordered: ["warn", "Behind an earlier item"],
   key_busy: ["warn", "Behind a running item"],
   priority: ["info", "Behind higher priorities"],
+  group: ["quiet", "Waiting for its group"],
   moving: ["info", "Moving"],
   replaying: ["info", "Replaying"],
   held: ["info", "Held"],
@@ -69,37 +64,7 @@ export const wantsMore = (row) =>
   row.oldest_wait >= NOTABLE_WAIT_SECONDS &&
   ["turn", "priority", "executors_busy"].includes(row.why?.reason ?? ownReason(row) ?? "turn");
 
-/** The explanation of one of a queue's first items, or null. The very first may have started. */
-export async function explainFront(scope, waiting) {
-  for (const { id } of waiting.length > 1 ? [waiting[0], waiting.at(-1)] : waiting) {
-    const why = await optional(get("items", { ...functionOf(scope), id }));
-    if (why?.state === "queued") return why;
-  }
-  return null;
-}
-
-export async function explainQueue(scope) {
-  const query = { ...functionOf(scope), key: scope.key, limit: FRONT };
-  const front = await optional(get("queue", query));
-  return explainFront(scope, front?.waiting ?? []);
-}
-
-export async function explainAccount({ account }) {
-  const list = await optional(get("functions", { account, limit: FUNCTIONS_SEARCHED }));
-  const [longest] = longestWaits(list?.functions ?? []);
-  return longest ? explainQueue({ account, ...longest }) : null;
-}
-
-/** Give `why` to the rows that have waited longest. */
-export function addReasons(rows, explain) {
-  const chosen = longestWaits(rows).slice(0, EXPLAINED);
-  return Promise.all(chosen.map(async (row) => (row.why = await explain(row))));
-}
-
 export const longestWaits = (rows) =>
   rows
     .filter((row) => row.oldest_wait >= NOTABLE_WAIT_SECONDS)
     .sort((one, other) => other.oldest_wait - one.oldest_wait);
-
-// The item may have gone since it was listed, or its database; the figures are still worth showing.
-const optional = (reply) => reply.catch(() => null);

@@ -2,13 +2,28 @@
 
 import { h } from "./dom.js";
 import { percent, total } from "./format.js";
-import { busyInLast } from "./history.js";
 import { wantsMore } from "./reasons.js";
 import { none } from "./widgets.js";
 
 const WINDOW_MS = 60_000;
 
 let readings = new Map();
+let totals = [];
+
+/** Note the executor time that all accounts together have used. */
+export function noteExecutorTime({ at, databases }) {
+  const reading = { at: Date.parse(at), spent: total(databases, "executor_time") };
+  // The total falls, and later jumps, when a database is left out.
+  const whole = databases.every((database) => database.ready);
+  totals = whole ? [...totals.filter((old) => old.at > reading.at - WINDOW_MS), reading] : [];
+}
+
+/** Seconds of executor time spent each second. */
+function busyInLast(ms) {
+  const last = totals.at(-1);
+  const first = totals.find((each) => each.at >= last.at - ms);
+  return (last && (1000 * (last.spent - first.spent)) / (last.at - first.at)) || 0;
+}
 
 /** Give `share` to the accounts that have been read before, and `fair` to those that want more. */
 export function addShares(accounts, at) {

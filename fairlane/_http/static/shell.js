@@ -3,6 +3,7 @@
 import { hasToken, mayAct } from "./api.js";
 import { h } from "./dom.js";
 import { brief, total } from "./format.js";
+import { behind } from "./lag.js";
 import { href } from "./links.js";
 import { badge, button, empty, field, notice, prose, submitted } from "./widgets.js";
 
@@ -25,7 +26,8 @@ export function topBar(tabs, current, system, signOut) {
 function health({ data, error }) {
   if (error) return error.denied ? badge("quiet", "Locked") : badge("bad", "Not updating");
   if (!data) return badge("quiet", "Connecting");
-  return alarms(data.status).length > 0 ? badge("bad", "Degraded") : badge("good", "Live");
+  if (alarms(data.status).length > 0) return badge("bad", "Degraded");
+  return behind(data.status).length > 0 ? badge("warn", "Behind") : badge("good", "Live");
 }
 
 export function alarms({ databases, log_error: logError }) {

@@ -1,6 +1,7 @@
 // The load and limits that accounts, functions and keys have in common.
 
 import { h } from "./dom.js";
+import { drainTime } from "./drain.js";
 import { count, duration, rate } from "./format.js";
 import { functionLink, href, itemLink } from "./links.js";
 import { verdict } from "./reasons.js";
@@ -32,15 +33,16 @@ export const usageFigures = (row, scope) =>
   figures("tiles",
     ["Queued", queued(row)],
     ["Oldest wait", oldestWait(row)],
+    row.key == null && ["Drains in", drainTime(row)],
     ["Running", running(row)],
     ["Throttle", throttle(row)],
     ["Weight", row.weight],
     row.dead != null && ["Dead letters", deadLink(row.dead, scope)]);
 
-/** Why the front of a queue waits. */
+/** Why the oldest item of a queue waits. */
 export function holdup(why) {
   if (!why) return null;
   const { tone, text } = verdict(why);
   return notice(tone, text,
-    "Item ", itemLink(why), " of ", functionLink(why), " is near the front. ", prose(why.message));
+    "Item ", itemLink(why), " of ", functionLink(why), " has waited longest. ", prose(why.message));
 }

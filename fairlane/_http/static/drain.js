@@ -1,0 +1,34 @@
+// When a backlog will be gone. The service estimates it for shards, and the tab for what it watches.
+
+import { h } from "./dom.js";
+import { duration } from "./format.js";
+import { none } from "./widgets.js";
+
+const WINDOW_MS = 60_000;
+const LEAST_FALL_MS = 1_500;
+
+const readings = new Map();
+
+/** Give `drain_seconds` to accounts or functions, by the pace of their fall since its peak. */
+export function addDrainTimes(rows, at = performance.now()) {
+  for (const [name, own] of readings) {
+    if (own.at(-1).at < at - WINDOW_MS) readings.delete(name);
+  }
+  for (const row of rows) {
+    const name = JSON.stringify([row.account, row.env, row.function]);
+    const recent = (readings.get(name) ?? []).filter((old) => old.at > at - WINDOW_MS);
+    readings.set(name, [...recent, { at, queued: row.queued }]);
+    const earlier = recent.filter((old) => old.at <= at - LEAST_FALL_MS);
+    if (earlier.length === 0) continue;
+    const peak = earlier.reduce((most, old) => (old.queued >= most.queued ? old : most));
+    const falling = row.queued > 0 && row.queued < peak.queued;
+    row.drain_seconds = falling
+      ? (row.queued * (at - peak.at)) / 1000 / (peak.queued - row.queued)
+      : null;
+  }
+}
+
+export function drainTime({ drain_seconds: seconds, queued, oldest_wait: wait }) {
+  if (seconds != null) return `about ${duration(Math.max(1, Math.round(seconds)))}`;
+  return seconds === null && queued > 0 && wait >= 2 ? h("span.faint", "not falling") : none;
+}

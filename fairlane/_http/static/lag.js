@@ -1,0 +1,44 @@
+// Says when the pages are behind the log, and which of this tab's changes may still wait there.
+
+import { h } from "./dom.js";
+import { duration, now } from "./format.js";
+import { notice, prose } from "./widgets.js";
+
+// An import is expected to take a while.
+const BEHIND_SECONDS = { events: 10, moves: 10, bulk: 60 };
+const CLOCK_SLACK_MS = 1_000;
+const PATIENCE_MS = 2_000;
+const HINT = "Does `fairlane process` run for it?";
+
+let requests = [];
+
+addEventListener("published", ({ detail }) => requests.push({ what: detail ?? "Change", at: now() }));
+
+/** The databases whose log is far behind, each with the age of its oldest unapplied event. */
+export const behind = ({ databases }) =>
+  databases.flatMap(({ name, lag_seconds: lag }) => {
+    const ages = Object.entries(lag ?? {}).filter(([lane, age]) => age >= BEHIND_SECONDS[lane]);
+    return ages.length > 0 ? [{ name, age: Math.max(...ages.map(([, age]) => age)) }] : [];
+  });
+
+export function lagNotices(status) {
+  const at = Date.parse(status.at);
+  const holding = (request) =>
+    status.databases.filter(({ lag, lag_seconds: ages }) =>
+      lag?.events > 0 && at - ages.events * 1000 <= request.at + CLOCK_SLACK_MS);
+  requests = requests.filter((each) => at < each.at + CLOCK_SLACK_MS || holding(each).length > 0);
+  const waiting = requests.filter((each) => at >= each.at + PATIENCE_MS);
+  const line = (request) => {
+    const names = holding(request).map(({ name }) => `\`${name}\``).join(" and ");
+    return h("p", prose(`${request.what} requested ${duration((at - request.at) / 1000)} ago. ` +
+      `Database ${names} has not yet applied the log up to then.`));
+  };
+  return [
+    waiting.length > 0 &&
+      notice("warn", "Waiting for a processor", waiting.map(line),
+        h("p", "The log keeps what was requested, so there is no need to repeat it.")),
+    behind(status).map(({ name, age }) =>
+      notice("warn", "Events are waiting in the log",
+        prose(`database \`${name}\` is ${duration(age)} behind, and so are these pages. ${HINT}`))),
+  ];
+}
