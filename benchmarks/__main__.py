@@ -27,6 +27,7 @@ from benchmarks import (
     rates,
     scale,
     soak,
+    waiters,
 )
 from benchmarks.bench import BACKENDS, QUEUES, Bench
 from benchmarks.ours import CONCURRENCY
@@ -49,6 +50,7 @@ PARTS = _SHARING | {
     "idle": idle.run,
     "outbox": outbox.run,
     "purge": purge.run,
+    "waiters": waiters.run,
     "soak": soak.run,
     "migration": migration.run,
     "fairness": fairness.run,

@@ -29,6 +29,7 @@ class Fairlane(Session):
         services=1,
         executors=1,
         admin=False,
+        roles="dequeue,metadata",
         settings=None,
         program="with_fairlane",
         **rest,
@@ -40,6 +41,7 @@ class Fairlane(Session):
         self._executors = executors
         self._settings = settings or {}
         self._admin = admin
+        self._roles = roles
         self._program = program
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
 
@@ -67,7 +69,7 @@ class Fairlane(Session):
         process = ["process", "--runner", self.runner, "--metrics", self._processor]
         self.spawn("processor", [*_CLI, *process])
         for index, config in enumerate(self._configs):
-            serve = ["serve", "--role", "dequeue,metadata", "--config", config]
+            serve = ["serve", "--role", self._roles, "--config", config]
             self.spawn(numbered("dequeue", index), [*_CLI, *serve])
         if self._admin:
             listen = f"127.0.0.1:{free_port()}"

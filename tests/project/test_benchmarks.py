@@ -69,6 +69,11 @@ def test_a_purge_is_timed_until_its_backlog_has_gone(tmp_path):
     assert report["figures"]["a purge of 1,000"]["fairlane-embedded"]["quiet_items"] > 0
 
 
+def test_waiters_are_timed_until_each_has_its_value(tmp_path):
+    _, (report,) = run_small("waiters --items 100", tmp_path / "figures.json")
+    assert report["figures"]["100 waiters"]["fairlane-embedded"]["answer_ms"]["p50"] > 0
+
+
 def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
     _, (report,) = run_small("migration", tmp_path / "figures.json")
     assert report["figures"]["from format 1"]["fairlane-embedded"]["items"] == 6_000
