@@ -19,6 +19,10 @@ _THREADS = 8
 # For an item that appears in a database which is not watched, since its account has moved.
 _LOOK_AGAIN_SECONDS = 15
 
+# An item that saves progress changes often, and a watch that the database refuses fires at once.
+_FREE_LOOKS = 4
+_LEAST_SECONDS = 0.1  # between later ones
+
 
 class Waiters:
     def __init__(self, operations: "Operations") -> None:
@@ -42,9 +46,12 @@ class Waiters:
                         return found
             return None
 
-        while not self._closed and self._loop.time() < deadline:
+        looks = 0
+        while not self._closed and (began := self._loop.time()) < deadline:
             if found := await self._look_and_wait(look, deadline):
                 return found
+            if (looks := looks + 1) >= _FREE_LOOKS:
+                await asyncio.sleep(min(began + _LEAST_SECONDS, deadline) - self._loop.time())
         return await self._loop.run_in_executor(self._threads, explain)
 
     def close(self) -> None:

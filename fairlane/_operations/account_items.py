@@ -141,6 +141,8 @@ class _Search:
                 continue
             record = records[identity]
             item = record.item
+            if item and record.closes(item) and identity not in self._running:
+                record, item = merge(record, record), None
             if item and item.dead:
                 yield _Found(_Place(LAST_MS - item.died_ms, identity), "dead", record)
             elif item:

@@ -1,5 +1,6 @@
 """Reading an account's records a page at a time, and the report of an item's runs."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -8,6 +9,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.function import decode_name
 from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.fdb_layer.views.items import leases_under
 from fairlane.schemas import reports
 from fairlane.schemas.records import FunctionName, Record
@@ -25,7 +27,7 @@ class RecordPage(NamedTuple):
 def record_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> RecordPage:
     span = layout.under(layout.RECORDS + node, limit, layout.after(layout.RECORDS + after))
     rows = unit.tx.scan(span, snapshot=True)
-    records = {key[1:]: decode_record(value) for key, value in rows}
+    records = _decoded(unit, rows)
     return RecordPage(records, rows[-1][0][1:] if len(rows) == limit else None)
 
 
@@ -35,14 +37,23 @@ def records_with_id(unit: UnitOfWork, node: bytes, after: bytes, id: str) -> Rec
     rows = unit.tx.scan(layout.under(layout.NAMES + node, _FUNCTION_ROWS, begin), snapshot=True)
     keys = [layout.record_key(layout.function_of(key), id) for key, _ in rows]
     found = zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True)
-    records = {key[1:]: decode_record(value) for key, value in found if value}
+    records = _decoded(unit, found)
     return RecordPage(records, keys[-1][1:] if len(rows) == _FUNCTION_ROWS else None)
 
 
 def records_of(unit: UnitOfWork, identities: list[bytes]) -> dict[bytes, Record]:
-    values = unit.tx.get_many([layout.RECORDS + each for each in identities], snapshot=True)
-    found = zip(identities, values, strict=True)
-    return {identity: decode_record(value) for identity, value in found if value}
+    keys = [layout.RECORDS + each for each in identities]
+    return _decoded(unit, zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True))
+
+
+def _decoded(unit: UnitOfWork, rows: Iterable[tuple[bytes, bytes | None]]) -> dict[bytes, Record]:
+    """With the cancels of a purge that has yet to be cleared."""
+    records = {key[1:]: decode_record(value) for key, value in rows if value}
+    for identity, record in records.items():
+        if record.item and unit.account(identity[: layout.ACCOUNT_BYTES]).purged_within:
+            function = unit.function(identity[: layout.FUNCTION_BYTES])
+            records[identity] = with_purge(unit, function, record)
+    return records
 
 
 def running_identities(unit: UnitOfWork, node: bytes) -> set[bytes]:

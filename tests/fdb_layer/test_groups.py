@@ -254,3 +254,15 @@ def test_commits_with_unknown_results_count_nothing_twice():
     while leases := members(rig, 4):
         rig.settle(leases)
     assert summaries(rig) == [{"size": 30, "completed": 30}]
+
+
+def test_members_that_a_purge_or_their_own_options_drop_are_counted():
+    rig = MovingRig()
+    items = [{"function": "row0", "key": "k", "singleton": "skip"}] * 3 + [{"function": "row1"}] * 3
+    *rows, then = group_events("acme", items, "g", {"function": "done"})
+    send(rig, [*rows[:4], then])
+    rig.publisher.publish(rows[4:], bulk=True)
+    rig.advance(1)
+    rig.command("purge", "acme", function="row1")
+    rig.settle(members(rig))
+    assert summaries(rig) == [{"size": 6, "completed": 1, "skipped": 2, "cancelled": 3}]

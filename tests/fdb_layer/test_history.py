@@ -180,3 +180,13 @@ def test_a_list_that_cannot_be_made_says_why(monkeypatch):
     monkeypatch.setattr(account_items, "_MOST_RECORDS", 4)
     with pytest.raises(Refused, match="name a `function`"):
         listed(rig, state="dead")
+
+
+def test_purged_items_are_listed_as_cancelled_before_they_are_cleared():
+    rig = MovingRig()
+    rig.enqueue("acme", id="a", count=2)
+    (running,) = rig.lease()
+    rig.publish({"type": "purge", "account": "acme"})
+    rig.apply("free")
+    assert [state for _, state in listed(rig)] == ["running", "cancelled"]
+    assert listed(rig, state="running") == [(running.id, "running")]
