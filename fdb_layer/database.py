@@ -271,7 +271,8 @@ class UnitOfWork:
         within = Configured(account.known_home.account, {PURGED_WITHIN: (stamp, None)})
         account.adopt(Rules(account.id, within))
         account.environment_purges.clear()
-        self.start_clearing(node)
+        if not account.known_home.departed:
+            self.start_clearing(node)
 
     def start_clearing(self, node: bytes) -> None:
         """Have the scope's purged items removed, by `queue/purging.py`."""

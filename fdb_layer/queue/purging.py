@@ -19,10 +19,10 @@ from fairlane.fdb_layer.timers import PURGE_PAGE, Timer
 from fairlane.schemas.records import Copy, FunctionName, Record
 
 # In one transaction, which holds up other accounts' work while it lasts.
-_PAGE_ITEMS = 200
+_PAGE_ITEMS = 100
 _SCOPES_AT_ONCE = 10
 _PAGE_GRANTS = 20
-_REST_TO_WORK = 2
+_REST_TO_WORK = 5  # the work that is timed leaves out the commit, which takes about as long
 
 # Shared rows come before the queues and grants that their items are filed in.
 _PLACES = (

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from fairlane import InvalidInput
+from fairlane import InvalidInput, Producer
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import purging
@@ -194,6 +194,35 @@ def test_a_replay_brings_no_purged_item_back(into, snapshot):
     rig.settle(early)
     rig.finish()
     assert ids(early + rig.drain()) == ["new"]
+    expect_empty(rig)
+
+
+def test_a_database_that_the_account_has_left_clears_nothing_after_its_replay():
+    rig = MovingRig()
+    rig.enqueue("acme", id="old")
+    purge(rig)
+    rig.move("pro")
+    rig.finish()
+    take_snapshot(rig.backend, "free")
+    rig.lose("free")
+    rig.replay("free")
+    rig.move("free")
+    rig.finish()
+    expect_empty(rig)
+
+
+@pytest.mark.parametrize(("scope", "runs"), [({"function": "row"}, True), ({}, False)])
+def test_a_group_counts_its_purged_members_as_cancelled(rig, scope, runs):
+    with Producer._on(rig.publisher) as producer:
+        rows = [{"function": "row"}] * 30
+        producer.enqueue_group("acme", rows, id="import", then={"function": "done"})
+    rig.publisher = rig.backend.publisher()
+    rig.pump()
+    rig.settle(rig.lease(5))
+    purge(rig, **scope)
+    assert [each.function for each in rig.drain()] == ["done"] * runs
+    found = rig.operations.group("acme", "import")
+    assert (found.completed, found.cancelled) == (5, 25)
     expect_empty(rig)
 
 
