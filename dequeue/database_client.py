@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from fairlane.dequeue.maintenance.reaper import Reaper
@@ -14,6 +15,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_entries, file_rows, split_rows
 from fairlane.fdb_layer.inbox.rows import SharedItem
+from fairlane.fdb_layer.queue import endings
 from fairlane.fdb_layer.queue.claim import CLAIM_TIMEOUT_SECONDS, abandon, claim, lease_pointers
 from fairlane.fdb_layer.queue.defaults import review_page
 from fairlane.fdb_layer.queue.grants import NO_FUNCTION, Settlement, is_shared
@@ -41,6 +43,10 @@ _POINTER_WAIT_SECONDS = 0.008
 # A wait holds up every claim on the database, so one in vain is not repeated for this long.
 _IMPATIENCE_MS = 200
 
+# A lease is charged until its end is known. So while results go to other services, look often.
+_ENDINGS_MS = 100
+_EXPECT_ENDINGS_MS = 5_000
+
 _SETTLED_RESULTS = 2_000
 _REFILED_WEIGHT = 8  # of a result that writes its item, and perhaps an error, in three places
 _SETTLED_GRANTS = 100
@@ -65,6 +71,7 @@ class DatabaseClient:
         self._scanning = threading.Lock()
         self._contended_until_ms = 0
         self._impatient_until_ms = 0
+        self._expect_endings_until_ms = 0
         self._abandoned: list[tuple[bytes, list[bytes]]] = []
 
     def claim(self, request: Claim) -> list[Visit]:
@@ -117,7 +124,7 @@ class DatabaseClient:
         for part in _parts(settlements):
             try:
                 if self.answering:
-                    statuses += self._settle_all(part)
+                    statuses += self._settle_all(part, arrived_ms)
                     continue
             except Unavailable:
                 self.failed()
@@ -131,13 +138,28 @@ class DatabaseClient:
             self._scheduler.accounting.close(self.database.name, ended, arrived_ms)
         return statuses
 
-    def _settle_all(self, part: Sequence[Settlement]) -> list[ResultStatus]:
+    def _settle_all(self, part: Sequence[Settlement], arrived_ms: int) -> list[ResultStatus]:
         """In more than one transaction if their records turn out to be large."""
         statuses = [RETRY] * len(part)
         while left := [place for place, status in enumerate(statuses) if status is RETRY]:
-            answers = self._change(partial(settle, settlements=[part[place] for place in left]))
+            answers = self._change(partial(self._settle, [part[x] for x in left], arrived_ms))
             for place, status in zip(left, answers, strict=True):
                 statuses[place] = status
+        return statuses
+
+    def _settle(
+        self, settlements: list[Settlement], arrived_ms: int, unit: UnitOfWork
+    ) -> list[ResultStatus]:
+        statuses, own = settle(unit, settlements), self._scheduler.claim_prefix
+        others = (
+            endings.Ending(reference, item, arrived_ms, result.held)
+            for (reference, item, result), status in zip(settlements, statuses, strict=True)
+            if not reference.startswith(own, layout.FUNCTION_BYTES)
+            and result is not None
+            and status.status == "ok"
+            and status.expires_at is None
+        )
+        endings.write_endings(unit, others)
         return statuses
 
     def scan(self) -> Findings:
@@ -268,10 +290,29 @@ class DatabaseClient:
             references = scheduler.accounting.to_look_up(name, _RECONCILED_GRANTS, now_ms)
         if len(references) == _RECONCILED_GRANTS:
             findings.next_ms = now_ms
-        if references:
-            found = self.database.view(partial(read_grant_statuses, references=references))
-            with scheduler.locked() as now_ms:
+        if references or now_ms < self._expect_endings_until_ms:
+            while self._take_endings(references) == endings.PAGE_ROWS:
+                pass
+        if now_ms < self._expect_endings_until_ms:
+            findings.next_ms = min(findings.next_ms, now_ms + _ENDINGS_MS)
+
+    def _take_endings(self, references: list[bytes]) -> int:
+        """Learn which leases have ended at other services. Return how many rows told of them."""
+        name, scheduler = self.database.name, self._scheduler
+        found, rows = self.database.view(
+            lambda unit: (
+                read_grant_statuses(unit, references) if references else [],
+                endings.read_endings(unit.tx, scheduler.claim_prefix),
+            )
+        )
+        with scheduler.locked() as now_ms:
+            scheduler.accounting.close_reported(name, chain(*rows.values()), now_ms)
+            if len(rows) < endings.PAGE_ROWS:
                 scheduler.accounting.reconcile(name, found, now_ms)
+        if rows:
+            self._expect_endings_until_ms = now_ms + _EXPECT_ENDINGS_MS
+            self.database.change(partial(endings.clear_endings, keys=rows))
+        return len(rows)
 
 
 def _write_signal(unit: UnitOfWork) -> None:

@@ -17,6 +17,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
 from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES, MAX_CLAIM_BYTES
+from fairlane.fdb_layer.queue.endings import SERVICE_BYTES
 from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefix
 from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
 from fairlane.processors.backend import Backend
@@ -201,7 +202,7 @@ class DequeueService:
                 return share_among_keys(leaf, candidates, count, want.oldest)
 
         claim = Claim(
-            self.backend.rng.randbytes(CLAIM_ID_BYTES),
+            scheduler.claim_prefix + self.backend.rng.randbytes(CLAIM_ID_BYTES - SERVICE_BYTES),
             self.id,
             request.executor,
             max(1, round(request.ttl * 1000)),

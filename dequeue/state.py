@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from fairlane.dequeue.fairness.accounting import LeaseAccounting
 from fairlane.dequeue.fairness.due_index import DueIndex
 from fairlane.dequeue.inbox import InboxIndex
+from fairlane.fdb_layer.queue.endings import SERVICE_BYTES
 from fairlane.runtime.clock import Clock
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ _WARNING_MS = 30_000
 
 class SchedulerState:
     def __init__(self, clock: Clock, sequential_share: float, service: bytes) -> None:
+        self.claim_prefix = service[:SERVICE_BYTES]
         self.due_index = DueIndex(sequential_share, service)
         self.inbox = InboxIndex(self.due_index)
         self.accounting = LeaseAccounting()

@@ -92,6 +92,7 @@ SHARED_GRANT_BODIES = _space(b"B", Owner.DATABASE)  # grant id -> Body
 COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row that scanners have no need to read
 SHARD_TOTALS = _space(b"S", Owner.DATABASE)  # shard -> counters; see `shard_totals.py`
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
+ENDINGS = _space(b"F", Owner.DATABASE)  # service + time + nonce -> leases that ended at another
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 WAITS = _space(b"A", Owner.DATABASE)  # time + nonce + number -> queues; see `wait_index.py`
 POLLS = _space(b"X", Owner.DATABASE)  # digest of an executor and its filter -> activity.Poll

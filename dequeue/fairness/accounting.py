@@ -1,7 +1,7 @@
 """Charges the time of running leases to their accounts, functions and keys in the share tree."""
 
 import heapq
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct, field
@@ -17,8 +17,9 @@ from fairlane.dequeue.fairness.keys import (
 from fairlane.dequeue.fairness.pool import Pick, Pool
 from fairlane.dequeue.fairness.shares import ByAge, KeyShare, Node
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.queue.endings import Ending
 from fairlane.fdb_layer.queue.grants import Settlement
-from fairlane.fdb_layer.queue.scan import GrantStatus, RunTotals
+from fairlane.fdb_layer.queue.scan import GrantStatus
 from fairlane.fdb_layer.queue.visits import Candidate, Visit
 
 _TICK_MS = 20
@@ -27,8 +28,6 @@ _TICK_MS_PER_GROUP = 0.2  # keeps charging to a small part of a core, however ma
 # Results may go to another service. So a grant is looked up, less often as it gets older.
 _FIRST_LOOK_MS = 250
 _LAST_LOOK_MS = 10_000
-
-_NO_TOTALS = RunTotals()
 
 
 class _LeaseGroup(Struct, gc=False, eq=False):
@@ -47,9 +46,7 @@ class _LeaseGroup(Struct, gc=False, eq=False):
 class _Granted(Struct, gc=False, eq=False):
     reference: bytes
     leases: dict[bytes, _LeaseGroup]
-    usage: RunTotals  # its function's, when it was made
     started_ms: int
-    seen_ms: int  # when those leases were last known to be running
 
 
 class _Grants(Struct):
@@ -74,7 +71,6 @@ class LeaseAccounting:
         reference: bytes,
         digests: Collection[bytes],
         now_ms: int,
-        usage: RunTotals = _NO_TOTALS,
     ) -> None:
         """Take some leases out of a pick, with their prepayment. Picks may share a `reference`."""
         count = len(digests)
@@ -84,7 +80,7 @@ class LeaseAccounting:
             pool, pick.leaf, None, pick.by_age, now_ms, now_ms, pick.estimate_ms, count
         )
         self._groups[group] = None
-        leases = self._leases(database, reference, usage, now_ms)
+        leases = self._leases(database, reference, now_ms)
         for digest in digests:
             leases[digest] = group
         pick.items -= count
@@ -113,7 +109,7 @@ class LeaseAccounting:
         else:
             pick.leaf.visits += 1
             for reference, grant in visit.grants.items():
-                self.start(pool, pick, database, reference, grant.leases, now_ms, visit.usage)
+                self.start(pool, pick, database, reference, grant.leases, now_ms)
         if pick.items:
             self.refund(pool, pick, now_ms)
 
@@ -154,25 +150,30 @@ class LeaseAccounting:
                 heapq.heappush(looks, (now_ms + wait_ms, reference))
         return references
 
-    def reconcile(self, database: str, found: Iterable[GrantStatus], now_ms: int) -> None:
-        """End the leases that have ended elsewhere, and refund what they did not use.
-
-        When each ended is not stored, so it counts as its function's average since it began.
-        """
+    def close_reported(self, database: str, endings: Iterable[Ending], now_ms: int) -> None:
+        """End leases whose results went to another service, and refund what they did not use."""
         grants = self._grants[database].by_reference
-        endings = []
-        for reference, running, usage in found:
-            grant = grants.get(reference)
-            if grant is None:
-                continue
-            ended = max(1, usage.ended - grant.usage.ended)
-            end_ms = grant.started_ms + (usage.spent_ms - grant.usage.spent_ms) / ended
-            lasted_ms = min(now_ms, max(grant.seen_ms, end_ms)) - grant.started_ms
-            grant.seen_ms = now_ms
-            gone = sorted(digest for digest in grant.leases if digest not in running)
-            groups = Counter(_remove(grants, reference, digest) for digest in gone)
-            endings += [(group, count, lasted_ms) for group, count in groups.items() if group]
-        self._end_all(endings, now_ms)
+        ended: dict[_LeaseGroup, list[float]] = defaultdict(list)
+        for reference, digest, at_ms, held in endings:
+            if group := _remove(grants, reference, digest):
+                # The other service's clock may differ, so `held` is checked against this one's.
+                lasted_ms = at_ms - group.started_ms if held is None else 1000 * held
+                ended[group].append(max(0, min(lasted_ms, now_ms - group.started_ms)))
+        self._end_all(
+            [(each, len(own), sum(own) / len(own)) for each, own in ended.items()], now_ms
+        )
+
+    def reconcile(self, database: str, found: Iterable[GrantStatus], now_ms: int) -> None:
+        """End the leases that are gone with no result, as after an expiry or a forced move."""
+        grants = self._grants[database].by_reference
+        gone = [
+            Settlement(reference, digest, None)
+            for reference, running in found
+            if reference in grants
+            for digest in grants[reference].leases
+            if digest not in running
+        ]
+        self.close(database, gone, now_ms)
 
     def tick(self, now_ms: int) -> None:
         if now_ms - self._ticked_ms < max(_TICK_MS, _TICK_MS_PER_GROUP * len(self._groups)):
@@ -188,13 +189,11 @@ class LeaseAccounting:
                 charges.append((group, float(elapsed_ms * group.count), -spent_ms * group.count, 0))
         _charge(charges, now_ms)
 
-    def _leases(
-        self, database: str, reference: bytes, usage: RunTotals, now_ms: int
-    ) -> dict[bytes, _LeaseGroup]:
+    def _leases(self, database: str, reference: bytes, now_ms: int) -> dict[bytes, _LeaseGroup]:
         grants = self._grants[database]
         grant = grants.by_reference.get(reference)
         if grant is None:
-            grant = grants.by_reference[reference] = _Granted(reference, {}, usage, now_ms, now_ms)
+            grant = grants.by_reference[reference] = _Granted(reference, {}, now_ms)
             grants.new.append(grant)
         return grant.leases
 
@@ -213,7 +212,7 @@ class LeaseAccounting:
         advance_keys(leaf, candidates, pick.favoured)
         listed = {each.queue: each for each in candidates}
         for reference, grant in visit.grants.items():
-            leases = self._leases(database, reference, visit.usage, now_ms)
+            leases = self._leases(database, reference, now_ms)
             by_key: dict[str | None, list[bytes]] = defaultdict(list)
             for digest, lease in grant.leases.items():
                 by_key[lease.item.key].append(digest)

@@ -6,6 +6,7 @@ from functools import partial
 
 from fairlane.dequeue.maintenance.horizon import HorizonSearch
 from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.queue.endings import sweep_endings
 from fairlane.fdb_layer.sweeping import next_set_aside, sweep
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Refused, Unavailable
@@ -51,6 +52,8 @@ class Sweeper:
 
     def _run_pass(self) -> Iterator[bool]:
         database = self._database
+        while database.change(sweep_endings):
+            yield True
         horizon = yield from self._search.run()
         work = partial(sweep, horizon=horizon, margin_ms=_STRAGGLER_MS, limit=_PAGE_ROWS)
         account: bytes | None = b""  # first the index itself

@@ -27,7 +27,7 @@ from fairlane.fdb_layer.queue.key_queue import decode_child
 from fairlane.fdb_layer.queue.priorities import highest_due
 from fairlane.fdb_layer.queue.purged import waits_for_clearing
 from fairlane.fdb_layer.queue.reached import limits_used_up
-from fairlane.fdb_layer.queue.scan import RunTotals, read_weights
+from fairlane.fdb_layer.queue.scan import read_weights
 from fairlane.fdb_layer.queue.scope import settings_in
 from fairlane.fdb_layer.queue.settle import first_grants, revoke
 from fairlane.fdb_layer.queue.visits import SHORT_LEASE_MS, Block, Candidate, Claim, Visit, Want
@@ -90,7 +90,6 @@ def claim(database: Database, request: Claim) -> tuple[list[Visit], bool]:
         visit.totals, visit.used_up = totals, limits_used_up(unit, visit)
         if function := unit.functions.get(visit.function):
             visit.pointer, visit.max_attempts = function.pointer, function.settings.max_attempts
-            visit.usage = RunTotals.of(function.fields.get(layout.LOAD))
     return visits, unit.tx.attempt > 0
 
 

@@ -25,21 +25,9 @@ class Expiry(NamedTuple):
     ttl_ms: int
 
 
-class RunTotals(NamedTuple):
-    """A function's running totals."""
-
-    ended: int = 0
-    spent_ms: int = 0
-
-    @classmethod
-    def of(cls, load: bytes | None) -> "RunTotals":
-        return cls(*layout.read_counters(load, 3)[1:])
-
-
 class GrantStatus(NamedTuple):
     reference: bytes
     running: Container[bytes]  # the digests of the grant's items
-    usage: RunTotals
 
 
 @dataclass(frozen=True)
@@ -88,21 +76,17 @@ def scan(unit: UnitOfWork, pointers: Sequence[Span], until_ms: int) -> Scan:
 
 def read_grant_statuses(unit: UnitOfWork, references: Sequence[bytes]) -> list[GrantStatus]:
     keys = [layout.GRANTS + reference for reference in references]
-    loads = [
-        layout.scope_prefix(each[: layout.FUNCTION_BYTES]) + layout.LOAD for each in references
-    ]
-    wanted = list(dict.fromkeys(keys + loads))
     rows = [each[layout.FUNCTION_BYTES :] for each in references if is_shared(each)]
-    values = dict(zip(wanted, unit.shared_grants.load(rows, wanted), strict=True))
+    values = unit.shared_grants.load(rows, keys)
     statuses = []
-    for reference, key, load in zip(references, keys, loads, strict=True):
+    for reference, value in zip(references, values, strict=True):
         function, row = reference[: layout.FUNCTION_BYTES], reference[layout.FUNCTION_BYTES :]
         running: Container[bytes] = (
             decode_grant(value).leases
-            if (value := values[key])
+            if value
             else _ListedDigests(function, unit.shared_grants.lists.get(row, b""))
         )
-        statuses.append(GrantStatus(reference, running, RunTotals.of(values[load])))
+        statuses.append(GrantStatus(reference, running))
     return statuses
 
 

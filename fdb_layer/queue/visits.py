@@ -7,15 +7,12 @@ from typing import NamedTuple
 from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue.function import FoundPointer
 from fairlane.fdb_layer.queue.grants import Grant
-from fairlane.fdb_layer.queue.scan import RunTotals
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.queue.total_limits import TotalState
 from fairlane.schemas.records import FunctionName
 
 # Scanners come upon longer leases by themselves, in time for their expiry.
 SHORT_LEASE_MS = 2_000
-
-_NO_USAGE = RunTotals()
 
 
 class Want(NamedTuple):
@@ -61,7 +58,6 @@ class Visit:
     account_weight: float = 1
     environment_weight: float = 1
     max_attempts: int = 0  # the function's
-    usage: RunTotals = _NO_USAGE
     block: Block | None = None
     totals: Sequence[TotalState] = ()  # all that its claim has met
     used_up: Sequence[tuple[Scope, int]] = ()  # see `limits_used_up`

@@ -58,6 +58,23 @@ def test_long_jobs_buy_no_more_time_within_an_account(level):
     assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.1)
 
 
+@each_level
+@pytest.mark.parametrize("filed", [False, True])
+def test_shares_hold_through_a_round_robin_proxy(level, filed):
+    """Neither a function's average nor a look at what still runs tells these jobs' lengths."""
+    rig = Rig()
+    for name, count, length_ms in (("long", 300, 200), ("short", 1500, 30)):
+        for _ in range(count // 50):  # calls that are small enough for the inbox
+            load(rig, count=50, data=length_ms, **place(level, name))
+    if filed:
+        rig.file_inbox()
+    pool = ExecutorPool(rig, 12, services=2, proxy=True)
+    pool.run(1)
+    shares = pool.shares(5, level)
+    show(f"200 ms against 30 ms by {level}, through a proxy", shares)
+    assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.02)
+
+
 def test_jobs_of_unknown_length_are_charged_as_they_run():
     rig = Rig()
     load(rig, "hours", 50, data=3_000_000)

@@ -15,6 +15,7 @@ from fairlane import NotFound, Producer
 from fairlane.dequeue.scanner import SCAN_MS
 from tests.support.deployment import FULL, Deployment, new_namespace
 from tests.support.executor_pool import place, show
+from tests.support.round_robin import round_robin
 
 pytestmark = pytest.mark.skipif(not FULL, reason="takes minutes; set FAIRLANE_FULL=1")
 
@@ -32,6 +33,12 @@ def deployment(tmp_path_factory, kafka, fdb_clusters):
         site.dequeuers = [site.serve(wait=False), site.serve(wait=False)]
         site.wait_until_ready()
         yield site
+
+
+@pytest.fixture(scope="module")
+def proxy(deployment):
+    with round_robin(deployment.dequeuers) as running:
+        yield running
 
 
 class Trial:
@@ -54,9 +61,10 @@ class Trial:
         where = (last["account"], last["function"], last["id"])
         self.site.until(lambda: self._exists(*where, env=last.get("env", "default")), pause=0.3)
 
-    def work(self, functions=("f",), **options):
+    def work(self, functions=("f",), proxy=None, **options):
         options |= {"functions": functions, "concurrency": SLOTS // 2, "wait": False}
-        self.executors += [self.site.work(service=each, **options) for each in self.site.dequeuers]
+        for service in self.site.dequeuers:
+            self.executors.append(self.site.work(service=proxy or service, **options))
         self.site.until(lambda: len({run.executor for run in self.runs("start")}) == 2)
 
     def runs(self, what):
@@ -109,12 +117,18 @@ def test_many_functions_buy_no_more_time(trial):
     assert shares == approx({"wide": 0.5, "narrow": 0.5}, abs=0.05)
 
 
-def test_long_jobs_buy_no_more_time(trial):
-    trial.load("long", 500, 1)
-    trial.work()
-    trial.load("short", 4000, 0.05)
-    shares = trial.shares("1 s against 50 ms", 10)
-    assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.1)
+@pytest.mark.parametrize(
+    ("level", "proxied"), [("account", False), ("account", True), ("key", True)]
+)
+def test_long_jobs_buy_no_more_time(trial, proxy, level, proxied):
+    """The long jobs start with the whole pool, so the sample begins once those have been repaid."""
+    names = {kind: f"{kind}-{level}-{proxied}" for kind in ("long", "short")}
+    trial.load(count=1000, seconds=1, **place(level, names["long"], account="lengths"))
+    trial.work(proxy=proxy if proxied else None)
+    trial.load(count=12_000, seconds=0.05, **place(level, names["short"], account="lengths"))
+    time.sleep(3)
+    shares = trial.shares(f"1 s against 50 ms by {level}, proxied: {proxied}", 30, level)
+    assert shares == approx(dict.fromkeys(names.values(), 0.5), abs=0.02)
 
 
 @pytest.mark.parametrize("level", ["account", "env", "function", "key"])

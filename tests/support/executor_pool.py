@@ -1,15 +1,16 @@
 """Executors on the manual clock, which keep their slots full and note where the time went."""
 
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from itertools import count
 from random import Random
 from typing import NamedTuple
 
 from fairlane.dequeue.service import DequeueService
-from fairlane.schemas.leases import Lease, LeaseRequest
+from fairlane.schemas.leases import Lease, LeaseRequest, Result
 
 _SCAN_MS = 100
+_TRIP_MS = 20
 _GRAIN_MS = 10  # jobs end on a grid, so that slots share requests as they do in an executor
 
 
@@ -23,16 +24,19 @@ class ExecutorPool:
     """An item's `data` is how long it runs in milliseconds, give or take a fifth.
 
     Requests for at most `batch` go to each service in turn. With `crossed`, a result goes to a
-    service that did not grant its lease.
+    service that did not grant its lease. With `proxy`, results take their turns with the requests,
+    arrive a little after their slots have been filled again, and say how long they held them.
     """
 
-    def __init__(self, rig, slots, batch=None, services=1, crossed=False):
+    def __init__(self, rig, slots, batch=None, services=1, crossed=False, proxy=False):
         self.rig = rig
         self.slots = slots
         self.batch = batch or slots
         self.services = [rig.service, *(DequeueService(rig.backend) for _ in range(services - 1))]
         self.crossed = crossed
+        self.proxy = proxy
         self.runs = []
+        self._unreported = deque()
         self._running = []
         self._turns = count()
         self._random = Random(1)
@@ -86,9 +90,19 @@ class ExecutorPool:
         ended = [[] for _ in self.services]
         while self._running and self._running[0][0] <= now_ms:
             _, number, turn = heapq.heappop(self._running)
-            ended[(turn + self.crossed) % len(ended)].append(self.runs[number].lease)
+            if self.proxy:
+                self._unreported.append(self.runs[number])
+            else:
+                ended[(turn + self.crossed) % len(ended)].append(self.runs[number].lease)
         for service, leases in zip(self.services, ended, strict=True):
             assert set(self.rig.settle(leases, service=service)) <= {"ok"}
+        results = []
+        while self._unreported and self._unreported[0].end_ms + _TRIP_MS <= now_ms:
+            lease, start_ms, end_ms = self._unreported.popleft()
+            results.append(Result(lease.token, "complete", held=(end_ms - start_ms) / 1000))
+        if results:
+            service = self.services[next(self._turns) % len(self.services)]
+            assert {each.status for each in service.settle(results)} == {"ok"}
 
 
 def load(rig, account, count, **fields):
