@@ -2,7 +2,6 @@
 
 import re
 from contextlib import closing
-from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -11,13 +10,12 @@ from fairlane.ingest.log import open_log
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.config import load_config
 from fairlane.schemas.routes import Topic
-from tests.support.browser import WAIT_MS, chromium, tab
+from tests.support.browser import chromium, tab
+from tests.support.dashboard import click, publish, region, set_hidden, settle, visit
 from tests.support.running_service import serving, until
 
 SCRIPT = "<script>alert(1)</script>"
 ODD = "../a b&c=d#e?%2F+é"
-
-expect.set_options(timeout=WAIT_MS)
 
 
 # Not for the session: while Playwright is open, this thread cannot run an event loop of its own.
@@ -45,38 +43,6 @@ def page(shared_tab):
     problems.clear()
     yield page
     assert problems == []
-
-
-def visit(page, name, **query):
-    page.goto(f"/#/{name}?{urlencode(query)}")
-
-
-def click(scope, name, role="button"):
-    scope.get_by_role(role, name=name, exact=True).first.click()
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def publish(site, *events):
-    assert site.post("/v1/events", {"events": events}).status == 202
-
-
-def settle(site, lease, outcome, **fields):
-    result = {"token": lease["token"], "outcome": outcome} | fields
-    assert site.post("/v1/results", {"results": [result]}).json()["results"][0]["status"] == "ok"
-
-
-def set_hidden(page, hidden):
-    """Headless tabs are always visible. Showing one again also refreshes it at once."""
-    page.evaluate(
-        """value => {
-            Object.defineProperty(document, "hidden", {value, configurable: true});
-            document.dispatchEvent(new Event("visibilitychange"));
-        }""",
-        hidden,
-    )
 
 
 def test_a_blocked_item_is_found_from_the_overview_and_names_stay_text(page, site):

@@ -27,6 +27,8 @@ export const accounts = {
     return { ...list, search, skipped };
   },
 
+  emptied: (list) => list.accounts.length === 0,
+
   lead: (view) =>
     heading("Accounts", "Who is waiting, who is running, and how executor time is shared.",
       h("input.search", {

@@ -12,6 +12,7 @@ import { draw, h } from "./dom.js";
 import { executors } from "./executors.js";
 import { Feed } from "./feed.js";
 import { setClock } from "./format.js";
+import { group } from "./group.js";
 import { item } from "./item.js";
 import { lagNotices } from "./lag.js";
 import { href, readAddress } from "./links.js";
@@ -29,7 +30,7 @@ const STATUS_PAUSE_MS = 4_000;
 
 const PAGES = new Map(Object.entries({
   "": overview, accounts, executors, dead, rejected, moves, item,
-  account, function: functionPage, key: keyPage,
+  account, function: functionPage, key: keyPage, group,
 }));
 const TABS = [...PAGES].filter(([, page]) => !page.section);
 
@@ -113,13 +114,15 @@ function body() {
   const error = content.error ?? system.error;
   const ready = Boolean(content.data && system.data);
   return [
-    system.data && [alarms(system.data.status), lagNotices(system.data.status)],
+    system.data && alarms(system.data.status),
     view.page.lead?.(view),
     error && failure(error, ready),
     ready
       ? h("div.page", { class: (error || view.stale) && "stale" },
           view.page.draw(content.data, { ...view, ...system.data }))
       : !error && h("p.loading", "Loading…"),
+    // These come and go as the operator acts. Above the page, they would shift its rows.
+    system.data && h("div.lag", lagNotices(system.data.status)),
   ];
 }
 

@@ -4,6 +4,7 @@ import { cancelButton, pauseButton } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capital, duration } from "./format.js";
+import { groupCard, readGroup } from "./group.js";
 import { letterButtons } from "./letters.js";
 import { accountLink, functionLink, functionOf, href, itemLink, itemOf, keyLink } from "./links.js";
 import { runningTable } from "./queue.js";
@@ -27,7 +28,11 @@ export const item = {
   async read(view) {
     if (!namesOneItem(view.query)) return search(view);
     const found = await get("items", itemOf(view.query));
-    return { ...found, data: await readData(found) };
+    const [data, group] = await Promise.all([
+      readData(found),
+      found.group && readGroup(found.account, found.group),
+    ]);
+    return { ...found, data, group };
   },
 
   lead: (view) => [
@@ -45,6 +50,7 @@ export const item = {
       card("Details", null, details(found)),
       found.holders.length > 0 &&
         card("Holding the slots", null, runningTable(found.account, found.holders)),
+      found.group && groupCard(found.group),
       found.progress != null && jsonCard("Progress", found.progress),
       found.result != null && jsonCard("Result", found.result),
       Boolean(found.result_error) && card("No result", null, h("pre", found.result_error)),

@@ -3,6 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capital } from "./format.js";
+import { groupCard, readGroup } from "./group.js";
 import { accountLink, functionLink, functionOf, href, itemLink, itemOf } from "./links.js";
 import {
   button, card, clipped, empty, field, leftOut, none, number, pager, submitted, table, when,
@@ -39,7 +40,8 @@ export async function search({ query, after, stale }) {
     ? await get("account/items", { ...functionOf(query), id, state, after, limit: PAGE })
     : await searchEverywhere(query, after);
   const items = found.items.map((item) => ({ account, ...item }));
-  lastSearch = { unreachable: [], ...found, items, address };
+  const group = account && id ? await readGroup(account, id) : null;
+  lastSearch = { unreachable: [], ...found, items, group, address };
   return lastSearch;
 }
 
@@ -59,17 +61,21 @@ async function searchEverywhere({ id, env, function: name }, after) {
 }
 
 export function searchResults(found, view) {
-  const { items, next, unreachable } = found;
+  const { items, group, next, unreachable } = found;
   const { id, account, state } = view.query;
   if (!items) {
-    return empty("Name an item above", "Its id is enough. An account alone lists its items.");
+    return empty("Name an item above", "Its id is enough. An account alone lists its items, ",
+      "and a group is found by its id with its account.");
   }
-  const only = id && items.length === 1 && !next && !view.after && unreachable.length === 0;
-  if (only && found.address === location.hash) location.replace(href("item", itemOf(items[0])));
+  const whole = id && !next && !view.after && unreachable.length === 0;
+  if (whole && items.length + Boolean(group) === 1 && found.address === location.hash) {
+    location.replace(group ? href("group", { account, id }) : href("item", itemOf(items[0])));
+  }
   const option = (name) => h("option", { value: name, selected: name === state }, capital(name));
   const choose = (event) => view.narrow({ state: event.target.value });
   return [
     leftOut(unreachable),
+    group && groupCard(group),
     card("Items",
       [
         Boolean(account) && h("select", { "aria-label": "State", onchange: choose },

@@ -63,8 +63,11 @@ def test_a_discard_spares_a_letter_whose_redrive_is_still_in_the_log(page, site)
     kill(site, "lagged", numbered(3))
     visit(page, "dead", account="lagged")
     with site.lagging():
+        place = row(page, "i001").bounding_box()
         click(row(page, "i001"), "Redrive")
         expect(row(page, "i001")).to_contain_text("Redrive requested")
+        expect(page.get_by_text("Waiting for a processor")).to_be_visible()
+        assert row(page, "i001").bounding_box() == place
         click(page, "Discard all 3")
         confirm(page, "Discard")
         expect(page.get_by_role("dialog")).to_have_count(0)

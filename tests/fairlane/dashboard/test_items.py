@@ -50,3 +50,29 @@ def test_an_accounts_items_are_listed_by_state(page, site):
     expect(ids).to_have_text(["waiting", "done"])
     page.get_by_label("State").select_option("completed")
     expect(ids).to_have_text(["done"])
+
+
+def test_progress_and_a_result_are_shown_as_text(page, site):
+    site.enqueue("maker", "export", "report")
+    (lease,) = site.lease("export", ttl=600)
+    settle(site, lease, "extend", ttl=600, progress={"row": 4000})
+    visit(page, "item", account="maker", function="export", id="report")
+    expect(region(page, "Progress")).to_contain_text('"row": 4000')
+    settle(site.other, lease, "complete", result=MARKUP)
+    expect(region(page, "Result")).to_contain_text(MARKUP)
+    expect(region(page, "History")).to_contain_text("Completed")
+
+
+def test_a_group_is_reached_from_a_member_or_its_id_and_is_cancelled(page, site):
+    member = {"account": "importer", "function": "row"}
+    places = [{"id": "import-7", "size": 3, "index": index} for index in range(3)]
+    publish(site, *(member | {"id": f"r{x['index']}", "group": x} for x in places))
+    settle(site, *site.lease("row"), "complete")
+    visit(page, "item", **member, id="r2")
+    expect(region(page, "Group")).to_contain_text("1 of 3 have ended")
+    click(region(page, "Group"), "import-7", "link")
+    expect(page.get_by_role("heading", level=1)).to_have_text("import-7Under way")
+    find(page, Id="import-7", Account="importer")
+    click(page, "Cancel group")
+    click(page.get_by_role("dialog"), "Cancel group")
+    expect(region(page, "Members")).to_contain_text("Pending0Completed1Dead0Cancelled2")

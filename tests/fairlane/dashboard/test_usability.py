@@ -6,10 +6,32 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import tab
-from tests.support.dashboard import click, region, settle, visit
-from tests.support.running_service import serving
+from tests.support.dashboard import click, publish, region, settle, visit
+from tests.support.running_service import serving, until
 
 GO = "hash => new Promise(done => { onhashchange = () => done(); location.hash = hash; })"
+
+
+def test_the_page_filter_and_sort_are_in_the_address_and_come_back(page, site):
+    names = [f"{'Club' if n % 2 else 'club'}-{n:02}" for n in range(30)]
+    publish(site, *({"account": name, "function": "f"} for name in names))
+    until(lambda: site.get("/v1/accounts", search="club").json()["total"] == 30)
+    listed = page.locator("tbody td:first-child")
+    visit(page, "accounts")
+    page.get_by_role("searchbox").fill(" club ")
+    page.get_by_role("button", name="Account").click()
+    expect(listed).to_have_text(names[:25])
+    page.get_by_role("button", name="Account").click()
+    expect(listed).to_have_text(names[:4:-1])
+    click(page, "Next")
+    expect(listed).to_have_text(names[4::-1])
+    click(page, names[0], "link")
+    expect(page.get_by_role("heading", level=1)).to_contain_text(names[0])
+    page.go_back()
+    expect(listed).to_have_text(names[4::-1])
+    page.reload()
+    click(page, "Previous")
+    expect(listed).to_have_text(names[:4:-1])
 
 
 @pytest.mark.parametrize(
