@@ -173,6 +173,8 @@ class MemorySystem:
             for wake_ms in self.databases[database].view(partial(_wakes_ms, shard=shard))
         ]
         wakes += filter(None, (runner.first_ms() for runner in self.timers.values()))
+        with self.service.scheduler.locked():
+            wakes += filter(None, [self.service.scheduler.due_index.totals.next_ms])
         return min((each for each in wakes if each > self.clock.now_ms()), default=None)
 
 

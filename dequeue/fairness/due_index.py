@@ -13,6 +13,7 @@ from msgspec import Struct
 from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, level_of, place_of
 from fairlane.dequeue.fairness.pools import FORGET_MS, Category, Pools
 from fairlane.dequeue.fairness.shares import ACCOUNT, ENVIRONMENT, FUNCTION, ROOT, Node
+from fairlane.dequeue.fairness.totals import TotalQueues
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import notices
 from fairlane.fdb_layer.queue.function import FoundPointer
@@ -50,6 +51,7 @@ class DueIndex:
         self._pools = Pools(sequential_share, service)
         self.pools = self._pools.by_filter
         self.work: dict[bytes, DueWork] = {}  # by place; only the index changes it
+        self.totals = TotalQueues(lambda place: self._show(self.work[place]), self._is_blocked)
         self.version = 0
         self._now_ms = 0
         # By shard: the version at which each place's pointer was last seen, the earliest first.
@@ -69,10 +71,12 @@ class DueIndex:
                 self.unblock(node)
             elif node in self.work and self.work[node].due_ms == at_ms:
                 self._show(self.work[node])
+        self.totals.tick(now_ms)
 
     def next_ms(self) -> int | None:
         """When `tick` may next make something ready."""
-        return self._timers[0][0] if self._timers else None
+        first_ms = self._timers[0][0] if self._timers else None
+        return min(filter(None, (first_ms, self.totals.next_ms)), default=None)
 
     def pool(self, wanted: PoolFilter) -> Pool:
         """A new pool takes in a step's worth of work at each call, until it is `filled`."""
@@ -272,14 +276,16 @@ class DueIndex:
     def _show(self, work: DueWork, pools: list[Pool] | None = None) -> None:
         """Bring the pools up to date with a function's work, and forget it if there is none."""
         ready, oldest_ms = work.inbox_ready, work.inbox_oldest_ms
-        if work.pointer_hash is None:
-            if not ready:
-                self._leave_category(work)
-                del self.work[work.place]
-                return
-        elif work.due_ms <= self._now_ms:
+        gone = work.pointer_hash is None and not ready
+        if work.pointer_hash is not None and work.due_ms <= self._now_ms:
             oldest_ms = min(oldest_ms, work.oldest_ms) if ready else work.oldest_ms
             ready += work.ready
+        if work.place in self.totals.waiting:
+            ready = self.totals.offered(work.place, ready, self._now_ms)
+        if gone:
+            self._leave_category(work)
+            del self.work[work.place]
+            return
         for pool in pools or work.category.pools:
             if not ready:
                 _hide(pool, work.place)
@@ -289,6 +295,10 @@ class DueIndex:
                 leaf.set_weight(FUNCTION, work.weight)
             leaf.ready, leaf.oldest_ms, leaf.seen_ms = ready, oldest_ms, self._now_ms
             leaf.sync()
+
+    def _is_blocked(self, place: bytes) -> bool:
+        sizes = (layout.ACCOUNT_BYTES, layout.ENVIRONMENT_BYTES)
+        return any(place[:size] in self._blocks for size in sizes)
 
     def _set_blocked(self, node: bytes, blocked: bool) -> None:
         bit = 1 << level_of(node)
