@@ -23,6 +23,7 @@ from fairlane.fdb_layer.queue.scan import (
     EXPIRY_ROWS,
     found_pointer,
     read_grant_statuses,
+    read_totals,
     read_weights,
 )
 from fairlane.fdb_layer.queue.settle import expire, settle
@@ -244,13 +245,16 @@ class DatabaseClient:
         name, scheduler = self.database.name, self._scheduler
         with scheduler.locked():
             nodes = scheduler.due_index.reconfigured(name, findings.notices)
+            names = scheduler.due_index.totals.names(name)
+        totals = self.database.view(partial(read_totals, names=names)) if names else {}
         # A claim reads weights too, but a light account's next claim may be far off.
         weights: dict[bytes, float] = {}
         for start in range(0, len(nodes), _WEIGHED_NODES):
             page = nodes[start : start + _WEIGHED_NODES]
             weights |= self.database.view(partial(read_weights, nodes=page))
         seen = [found_pointer(shard, row) for shard, row in findings.pointers]
-        with scheduler.locked():
+        with scheduler.locked() as now_ms:
+            scheduler.due_index.totals.refresh(totals, now_ms)
             scheduler.due_index.reweigh(weights)
             scheduler.due_index.notice(name, findings.notices)
             for each in seen if self.leasing else ():
@@ -273,8 +277,9 @@ class DatabaseClient:
         """Run a transaction that ends leases, and tell the due index at once what it has freed."""
         result, unit = self.database.change(lambda each: (work(each), each), CLAIM_TIMEOUT_SECONDS)
         pointers = [function.pointer for function in unit.functions.values() if function.pointer]
-        if pointers or unit.freed:
-            with self._scheduler.locked():
+        if pointers or unit.freed or unit.total_limits.ended:
+            with self._scheduler.locked() as now_ms:
+                self._scheduler.due_index.totals.freed(unit.total_limits.ended, now_ms)
                 # Work that cannot be claimed would keep the long polls spinning.
                 for pointer in pointers if self.leasing else ():
                     self._scheduler.due_index.see(self.database.name, pointer)
