@@ -52,7 +52,7 @@ class Access:
                 "the token is missing or unknown; send `Authorization: Bearer TOKEN`, which "
                 "Fairlane's clients take from `server.token` or $FAIRLANE_TOKEN"
             )
-        if needed not in roles:
+        if needed not in roles and not ("read" in roles and request.method == "GET"):
             wanted = "`read` or `admin`" if needed == "read" else f"`{needed}`"
             raise Denied(f"this call needs a token with the {wanted} role")
         return roles

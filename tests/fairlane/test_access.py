@@ -46,13 +46,13 @@ def local(tmp_path_factory):
 
 def test_each_route_needs_its_role(secured):
     roles = {"events": "publish", "assignments": "publish", "leases": "execute"}
-    roles |= {"results": "execute", "schema": None}
+    roles |= {"results": "execute", "schema": None, "full": "publish"}
     for route in ROUTES:
         operator = "read" if route.method == "GET" else "admin"
         needed = roles.get(route.path[4:], operator) if route.path.startswith("/v1/") else None
         for role in [*TOKENS, "unknown", "", "secret-admin2", "é"]:
             reply = secured.request(route.method, route.path, body=b"-", headers=bearer(role))
-            if needed is None or role in (needed, "admin"):
+            if needed is None or role in (needed, operator, "admin"):
                 assert reply.status not in (401, 403), (route.path, role)
             else:
                 assert error_of(reply)[:2] == (403 if role in TOKENS else 401, "denied")
