@@ -44,6 +44,7 @@ class Delivery:
     leases: list[Lease] = field(default_factory=list)
     size: int = 0
     claims: list[tuple[str, bytes, list[bytes]]] = field(default_factory=list)
+    limited: set[bytes] = field(default_factory=set)  # accounts whose limits cut it short
 
 
 @dataclass
@@ -106,8 +107,6 @@ class DequeueService:
                 rounds = self._plan(picks, now_ms)
             if not picks:
                 if delivery.leases or not rescan:
-                    if count and not done and busy is None:
-                        self.polls.asked(request.executor, wanted, in_vain=True)
                     break
                 rescan = False
                 self.scan(only_answering=True)
@@ -115,6 +114,11 @@ class DequeueService:
                 self._claim(self.clients[database], request, pool, own, delivery)
             if busy is not None:
                 busy.update(layout.account_id(lease.account) for lease in delivery.leases)
+        if busy is None and len(delivery.leases) < request.max:
+            with self.scheduler.locked():
+                # A fast throttle has room again by now, but it was still why slots stay empty.
+                in_vain = not pool.has_work(delivery.limited)
+            self.polls.asked(request.executor, wanted, in_vain=in_vain)
         return delivery
 
     def undelivered(self, delivery: Delivery) -> None:
@@ -235,6 +239,7 @@ class DequeueService:
         scheduler.changed()
         for function, visit in visits.items():
             if visit.used_up:
+                delivery.limited.add(function[: layout.ACCOUNT_BYTES])
                 self.limits[database].add(visit.used_up, plan.picks[function].estimate_ms)
         waits = [wait for visit in visits.values() for wait in _deliver(database, visit, delivery)]
         if waits:

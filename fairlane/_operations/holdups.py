@@ -16,6 +16,7 @@ from fairlane.fdb_layer.views.explain import IN_LINE, ItemView
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import Explanation, Level
 from fairlane.schemas.times import to_datetime
+from fairlane.schemas.topology import tier_of
 
 # With every executor busy, a limit is the cause only if this much of what it allows is taken.
 _DECISIVE_USE = 0.5
@@ -67,6 +68,7 @@ class Holdups:
         function, since_ms = layout.function_id(name), self._now_ms - RECENT_MS
         levels: dict[bytes, Level] = {function[: layout.ACCOUNT_BYTES]: "account"}
         levels[function] = "function"
+        levels[layout.total_id(tier_of(seen.shard), name.function)] = "total"
         if told.key is not None:
             levels[layout.key_queue_id(function, told.key)] = "key"
         reached = [each for each in limits if each.node in levels and each.at_ms > since_ms]
@@ -85,10 +87,11 @@ class Holdups:
         level = levels[limit.node]
         told = replace(told, reason=limit.reason, level=level, limit=limit.limit)
         lately = f"which has held its items back in the last {_RECENT_SECONDS} s."
+        whose = "Its function, over all of its tier," if level == "total" else f"Its {level}"
         if limit.reason == "throttled":
             rate = f"{limit.limit} in {limit.period:g} s"
-            return replace(told, message=f"Its {level} is throttled to {rate}, {lately}")
-        message = f"Its {level} keeps reaching its concurrency limit of {limit.limit}, {lately}"
+            return replace(told, message=f"{whose} is throttled to {rate}, {lately}")
+        message = f"{whose} keeps reaching its concurrency limit of {limit.limit}, {lately}"
         holders = [each for each in seen.running if level != "key" or each.key == told.key]
         return replace(told, message=message, holders=holders)
 

@@ -7,6 +7,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.queue.visits import Visit
+from fairlane.schemas.topology import tier_of
 
 
 def limits_used_up(unit: UnitOfWork, visit: Visit) -> list[tuple[Scope, int]]:
@@ -15,11 +16,17 @@ def limits_used_up(unit: UnitOfWork, visit: Visit) -> list[tuple[Scope, int]]:
 
 
 def _limited(unit: UnitOfWork, visit: Visit) -> Iterator[tuple[Scope, int]]:
-    account = unit.accounts.get(visit.function[: layout.ACCOUNT_BYTES])
-    if account is None or not visit.grants:
+    if visit.name is None or not visit.grants:
         return
     starts = sum(len(grant.leases) for grant in visit.grants.values())
-    yield account, starts
+    if account := unit.accounts.get(visit.function[: layout.ACCOUNT_BYTES]):
+        yield account, starts
+    totals = [
+        x for x in unit.total_limits.loaded.values() if x.name.function == visit.name.function
+    ]
+    # An item of the inbox is leased without reading its account, and so without knowing its tier.
+    tier = tier_of(account.known_home.at.shard) if account else None
+    yield from ((total, starts) for total in totals if tier in (None, total.name.tier))
     function = unit.functions.get(visit.function)
     if function is None or not function.queued:
         return

@@ -6,6 +6,7 @@ from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.history import remove_stale_reports
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.activity import read_polls, read_reports
+from fairlane.fdb_layer.queue.claim import claim
 from tests.support.rig import Rig
 
 LEVELS = {"account": {}, "function": {"function": "f"}, "key": {"function": "f", "key": "k"}}
@@ -50,6 +51,19 @@ def test_a_limit_with_quick_turnover_is_named_while_it_has_room(rig, level, reas
     rig.command("configure", "acme", **dict.fromkeys(settings), **LEVELS[level])
     work(rig, 6, slots=1, seconds=1)
     assert why(rig).reason == "turn"
+
+
+def test_a_throttle_is_named_when_it_refills_before_its_claim_has_ended(rig, monkeypatch):
+    def slowly(*arguments):
+        visits = claim(*arguments)
+        rig.clock.advance(0.1)
+        return visits
+
+    monkeypatch.setattr("fairlane.dequeue.database_client.claim", slowly)
+    rig.command("configure", "acme", throttle=FAST)
+    backlog(rig)
+    work(rig, 5, slots=10, seconds=0)
+    assert why(rig).reason == "throttled"
 
 
 def test_of_two_limits_the_one_that_is_used_up_is_named(rig):

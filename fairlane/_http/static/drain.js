@@ -29,6 +29,10 @@ export function addDrainTimes(rows, at = performance.now()) {
 }
 
 export function drainTime({ drain_seconds: seconds, queued, oldest_wait: wait }) {
-  if (seconds != null) return `about ${duration(Math.max(1, Math.round(seconds)))}`;
+  if (seconds != null) {
+    const unit = [86_400, 3_600, 60].find((each) => seconds >= 2 * each) ?? 1;
+    const rounded = Math.max(1, Math.round(seconds / unit));
+    return `≈ ${unit === 1 ? `${rounded} s` : duration(rounded * unit)}`;
+  }
   return seconds === null && queued > 0 && wait >= 2 ? h("span.faint", "not falling") : none;
 }

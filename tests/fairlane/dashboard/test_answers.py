@@ -90,15 +90,15 @@ def test_a_limit_is_named_on_every_refresh_whichever_service_leases(page, site, 
         publish(site, *[{"account": name, "function": name}] * 1_000)
     site.enqueue(name, name, "last")
     with executor(site.other, name):
+        until(lambda: "held its items back" in site.item(name, name, "last")["message"])
         visit(page, "account", account=name)
         heading = page.get_by_role("heading", level=1)
         expect(heading).to_contain_text(badge)
-        until(lambda: "held its items back" in site.item(name, name, "last")["message"])
         for _ in range(14):
             with page.expect_response("**/v1/account?*"):
                 set_hidden(page, False)
             assert badge in heading.inner_text()
-        expect(row(region(page, "Functions"), name)).to_contain_text(re.compile(r"about \d"))
+        expect(row(region(page, "Functions"), name)).to_contain_text(re.compile(r"≈ \d"))
         visit(page, "executors")
         expect(row(page, f"runs-{name}")).to_contain_text("Has free slots")
     expect(row(page, f"runs-{name}")).to_have_count(0)
