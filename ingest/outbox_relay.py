@@ -100,7 +100,7 @@ class OutboxRelay:
                 connection.execute(self._table.set_aside, [reason, number])
                 logger.warning("set aside row %d of %s: %s", number, self._table.quoted, reason)
         if events:
-            self._publisher.publish(list(events.values()), bulk=False)
+            self._publisher.publish(list(events.values()), bulk=False, accepted=True)
             connection.execute(self._table.delete, [list(events)])
         return len(rows)
 

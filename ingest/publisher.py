@@ -111,10 +111,15 @@ class Publisher:
             publisher._owned = owned.pop_all()
         return publisher
 
-    def publish(self, events: Sequence[Event], bulk: bool | None = None) -> list[str | None]:
-        """Return each event's id once the log has them all."""
+    def publish(
+        self, events: Sequence[Event], bulk: bool | None = None, *, accepted: bool = False
+    ) -> list[str | None]:
+        """Return each event's id once the log has them all.
+
+        `max_queued` does not refuse events that their sender has been told are `accepted`.
+        """
         call = self._prepare(events, bulk)
-        if self._full and any(isinstance(event, Enqueue) for event in events):
+        if self._full and not accepted and any(isinstance(event, Enqueue) for event in events):
             check_room(events, self._full.limits())
         return _conclude(call, self._batchers[call.lane].submit(call, may_block=True).result())
 
