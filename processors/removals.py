@@ -18,7 +18,6 @@ from fairlane.processors.outcomes import outcome_entry
 from fairlane.processors.reading import Chunk, Reader
 from fairlane.processors.replay.survey import read_outcomes
 from fairlane.runtime.retries import repeat
-from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.events import NO_ACCOUNT
 from fairlane.schemas.messages import Checkpoint
@@ -141,11 +140,12 @@ class FormerTopics:
         defaults = [each for each in chunk.events if each.event.account == NO_ACCOUNT]
         forward(backend.log, copies_for(backend.databases, defaults))
         events = [each for each in chunk.events if each.event.account != NO_ACCOUNT]
-        queries = [
-            AccountQuery(each.event.account, getattr(each.event, "tier", None)) for each in events
-        ]
-        places = backend.directory.lookup(queries, lenient=True)
-        forward(backend.log, zip(places, events, strict=True))
+        tiers = {each.event.account: getattr(each.event, "tier", None) for each in reversed(events)}
+        latest = {each.event.account: each.stamp for each in sorted(events, key=lambda x: x.stamp)}
+        places = backend.directory.lookup_for_events(tiers, latest)
+        forward(
+            backend.log, ((places[x.event.account], x) for x in events if x.event.account in places)
+        )
         # The default database's processor holds what is too new, and reports what is invalid.
         texts = [event.text for event in chunk.newer]
         texts += [rejection.first_bytes.encode() for rejection in chunk.rejections]
