@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from fairlane.dequeue.database_client import DatabaseClient
 from fairlane.dequeue.fairness.keys import favoured_keys, share_among_keys
@@ -32,6 +34,8 @@ _ROUND_ITEMS = 2_000
 # A round can come back short, because of a limit or a pointer that was out of date.
 _MAX_ROUNDS = 30
 _FILLING_MS = 10  # short, since the leases already granted wait for the further rounds
+
+_SET_ASIDE = 1_000  # functions that one round may leave waiting for a total limit
 
 _CATCH_UP_SCANS = 200
 
@@ -102,9 +106,8 @@ class DequeueService:
                 late = bool(delivery.leases) and now_ms > deadline_ms
                 count = min(request.max - len(delivery.leases), _ROUND_ITEMS)
                 done = late or delivery.size >= MAX_CLAIM_BYTES
-                has_pointer = self.scheduler.due_index.has_pointer
-                picks = [] if done else pool.pick(count, now_ms, has_pointer, busy)
-                rounds = self._plan(picks, now_ms)
+                picks = [] if done else self._pick(pool, count, now_ms, busy)
+                rounds = self._plan([pick for pick in picks if pick.items], now_ms)
             if not picks:
                 if delivery.leases or not rescan:
                     break
@@ -167,6 +170,22 @@ class DequeueService:
                     return
             time.sleep(_HANDOVER_SECONDS)
 
+    def _pick(self, pool: Pool, count: int, now_ms: int, busy: set[bytes] | None) -> list[Pick]:
+        """Holding the lock: pick, and cut each pick to the room under its total limit, if any."""
+        index, set_aside = self.scheduler.due_index, 0
+        while True:
+            picks = pool.pick(count, now_ms, index.has_pointer, busy)
+            for pick in picks if index.totals.lines else ():
+                items = index.totals.admit(pick, index.work[pick.leaf.id].category, now_ms)
+                if items < pick.items:
+                    rest = replace(pick, items=pick.items - items)
+                    self.scheduler.accounting.refund(pool, rest, now_ms)
+                    pick.items, pick.oldest = items, min(items, pick.oldest)
+                    self.scheduler.changed()  # other polls must learn when its turn comes
+            set_aside += len(picks)
+            if not picks or any(pick.items for pick in picks) or set_aside >= _SET_ASIDE:
+                return picks
+
     def _plan(self, picks: list[Pick], now_ms: int) -> dict[str, _Round]:
         """Holding the lock: serve each pick from the inbox or from its function's queues."""
         inbox, work = self.scheduler.inbox, self.scheduler.due_index.work
@@ -225,6 +244,9 @@ class DequeueService:
                 visits = {visit.function: visit for visit in client.claim(claim)}
             finally:
                 with scheduler.locked() as now_ms:
+                    totals = scheduler.due_index.totals
+                    for first in islice(visits.values(), 1):
+                        totals.learn(database, first.totals, now_ms)
                     for want in plan.wants:
                         function, pick = want.function, plan.picks[want.function]
                         visit = visits.get(function) or Visit(
@@ -234,6 +256,7 @@ class DequeueService:
                             self._took_from_inbox(client, pick, visit)
                         else:
                             scheduler.due_index.visited(database, pick, visit, version)
+                        totals.finish(pick, visit, now_ms)
                         keys = plan.keys.get(function, ())
                         scheduler.accounting.open(pool, pick, database, visit, keys, now_ms)
         scheduler.changed()
