@@ -161,6 +161,13 @@ class Admin:
         narrowed = {"account": account, "function": function, "env": env}
         return self._ask("dead_groups", reports.DeadGroups, **narrowed)
 
+    def schedules(
+        self, account: str | None = None, *, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.ScheduleList:
+        return self._ask(
+            "schedules", reports.ScheduleList, account=account, after=after, limit=limit
+        )
+
     def rejected(
         self, database: str | None = None, *, limit: int = DEFAULT_PAGE
     ) -> reports.RejectedList:
@@ -211,8 +218,10 @@ class Admin:
         env: str | None = None,
         function: str | None = None,
         key: str | None = None,
+        duration: float | timedelta | None = None,
     ) -> None:
-        self.configure(account, env=env, function=function, key=key, paused=True)
+        """Start nothing of it until `resume`, or until `duration` has passed."""
+        self.configure(account, env=env, function=function, key=key, paused=True, duration=duration)
 
     def resume(
         self,
@@ -241,6 +250,13 @@ class Admin:
         delay: float | timedelta | None = None,
     ) -> None:
         self._publish("reschedule", [_item(account, env, function, id, at=at, delay=delay)])
+
+    def schedule(self, account: str, function: str, *, id: str, **fields: Any) -> None:
+        """Takes the arguments of `Producer.schedule`."""
+        self._publish("schedule", [fields | {"account": account, "function": function, "id": id}])
+
+    def unschedule(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
+        self._publish("unschedule", [_item(account, env, function, id)])
 
     def redrive(
         self,

@@ -97,6 +97,10 @@ class DeadGroupRequest(_Arguments, kw_only=True):
     seen: _Cursor
 
 
+class _Schedules(_Paged, kw_only=True):
+    account: Name | None = None
+
+
 class _Rejected(_Limited, kw_only=True):
     database: Name | None = None
 
@@ -158,6 +162,12 @@ CALLS = {
     ),
     "discard_dead": Call(
         "/v1/dead/discard", DeadGroupRequest, reports.Published, "Discard a group", "POST"
+    ),
+    "schedules": Call(
+        "/v1/schedules",
+        _Schedules,
+        reports.ScheduleList,
+        "Schedules, with their last and next ticks",
     ),
     "rejected": Call("/v1/rejected", _Rejected, reports.RejectedList, "The latest rejected events"),
     "moves": Call("/v1/moves", _Arguments, reports.MoveList, "Moves under way, and the latest"),

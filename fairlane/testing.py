@@ -39,6 +39,7 @@ from fairlane.schemas.reports import (
     Explanation,
     GroupStatus,
     ItemSummary,
+    ScheduleSummary,
     State,
 )
 from fairlane.schemas.times import seconds, to_datetime
@@ -237,6 +238,16 @@ class MemoryQueue:
         with self.producer() as producer:
             producer.enqueue_many([event])
         self._clock.advance(0.001)
+
+    def schedules(self, account: str | None = None) -> list[ScheduleSummary]:
+        """Every schedule, or an account's, with its last and next tick."""
+        self._pump()
+        page = self._operations.schedules(account)
+        found = list(page.schedules)
+        while page.next is not None:
+            page = self._operations.schedules(account, page.next)
+            found += page.schedules
+        return found
 
     def _pump(self) -> None:
         with self._pumping, self._log.unrecorded():

@@ -28,7 +28,7 @@ from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.queue.total_limits import TotalLimits
 from fairlane.fdb_layer.stored_defaults import DefaultsCache
 from fairlane.fdb_layer.sweep_index import SweepIndex
-from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, Timers
+from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, RESUME, Timers
 from fairlane.fdb_layer.wait_index import WaitIndex
 from fairlane.runtime.clock import Clock
 from fairlane.schemas.config import Config
@@ -239,6 +239,7 @@ class UnitOfWork:
         node = rules.id
         self.revise(node[: layout.ACCOUNT_BYTES])
         scope = self.scope(node)
+        was_paused = scope.settings.paused
         if rules.configured and (purged := rules.configured.purges()[0]) > scope.purged:
             self._note_purge(node, purged)
         if len(node) == layout.KEY_QUEUE_BYTES:
@@ -255,6 +256,8 @@ class UnitOfWork:
             scope.adopt(rules)
             reweighed = scope.settings.weight != weight
             self._notices |= notices.reconfigured(node) if reweighed else notices.freed(node)
+        if was_paused and (scope.inherited.settings.paused or not scope.settings.paused):
+            self.timers.set(RESUME, self.now_ms, node)
         for end_ms in scope.timed_pauses().values():
             self.timers.set(PAUSE_END, end_ms, node)
         if len(node) >= layout.FUNCTION_BYTES:

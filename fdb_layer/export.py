@@ -14,6 +14,7 @@ from fairlane.fdb_layer.queue.function import decode_name
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, fill_payloads, waiting_key
+from fairlane.fdb_layer.queue.schedules import decode_schedule
 from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.schemas.messages import PART_BYTES, Erased, Homed, OutcomeMessage, Part, SnapshotPart
 from fairlane.schemas.records import Copy, merge
@@ -21,6 +22,7 @@ from fairlane.schemas.records import Copy, merge
 _PAGE_ROWS = 500
 _HELD_ROWS = 200
 _RECORD_BYTES = 200
+_SCHEDULE_ROWS = 200
 
 _Page = tuple[list[SnapshotPart], bytes | None]
 
@@ -29,7 +31,7 @@ def export(database: Database, snapshot: bytes) -> Iterator[OutcomeMessage]:
     """Each message fits a record. Held events come before items, which is what they become."""
     yield from map(Homed, all_homes(database))
     yield from map(Erased, all_erasures(database))
-    for read in (_held_page, _rules_page, _records_page):
+    for read in (_held_page, _rules_page, _schedules_page, _records_page):
         begin: bytes | None = b""
         while begin is not None:
             parts, begin = database.view(partial(read, snapshot=snapshot, begin=begin))
@@ -69,6 +71,18 @@ _SCOPES = {
     layout.FUNCTIONS: (layout.FUNCTION_BYTES, layout.KEY_QUEUES),
     layout.KEY_QUEUES: (layout.KEY_QUEUE_BYTES, None),
 }
+
+
+def _schedules_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
+    rows = unit.tx.scan(layout.under(layout.SCHEDULES, _SCHEDULE_ROWS, begin), snapshot=True)
+    unit.load_functions({layout.function_of(key): 0 for key, _ in rows})
+    parts = []
+    for key, value in rows:
+        function = unit.functions[layout.function_of(key)]
+        home = function.account.known_home
+        part = Part(function.info.name, schedules=[decode_schedule(value)])
+        parts.append(SnapshotPart(snapshot, home.account, home.since, parts=[part]))
+    return parts, layout.after(rows[-1][0]) if len(rows) == _SCHEDULE_ROWS else None
 
 
 def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:

@@ -24,6 +24,7 @@ ENVIRONMENT_BYTES = 18
 FUNCTION_BYTES = 26
 KEY_QUEUE_BYTES = 38
 TOTAL_BYTES = 16
+SCHEDULE_BYTES = 38
 TIME_BYTES = 6
 
 
@@ -67,6 +68,8 @@ PAYLOADS = _space(b"p", Owner.FUNCTION)  # function + stamp + chunk -> part of a
 CHILDREN = _space(b"c", Owner.FUNCTION)  # function + band + due + key's digest + nonce -> Child
 ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless the stamp's time
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
+SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
+PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> nothing; it has no timer for now
 GRANTS = _space(b"g", Owner.FUNCTION, kept=True)  # function + grant id -> Grant: running items
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
@@ -175,6 +178,10 @@ def function_id(name: FunctionName) -> bytes:
 
 def key_queue_id(function: bytes, key: str) -> bytes:
     return function + digest(key)
+
+
+def schedule_id(function: bytes, name: str) -> bytes:
+    return function + digest(name)
 
 
 def scope_prefix(node: bytes) -> bytes:

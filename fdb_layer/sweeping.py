@@ -12,6 +12,7 @@ from fairlane.fdb_layer.moves.transfers import remove_function
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.items import decode_record
 from fairlane.fdb_layer.queue.purging import is_clearing
+from fairlane.fdb_layer.queue.schedules import read_schedules
 from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.fdb_layer.sweep_index import decode_entries, write_entries
 from fairlane.schemas.erasures import counted_epoch
@@ -56,7 +57,10 @@ def sweep(
         del due[key]
     remove_groups(unit, {key: due.pop(key) for key in list(due) if key[:1] == layout.GROUPS})
     _remove_markers(unit, {key: ms for key, ms in due.items() if key[:1] == layout.RECORDS})
-    _remove_resets(unit, status, {key: ms for key, ms in due.items() if key[:1] != layout.RECORDS})
+    _remove_schedules(unit, {key[1:]: ms for key, ms in due.items() if key[:1] == layout.SCHEDULES})
+    _remove_resets(
+        unit, status, {key: ms for key, ms in due.items() if key[:1] in layout.SCOPE_BYTES}
+    )
     _remove_functions(
         unit, [layout.function_of(entry) for entry in due if entry[:1] != layout.ENVIRONMENTS]
     )
@@ -118,6 +122,13 @@ def _remove_markers(unit: UnitOfWork, due: dict[bytes, int]) -> None:
             unit.tx.clear(key)
 
 
+def _remove_schedules(unit: UnitOfWork, due: dict[bytes, int]) -> None:
+    """Those that were unscheduled. One that has changed since has a later entry."""
+    for node, state in read_schedules(unit, due).items():
+        if state.rule is None and state.needed_until_ms + unit.window_ms < due[node]:
+            unit.tx.clear(layout.SCHEDULES + node)
+
+
 def _remove_resets(unit: UnitOfWork, status: Status, due: dict[bytes, int]) -> None:
     """Remove the settings of scopes in which each has been unset.
 
@@ -146,7 +157,7 @@ def _remove_resets(unit: UnitOfWork, status: Status, due: dict[bytes, int]) -> N
 
 
 def _remove_functions(unit: UnitOfWork, nodes: list[bytes]) -> None:
-    """Remove those that have no record, and no settings of their own or on any key.
+    """Remove those that have no record or schedule, and no settings of their own or on any key.
 
     Whatever keeps one now leads to an entry when it goes, so none needs looking at again.
     """
@@ -155,9 +166,10 @@ def _remove_functions(unit: UnitOfWork, nodes: list[bytes]) -> None:
     firsts = tx.scan_many(list(spans.values()), snapshot=True)
     empty = {node: 0 for node, rows in zip(spans, firsts, strict=True) if not rows}
     unit.load_functions(empty)
-    for node in empty:
+    schedules = tx.scan_many([layout.under(layout.SCHEDULES + node, 1) for node in empty])
+    for node, scheduled in zip(empty, schedules, strict=True):
         function = unit.functions[node]
-        if not function.exists or function.configured:
+        if scheduled or not function.exists or function.configured:
             continue
         if _remembers_starts(function):
             unit.sweep_index.add(function.prefix, unit.now_ms + _RETRY_MS)

@@ -11,7 +11,8 @@ from fairlane.fdb_layer.queue.exclusion import REPLACE_TIMER, go_on_replacing
 from fairlane.fdb_layer.queue.items import DEADLINE_TIMER
 from fairlane.fdb_layer.queue.pauses import end_pauses
 from fairlane.fdb_layer.queue.purging import clear_purged
-from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, Timer
+from fairlane.fdb_layer.queue.ticks import make_ticks, resume_schedules
+from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, RESUME, TICK, Timer
 
 # It gets due timers of accounts that live here, though some may still be moving in. The timers
 # are removed in the same transaction. To be called again, it sets new ones.
@@ -20,6 +21,8 @@ Handler = Callable[[UnitOfWork, list[Timer]], None]
 HANDLERS: dict[bytes, Handler] = {
     PURGE_PAGE: clear_purged,
     PAUSE_END: end_pauses,
+    RESUME: resume_schedules,
+    TICK: make_ticks,
     GROUP_TIMER: look_at_groups,
     DEADLINE_TIMER: check_deadlines,
     REPLACE_TIMER: go_on_replacing,

@@ -16,6 +16,8 @@ POLL_MS = 2_000
 PURGE_PAGE = b"c"  # the subject is a scope
 
 PAUSE_END = b"p"  # the subject is a scope
+RESUME = b"r"  # the same; its schedules may no longer be paused
+TICK = b"s"  # the subject is a schedule
 
 
 class Timer(NamedTuple):

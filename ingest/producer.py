@@ -13,7 +13,7 @@ from fairlane.ingest.results import ResultReader
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.per_process import PerProcess
 from fairlane.schemas.errors import Refused
-from fairlane.schemas.events import DEFAULT_ENV, Cancel, Event
+from fairlane.schemas.events import DEFAULT_ENV, Cancel, CatchUp, Event, Overlap
 
 
 class _Base:
@@ -155,6 +155,38 @@ class Producer(_Base):
         """
         return self._results.read(_named(account, env, function, id), wait)
 
+    def schedule(
+        self,
+        account: str,
+        function: str,
+        data: Any = None,
+        *,
+        id: str,
+        cron: str | None = None,
+        timezone: str | None = None,
+        every: float | timedelta | None = None,
+        env: str = DEFAULT_ENV,
+        key: str | None = None,
+        priority: int = 0,
+        jitter: float | timedelta = 0,
+        overlap: Overlap = "allow",
+        catch_up: CatchUp = "latest",
+    ) -> None:
+        """Add an item at each time of `cron` in `timezone` (UTC), or `every` so many seconds.
+
+        The same `id` replaces the schedule. Setting the same one again changes nothing.
+        """
+        timing = {"cron": cron, "timezone": timezone, "every": every, "jitter": jitter}
+        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap}
+        events = _one(
+            "schedule", account, env, function, id=id, catch_up=catch_up, **timing, **ticks
+        )
+        self._publisher.publish(events)
+
+    def unschedule(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
+        """Remove a schedule. The items that it has made stay."""
+        self._publisher.publish(_one("unschedule", account, env, function, id=id))
+
     def close(self) -> None:
         """Wait for the calls under way, and disconnect."""
         self._publishers.close()
@@ -265,6 +297,37 @@ class AsyncProducer(_Base):
     ) -> Any:
         """See `Producer.result`."""
         return await self._results.read_async(_named(account, env, function, id), wait)
+
+    async def schedule(
+        self,
+        account: str,
+        function: str,
+        data: Any = None,
+        *,
+        id: str,
+        cron: str | None = None,
+        timezone: str | None = None,
+        every: float | timedelta | None = None,
+        env: str = DEFAULT_ENV,
+        key: str | None = None,
+        priority: int = 0,
+        jitter: float | timedelta = 0,
+        overlap: Overlap = "allow",
+        catch_up: CatchUp = "latest",
+    ) -> None:
+        """See `Producer.schedule`."""
+        timing = {"cron": cron, "timezone": timezone, "every": every, "jitter": jitter}
+        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap}
+        events = _one(
+            "schedule", account, env, function, id=id, catch_up=catch_up, **timing, **ticks
+        )
+        await self._publisher.publish_async(events)
+
+    async def unschedule(
+        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
+    ) -> None:
+        """See `Producer.unschedule`."""
+        await self._publisher.publish_async(_one("unschedule", account, env, function, id=id))
 
     async def close(self) -> None:
         """See `Producer.close`."""

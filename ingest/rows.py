@@ -29,8 +29,10 @@ _TEXT_FIELDS = {
     "to",
     "death",
     "traceparent",
+    "cron",
+    "timezone",
 }
-_DURATION_FIELDS = {"delay", "debounce", "max_delay", "start_within"}
+_DURATION_FIELDS = {"duration", "every", "jitter", "delay", "debounce", "max_delay", "start_within"}
 _PRIORITIES = {str(number) for number in range(-MAX_PRIORITY, MAX_PRIORITY + 1)}
 
 # Lines that may come before the header: empty rows, and Excel's note of the separator.
@@ -169,7 +171,7 @@ class _Header:
 def _value(field: str, text: str) -> Any:
     if field in _TEXT_FIELDS or field not in _FIELDS:
         return text
-    if field in ("type", "singleton"):
+    if field in ("type", "singleton", "overlap", "catch_up"):
         return text.lower()
     if field != "data" and text.lower() in ("true", "false"):  # Spreadsheets write TRUE.
         return text.lower() == "true"

@@ -112,7 +112,9 @@ class Reader:
                             queues.add(queue)
                             weight += _QUEUE_WEIGHT
                     else:
-                        weight += _QUEUE_WEIGHT
+                        weight += (
+                            _QUEUE_WEIGHT + len(getattr(event, "data", b"")) // BYTES_PER_WEIGHT
+                        )
                     if self.check:
                         self.check(event)
                     if set_back:

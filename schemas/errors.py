@@ -77,7 +77,7 @@ class ItemFailed(FairlaneError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Word the complaint about a misspelt name."""
-    choices = sorted(known)
+    choices = {each.lower(): each for each in sorted(known)}
     nearest = get_close_matches(name[:100].lower(), choices, n=1, cutoff=0)
-    hint = f"; the nearest known one is `{nearest[0]}`" if nearest else ""
+    hint = f"; the nearest known one is `{choices[nearest[0]]}`" if nearest else ""
     return f"unknown {kind} `{name[:100]}`{hint}"

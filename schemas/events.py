@@ -272,11 +272,14 @@ class Configure(_Settings, tag="configure", kw_only=True):
     function: Name | None = None
     key: Name | None = None
     tier: Name | None = None
+    duration: Seconds | None = None  # of a pause
 
     def __post_init__(self) -> None:
         _check_names(self)
         if self.key is not None and self.function is None:
             raise ValueError("`key` needs `function`")
+        if self.duration is not None and self.paused is not True:
+            raise ValueError("`duration` is the length of a pause, and needs `paused` to be true")
         if self.tier is None or self.level != "account" or self.changes():
             self._check_settings(f"this {self.level}", LEVEL_SETTINGS[self.level])
 
@@ -350,7 +353,7 @@ class Erase(_Event, tag="erase", kw_only=True):
 
 
 ItemEvent = Enqueue | Cancel | CancelGroup | Reschedule | Redrive | Discard
-Event = ItemEvent | Configure | Defaults | Move | Purge | Erase
+Event = ItemEvent | Schedule | Unschedule | Configure | Defaults | Move | Purge | Erase
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode

@@ -9,6 +9,7 @@ from fairlane.schemas.defaults import Default
 from fairlane.schemas.homes import Home, PastMove
 from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.routes import Assignment
+from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Bucket, Configured
 from fairlane.schemas.stamps import STAMP_BYTES, Cursors
 
@@ -72,6 +73,7 @@ class Part(Struct, omit_defaults=True):
     rules: list[Rules] = []
     copies: list[Copy] = []
     last: bool = False
+    schedules: list[ScheduleState] = []
 
 
 class HeldEvent(Struct, omit_defaults=True):
@@ -135,6 +137,15 @@ class Ended(_Message, tag="Ended"):
     result: bytes | None = None  # then there is one record, whose result it is
 
 
+class Ticked(_Message, tag="Ticked"):
+    """A schedule as it stood after making items of the ticks at `times`."""
+
+    name: FunctionName
+    since: int
+    schedule: ScheduleState
+    times: list[int]
+
+
 class Homed(_Message, tag="Homed"):
     home: Home
     # On an account's return: events before these were forwarded or belong to an earlier stay.
@@ -178,6 +189,6 @@ class SnapshotEnd(_Message, tag="SnapshotEnd"):
 
 
 OutcomeMessage = (
-    Ended | Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotPart | SnapshotEnd
+    Ended | Ticked | Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotPart | SnapshotEnd
 )
 decode_outcomes = msgspec.msgpack.Decoder(list[OutcomeMessage]).decode

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from fairlane.schemas.events import NO_LIMIT, PURGED, Backoff, Configure, Purge, Throttle
-from fairlane.schemas.stamps import STAMP_BYTES
+from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # A start that comes this late after its token does not push back the next token.
 _GRACE_MS = 50
@@ -54,7 +54,10 @@ class Configured(Struct, frozen=True, array_like=True):
     @classmethod
     def by(cls, event: Configure | Purge, stamp: bytes) -> "Configured":
         name = event.key or event.function or event.env or event.account
-        return cls.of(name, event.changes(), stamp)
+        changes = event.changes()
+        if isinstance(event, Configure) and event.duration is not None:
+            changes["paused"] = stamp_ms(stamp) + ceil(event.duration * 1000)
+        return cls.of(name, changes, stamp)
 
     @classmethod
     def of(cls, name: str, changes: dict[str, Any], stamp: bytes) -> "Configured":

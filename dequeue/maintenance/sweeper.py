@@ -5,11 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from fairlane.dequeue.maintenance.horizon import HorizonSearch
+from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.queue.endings import sweep_endings
 from fairlane.fdb_layer.sweeping import next_set_aside, sweep
+from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.routes import Topic
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +33,7 @@ class Sweeper:
     """A pass finds a horizon, and then empties the index up to it. A restart loses no progress."""
 
     def __init__(self, backend: Backend, database: Database) -> None:
+        self._log = backend.log
         self._database = database
         self._search = HorizonSearch(backend, database)
         rest_ms = backend.config.dedupe_window.ms // _PASSES_PER_WINDOW
@@ -54,6 +60,8 @@ class Sweeper:
         database = self._database
         while database.change(sweep_endings):
             yield True
+        if database.engine.read(self._ticks_without_events):
+            self._log.append([Entry(Topic(database.name, "events"), database.name, b"[]")])
         horizon = yield from self._search.run()
         work = partial(sweep, horizon=horizon, margin_ms=_STRAGGLER_MS, limit=_PAGE_ROWS)
         account: bytes | None = b""  # first the index itself
@@ -64,3 +72,10 @@ class Sweeper:
             yield True
         held_ms = self._search.held_pages * _REST_MS_PER_HELD_PAGE
         self._start_ms = database.clock.now_ms() + max(self._rest_ms, held_ms)
+
+    def _ticks_without_events(self, tx: Transaction) -> bool:
+        """Ticks leave markers, which can go only if some record moves the log's time on."""
+        if not tx.scan(layout.under(layout.SCHEDULES, 1), snapshot=True):
+            return False
+        last_ms = max((cursor.time_ms for cursor in read_cursors(tx).values()), default=0)
+        return last_ms < self._database.clock.now_ms() - _MOST_REST_MS

@@ -12,6 +12,7 @@ from fairlane._cli import (
     outbox,
     publishing,
     recovery,
+    schedules,
     services,
 )
 from fairlane.runtime.logs import printable
@@ -37,7 +38,17 @@ def main() -> None:
     """A fair, multi-tenant, durable job queue. Try `fairlane demo`."""
 
 
-for module in (services, outbox, publishing, inspection, finding, changes, clean_up, recovery):
+for module in (
+    services,
+    outbox,
+    publishing,
+    inspection,
+    finding,
+    changes,
+    schedules,
+    clean_up,
+    recovery,
+):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

@@ -83,6 +83,7 @@ def configure(admin: Admin, as_json: bool, unset: tuple[str, ...], **values: Any
 
 @click.command()
 @_level
+@options.duration("--duration", "Resume by itself after this long, such as 10m.")
 @options.operator
 def pause(admin: Admin, as_json: bool, **level: Any) -> None:
     """Start no more items of an account or a part of it."""

@@ -91,7 +91,7 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
     report = admin.account(account)
     if as_json:
         return print_json(report)
-    more = ("throttle", "throttled_until", "environments")
+    more = ("paused_until", "throttle", "throttled_until", "environments")
     details(report, "account", "shard", "database", *_USAGE, *more)
     if why := report.why:
         say("")

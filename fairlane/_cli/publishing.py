@@ -105,7 +105,7 @@ def _chunks(events: EventFile, publisher: Publisher) -> Iterator[tuple[int, list
             continue
         first = first if chunk else line
         chunk.append(event)
-        size += len(event.data) if isinstance(event, Enqueue) else 0
+        size += len(getattr(event, "data", b""))
         if len(chunk) == _CHUNK_EVENTS or size >= _CHUNK_BYTES:
             yield first, chunk
             chunk, size = [], 0

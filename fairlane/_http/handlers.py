@@ -25,7 +25,16 @@ from fairlane.processors.health import require_writable_database, require_writab
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
-from fairlane.schemas.events import Cancel, CancelGroup, Enqueue, Event, Reschedule, parse_event
+from fairlane.schemas.events import (
+    Cancel,
+    CancelGroup,
+    Enqueue,
+    Event,
+    Reschedule,
+    Schedule,
+    Unschedule,
+    parse_event,
+)
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
@@ -46,6 +55,7 @@ _PROBE_SECONDS = 1.5
 _LOOP_EVENTS = 200  # more than these are parsed on a thread
 _THREADS = 64
 _WAITING_CALLS = 512
+_PUBLISHERS_EVENTS = (Enqueue, Cancel, CancelGroup, Reschedule, Schedule, Unschedule)
 
 encode = msgspec.json.Encoder().encode
 
@@ -171,7 +181,7 @@ def _parse_events(texts: list[Raw], admin: bool) -> list[Event]:
     try:
         for text in texts:
             event = parse_event(text)
-            if not admin and not isinstance(event, Enqueue | Cancel | CancelGroup | Reschedule):
+            if not admin and not isinstance(event, _PUBLISHERS_EVENTS):
                 raise Denied(
                     f"events[{len(events)}]: a `{event.__struct_config__.tag}` event needs a "
                     "token with the `admin` role"

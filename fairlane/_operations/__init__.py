@@ -211,6 +211,13 @@ class Operations:
     def discard_dead(self, seen: str) -> reports.Published:
         return reports.Published(published=act_on_dead(Fanout(self._backend), Discard, seen))
 
+    def schedules(
+        self, account: str | None = None, after: str | None = None, limit: int = DEFAULT_PAGE
+    ) -> reports.ScheduleList:
+        check_names(account=account)
+        check_limit(limit)
+        return listings.list_schedules(Fanout(self._backend), account, after, limit)
+
     def rejected(
         self, database: str | None = None, limit: int = DEFAULT_PAGE
     ) -> reports.RejectedList:

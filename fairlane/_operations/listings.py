@@ -16,6 +16,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.views.items import Listed, dead_page, running_items, waiting_items
+from fairlane.fdb_layer.views.schedules import FoundSchedule, schedule_page
 from fairlane.fdb_layer.views.usage import function_page, key_page
 from fairlane.ingest.log import seam
 from fairlane.processors.backend import Backend
@@ -158,6 +159,31 @@ def scope_node(account: str | None, function: str | None, env: str | None) -> by
     if function is not None:
         return layout.function_id(FunctionName(account, env or DEFAULT_ENV, function))
     return layout.environment_id(account, env) if env else layout.account_id(account)
+
+
+def list_schedules(
+    fanout: Fanout, account: str | None, after: str | None, limit: int
+) -> reports.ScheduleList:
+    node, now_ms = scope_node(account, None, None), fanout.backend.clock.now_ms()
+
+    def read_pages(start: bytes) -> list[Listed[FoundSchedule]]:
+        read = partial(schedule_page, node=node, after=start, limit=limit)
+        if account is None:
+            return list(fanout.each(lambda database: database.view(read)).values())
+        return account_parts(fanout, account, read)
+
+    schedules: list[reports.ScheduleSummary] = []
+    while True:  # a page may have only ones that were unscheduled
+        pages = read_pages(read_cursor(after, b"", bytes))
+        found, after = _joined(pages, limit - len(schedules), FoundSchedule.merge)
+        schedules += filter(None, (each.summary(now_ms) for each in found))
+        if after is None or len(schedules) == limit:
+            break
+    return reports.ScheduleList(
+        schedules=schedules,
+        next=after,
+        unreachable=list(fanout.errors) if account is None else [],
+    )
 
 
 def list_rejected(backend: Backend, database: str | None, limit: int) -> reports.RejectedList:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.audit import counters, exclusives, items, pointers, shared
+from fairlane.fdb_layer.audit import counters, exclusives, items, pointers, schedules, shared
 from fairlane.fdb_layer.audit.page import Check, Fault, Page
 from fairlane.fdb_layer.audit.total_limits import check_total_limits
 from fairlane.fdb_layer.audit.totals import check_totals
@@ -34,6 +34,7 @@ MESSAGES = {
     "stray_pointer": "a pointer is unknown to its queue, so it would never be cleared",
     "wrong_order": "the index that keeps a key in order disagrees with its items",
     "wrong_exclusive": "a key's list of debounced and singleton items disagrees with its items",
+    "no_timer": "a schedule has no timer, so it would never tick again",
     "stalled_move": "a move is missing from the mover's list",
     "wrong_running": "a count of running items disagrees with the leases",
     "wrong_total_running": "the count under a `total_concurrency` disagrees with the leases",
@@ -53,6 +54,7 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.TOTAL_LIMITS, 1_000, [check_total_limits]),
     (layout.EXPIRIES, 100, [items.check_expiries]),
     (layout.RECORDS, 200, [items.check_records]),
+    (layout.SCHEDULES, 200, [schedules.check_timers]),
     (layout.POINTERS, 500, [pointers.check_strays]),
     (layout.CHILDREN, 500, [pointers.check_strays]),
     (layout.ORDER, 500, [pointers.check_order_index]),

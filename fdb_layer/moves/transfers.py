@@ -16,6 +16,7 @@ from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.queue.function import Function, decode_name
 from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS, decode_copy
 from fairlane.fdb_layer.queue.items import decode_record, fill_payloads
+from fairlane.fdb_layer.queue.schedules import decode_schedule
 from fairlane.fdb_layer.queue.scope import rules_in
 from fairlane.schemas.messages import PART_BYTES, PART_FUNCTIONS, MoveBatch, Part, pack
 from fairlane.schemas.records import Copy
@@ -26,7 +27,7 @@ _LEAST_ROWS = 10  # of one function
 _MAX_AWAITED = 500
 _DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them
 _DUE_ROWS = 2 * SCOPE_ROWS  # of one of them
-_NOT_URGENT = (layout.DEAD, layout.NEW_MARKERS)
+_NOT_URGENT = (layout.SCHEDULES, layout.DEAD, layout.NEW_MARKERS)
 
 
 class Covered(Struct, array_like=True):
@@ -227,6 +228,8 @@ def _take_front(
         copy, size = None, len(value)
         if key.startswith(layout.NEW_MARKERS):
             copy = Copy(decode_record(value))
+        elif key.startswith(layout.SCHEDULES):
+            pass  # it is no item
         elif (
             not key.startswith(layout.KEY_QUEUES)
             or key[1 + layout.KEY_QUEUE_BYTES :] >= layout.ITEMS
@@ -245,6 +248,8 @@ def _take_front(
             covered.ends[space] = layout.after(key)
         if copy:
             part.copies.append(copy)
+        elif key.startswith(layout.SCHEDULES):
+            part.schedules.append(decode_schedule(value))
         elif len(key) == layout.KEY_QUEUE_BYTES + 2 and (rules := rules_in((key, value))):
             part.rules.append(rules)
         if item:

@@ -18,6 +18,7 @@ from fairlane.fdb_layer.queue.defaults import defaults_in, store_defaults, to_pa
 from fairlane.fdb_layer.queue.event_warnings import warn_of
 from fairlane.fdb_layer.queue.exclusion import resolve_keys
 from fairlane.fdb_layer.queue.items import merge_copies
+from fairlane.fdb_layer.queue.schedules import merge_schedules
 from fairlane.schemas.erasures import base_after, counted_epoch, erasure_before
 from fairlane.schemas.events import (
     DEFAULT_ENV,
@@ -30,12 +31,15 @@ from fairlane.schemas.events import (
     Move,
     Purge,
     Redrive,
+    Schedule,
+    Unschedule,
     parse_event,
 )
 from fairlane.schemas.homes import Home, HomeState
 from fairlane.schemas.messages import HeldEvent, Part, Rules
 from fairlane.schemas.records import Copy, FunctionName, copy_of
 from fairlane.schemas.routes import Assignment
+from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import Stamped
 
@@ -134,12 +138,16 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
     copies: dict[FunctionName, list[Copy]] = defaultdict(list)
     narrow: dict[FunctionName, list[Rules]] = defaultdict(list)
     wide: list[Rules] = []
+    schedules: list[Part] = []
     for each in events:
         event = each.event
         if isinstance(event, Defaults):
             store_defaults(unit, defaults_in([each]))
         elif isinstance(event, Move):
             request_move(unit, event, each.stamp)
+        elif isinstance(event, Schedule | Unschedule):
+            name = FunctionName(event.account, event.env, event.function)
+            schedules.append(Part(name, schedules=[ScheduleState.by(event, each.stamp)]))
         elif isinstance(event, Erase):
             raise TypeError("an erase does not land, since it applies wherever its account lives")
         elif not isinstance(event, Configure | Purge):
@@ -158,7 +166,7 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
             wide.append(Rules(node, Configured.by(event, each.stamp)))
     cancel_on_arrival(unit, copies)
     parts = [Part(name, narrow[name], copies[name]) for name in {**narrow, **copies}]
-    merge_parts(unit, wide, parts, replaying=replaying, from_events=True)
+    merge_parts(unit, wide, parts + schedules, replaying=replaying, from_events=True)
 
 
 def merge_parts(
@@ -179,6 +187,7 @@ def merge_parts(
     unit.load_key_queues({each.id: 0 for each in rules if len(each.id) == layout.KEY_QUEUE_BYTES})
     for each in rules:
         unit.adopt(each)
+    merge_schedules(unit, parts)
     merge_copies(unit, copies, replaying=replaying)
     resolve_keys(unit, from_events=from_events, replaying=replaying)
 

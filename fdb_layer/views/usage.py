@@ -32,6 +32,7 @@ def limits_of(scope: Scope) -> dict[str, Any]:
         "oldest_wait": None,  # the caller looks it up; see `waits.py`
         "weight": scope.settings.weight,
         "paused": scope.settings.paused,
+        "paused_until": scope.paused_until(),
         "concurrency": scope.concurrency,
         "throttle": scope.throttle,
         "throttled_until": to_datetime(start_ms) if start_ms > scope.now_ms else None,

@@ -36,6 +36,7 @@ from fairlane.schemas.messages import (
     Part,
     Rules,
     SnapshotPart,
+    Ticked,
     decode_move_message,
     decode_outcomes,
     pack,
@@ -146,6 +147,11 @@ class Restorer:
                     copies = [Copy(each, message.result) for each in message.records]
                     part = Part(message.name, message.rules, copies)
                     self._gather(message.name.account, message.since, [], [part])
+            elif phase == "outcomes" and isinstance(message, Ticked):
+                if message.name.account in self.homes:
+                    copies, progress = message.schedule.as_replayed(message.name, message.times)
+                    part = Part(message.name, copies=copies, schedules=[progress])
+                    self._gather(message.name.account, message.since, [], [part])
             elif phase == "snapshot" and isinstance(message, SnapshotPart):
                 snapshot = self.found.snapshot
                 if snapshot and message.snapshot == snapshot.snapshot:
@@ -153,7 +159,7 @@ class Restorer:
                     self._take_held(message.held)
 
     def _gather(self, account: str, since: int, rules: list[Rules], parts: list[Part]) -> None:
-        """Markers and settings are true whenever they date from. Items must be of this stay."""
+        """Markers and settings are true whenever they date from. The rest must be of this stay."""
         home = self.homes.get(account)
         if home is None and account not in self.awaited:
             return
@@ -162,11 +168,13 @@ class Restorer:
         for part in parts:
             if home is None or home.since != since:
                 part.copies = [copy for copy in part.copies if copy.record.item is None]
-            if part.copies or (home and part.rules):
+                part.schedules = []
+            if part.copies or part.schedules or (home and part.rules):
                 state.parts.append(part)
                 self._weight += (
                     1 / PART_FUNCTIONS
-                    + (len(part.copies) + len(part.rules)) / _BATCH_RECORDS
+                    + (len(part.copies) + len(part.rules) + len(part.schedules)) / _BATCH_RECORDS
+                    + sum(len(each.rule.data) for each in part.schedules if each.rule) / PART_BYTES
                     + sum(len(copy.data or b"") for copy in part.copies) / PART_BYTES
                 )
         if state.rules or state.parts:

@@ -28,12 +28,26 @@ class _Ended(Struct, tag="Ended"):
     pass
 
 
+class _Ticked(Struct, tag="Ticked"):
+    pass
+
+
 class _SnapshotPart(Struct, tag="SnapshotPart"):
     pass
 
 
 _decode = msgspec.msgpack.Decoder(
-    list[Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotEnd | _Ended | _SnapshotPart]
+    list[
+        Homed
+        | Assigned
+        | Defaulted
+        | Erased
+        | Checkpoint
+        | SnapshotEnd
+        | _Ended
+        | _Ticked
+        | _SnapshotPart
+    ]
 ).decode
 
 

@@ -67,6 +67,10 @@ def use_everything(rig):
     rig.enqueue("acme", "member", group={"id": SECRET, "size": 2, "index": 0})
     rig.settle(rig.lease(functions=["member"]), result=Raw(f'"{SECRET}"'))
     rig.command("cancel_group", "acme", id=SECRET)
+    rig.command("schedule", "acme", function=SECRET, id=SECRET, every=3_600, data=SECRET)
+    rig.command("configure", "acme", function="paused", paused=True)
+    rig.command("schedule", "acme", function="paused", id=SECRET, every=1)
+    rig.wait(1)
     assert rig.lease(functions=["ranked"], executor="e")
 
 

@@ -1,0 +1,66 @@
+"""The commands that set, remove and list schedules."""
+
+import json
+from typing import Any, get_args
+
+import click
+
+from fairlane._admin import Admin
+from fairlane._cli import options
+from fairlane._cli.options import Parsed
+from fairlane._cli.output import cell, conclude, page_end, print_json, say, table
+from fairlane.schemas.events import CatchUp, Overlap
+from fairlane.schemas.reports import ScheduleSummary
+
+
+@click.command()
+@options.item
+@click.option("--cron", metavar="EXPRESSION", help="Such as '0 9 * * MON-FRI'.")
+@click.option("--timezone", metavar="ZONE", help="Of --cron, such as Europe/Oslo; else UTC.")
+@options.duration("--every", "In place of --cron, such as 15m.")
+@click.option("--data", type=Parsed(json.loads), metavar="JSON", help="Each tick's data.")
+@click.option("--key", help="Each tick's key.")
+@click.option("--priority", type=int, help="Each tick's priority.")
+@options.duration("--jitter", "Delay its ticks by a steady offset of up to this long.")
+@click.option("--overlap", type=click.Choice(get_args(Overlap)), help="While the last is live.")
+@click.option("--catch-up", type=click.Choice(get_args(CatchUp)), help="Of ticks that it missed.")
+@options.operator
+def schedule(admin: Admin, as_json: bool, **fields: Any) -> None:
+    """Set or replace a schedule."""
+    admin.schedule(**{name: value for name, value in fields.items() if value is not None})
+    conclude(as_json, {"published": 1}, "Published the schedule.")
+
+
+@click.command()
+@options.item
+@options.operator
+def unschedule(admin: Admin, as_json: bool, **item: str) -> None:
+    """Remove a schedule."""
+    admin.unschedule(**item)
+    conclude(as_json, {"published": 1}, "Published the schedule's removal.")
+
+
+@click.command()
+@click.argument("account", required=False)
+@options.limit
+@options.after
+@options.operator
+def schedules(
+    admin: Admin, account: str | None, limit: int, after: str | None, as_json: bool
+) -> None:
+    """List schedules, with each one's last and next tick."""
+    page = admin.schedules(account, after=after, limit=limit)
+    if as_json:
+        return print_json(page)
+    if page.schedules:
+        headers = ["account", "env", "function", "id", "when", "last tick", "next tick"]
+        table(headers, map(_row, page.schedules))
+    else:
+        say("No schedules.")
+    page_end(page.next, page.unreachable)
+
+
+def _row(each: ScheduleSummary) -> list[object]:
+    when = f"{each.cron} in {each.timezone}" if each.cron else f"every {cell(each.every)} s"
+    following = "paused" if each.paused else each.next_tick_at
+    return [each.account, each.env, each.function, each.id, when, each.last_tick_at, following]

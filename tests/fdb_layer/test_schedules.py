@@ -1,0 +1,372 @@
+"""Schedules: each tick is one item, through changes, pauses, outages, moves and replays."""
+
+import json
+from datetime import datetime
+
+import pytest
+
+from fairlane._operations import Operations
+from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import all_rows
+from fairlane.fdb_layer.queue import ticks
+from fairlane.fdb_layer.timer_handlers import fire
+from fairlane.fdb_layer.timers import Timer
+from fairlane.processors.replay.rebuild import replay
+from fairlane.processors.replay.snapshot import take_snapshot
+from fairlane.schemas.times import to_datetime, to_ms
+from tests.support.rig import Rig
+
+DAY = 86_400
+UPHEAVALS = ["restart", "move", "rehome", "there and back", "replay", "snapshot", "takeover"]
+
+
+class Timed(Rig):
+    """Starts at midnight, UTC. A tick is named by its seconds from then."""
+
+    def __init__(self, *given, **settings):
+        super().__init__(*given, metadata={"database": "pro"}, **settings)
+        self.advance(DAY - self.clock.now_ms() % (DAY * 1000) / 1000)
+        self.start_ms = self.clock.now_ms()
+        self.operations = Operations(self.backend)
+
+    def schedule(self, account="acme", id="s", **fields):
+        self.command("schedule", account, function="f", id=id, **fields)
+
+    def unschedule(self):
+        self.command("unschedule", "acme", function="f", id="s")
+
+    def second_of(self, lease):
+        return (to_ms(datetime.fromisoformat(lease.id.partition("@")[2])) - self.start_ms) / 1000
+
+    def tick_id(self, second):
+        return f"s@{to_datetime(self.start_ms + second * 1000):%Y-%m-%dT%H:%M:%SZ}"
+
+    def ran(self, after=0):
+        self.advance(after)
+        return sorted(map(self.second_of, self.drain()))
+
+    def undergo(self, upheaval):
+        if upheaval == "takeover":
+            replay(self.backend, "pro", "free", pause=lambda _: self.pump())
+        elif upheaval in ("replay", "snapshot"):
+            if upheaval == "snapshot":
+                take_snapshot(self.backend, "free")
+            self.engines["free"].wipe()
+            replay(self.backend, "free")
+        elif upheaval != "restart":
+            shard = "free-0" if self.operations.account("acme").shard != "free-0" else "free-1"
+            trips = {"move": ["pro"], "rehome": [shard], "there and back": ["pro", "free"]}
+            for to in trips[upheaval]:
+                self.command("move", "acme", to=to)
+        self.restart()
+
+    def sweep(self):
+        """With no event to move the log's time on."""
+        sweeper = Sweeper(self.backend, self.databases["free"])
+        for _ in range(2):
+            self.advance(500)
+            for _ in range(5):
+                sweeper.step()
+                self.pump()
+
+    def rows(self, space):
+        return [row for page in all_rows(self.databases["free"], space) for row in page]
+
+
+@pytest.mark.parametrize("more", [{}, {"key": "k", "priority": 2, "data": "x" * 16_000}])
+def test_a_tick_is_an_item_with_its_time_in_its_id(engine, more):
+    rig = Timed({"free": engine})
+    rig.schedule(cron="0 9 * * *", timezone="Asia/Kolkata", **{"data": [1]} | more)
+    assert rig.ran(12_599.999) == []
+    rig.advance(0.001)
+    (lease,) = rig.drain()
+    assert (lease.id, lease.due_at) == (rig.tick_id(12_600), to_datetime(rig.clock.now_ms()))
+    assert (lease.key, json.loads(bytes(lease.data))) == (more.get("key"), more.get("data", [1]))
+    assert rig.ran(DAY) == [DAY + 12_600]
+    assert rig.operations.check().ok
+
+
+def test_two_services_that_fire_one_timer_make_one_item(engine):
+    rig = Timed({"free": engine})
+    rig.schedule(every=10)
+    timers = [Timer.at(key) for key, _ in rig.rows(layout.TIMERS)]
+    rig.advance(10)
+    for _ in range(2):
+        rig.databases["free"].change(lambda unit: fire(unit, timers))
+        rig.databases["free"].change(lambda unit: ticks.make_ticks(unit, timers))
+    assert rig.ran() == [10]
+    assert len(rig.rows(layout.TIMERS)) == 1
+
+
+def test_setting_it_again_neither_adds_a_tick_nor_loses_one():
+    rig = Timed()
+    rig.schedule(every=10, data="old")
+    assert rig.ran(10) == [10]
+    rig.schedule(every=10, data="old")
+    assert rig.ran() == []
+    rig.advance(11)  # a tick is due, and the deploy's events are applied before it is made
+    rig.publish(
+        *[
+            {"type": "schedule", "account": "acme", "function": "f", "id": "s"}
+            | {"every": 10, "data": "new"}
+        ]
+        * 20
+    )
+    assert [(rig.second_of(x), bytes(x.data)) for x in rig.drain()] == [(20, b'"new"')]
+
+
+def test_a_replaced_or_removed_schedule_makes_no_tick_by_its_old_rule():
+    rig = Timed()
+    rig.schedule(every=10)
+    rig.advance(16)
+    rig.schedule(every=15)
+    assert rig.ran(29) == [30, 45]
+    rig.advance(16)
+    rig.unschedule()
+    assert rig.ran(40) == []
+    assert rig.next_wake_ms() is None
+    rig.schedule(every=15)
+    assert rig.ran(5) == [105]
+
+
+def test_a_late_event_does_not_bring_back_a_removed_schedule():
+    rig = Timed()
+    rig.enqueue("acme", "other", delay=DAY)
+    names = {"account": "acme", "function": "f", "id": "s"}
+    rig.send("pro", {"type": "schedule", **names, "every": 10})  # it has to be forwarded
+    rig.advance(1)
+    rig.unschedule()
+    assert rig.ran(30) == []
+    assert rig.operations.schedules().schedules == []
+
+
+def test_jitter_gives_each_schedule_a_steady_offset():
+    rig = Timed()
+    for number in range(20):
+        rig.schedule(f"a{number}", every=100, jitter=50)
+    offsets = []
+    for turn in (1, 2):
+        rig.advance(150 if turn == 1 else 100)
+        leases = rig.drain()
+        assert {rig.second_of(each) for each in leases} == {100 * turn}
+        offsets.append({x.account: to_ms(x.due_at) - rig.start_ms - 100_000 * turn for x in leases})
+    assert offsets[0] == offsets[1]
+    assert len(set(offsets[0].values())) == 20
+    assert 0 <= min(offsets[0].values()) < 20_000 < 30_000 < max(offsets[0].values()) < 50_000
+
+
+@pytest.mark.parametrize(
+    ("catch_up", "made"), [("latest", [1_200]), ("none", []), ("all", range(201, 1_201))]
+)
+@pytest.mark.parametrize("cause", ["outage", "pause"])
+def test_catch_up_decides_on_missed_ticks(engine, catch_up, made, cause):
+    rig = Timed({"free": engine})
+    rig.schedule(cron="* * * * *", catch_up=catch_up)
+    if cause == "pause":
+        rig.command("configure", "acme", paused=True)
+        assert rig.ran(600) == rig.ran(600) == []
+        assert rig.operations.account("acme").queued == 0
+        assert rig.next_wake_ms() is None
+        rig.advance(1_180 * 60 + 5)
+        rig.command("configure", "acme", paused=None)
+    else:
+        rig.advance(1_200 * 60 + 5)
+    assert rig.ran() == [60 * minute for minute in made]
+    assert rig.ran(55) == [1_201 * 60]
+
+
+@pytest.mark.parametrize("catch_up", ["latest", "none"])
+def test_a_wait_of_up_to_a_minute_loses_no_tick(catch_up):
+    rig = Timed()
+    rig.schedule(every=10, catch_up=catch_up)
+    assert rig.ran(70) == [10, 20, 30, 40, 50, 60, 70]
+
+
+@pytest.mark.parametrize(
+    "scope", [{}, {"env": "default"}, {"function": "f"}, {"function": "f", "key": "k"}]
+)
+def test_a_timed_pause_at_any_level_leaves_only_the_latest_tick(scope, monkeypatch):
+    monkeypatch.setattr(ticks, "_RESUMED_ROWS", 2)
+    rig = Timed()
+    for number in range(5):
+        rig.schedule(id=f"s{number}", every=10, key="k")
+    rig.command("configure", "acme", **scope, paused=True, duration=35)
+    assert rig.ran(10) == rig.ran(24) == []
+    assert rig.operations.check().ok
+    assert {each.paused for each in rig.operations.schedules("acme").schedules} == {True}
+    assert rig.ran(1) == [30] * 5
+    assert rig.rows(layout.PAUSED_SCHEDULES) == []
+
+
+@pytest.mark.parametrize("scope", [{"tier": "free"}, {"function": "f"}])
+def test_a_schedule_notices_the_end_of_a_pause_that_it_inherits(scope):
+    rig = Timed()
+    rig.schedule(every=100)
+    rig.publish({"type": "defaults", **scope, "paused": True})
+    rig.pump()
+    assert rig.ran(100) == rig.ran(100) == []
+    rig.publish({"type": "defaults", **scope, "paused": None})
+    rig.pump()
+    assert rig.ran(30) == [200]
+
+
+def test_a_schedule_that_is_removed_during_a_pause_leaves_nothing_to_run():
+    rig = Timed()
+    rig.schedule(every=10)
+    rig.command("configure", "acme", paused=True, duration=30)
+    assert rig.ran(20) == []
+    rig.unschedule()
+    assert rig.rows(layout.PAUSED_SCHEDULES) == []
+    assert rig.ran(20) == []
+
+
+def test_overlap_skips_ticks_while_the_last_is_waiting_or_running(engine):
+    rig = Timed({"free": engine})
+    rig.schedule(every=10, overlap="skip")
+    rig.advance(20)
+    rig.pump()
+    leases = rig.lease(5, ttl=100)
+    assert [rig.second_of(each) for each in leases] == [10]
+    assert rig.ran(10) == []
+    for second in (20, 30):
+        why = rig.operations.explain("acme", "f", rig.tick_id(second))
+        assert (why.state, why.reason, why.skipped_by) == ("skipped", "overlap", rig.tick_id(10))
+    assert rig.databases["free"].skips["overlap"] == 2
+    rig.settle(leases, "fail", fatal=True)
+    assert rig.ran(10) == [40]
+
+
+@pytest.mark.parametrize("upheaval", UPHEAVALS)
+def test_each_tick_is_one_item_through_an_upheaval(upheaval):
+    rig = Timed(dedupe_window=1)
+    rig.schedule(every=1_010, data={"a": 1}, catch_up="all")
+    rig.schedule(id="removed", every=1)
+    rig.command("unschedule", "acme", function="f", id="removed")
+    first = 1_010 - rig.start_ms // 1000 % 1_010
+    assert rig.ran(first) == [first]
+    rig.sweep()  # so that no marker can hide a tick that is made twice
+    assert rig.rows(layout.RECORDS) == []
+    rig.advance(10)
+    rig.pump()
+    rig.undergo(upheaval)
+    rig.advance(2)
+    assert [(rig.second_of(x), bytes(x.data)) for x in rig.drain()] == [
+        (first + 1_010, b'{"a": 1}')
+    ]
+    assert rig.ran(1_010) == [first + 2_020]
+    assert [each.id for each in rig.operations.schedules().schedules] == ["s"]
+    assert rig.operations.check().ok
+
+
+@pytest.mark.parametrize("upheaval", UPHEAVALS)
+def test_a_paused_schedule_resumes_after_an_upheaval(upheaval):
+    rig = Timed()
+    rig.schedule(every=100)
+    rig.command("configure", "acme", paused=True)
+    assert rig.ran(100) == []
+    rig.undergo(upheaval)
+    assert rig.ran(250) == []
+    rig.command("configure", "acme", paused=None)
+    assert rig.ran() == [300]
+
+
+def test_a_replay_needs_only_the_snapshot_and_what_follows_it():
+    rig = Timed()
+    rig.schedule(every=10)
+    assert rig.ran(10) == [10]
+    ends = {
+        (topic, number): end
+        for topic, number, _, end in rig.backend.partitions("free", ["events", "outcomes"]).values()
+    }
+    take_snapshot(rig.backend, "free")
+    for place, end in ends.items():
+        rig.log.trim(*place, end)
+    rig.undergo("replay")
+    assert rig.ran(10) == [20]
+
+
+def test_a_move_that_waits_for_a_tick_holds_the_next_ones_and_then_makes_each_once():
+    rig = Timed()
+    rig.schedule(every=10)
+    rig.advance(10)
+    rig.pump()
+    leases = rig.lease(ttl=100)
+    rig.command("move", "acme", to="pro")
+    rig.schedule(every=10)
+    assert rig.ran(25) == []
+    assert len(rig.operations.schedules("acme").schedules) == 1
+    assert rig.operations.check().ok
+    rig.settle(leases)
+    assert rig.ran(1) + rig.ran(1) == [20, 30]
+
+
+def test_many_large_schedules_move_and_tick_in_bounded_steps(engine):
+    rig = Timed({"free": engine})
+    event = {"type": "schedule", "account": "acme", "function": "f", "every": 10}
+    rig.publish(*[event | {"id": f"s{n}", "data": "x" * 16_000} for n in range(120)])
+    assert rig.ran(10) == [10] * 120
+    take_snapshot(rig.backend, "free")
+    rig.undergo("move")
+    assert rig.rows(layout.SCHEDULES) == []
+    assert rig.ran(10) == [20] * 120
+
+
+def test_one_accounts_catching_up_does_not_hold_up_anothers_tick():
+    rig = Timed()
+    event = {"type": "schedule", "account": "acme", "function": "f", "every": 1, "catch_up": "all"}
+    rig.publish(*[event | {"id": f"s{n}"} for n in range(150)])
+    rig.schedule("small", every=3_600)
+    rig.advance(3_600)
+    TimerRunner(rig.databases["free"]).step()
+    assert rig.operations.account("small").queued == 1
+    assert rig.operations.account("acme").queued <= 500
+
+
+def test_a_schedule_keeps_its_function_and_a_removed_one_leaves_nothing():
+    rig = Timed(dedupe_window=1)
+    rig.schedule(every=DAY)
+    rig.sweep()
+    assert rig.ran(DAY) == [DAY]
+    rig.unschedule()
+    rig.sweep()
+    assert rig.rows(layout.SCHEDULES) == rig.rows(layout.NAMES) == rig.rows(layout.TIMERS) == []
+
+
+def test_idle_schedules_are_not_read():
+    rig = Timed()
+    event = {"type": "schedule", "function": "f", "id": "s", "cron": "@daily"}
+    rig.publish(*[event | {"account": f"a{number}"} for number in range(200)])
+    rig.pump()
+    stats = rig.engines["free"].stats
+    rows, writes = stats.rows, stats.writes
+    assert not rig.timers["free"].step()
+    assert (stats.rows - rows, stats.writes - writes) == (1, 0)
+
+
+def test_the_listing_has_the_last_and_next_tick_and_pages_over_removed_ones():
+    rig = Timed()
+    for number in range(6):
+        rig.schedule(id=f"gone{number}", every=10)
+        rig.command("unschedule", "acme", function="f", id=f"gone{number}")
+    rig.enqueue("zenith", "g", tier="pro", delay=DAY)
+    for account in ("acme", "zenith"):
+        rig.schedule(account, every=10)
+    rig.ran(25)
+    (own,) = rig.operations.schedules("acme", limit=1).schedules
+    assert (own.every, own.last_tick) == (10, rig.tick_id(20))
+    assert [to_ms(x) - rig.start_ms for x in (own.last_tick_at, own.next_tick_at)] == [20e3, 30e3]
+    first = rig.operations.schedules(limit=1)
+    both = first.schedules + rig.operations.schedules(after=first.next).schedules
+    assert sorted(each.account for each in both) == ["acme", "zenith"]
+
+
+def test_the_audit_finds_and_repairs_a_schedule_with_no_timer():
+    rig = Timed()
+    rig.schedule(every=100)
+    ((key, _),) = rig.rows(layout.TIMERS)
+    rig.databases["free"].transact(lambda tx: tx.clear(key))
+    assert [each.code for each in rig.operations.check().problems] == ["no_timer"]
+    assert rig.operations.check(repair=True).ok
+    assert rig.ran(100) == [100]
