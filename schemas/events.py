@@ -223,7 +223,7 @@ class Unschedule(_ItemEvent, tag="unschedule", kw_only=True):
 
 _FLOW = ("weight", "concurrency", "throttle", "paused")
 LEVEL_SETTINGS = {
-    "account": _FLOW,
+    "account": (*_FLOW, "max_queued"),
     "environment": ("weight", "paused"),
     "function": (
         *_FLOW,
@@ -234,7 +234,8 @@ LEVEL_SETTINGS = {
 
 
 _DEFAULTS_BY_LEVEL = {"account": "a tier", "function": "a function"}
-SETTINGS = tuple(dict.fromkeys(name for names in LEVEL_SETTINGS.values() for name in names))
+TOTALS = ("total_concurrency", "total_throttle")  # only in the defaults of a tier's function
+SETTINGS = (*dict.fromkeys(name for names in LEVEL_SETTINGS.values() for name in names), *TOTALS)
 
 
 class _Settings(_Versioned, kw_only=True):
@@ -248,6 +249,9 @@ class _Settings(_Versioned, kw_only=True):
     max_attempts: Positive | UnsetType | None = UNSET
     max_expiries: Positive | UnsetType | None = UNSET
     backoff: Backoff | UnsetType | None = UNSET
+    max_queued: Positive | NoLimit | UnsetType | None = UNSET
+    total_concurrency: Count | NoLimit | UnsetType | None = UNSET
+    total_throttle: Throttle | NoLimit | UnsetType | None = UNSET
 
     def changes(self) -> dict[str, Any]:
         values = ((name, getattr(self, name)) for name in SETTINGS)
@@ -301,7 +305,8 @@ class Defaults(_Settings, tag="defaults", kw_only=True):
         if self.function == "*":
             raise ValueError("`function` takes one function's name; `*` is no wildcard")
         if self.function is not None:
-            self._check_settings("a function's default", LEVEL_SETTINGS["function"])
+            totals = () if self.tier is None else TOTALS
+            self._check_settings("a function's default", (*LEVEL_SETTINGS["function"], *totals))
         elif self.tier is not None:
             self._check_settings("a tier's default", LEVEL_SETTINGS["account"])
         else:
@@ -418,6 +423,8 @@ def json_schema() -> dict[str, Any]:
 
 
 def _where_set(setting: str) -> str:
+    if setting in TOTALS:
+        return f"`{setting}` is set only in defaults that have both `tier` and `function`"
     levels = [level for level, names in LEVEL_SETTINGS.items() if setting in names]
     scopes = [scope for level, scope in _DEFAULTS_BY_LEVEL.items() if level in levels]
     return (
