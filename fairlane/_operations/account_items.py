@@ -23,7 +23,7 @@ from fairlane.schemas.records import FunctionName, Record, merge, own_function
 from fairlane.schemas.times import to_datetime
 
 _PAGE_ROWS = 1_000
-_MOST_RECORDS = 2_000_000  # that one call reads
+_MOST_RECORDS = 1_000_000  # that one call reads, so that it ends before its client gives up
 
 _LIVE = ("queued", "running")
 
