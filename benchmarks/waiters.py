@@ -4,7 +4,7 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.bench import idle_waits_ms, medians, paced, percentiles_ms
+from benchmarks.bench import WARM_ITEMS, idle_waits_ms, medians, paced, percentiles_ms
 from fairlane import AsyncProducer, LeaseClient, Producer
 
 WAITERS = 1_000
@@ -33,6 +33,9 @@ def _measure(bench, queue):
         LeaseClient(session.config_file) as client,
         ThreadPoolExecutor() as pool,
     ):
+        session.warm(bench.sized(WARM_ITEMS))
+        session.settle()
+        idle_waits_ms(session, samples)  # a first sample is slow, and would flatter the ratio
         idle = idle_waits_ms(session, samples)
         ids = producer.enqueue_many([_ITEM] * count)
         waiting = pool.submit(asyncio.run, _wait_for_all(session.config_file, ids))
