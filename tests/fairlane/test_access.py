@@ -1,5 +1,6 @@
 """Tokens, TLS, addresses and other sites' pages."""
 
+import asyncio
 import logging
 import socket
 import subprocess
@@ -7,7 +8,17 @@ import threading
 
 import pytest
 
-from fairlane import Admin, ConfigError, Denied, Executor, LeaseClient, Producer, Unavailable
+from fairlane import (
+    Admin,
+    AsyncProducer,
+    ConfigError,
+    Denied,
+    Executor,
+    ItemFailed,
+    LeaseClient,
+    Producer,
+    Unavailable,
+)
 from fairlane._http.routes import ROUTES
 from fairlane._http.server import Listener
 from fairlane._services import running_dev
@@ -175,3 +186,16 @@ def test_https_needs_a_certificate(tmp_path, server):
     site = Site(tmp_path, url=f"https://127.0.0.1:{free_port()}", server=server)
     with pytest.raises(ConfigError, match="tls_cert"), running_dev(site.config):
         pass
+
+
+def test_waiting_for_a_result_goes_over_tls_and_needs_the_read_role(secured, monkeypatch):
+    async def cancel_and_wait(role):
+        monkeypatch.setenv("FAIRLANE_TOKEN", TOKENS[role])
+        async with AsyncProducer(secured.config) as producer:
+            await producer.cancel("acme", "f", "awaited")
+            await producer.result("acme", "f", "awaited", wait=20)
+
+    with pytest.raises(Denied, match="`read`"):
+        asyncio.run(cancel_and_wait("publish"))
+    with pytest.raises(ItemFailed, match="cancelled"):
+        asyncio.run(cancel_and_wait("admin"))

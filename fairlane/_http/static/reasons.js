@@ -6,7 +6,6 @@ import { badge } from "./widgets.js";
 const NOTABLE_WAIT_SECONDS = 2;
 
 const REASONS = {
-  group: ["quiet", "Waits for its group"],
   not_due: ["quiet", "Not due yet"],
   paused: ["warn", "paused"],
   throttled: ["warn", "throttled"],
