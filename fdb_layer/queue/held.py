@@ -22,10 +22,15 @@ _MAX_CHUNKS = 1 << 16
 _decode = msgspec.msgpack.Decoder(HeldEvent).decode
 
 
+def settings_place(account: str) -> bytes:
+    """Where the events that are about no item wait: ahead of all the account's functions."""
+    return layout.account_id(account).ljust(layout.FUNCTION_BYTES, b"\0")
+
+
 def hold(tx: Transaction, stamped: Stamped) -> None:
     event = stamped.event
     if isinstance(event, Configure | Defaults | Move | Purge | Erase):
-        node = layout.account_id(event.account).ljust(layout.FUNCTION_BYTES, b"\0")
+        node = settings_place(event.account)
     else:
         node = layout.function_id(FunctionName(event.account, event.env, event.function))
     write_held(tx, node, HeldEvent(stamped.stamp, encode_event(event), stamped.bulk, stamped.via))

@@ -287,15 +287,19 @@ def _sort_out(
     spare_rows: int,
     were_held: bool,
 ) -> int:
-    """Hold what must wait for markers or dead letters, or behind held events of its function."""
+    """Hold what must wait for markers, dead letters, settings or its function's held events."""
     backed_up: dict[bytes, bool] = {}
+    # A replay may have held limits that were in force, and no item may start ahead of those.
+    unconfigured = home.state == "catching_up" and held.has_held(
+        unit.tx, held.settings_place(home.account), snapshot=True
+    )
     erased = unit.account(layout.account_id(home.account)).erased
     for each in events:
         event = each.event
         waits = False
         if isinstance(event, Enqueue | Redrive | Discard):
             node = layout.function_id(FunctionName(event.account, event.env, event.function))
-            waits = home.awaits(node)
+            waits = home.awaits(node) or unconfigured
             if not waits and not were_held and isinstance(event, Enqueue) and event.key is not None:
                 if node not in backed_up:
                     earlier = held.read_held(unit.tx, node, spare_rows) if spare_rows > 0 else []

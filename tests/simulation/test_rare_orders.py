@@ -316,3 +316,19 @@ def test_the_destination_of_a_return_is_not_rebuilt_as_still_leaving(
     rig.enqueue("acme", id="x")
     assert rig.drain() == []
     assert Operations(rig.backend).account("acme").move is None
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_new_item_waits_for_settings_that_a_replay_has_held(rig, key):
+    """The account's home had not reached the log, so the replay could only hold its events."""
+    rig.publish({"type": "configure", "account": "acme", "function": "f", "concurrency": 0})
+    rig.apply("free")
+    rebuild(rig, "free")
+    rig.publish(JOB | {"key": key}, bulk=True)
+    topic = Topic("free", "bulk")
+    for partition in range(len(rig.log.bounds(topic))):
+        if records := rig.log.read(topic, partition, 0):
+            rig.processors["free"].apply(topic, partition, records)
+    assert rig.lease() == []
+    rig.command("configure", "acme", function="f", concurrency=None)
+    assert ids(rig.drain()) == ["x"]
