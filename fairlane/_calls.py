@@ -45,6 +45,7 @@ class _Functions(_Paged, kw_only=True):
 class _Keys(_Functions, kw_only=True):
     function: Name
     env: Name = DEFAULT_ENV
+    key: Name | None = None
 
 
 class _Queue(_Limited, kw_only=True):

@@ -37,7 +37,7 @@ class Reporter:
             self._number, self._reporting = self._number + 1, work
         if not (polls or limits or self._reporting):
             return
-        # A write would make an empty database pass for one that has been used.
+        # A database that has been emptied is left as it is until its replay has ended.
         database.engine.read(partial(require_ready, database=database.name))
         if limits or self._reporting:
             work, report = self._reporting or self._reported, Report(self._number, now_ms, limits)

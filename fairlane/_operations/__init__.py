@@ -98,11 +98,13 @@ class Operations:
         env: str = DEFAULT_ENV,
         after: str | None = None,
         limit: int = DEFAULT_PAGE,
+        key: str | None = None,
     ) -> reports.KeyList:
-        check_names(account=account, function=function, env=env)
+        """With `key` only that one, whether or not it has items or settings."""
+        check_names(account=account, function=function, env=env, key=key)
         check_limit(limit)
         name = FunctionName(account, env, function)
-        return listings.list_keys(self._holdups(), name, after, limit)
+        return listings.list_keys(self._holdups(), name, key, after, limit)
 
     def items(
         self,

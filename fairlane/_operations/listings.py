@@ -17,7 +17,7 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.views.items import Listed, dead_page, running_items, waiting_items
 from fairlane.fdb_layer.views.schedules import FoundSchedule, schedule_page
-from fairlane.fdb_layer.views.usage import function_page, key_page
+from fairlane.fdb_layer.views.usage import function_page, key_page, one_key
 from fairlane.ingest.log import seam
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
@@ -94,9 +94,11 @@ def list_functions(
 
 
 def list_keys(
-    holdups: Holdups, name: FunctionName, after: str | None, limit: int
+    holdups: Holdups, name: FunctionName, key: str | None, after: str | None, limit: int
 ) -> reports.KeyList:
     read = partial(key_page, after=read_cursor(after, b"", bytes), limit=limit)
+    if key is not None:
+        read = partial(one_key, key=key)
     keys, following = _joined(_function_parts(holdups.fanout, name, read), limit, _added)
     rows = {layout.key_queue_id(layout.function_id(name), each.key): each for each in keys}
     return reports.KeyList(keys=with_waits(holdups, rows), next=following)

@@ -3,6 +3,8 @@
 from itertools import groupby, islice
 from typing import Any
 
+import msgspec
+
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.rows import SharedItem
@@ -138,12 +140,32 @@ def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> 
             key=name,
             queued=min(_KEY_ITEMS, len(key_queue.rows) + len(waiting.get(name, ()))),
             running=key_queue.running + len(running.get(name, ())),
-            **limits_of(key_queue),
+            **_key_limits(key_queue),
         )
         for node, key_queue in found.items()
         if (name := names[node]) is not None
     }
     return summaries, last if more else None
+
+
+def one_key(unit: UnitOfWork, function: Function, key: str) -> Listed[KeySummary]:
+    """Also if it has neither items nor settings, since its function's limits hold for it."""
+    node = layout.key_queue_id(function.id, key)
+    before = (int.from_bytes(node) - 1).to_bytes(len(node))
+    found = key_page(unit, function, before, 1)[0].get(node)
+    empty = KeySummary(key=key, queued=0, running=0, **_key_limits(unit.key_queue(node)))
+    return {node: found or empty}, None
+
+
+def _key_limits(key_queue: KeyQueue) -> dict[str, Any]:
+    function = key_queue.function
+    ordered = function.ordered and function.key_concurrency != 0
+    for_each_key = {
+        "concurrency": 1 if ordered else function.key_concurrency,
+        "throttle": msgspec.to_builtins(function.key_throttle),
+    }
+    inherited = {name: value for name, value in for_each_key.items() if value is not None}
+    return limits_of(key_queue) | {"inherited": inherited}
 
 
 def _key_of(key_queue: KeyQueue) -> str | None:

@@ -156,6 +156,19 @@ def test_functions_keys_and_dead_letters_are_paged(rig, operations):
         assert sorted((x.key, x.queued) for x in keys) == expected
 
 
+def test_a_key_inherits_its_functions_limits_with_or_without_items(rig, operations):
+    throttle = {"limit": 5, "period": 2, "burst": 1}
+    rig.command("configure", "acme", function="f", key_concurrency=3, key_throttle=throttle)
+    rig.command("configure", "acme", function="f", key="own", concurrency=7)
+    rig.enqueue("acme", count=2, key="busy")
+    for name, queued, concurrency in [("own", 0, 7), ("busy", 2, 3), ("unused", 0, 3)]:
+        (key,) = operations.keys("acme", "f", key=name).keys
+        assert (key.key, key.queued, key.concurrency) == (name, queued, concurrency)
+        assert key.inherited == {"concurrency": 3, "throttle": throttle}
+    rig.command("configure", "acme", function="f", ordered=True, key_throttle=None)
+    assert [x.inherited for x in operations.keys("acme", "f").keys] == [{"concurrency": 1}] * 2
+
+
 def test_rejected_events_come_newest_first(rig, operations):
     for number in range(6):
         rig.send(["free", "pro"][number % 2], b"bad %d" % number, key=str(number))

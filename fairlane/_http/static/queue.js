@@ -17,12 +17,12 @@ const SEARCH_PAGES = 5;
 
 const scopeOf = (query) => functionOf({ env: "default", ...query });
 
-/** The service lists functions and keys, and has no call for just one. */
-async function find(list, query, wanted) {
+/** The service lists functions, and has no call for just one. */
+async function findFunction({ account, env, function: name }) {
   let after;
   for (let page = 0; page < SEARCH_PAGES && after !== null; page += 1) {
-    const reply = await get(list, { ...query, after, limit: SEARCH_PAGE });
-    const found = reply[list].find(wanted);
+    const reply = await get("functions", { account, after, limit: SEARCH_PAGE });
+    const found = reply.functions.find((row) => row.env === env && row.function === name);
     if (found) return found;
     after = reply.next;
   }
@@ -37,10 +37,9 @@ export const functionPage = {
 
   async read({ query, after }) {
     const scope = scopeOf(query);
-    const same = (row) => row.env === scope.env && row.function === scope.function;
     const [front, own, list] = await Promise.all([
       readFront(scope),
-      find("functions", { account: scope.account }, same),
+      findFunction(scope),
       get("keys", { ...scope, after, limit: PAGE }),
     ]);
     const keys = list.keys.map((row) => ({ ...scope, ...row }));
@@ -68,12 +67,9 @@ export const keyPage = {
   section: "accounts",
 
   async read({ query }) {
-    const scope = scopeOf(query);
-    const [front, own] = await Promise.all([
-      readFront({ ...scope, key: query.key }),
-      find("keys", scope, (row) => row.key === query.key),
-    ]);
-    return { ...front, own };
+    const scope = { ...scopeOf(query), key: query.key };
+    const [front, { keys }] = await Promise.all([readFront(scope), get("keys", scope)]);
+    return { ...front, own: keys[0] };
   },
 
   lead: ({ query }) => crumbs(accountLink(query), functionLink(scopeOf(query))),
