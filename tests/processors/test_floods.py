@@ -120,6 +120,24 @@ def test_a_new_processor_goes_on_at_the_head_and_the_cursor_stays_with_the_flood
     assert processor.counts["applied"] == 1_000
 
 
+def test_a_flood_that_was_passed_over_is_read_again_after_another_processors_commit():
+    """The runner has let go of those records, and no later one may come."""
+    rig = MovingRig()
+    rig.send("free", events("quiet", [0]))
+    flood(rig, "noisy", 1_000)
+    rival = Processor(rig.backend, "free")
+    processor, records = rig.processors["free"], rig.log.read(EVENTS, PARTITION, 0)
+    processor.apply_many(EVENTS, {PARTITION: records[:1]})
+    processor.apply_many(EVENTS, {PARTITION: records[1:]})
+    rival.apply(EVENTS, PARTITION, records[:2])
+    processor.catch_up(EVENTS, PARTITION)
+    assert not processor.behind(EVENTS, PARTITION)
+    while processor.maintain() or processor.behind(EVENTS, PARTITION):
+        processor.catch_up(EVENTS, PARTITION)
+    assert processor.stored(EVENTS, PARTITION) == len(records)
+    assert numbers(rig.lease(2_000), "noisy") == list(range(1_000))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
     """With records that mix accounts, bad events, a clock that goes back, and two processors."""

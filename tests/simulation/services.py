@@ -92,9 +92,19 @@ class ProcessorHost(_Supervised):
         process.sleep(400)
         # A runner does this twice a second. Here it rests while that would find nothing.
         world.scheduler.wait(
-            lambda: world.outages[name] != outages or any(world.count(name, x) for x in spaces),
+            lambda: (
+                world.outages[name] != outages
+                or any(world.count(name, x) for x in spaces)
+                or _has_gone_back(processor)
+            ),
             20_000,
         )
+
+
+def _has_gone_back(processor):
+    """Whether another processor's commit has undone its passing over a flood."""
+    places = processor._places.values()
+    return any(each.reached.head.offset < processor._furthest[each.reader.id] for each in places)
 
 
 class ServiceHost(_Supervised):
