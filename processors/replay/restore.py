@@ -282,7 +282,8 @@ class Restorer:
                 name = each.event.account
                 erased = unit.account(layout.account_id(name)).erased
                 if self.homes[name].at.epoch < base_after(erased):  # during this replay
-                    held.hold(unit.tx, each)
+                    # Without its route, which may have been to another database than this.
+                    held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk))
                 elif each.stamp > erased:
                     kept.append(each)
             land(unit, kept, replaying=True)
