@@ -54,7 +54,7 @@ def test_every_command_takes_config_and_those_that_report_take_json():
     for name, command in main.commands.items():
         options = {option for parameter in command.params for option in parameter.opts}
         assert "--config" in options
-        assert ("--json" in options) == (name not in ("dev", "process", "serve", "work"))
+        assert ("--json" in options) == (name not in ("dev", "outbox", "process", "serve", "work"))
 
 
 @pytest.mark.parametrize(

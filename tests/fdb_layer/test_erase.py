@@ -71,7 +71,17 @@ def use_everything(rig):
     rig.command("configure", "acme", function="paused", paused=True)
     rig.command("schedule", "acme", function="paused", id=SECRET, every=1)
     rig.wait(1)
-    assert rig.lease(functions=["ranked"], executor="e")
+    rig.command("configure", "acme", max_queued=3)
+    rig.command("configure", "acme", env=SECRET, weight=2)
+    rig.publish({"type": "defaults", "tier": "pro", "function": "ranked", "total_concurrency": 1})
+    rig.pump()
+    rig.report()
+    running = rig.lease(functions=["ranked"], executor="e")
+    assert rig.settle(running, "extend", progress=Raw(f'"{SECRET}"')) == ["ok"]
+    snoozed = rig.lease(functions=["plain"])
+    assert rig.settle(snoozed, "snooze", delay=600, pause="function") == ["ok"]
+    rig.report()
+    assert rig.operations.account("acme").recent_moves
 
 
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
@@ -81,13 +91,15 @@ def test_no_key_or_value_holds_anything_of_it(kind, request):
         spaces = {key[:1] for _, key, _ in traces(rig.engines, "acme")}
         owned = {x.prefix for x in layout.SPACES.values() if x.owner is not layout.Owner.DATABASE}
         # The other tests erase in the middle of moves. A new space must get a row here.
-        passing = b"NyhvwtMTQU"
+        passing = b"yhvwtMTQU"
         assert owned - spaces - {bytes([each]) for each in passing} == set()
         ask_erase(rig)
         expect_erased(rig)
         rig.wait(2 * 86_400)  # its timers fire, and its leases would have expired
         assert traces(rig.engines, "acme") == [] and rig.drain() == []
         expect_afresh(rig, "free")
+        rig.enqueue("other", "ranked", id="its-slot", tier="pro")
+        assert rig.run_all() == {"its-slot": 1}
 
 
 def test_it_leaves_the_rows_that_it_shared_and_their_other_items_stay():
@@ -238,6 +250,24 @@ def test_a_replay_restores_the_name_s_next_account_alone(lost):
     assert rig.run_all() == {"done": 1}
     assert rig.operations.account("acme").settings == {}
     assert not any(SECRET.encode() in x for name in rig.engines for x in rig.rows(name).values())
+
+
+def test_a_later_event_that_a_replay_meets_reaches_the_next_account():
+    rig = small_account(metadata={"database": "pro"})
+    asked = []
+
+    def erase_and_reuse(phase, *_):
+        if phase == "outcomes" and not asked:
+            rig.advance(1)
+            asked.append(rig.send("pro", [ERASE, job("new")]))
+            rig.pump()
+
+    rig.lose("free")
+    replay(rig.backend, "pro", "free", (), True, erase_and_reuse, rig.clock.advance)
+    rig.replay("free")
+    rig.finish()
+    assert asked and rig.run_all() == {"new": 1}
+    assert not any(key.startswith(layout.HELD) for key in rig.rows("pro"))
 
 
 def test_a_database_that_is_down_is_waited_for_but_does_not_block_the_name():

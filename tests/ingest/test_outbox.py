@@ -18,7 +18,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from fairlane import InvalidInput, PublishError, Refused, Unavailable
+from fairlane import InvalidInput, PublishError, QueueFull, Refused, Unavailable
 from fairlane.ingest.outbox_relay import OutboxRelay
 from fairlane.ingest.outbox_table import DEFAULT_TABLE, OutboxTable
 from fairlane.outbox import Outbox
@@ -200,6 +200,16 @@ def test_bad_rows_are_set_aside_and_can_be_corrected(app):
         assert words in error
     app.sql("UPDATE fairlane_outbox SET event = replace(event, 'gold', 'pro'), error = NULL")
     assert app.ids() == ["mended"]
+
+
+def test_an_account_that_is_full_blocks_nothing_and_loses_nothing(app):
+    app.rig.command("configure", "acme", max_queued=1)
+    app.rig.enqueue("acme", count=2, id="old")
+    app.rig.advance(5)
+    with pytest.raises(QueueFull):
+        app.rig.enqueue("acme")
+    app.commit("new")
+    assert app.ids() == ["old0", "old1", "new"]
 
 
 def test_a_batch_is_bounded_in_bytes(app):
