@@ -14,6 +14,7 @@ from fairlane._cli import (
     recovery,
     schedules,
     services,
+    settings,
 )
 from fairlane.runtime.logs import printable
 from fairlane.schemas.errors import FairlaneError, InvalidInput
@@ -44,6 +45,7 @@ for module in (
     publishing,
     inspection,
     finding,
+    settings,
     changes,
     schedules,
     clean_up,

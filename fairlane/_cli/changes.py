@@ -7,7 +7,7 @@ import click
 
 from fairlane._admin import Admin
 from fairlane._cli import options
-from fairlane._cli.options import Command, Parsed
+from fairlane._cli.options import Parsed
 from fairlane._cli.output import (
     attributes,
     conclude,
@@ -18,32 +18,11 @@ from fairlane._cli.output import (
     say,
 )
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import LEVEL_SETTINGS
 from fairlane.schemas.reports import DeadGroups, MoveStatus
-from fairlane.schemas.times import seconds
 
 
 def _published(as_json: bool, what: str, count: int = 1) -> None:
     conclude(as_json, {"published": count}, f"Published {what}.")
-
-
-def _level(command: Command) -> Command:
-    for name in ("key", "function", "env"):
-        command = click.option(f"--{name}", help=f"Only this {name}.")(command)
-    return click.argument("account")(command)
-
-
-def _throttle(text: str) -> dict[str, float]:
-    rate, _, burst = text.partition(",")
-    limit, _, period = rate.partition("/")
-    if not limit.isdecimal() or not (burst or "1").isdecimal():
-        raise InvalidInput("write LIMIT/PERIOD or LIMIT/PERIOD,BURST, such as 100/1m,10")
-    length = seconds(f"1{period}" if period.isalpha() else period or "1")
-    return {"limit": int(limit), "period": length, "burst": int(burst or 1)}
-
-
-def _backoff(text: str) -> dict[str, float]:
-    return dict(zip(("base", "max"), map(seconds, text.split(",", 1)), strict=False))
 
 
 def _moment(text: str) -> datetime:
@@ -53,36 +32,8 @@ def _moment(text: str) -> datetime:
         raise InvalidInput("write a time with an offset, such as 2030-01-02T03:04:05Z") from None
 
 
-_RATE = "LIMIT/PERIOD[,BURST]"
-_SETTINGS = [name.replace("_", "-") for name in LEVEL_SETTINGS["function"]]
-
-
 @click.command()
-@_level
-@click.option("--weight", type=float, help="Its share of executor time beside its siblings'.")
-@click.option("--concurrency", type=int, help="Items running at once.")
-@click.option("--throttle", type=Parsed(_throttle), metavar=_RATE, help="Starts, such as 100/1m.")
-@click.option("--paused/--no-paused", default=None)
-@click.option("--key-concurrency", type=int, help="For each of a function's keys.")
-@click.option("--key-throttle", type=Parsed(_throttle), metavar=_RATE, help="For each of them too.")
-@click.option("--ordered/--no-ordered", default=None, help="Run each key's items in log order.")
-@click.option("--max-attempts", type=int)
-@click.option("--max-expiries", type=int)
-@click.option("--backoff", type=Parsed(_backoff), metavar="BASE[,MAX]", help="Such as 5s,10m.")
-@click.option("--unset", type=click.Choice(_SETTINGS), metavar="SETTING", multiple=True)
-@options.operator
-def configure(admin: Admin, as_json: bool, unset: tuple[str, ...], **values: Any) -> None:
-    """Set weights and limits of an account or a part of it."""
-    given = {name: value for name, value in values.items() if value is not None}
-    for name in (each.replace("-", "_") for each in unset):
-        if given.setdefault(name, None) is not None:
-            raise InvalidInput(f"`{name}` is both set and unset")
-    admin.configure(**given)
-    _published(as_json, "the settings")
-
-
-@click.command()
-@_level
+@options.level
 @options.duration("--duration", "Resume by itself after this long, such as 10m.")
 @options.operator
 def pause(admin: Admin, as_json: bool, **level: Any) -> None:
@@ -92,7 +43,7 @@ def pause(admin: Admin, as_json: bool, **level: Any) -> None:
 
 
 @click.command()
-@_level
+@options.level
 @options.operator
 def resume(admin: Admin, as_json: bool, **level: Any) -> None:
     """End a pause."""

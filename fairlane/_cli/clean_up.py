@@ -7,7 +7,7 @@ import click
 
 from fairlane._admin import Admin
 from fairlane._cli import options
-from fairlane._cli.changes import _level, _published
+from fairlane._cli.changes import _published
 from fairlane._cli.output import conclude, progress_bar
 from fairlane.schemas.errors import InvalidInput
 
@@ -26,7 +26,7 @@ def _confirm(account: str, warning: str) -> None:
 
 
 @click.command()
-@_level
+@options.level
 @_yes
 @options.operator
 def purge(admin: Admin, as_json: bool, yes: bool, **level: Any) -> None:

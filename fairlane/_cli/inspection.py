@@ -9,6 +9,7 @@ import click
 from fairlane._admin import Admin
 from fairlane._cli import options
 from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
+from fairlane._cli.settings import show_defaults
 from fairlane.schemas.reports import (
     AccountOrder,
     AccountSummary,
@@ -21,6 +22,12 @@ from fairlane.schemas.reports import (
 _LOAD = ("queued", "running", "dead")
 _USAGE = (*_LOAD, "oldest_wait", "weight", "concurrency", "paused")
 _WAITS_SHOWN = 5
+_SOURCES = {
+    "own": "its own",
+    "tier_function": "the default of its tier and function",
+    "function": "the default of its function",
+    "tier": "the default of its tier",
+}
 
 
 @click.command()
@@ -77,6 +84,11 @@ def _show_system(report: SystemStatus) -> None:
         if each.database in ready
     )
     table(["shard", "database", "accounts", *_LOAD, "seconds to drain"], shards)
+    if report.defaults:
+        say("")
+        show_defaults(report.defaults)
+    if full := sum(each.full_accounts or 0 for each in report.databases):
+        say(f"{counted(full, 'account')} at `max_queued`; see `fairlane accounts --order queued`.")
     _show_moves(report.moves)
     for name, error in [*((d.name, d.error) for d in report.databases), ("log", report.log_error)]:
         if error:
@@ -91,7 +103,7 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
     report = admin.account(account)
     if as_json:
         return print_json(report)
-    more = ("paused_until", "throttle", "throttled_until", "environments")
+    more = ("paused_until", "throttle", "throttled_until", "max_queued", "note", "environments")
     details(report, "account", "shard", "database", *_USAGE, *more)
     if why := report.why:
         say("")
@@ -100,6 +112,15 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
     if page.functions:
         say("")
         attributes(page.functions, "env", "function", *_USAGE)
+    scopes = [(None, None, report), *((each.env, each.function, each) for each in page.functions)]
+    settings = [
+        [env, function, name, value, _SOURCES[usage.sources.get(name, "own")]]
+        for env, function, usage in scopes
+        for name, value in (usage.inherited | usage.settings).items()
+    ]
+    if settings:
+        say("")
+        table(["env", "function", "setting", "value", "from"], settings)
     if page.next is not None:
         say("It has more functions; the dashboard shows them all.", err=True)
     _show_moves([report.move] if report.move else [])
@@ -234,6 +255,8 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
     if as_json:
         return print_json(report)
     say(report.message)
+    if report.note:
+        say(report.note)
     say("")
     times = ("enqueued_at", "due_at", "start_by", "until", "started_at", "expires_at", "ended_at")
     failures = ["attempts"] if report.attempts else []  # a 0 would read as "it never ran"

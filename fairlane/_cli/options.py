@@ -55,6 +55,12 @@ def address(name: str, help: str) -> Callable[[Command], Command]:
     return click.option(name, type=Parsed(Address.parse), metavar="HOST:PORT", help=help)
 
 
+def level(command: Command) -> Command:
+    for name in ("key", "function", "env"):
+        command = click.option(f"--{name}", help=f"Only this {name}.")(command)
+    return click.argument("account")(command)
+
+
 def item(command: Command) -> Command:
     for name in ("id", "function", "account"):
         command = click.argument(name)(command)

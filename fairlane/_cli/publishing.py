@@ -12,7 +12,7 @@ from fairlane.ingest.files import EventFile, FileEntry, open_events
 from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
-from fairlane.schemas.errors import InvalidInput, PublishError
+from fairlane.schemas.errors import InvalidInput, PublishError, QueueFull
 from fairlane.schemas.events import Enqueue, Event, json_schema
 from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS
 
@@ -51,6 +51,10 @@ def publish(
             progress("publishing", sent, good)
             try:
                 publisher.publish(chunk, bulk)
+            except QueueFull as error:
+                raise QueueFull(
+                    f"{error}. The log has only the events before line {line}"
+                ) from None
             except PublishError as error:
                 raise PublishError(
                     f"{error}. The log has every event before line {line}, and perhaps some after; "
