@@ -16,6 +16,7 @@ from tests.support.running_service import serving, until
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
+RECIPES = ROOT / "docs/recipes.md"  # its Python runs in test_recipes.py
 PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -34,8 +35,8 @@ def spans(page):
     return re.findall(r"`([^`]+)`", prose(page))
 
 
-def each_page(language=None):
-    pages = [page for page in PAGES if language is None or samples(page, language)]
+def each_page(language=None, but=None):
+    pages = [page for page in PAGES if page != but and (not language or samples(page, language))]
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -84,7 +85,7 @@ def test_the_first_program_does_what_the_readme_and_the_quickstart_say(site, tmp
     assert "attempts" not in site.run("explain", "acme", "send-email", "welcome-42").stdout
 
 
-@each_page("python")
+@each_page("python", but=RECIPES)
 def test_python_samples_run(page, site):
     site.enqueue("acme", "build-report", page.name)  # or the sample that leases one would wait
     for sample in samples(page, "python"):
