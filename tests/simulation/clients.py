@@ -13,6 +13,8 @@ from fairlane.schemas.events import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process
+from tests.simulation.timed_promises import as_enqueued
+from tests.simulation.timed_work import TimedWork
 from tests.simulation.world import LEAVER, SMALL_ACCOUNTS
 
 FAR_SECONDS = 600
@@ -67,6 +69,9 @@ class Workload:
                 f"k{n}": rng.sample(_OPTIONS, rng.choice((1, 1, 2, 3))) for n in range(3)
             }
         weights |= {self._purge: 0.7 * world.purges, self._erase: 0.4 * world.erases}
+        self.timed = TimedWork(world)
+        if world.is_timed:
+            weights[self.timed.change] = 8
         self._kinds = list(weights), list(weights.values())
 
     def opening(self):
@@ -132,7 +137,7 @@ class Workload:
         return {"type": "reschedule"} | item | self._time()
 
     def again(self, event):
-        if "data" in event:
+        if "data" in event and event.get("type") != "schedule":
             return event | {"data": {"serial": next(self._serials)}}
         return event
 
@@ -248,9 +253,11 @@ class Executor:
         finally:
             process.claiming = False
         ttl_ms = round(ttl * 1000)
+        world.reached["tick"] += sum("@" in lease.id for lease in delivery.leases)
         return [
-            (lease.token, history.leased(_as_json(lease), asked, ttl_ms, process.skew_ms))
+            (lease.token, history.leased(fields, asked, ttl_ms, process.skew_ms))
             for lease in delivery.leases
+            for fields in [as_enqueued(history, _as_json(lease))]
         ]
 
     def send(self, leases, host=None, **fields):
@@ -287,6 +294,9 @@ class Executor:
                 {"outcome": "release"},
             )
         )
+        if world.is_timed and rng.random() < 0.2:
+            level = rng.choice(("key", "function", "account"))
+            fields = {"outcome": "snooze", "delay": 0.9, "pause": level}
         while self.send([(token, lease)], **fields) == ["retry"] or rng.random() < 0.1:
             world.scheduler.sleep(rng.randrange(100, 700))
 

@@ -21,6 +21,7 @@ class Event:
     tick: int
     time_ms: int
     settled: float = inf  # the tick from which it is known to have been applied
+    certain: bool = True  # false for a schedule's tick that a replay need not bring back
     erasures: int = 0  # how often its account had been erased
 
     @property
@@ -136,6 +137,8 @@ class History:
         self.stories = defaultdict(Story)
         self.settings = defaultdict(list)  # configure events, by scope and setting
         self.group_cancels = {}  # the first one's tick, by account and group
+        self.schedules = defaultdict(list)  # schedule and unschedule events, by account and id
+        self.timed_pauses = []
         self.leases = []
         self.erases = defaultdict(list)  # by account
         self.trims = []  # ticks
@@ -160,9 +163,15 @@ class History:
             event = Event(fields, place, self.note(*place, fields), self.now_ms)
             self.events.append(event)
             event.erasures = len(self.erases[fields.get("account")])
-            if event.kind == "configure":
+            if "duration" in fields:
+                # The settings' model sees only what the pause leaves behind.
+                self.timed_pauses.append(event)
+                fields = event.fields = fields | {"paused": None}
+            if event.kind in ("schedule", "unschedule"):
+                self.schedules[fields["account"], fields["id"]].append(event)
+            elif event.kind == "configure":
                 for name in fields:
-                    if name not in (*_LEVELS, "type"):
+                    if name not in (*_LEVELS, "type", "v", "duration"):
                         self.settings[event.named_scope, name].append(event)
             elif event.kind in ("purge", "erase"):
                 self._sweep_away(event)
@@ -192,7 +201,7 @@ class History:
 
     def acknowledged(self, events):
         for fields in events:
-            if "data" in fields and fields["data"]["serial"] not in self.enqueues:
+            if "serial" in fields.get("data", ()) and fields["data"]["serial"] not in self.enqueues:
                 raise Broken(1, f"{fields} was acknowledged, but is not in the log")
 
     def quiet(self):

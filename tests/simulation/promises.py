@@ -18,7 +18,7 @@ from collections import defaultdict
 from math import inf
 
 from tests.simulation import group_promises as groups
-from tests.simulation import options
+from tests.simulation import options, timed_promises
 from tests.simulation.history import Broken
 
 _ENDINGS = ("complete", "fail", "snooze", "release")
@@ -49,6 +49,7 @@ def check_leases(history):
             if len(scope) == 4 and history.possible(scope[:3], "ordered", lease) == [True]:
                 _check_order(history, scope, lease)
     options.check_leases(history)
+    timed_promises.check_pauses(history)
 
 
 def check_finished(history, dead, patient, explain):
@@ -73,6 +74,8 @@ def check_finished(history, dead, patient, explain):
         elif groups.group_is_cancelled(history, enqueue):
             return True
         if any(each.fields["data"]["serial"] in dead for each in story.of("enqueue")):
+            return True
+        if not enqueue.certain and all(each.voided for each in story.leases):
             return True
         return not _is_free(history, story, enqueue, patient) or _ended(history, story, enqueue)
 

@@ -17,7 +17,7 @@ from fairlane.ingest.log.seam import Entry
 from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
-from tests.simulation import promises
+from tests.simulation import promises, timed_promises
 from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
 from tests.simulation.groups import produce_groups
 from tests.simulation.history import Broken
@@ -54,6 +54,12 @@ _SIZES = {
     "processors.reading._CHUNK_WEIGHT": 12,
     "processors.replay.restore._BATCH_RECORDS": 4,
 }
+_TIMED_SIZES = (
+    "fdb_layer.export._SCHEDULE_ROWS",
+    "fdb_layer.queue.ticks._RESUMED_ROWS",
+    "fdb_layer.queue.ticks._ROOM",
+    "fdb_layer.queue.ticks._ROOM_OF_ONE",
+)
 _ALWAYS = {
     "fdb_layer.inbox.intake._MANY_TO_A_QUEUE": 2,
     "fdb_layer.queue.purging._PAGE_ITEMS": 3,
@@ -64,6 +70,7 @@ _ALWAYS = {
 }
 
 _PATIENCE_MS = 100_000
+_CATCH_UP_MS = 4_000
 _RETRY_DELAY_MS = 1_000  # the longest that executors ask for
 
 
@@ -81,6 +88,8 @@ class Run:
             sizes["fdb_layer.queue.exclusion._MOST_REPLACED"] = world.rng.choice((0, 200))
         if world.uses_groups:
             sizes["fdb_layer.groups.ending._CHANGED_ITEMS"] = world.rng.choice((1, 200))
+        if world.is_timed:
+            sizes |= {name: 1 for name in _TIMED_SIZES if world.rng.random() < 0.4}
         with ExitStack() as stack:
             for name, size in (sizes | _ALWAYS).items():
                 module, _, constant = name.rpartition(".")
@@ -102,8 +111,12 @@ class Run:
         self.mishaps = Mishaps(world, self.services, self.workload)
         self._publish(self.workload.opening())
         for _ in range(rng.randint(1, 2)):
+            if world.is_timed:
+                self._publish(self.workload.timed.opening())
             self._storm()
             self._await_quiet()
+            if world.is_timed:
+                self._end_schedules()
             self._audit()
             if rng.random() < 0.5:
                 self._drain(patient=False)
@@ -140,6 +153,14 @@ class Run:
             world.start(self.mishaps.strike)
         world.scheduler.sleep(rng.randrange(2_000, 6_000))
         world.heal()
+
+    def _end_schedules(self):
+        """Let each catch up, once the last pause and freeze have ended, and then remove it."""
+        world, scheduler = self.world, self.world.scheduler
+        until_ms = scheduler.time_ms + 3_000
+        scheduler.sleep(max(until_ms, world.thawed_ms) + _CATCH_UP_MS - scheduler.time_ms)
+        timed_promises.expect_ticks(world.history, until_ms)
+        self._publish(self.workload.timed.closing())
 
     def _publish(self, events):
         publish(self.world, self.backend.publisher(), events)
@@ -277,7 +298,7 @@ class Run:
             for rows in all_rows(database, layout.DEAD):
                 copies = [(layout.function_of(key), decode_copy(value)) for key, value in rows]
                 database.engine.read(lambda tx, copies=copies: fill_payloads(tx, copies))
-                serials |= {json.loads(copy.data)["serial"] for _, copy in copies}
+                serials |= {_serial_of(self.world.accounts, *each) for each in copies}
         self.world.reached["dead letter"] += len(serials)
         return serials
 
@@ -293,3 +314,11 @@ class Run:
         value = owner and world.peek(owner, layout.scope_prefix(node) + layout.SETTINGS)
         fields = msgspec.msgpack.decode(value)[1] if value else {}
         return {name: setting for name, (_, setting) in fields.items()}
+
+
+def _serial_of(accounts, function, copy):
+    """A schedule's tick has none in its data; see `timed_promises`."""
+    if "@" not in copy.record.id:
+        return json.loads(copy.data)["serial"]
+    account = next(each for each in accounts if function.startswith(layout.account_id(each)))
+    return f"{account}/{copy.record.id}"

@@ -70,7 +70,9 @@ def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
     assert b"leased" in first
 
 
-@pytest.mark.parametrize("name", ["history.py", "group_promises.py", "promises.py", "options.py"])
+@pytest.mark.parametrize(
+    "name", ["history.py", "group_promises.py", "promises.py", "options.py", "timed_promises.py"]
+)
 def test_the_model_shares_no_code_with_the_product(name):
     tree = ast.parse((Path(__file__).parent / name).read_text(encoding="utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]

@@ -57,6 +57,7 @@ class World:
         self.accounts += SMALL_ACCOUNTS[: rng.choice((0, 1, 1, 3))]
         self.purges, self.erases = seed % 50 >= 40, seed % 50 >= 45
         self.accounts += (LEAVER,) * self.erases
+        self.is_timed = seed % 200 >= 100 and not self.purges  # schedules and timed pauses
         settings = {
             "dedupe_window": rng.choice((2, 5, 86_400)),
             "metadata": {"database": rng.choice(("free", "pro"))},
