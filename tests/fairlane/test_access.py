@@ -75,6 +75,8 @@ def test_each_route_needs_its_role(secured):
     [
         ({"type": "cancel", "function": "f", "id": "1"}, 202),
         ({"type": "reschedule", "function": "f", "id": "1", "delay": 1}, 202),
+        ({"type": "schedule", "function": "f", "id": "1", "cron": "@yearly"}, 202),
+        ({"type": "unschedule", "function": "f", "id": "1"}, 202),
         ({"type": "redrive", "function": "f", "id": "1"}, 403),
         ({"type": "discard", "function": "f", "id": "1"}, 403),
         ({"type": "configure", "weight": 100}, 403),

@@ -237,3 +237,20 @@ def test_actions_need_the_admin_role(browser, tmp_path):
         until(lambda: account()["paused"])
         assert account()["settings"] == {"paused": True}
     assert all(re.search("status of 40[13]", problem) for problem in problems)
+
+
+def test_an_accounts_schedules_are_listed_with_their_ticks_and_can_be_removed(page, site):
+    event = {"type": "schedule", "account": "timely", "function": "digest"}
+    publish(site, event | {"id": SCRIPT, "every": 1, "overlap": "skip"})
+    publish(site, event | {"id": "yearly", "cron": "0 9 1 1 *", "timezone": "Europe/Oslo"})
+    until(lambda: len(site.get("/v1/schedules", account="timely").json().get("schedules", ())) == 2)
+    visit(page, "account", account="timely")
+    rows = region(page, "Schedules").get_by_role("row")
+    expect(rows.filter(has_text="yearly")).to_contain_text(re.compile("Europe/Oslo.*in \\d"))
+    rows.filter(has_text=SCRIPT).locator("[data-label='Last tick'] a").click()
+    expect(region(page, "Details")).to_contain_text(SCRIPT + "@")
+    visit(page, "schedules", account="timely")
+    click(rows.filter(has_text=SCRIPT), "Remove")
+    click(page.get_by_role("dialog"), "Remove")
+    expect(rows.filter(has_text=SCRIPT)).to_have_count(0)
+    expect(rows.filter(has_text="yearly")).to_have_count(1)

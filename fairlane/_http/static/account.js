@@ -9,6 +9,7 @@ import { duration } from "./format.js";
 import { crumbs, functionLink, functionOf, href } from "./links.js";
 import { moveCard, recentMoves } from "./moves.js";
 import { stateBadge } from "./reasons.js";
+import { readSchedules, schedulesCard } from "./schedules.js";
 import { deadLink, holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
 import { badge, card, empty, heading, leftOut, none, pager, table } from "./widgets.js";
 
@@ -18,19 +19,20 @@ export const account = {
 
   async read({ query, after }) {
     const scope = { account: query.account };
-    const [own, list] = await Promise.all([
+    const [own, list, schedules] = await Promise.all([
       get("account", scope),
       // With one side of a move down there is no list, but the move can still be shown.
       get("functions", { ...scope, after }).catch((error) => ({ functions: [], error })),
+      readSchedules(scope),
     ]);
     const functions = list.functions.map((row) => ({ ...scope, ...row }));
     addDrainTimes([own, ...functions]);
-    return { own, ...list, functions };
+    return { own, ...list, functions, schedules };
   },
 
   lead: () => crumbs(),
 
-  draw({ own, functions, next, error }, view) {
+  draw({ own, functions, schedules, next, error }, view) {
     const scope = { account: own.account };
     return [
       heading(
@@ -50,6 +52,7 @@ export const account = {
           ? functionsTable(functions)
           : empty("No functions to show", error?.message ?? "One appears with its first item."),
         pager(view, next)),
+      schedulesCard(schedules, scope),
       environments(own, functions),
       recentMoves(own.recent_moves),
     ];

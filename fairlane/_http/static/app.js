@@ -20,6 +20,7 @@ import { moves } from "./moves.js";
 import { overview } from "./overview.js";
 import { functionPage, keyPage } from "./queue.js";
 import { rejected } from "./rejected.js";
+import { schedules } from "./schedules.js";
 import { noteExecutorTime } from "./shares.js";
 import { alarms, failure, tokenPrompt, topBar } from "./shell.js";
 
@@ -30,7 +31,7 @@ const STATUS_PAUSE_MS = 4_000;
 
 const PAGES = new Map(Object.entries({
   "": overview, accounts, executors, dead, rejected, moves, item,
-  account, function: functionPage, key: keyPage, group,
+  account, function: functionPage, key: keyPage, schedules, group,
 }));
 const TABS = [...PAGES].filter(([, page]) => !page.section);
 
