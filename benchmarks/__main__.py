@@ -26,6 +26,7 @@ from benchmarks import (
     purge,
     rates,
     scale,
+    schedules,
     soak,
     waiters,
 )
@@ -50,6 +51,7 @@ PARTS = _SHARING | {
     "idle": idle.run,
     "outbox": outbox.run,
     "purge": purge.run,
+    "schedules": schedules.run,
     "waiters": waiters.run,
     "soak": soak.run,
     "migration": migration.run,
