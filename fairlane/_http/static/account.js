@@ -3,6 +3,7 @@
 import { moveButton, pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
 import { eraseButton, purgeButton, purgingNotice } from "./clean_up.js";
+import { settingsCard } from "./defaults.js";
 import { h } from "./dom.js";
 import { addDrainTimes, drainTime } from "./drain.js";
 import { duration } from "./format.js";
@@ -10,8 +11,8 @@ import { crumbs, functionLink, functionOf, href } from "./links.js";
 import { moveCard, recentMoves } from "./moves.js";
 import { stateBadge } from "./reasons.js";
 import { readSchedules, schedulesCard } from "./schedules.js";
-import { deadLink, holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
-import { badge, card, empty, heading, leftOut, none, pager, table } from "./widgets.js";
+import { deadLink, holdup, isFull, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
+import { badge, card, empty, heading, leftOut, none, notice, pager, prose, table } from "./widgets.js";
 
 export const account = {
   title: "Account",
@@ -38,14 +39,17 @@ export const account = {
       heading(
         [h("span.name", own.account), stateBadge(own, "account")],
         `Shard ${own.shard} of database ${own.database}`,
-        pauseButton(scope, own.paused),
-        settingsButton(scope, own.settings),
+        pauseButton(scope, own.paused, own.sources.paused),
+        settingsButton(scope, own.settings, own.inherited),
         moveButton(own, view.status.shards),
         purgeButton(scope),
         eraseButton(scope)),
       leftOut(own.unreachable),
       purgingNotice(own),
       own.move ? moveCard(own.move) : holdup(own.why),
+      own.note && notice("warn", "An event named another tier", prose(own.note)),
+      isFull(own) && notice("warn", "Its queue is full",
+        prose("Enqueues are refused while it has `max_queued` items waiting.")),
       usageFigures(own, scope),
       card("Functions", h("a", { href: href("item", scope) }, "List its items"),
         functions.length > 0
@@ -53,6 +57,7 @@ export const account = {
           : empty("No functions to show", error?.message ?? "One appears with its first item."),
         pager(view, next)),
       schedulesCard(schedules, scope),
+      settingsCard(own),
       environments(own, functions),
       recentMoves(own.recent_moves),
     ];

@@ -45,25 +45,27 @@ export const levelOf = (scope) =>
 export const nameOf = (scope) =>
   h("code", scope.key ?? scope.function ?? scope.env ?? scope.account);
 
-export function pauseButton(scope, paused) {
+/** `source` is where the pause comes from. Unsetting would not end one that is a default. */
+export function pauseButton(scope, paused, source = "own") {
   const verb = paused ? "Resume" : "Pause";
-  const event = { type: "configure", ...scope, paused: paused ? null : true };
+  const resumed = source === "own" ? null : false;
+  const event = { type: "configure", ...scope, paused: paused ? resumed : true };
   const onclick = atOnce(verb, () => send(verb, [event]));
   return action(`${verb} ${levelOf(scope)}`, onclick, paused && "solid");
 }
 
-export function settingsButton(scope, settings) {
+export function settingsButton(scope, settings, inherited = {}) {
   const level = levelOf(scope);
   const title = level === "environment" ? "Weight" : "Weight and limits";
   return action(title, () => ask({
     title,
     body: [
       h("p", `For ${level} `, nameOf(scope), ". An empty box means the default."),
-      settingsFields(level, settings),
+      settingsFields(level, settings, inherited),
     ],
     verb: "Save",
     async act(values) {
-      const changes = readSettings(level, settings, values);
+      const changes = readSettings(level, settings, values, inherited);
       if (Object.keys(changes).length === 0) return;
       await send("Change", [{ type: "configure", ...scope, ...changes }]);
     },

@@ -8,6 +8,7 @@ import { account } from "./account.js";
 import { accounts } from "./accounts.js";
 import { forgetToken, get, learnRoles, setToken } from "./api.js";
 import { dead } from "./dead.js";
+import { defaults } from "./defaults.js";
 import { draw, h } from "./dom.js";
 import { executors } from "./executors.js";
 import { Feed } from "./feed.js";
@@ -30,7 +31,7 @@ const APPLY_MS = 400;
 const STATUS_PAUSE_MS = 4_000;
 
 const PAGES = new Map(Object.entries({
-  "": overview, accounts, executors, dead, rejected, moves, item,
+  "": overview, accounts, defaults, executors, dead, rejected, moves, item,
   account, function: functionPage, key: keyPage, schedules, group,
 }));
 const TABS = [...PAGES].filter(([, page]) => !page.section);

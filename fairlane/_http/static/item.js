@@ -103,7 +103,7 @@ function remedies(found) {
   const open = (text, page, query) => h("a.button", { href: href(page, query) }, text);
   if (state === "dead") return letterButtons([found]);
   return [
-    reason === "paused" && pauseButton(blocker(found), true),
+    reason === "paused" && pauseButton(blocker(found), true, found.source ?? "own"),
     ["throttled", "concurrency"].includes(reason) &&
       open(`See the ${level}`, level, blocker(found)),
     ["moving", "replaying"].includes(reason) && open("See the move", "moves"),

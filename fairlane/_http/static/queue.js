@@ -3,6 +3,7 @@
 import { pauseButton, settingsButton } from "./actions.js";
 import { get } from "./api.js";
 import { purgeButton } from "./clean_up.js";
+import { settingsCard } from "./defaults.js";
 import { h } from "./dom.js";
 import { addDrainTimes } from "./drain.js";
 import { count, rate } from "./format.js";
@@ -58,6 +59,7 @@ export const functionPage = {
       (keys.length > 0 || view.trail.length > 0) &&
         card("Keys", null, keysTable(keys), pager(view, next)),
       itemCards(data),
+      own && settingsCard(own),
     ];
   },
 };
@@ -86,17 +88,18 @@ function queueHeading({ scope, own }, level, about) {
   return heading(
     [h("span.name", scope[level]), own && stateBadge(own, level)],
     about.join(" · "),
-    pauseButton(scope, own?.paused),
-    settingsButton(scope, own?.settings ?? {}),
+    pauseButton(scope, own?.paused, own?.sources.paused),
+    settingsButton(scope, own?.settings ?? {}, own?.inherited),
     purgeButton(scope));
 }
 
 function keyRules(own) {
-  const { ordered, key_concurrency: slots, key_throttle: limit } = own?.settings ?? {};
+  const { ordered, key_concurrency: slots, key_throttle: limit } =
+    { ...own?.inherited, ...own?.settings };
   return [
     ordered && "each key runs in order",
-    slots != null && `each key runs ${count(slots)} at a time`,
-    limit && `each key starts ${rate(limit)}`,
+    Number.isInteger(slots) && `each key runs ${count(slots)} at a time`,
+    limit?.limit && `each key starts ${rate(limit)}`,
   ].filter(Boolean);
 }
 

@@ -10,8 +10,14 @@ import { figures, meter, none, notice, number, prose } from "./widgets.js";
 const LONG_WAIT_SECONDS = 60;
 const KEY_ITEMS_COUNTED = 100;
 
-export const queued = (row) =>
-  row.key != null && row.queued >= KEY_ITEMS_COUNTED ? `${count(row.queued)}+` : number(row.queued);
+export const isFull = (row) => row.max_queued != null && row.queued >= row.max_queued;
+
+export function queued(row) {
+  if (row.key != null && row.queued >= KEY_ITEMS_COUNTED) return `${count(row.queued)}+`;
+  if (row.max_queued == null) return number(row.queued);
+  return h("span", { class: isFull(row) && "late", title: "Queued, and the most that may be" },
+    count(row.queued), h("span.faint", ` / ${count(row.max_queued)}`));
+}
 
 export const oldestWait = ({ oldest_wait: wait }) =>
   wait == null ? none : h("span", { class: wait >= LONG_WAIT_SECONDS && "late" }, duration(wait));

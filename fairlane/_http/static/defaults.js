@@ -1,0 +1,104 @@
+// The defaults of tiers and functions, and where an account's or a function's settings come from.
+
+import { send } from "./actions.js";
+import { get } from "./api.js";
+import { ask } from "./dialogs.js";
+import { h } from "./dom.js";
+import { href } from "./links.js";
+import { inWords, readSettings, settingsFields } from "./settings.js";
+import { running } from "./usage.js";
+import { action, badge, card, empty, field, heading, leftOut, table } from "./widgets.js";
+
+const SOURCES = {
+  tier: "Default of its tier",
+  function: "Default of its function",
+  tier_function: "Default of its tier and function",
+};
+
+export const defaults = {
+  title: "Defaults",
+
+  read: () => get("defaults"),
+
+  draw: ({ defaults: rows, unreachable }, view) => [
+    heading("Defaults", "What holds wherever an account has no setting of its own.",
+      action("Add a default", () => chooseScope(rows, view.status.shards))),
+    leftOut(unreachable),
+    h("section.card",
+      rows.length === 0
+        ? empty("No defaults", "Add one to limit each account of a tier, or a function in them all.")
+        : table(rows, (row) => [row.tier, row.function],
+            ["For", appliesTo],
+            ["Settings", settingsList, "wide"],
+            ["All accounts together", totalInUse],
+            ["", (row) => h("div.actions", action("Change", () => edit(row)))])),
+  ],
+};
+
+function appliesTo({ tier, function: name }) {
+  if (!name) return ["Each account of tier ", h("code", tier)];
+  const where = tier ? [" on tier ", h("code", tier)] : " on every tier";
+  return ["Function ", h("code", name), where];
+}
+
+const settingsList = ({ settings }) =>
+  Object.entries(settings).map(([name, value]) => h("div", h("code", name), ` ${inWords(value)}`));
+
+const totalInUse = (row) => [
+  row.running != null &&
+    running({ running: row.running, concurrency: row.settings.total_concurrency }),
+  row.throttled_until && badge("warn", "Throttled"),
+];
+
+function chooseScope(rows, shards) {
+  const tiers = [...new Set(shards.map((shard) => shard.tier))];
+  ask({
+    title: "Add a default",
+    body: [
+      h("p", "With a function it sets that function's limits. Without, it sets each account's."),
+      h("label.field",
+        h("span", "Tier"),
+        h("select", { name: "tier" },
+          h("option", { value: "" }, "Every tier"),
+          tiers.map((tier) => h("option", { value: tier }, tier)))),
+      field("Function", { name: "function" }),
+    ],
+    verb: "Continue",
+    act(values) {
+      const scope = { tier: values.tier || null, function: values.function || null };
+      if (!scope.tier && !scope.function) throw new Error("Give a tier, a function or both.");
+      const same = (row) => row.tier === scope.tier && row.function === scope.function;
+      // After this form has closed and given the focus back.
+      setTimeout(() => edit(rows.find(same) ?? { ...scope, settings: {} }));
+    },
+  });
+}
+
+function edit({ tier, function: name, settings }) {
+  const level = !name ? "account" : tier ? "total" : "function";
+  ask({
+    title: "Defaults",
+    body: [
+      h("p", appliesTo({ tier, function: name }), ". A change reaches items that already wait."),
+      settingsFields(level, settings),
+    ],
+    verb: "Save",
+    async act(values) {
+      const changes = readSettings(level, settings, values);
+      if (Object.keys(changes).length === 0) return;
+      await send("Change", [{ type: "defaults", tier, function: name, ...changes }]);
+    },
+  });
+}
+
+/** The settings of an account or a function that are not the built-in ones. */
+export function settingsCard({ settings, inherited, sources }) {
+  const rows = Object.entries({ ...inherited, ...settings });
+  const source = ([name]) =>
+    sources[name] in SOURCES ? h("a", { href: href("defaults") }, SOURCES[sources[name]]) : "Its own";
+  return rows.length > 0 && card("Settings", null,
+    table(rows, ([name]) => name,
+      ["Setting", ([name]) => h("code", name)],
+      ["Value", ([, value]) => inWords(value)],
+      ["From", source]));
+}
