@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import click
 
 from benchmarks import (
+    defaults,
     executors,
     fairness,
     idle,
@@ -58,6 +59,8 @@ PARTS = _SHARING | {
     "fairness": fairness.run,
     "neighbours": neighbours.run,
     "scale": scale.run,
+    "default-cost": defaults.run_cost,
+    "default-delay": defaults.run_delay,
     "isolated": executors.run_isolated,
     "async-path": executors.run_async_path,
 }

@@ -74,6 +74,13 @@ def test_waiters_are_timed_until_each_has_its_value(tmp_path):
     assert report["figures"]["100 waiters"]["fairlane-embedded"]["answer_ms"]["p50"] > 0
 
 
+@pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
+def test_each_kind_of_default_is_timed(tmp_path):
+    _, (cost, delay) = run_small("default-cost default-delay", tmp_path / "figures.json")
+    assert [row["asks"] for row in cost["targets"]] == ["at least 0.9"] * 3
+    assert [row["asks"] for row in delay["targets"]] == ["at most 2"] * 4
+
+
 def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
     _, (report,) = run_small("migration", tmp_path / "figures.json")
     assert report["figures"]["from format 1"]["fairlane-embedded"]["items"] == 6_000

@@ -1,0 +1,163 @@
+"""What a default costs while it is not reached, and how soon a change of one takes effect."""
+
+import time
+from contextlib import ExitStack
+from functools import partial
+
+from benchmarks.bench import medians
+from benchmarks.programs.workloads import FUNCTIONS, Workload, long_tail
+from benchmarks.rates import CASES
+from fairlane import LeaseClient, Producer, QueueFull
+from fairlane.fdb_layer.layout import account_id
+
+_FAR = 1_000_000  # no run reaches such a limit
+_WARM_SHARE = 0.1
+_LEAST_RATE = 0.9
+_MOST_SECONDS = 2
+_IDLE_READS = 300  # in a second
+
+_UNREACHED = {
+    "no default": [],
+    "tier": [{"tier": "free", "concurrency": _FAR, "max_queued": _FAR}],
+    "function": [{"function": name, "concurrency": _FAR} for name in FUNCTIONS],
+    "total": [{"tier": "free", "function": name, "total_concurrency": _FAR} for name in FUNCTIONS],
+}
+
+
+def _set(producer, session, defaults, *, unset=False):
+    """Return once a processor has applied them."""
+    events = [
+        {"type": "defaults"}
+        | {k: None if unset and k not in ("tier", "function") else v for k, v in each.items()}
+        for each in defaults
+    ]
+    goal = session.applied() + len(events)
+    if events:
+        producer.enqueue_many(events)
+    session.reach(session.applied, goal, "the defaults to be applied")
+    session.settle()
+
+
+def _rates(bench, queue):
+    """Unlike the long tail's, these accounts have no limit of their own."""
+    workload, items = long_tail(bench.accounts), bench.items(CASES["batches"])
+    with bench.session(queue) as session, Producer(session.config_file) as producer:
+        session.warm(bench.accounts, Workload("tail", bench.accounts, functions=len(FUNCTIONS)))
+
+        def run(defaults):
+            _set(producer, session, defaults)
+            # After any change of the defaults, the processor reads each account once more.
+            session.timed(max(1, int(items * _WARM_SHARE)), workload)
+            found = session.timed(items, workload)
+            _set(producer, session, defaults, unset=True)
+            return {name: found[name] for name in ("items_per_second", "seconds")}
+
+        cases = {f"{queue} {name}": partial(run, each) for name, each in _UNREACHED.items()}
+        found = medians(bench.alternate(cases))
+    if base := found.get(f"{queue} no default"):
+        for name in list(_UNREACHED)[1:]:
+            if case := found.get(f"{queue} {name}"):
+                ratio = case["items_per_second"] / base["items_per_second"]
+                title = f"long tail with an unreached {name} default, to none"
+                bench.target(title, queue, ratio, at_least=_LEAST_RATE)
+    return found
+
+
+class _Backlog:
+    """Services with no executor, and two due items in the queue of each account."""
+
+    def __init__(self, bench, queue, stack):
+        self._session = session = stack.enter_context(bench.session(queue, executors=0))
+        self._client = stack.enter_context(LeaseClient(session.config_file))
+        self._producer = stack.enter_context(Producer(session.config_file))
+        # The delay keeps them out of the inbox, as a long wait would.
+        session.stored(2 * bench.accounts, Workload("held", bench.accounts, delay=1))
+        # A change visits the accounts in the order of their ids.
+        last = max((f"held-{rank}" for rank in range(bench.accounts)), key=account_id)
+        self._producer.enqueue(last, FUNCTIONS[0], env="last", delay=1)
+        time.sleep(1)
+        session.settle(30)
+
+    def _change(self, **fields):
+        self._producer.enqueue_many([{"type": "defaults", **fields}])
+        return time.perf_counter()
+
+    def _lease(self, env):
+        leased = self._client.lease("bench", envs=[env], max=1, wait=1)
+        self._client.report({"token": each.token, "outcome": "release"} for each in leased)
+        return bool(leased)
+
+    def _set_all_aside(self):
+        """As executors that keep asking would. A change then has the most to wake."""
+        reads = -_IDLE_READS
+        while (now := self._session.counters()["reads"]) - reads >= _IDLE_READS:
+            reads = now
+            self._lease("default")
+        self._lease("last")
+
+    def stop_and_start(self, **scope):
+        """The time to the last lease under a limit of 0, and to leases after its removal."""
+        session, (name,) = self._session, scope.keys() - {"tier", "function"}
+        began = latest = self._change(**scope)
+        for _ in session.waiting(lambda: not self._lease("default"), "leases to stop"):
+            latest = time.perf_counter()
+        self._set_all_aside()
+        found, resumed = {"to stop": latest - began}, self._change(**scope | {name: None})
+        for env, title in (("default", "to start again"), ("last", "to reach the last account")):
+            for _ in session.waiting(partial(self._lease, env), "leases to start"):
+                pass
+            found[title] = time.perf_counter() - resumed
+        session.settle(60)
+        return found
+
+    def refuse(self):
+        """Of one account, when its `max_queued` is new to all."""
+
+        def refused():
+            try:
+                self._producer.enqueue("held-0", FUNCTIONS[0], id="probe")
+            except QueueFull:
+                return True
+            time.sleep(0.02)
+            return False
+
+        session = self._session
+        self._producer.enqueue_many(
+            {"account": "held-0", "function": FUNCTIONS[0], "id": f"more-{n}", "delay": 3600}
+            for n in range(100)
+        )
+        session.settle()
+        began = self._change(tier="free", max_queued=100)
+        for _ in session.waiting(refused, "an enqueue to be refused"):
+            pass
+        stopped, resumed = time.perf_counter(), self._change(tier="free", max_queued=None)
+        for _ in session.waiting(lambda: not refused(), "an enqueue to be taken"):
+            time.sleep(0.02)
+        return {"to stop": stopped - began, "to start again": time.perf_counter() - resumed}
+
+
+def _delays(bench, queue):
+    with ExitStack() as stack:
+        backlog, function = _Backlog(bench, queue, stack), FUNCTIONS[0]
+        change = backlog.stop_and_start
+        cases = {
+            "tier's concurrency": partial(change, tier="free", concurrency=0),
+            "function's concurrency": partial(change, function=function, concurrency=0),
+            "total_concurrency": partial(
+                change, tier="free", function=function, total_concurrency=0
+            ),
+            "max_queued": backlog.refuse,
+        }
+        found = medians(bench.alternate(cases, 3))
+    for name, seconds in found.items():
+        title = f"seconds for a change of {name} to hold, at {bench.accounts:,} accounts"
+        bench.target(title, queue, max(seconds.values()), at_most=_MOST_SECONDS)
+    return {f"{queue} {name}": seconds for name, seconds in found.items()}
+
+
+def run_cost(bench):
+    return {"rate": bench.by_subject(_rates)}
+
+
+def run_delay(bench):
+    return {"seconds": bench.by_subject(_delays)}
