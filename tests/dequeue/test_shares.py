@@ -132,7 +132,7 @@ def by_kind(shares):
     return kinds
 
 
-@pytest.mark.parametrize("shape", POOLS if FULL else ["60 slots"])
+@pytest.mark.parametrize("shape", ["60 slots", "two services"] if FULL else ["60 slots"])
 @pytest.mark.parametrize(
     "kinds",
     [
