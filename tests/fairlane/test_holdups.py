@@ -53,6 +53,20 @@ def test_a_limit_with_quick_turnover_is_named_while_it_has_room(rig, level, reas
     assert why(rig).reason == "turn"
 
 
+@pytest.mark.parametrize("count", [3, 400])
+@pytest.mark.parametrize(
+    ("reason", "settings"),
+    [("throttled", {"total_throttle": FAST}), ("concurrency", {"total_concurrency": 1})],
+)
+def test_so_is_a_limit_for_a_whole_tier(rig, reason, settings, count):
+    rig.publish({"type": "defaults", "tier": "free", "function": "f"} | settings)
+    rig.pump()
+    rig.enqueue("acme", count=count)
+    rig.enqueue("acme", id="last")
+    work(rig, 2, slots=10, seconds=0.05)
+    assert (why(rig).reason, why(rig).level) == (reason, "total")
+
+
 def test_a_throttle_is_named_when_it_refills_before_its_claim_has_ended(rig, monkeypatch):
     def slowly(*arguments):
         visits = claim(*arguments)

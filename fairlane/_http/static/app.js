@@ -51,10 +51,11 @@ const content = new Feed(() => view.page.read({ ...view }), () => {
 });
 
 async function readSystem() {
+  const askedAt = performance.now();
   const [status] = await Promise.all([get("status"), learnRoles()]);
   setClock(status.at);
   noteExecutorTime(status);
-  return { status };
+  return { status, askedAt };
 }
 
 function visit() {
@@ -124,7 +125,7 @@ function body() {
           view.page.draw(content.data, { ...view, ...system.data }))
       : !error && h("p.loading", "Loading…"),
     // These come and go as the operator acts. Above the page, they would shift its rows.
-    system.data && h("div.lag", lagNotices(system.data.status)),
+    system.data && h("div.lag", lagNotices(system.data)),
   ];
 }
 

@@ -1,7 +1,7 @@
 // Says when the pages are behind the log, and which of this tab's changes may still wait there.
 
 import { h } from "./dom.js";
-import { duration, now } from "./format.js";
+import { duration } from "./format.js";
 import { notice, prose } from "./widgets.js";
 
 // An import is expected to take a while.
@@ -12,7 +12,8 @@ const HINT = "Does `fairlane process` run for it?";
 
 let requests = [];
 
-addEventListener("published", ({ detail }) => requests.push({ what: detail ?? "Change", at: now() }));
+addEventListener("published", ({ detail }) =>
+  requests.push({ what: detail ?? "Change", at: performance.now() }));
 
 /** The databases whose log is far behind, each with the age of its oldest unapplied event. */
 export const behind = ({ databases }) =>
@@ -21,8 +22,8 @@ export const behind = ({ databases }) =>
     return ages.length > 0 ? [{ name, age: Math.max(...ages.map(([, age]) => age)) }] : [];
   });
 
-export function lagNotices(status) {
-  const at = Date.parse(status.at);
+/** Ages count back from when the status was asked for, so a slow reply drops no request early. */
+export function lagNotices({ status, askedAt: at }) {
   const holding = (request) =>
     status.databases.filter(({ lag, lag_seconds: ages }) =>
       lag?.events > 0 && at - ages.events * 1000 <= request.at + CLOCK_SLACK_MS);

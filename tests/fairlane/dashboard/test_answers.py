@@ -115,6 +115,21 @@ def test_an_executor_that_only_holds_leases_is_listed_as_text(page, site):
     assert re.search(f"{name} +not_asking +1 ", site.run("executors").stdout)
 
 
+@pytest.mark.parametrize("key", ["used", "unused"])
+def test_a_keys_form_shows_the_limits_that_its_function_sets_for_each_key(page, site, key):
+    limits = {"key_concurrency": 3, "key_throttle": {"limit": 5, "period": 2}}
+    publish(site, configure("keyed", function="each", **limits))
+    site.enqueue("keyed", "each", "1", key="used", delay=DAY)
+    visit(page, "key", account="keyed", function="each", key=key)
+    click(page, "Weight and limits")
+    for label, holds in {
+        "Concurrency": "3",
+        "Throttle (starts)": "5",
+        "Every (seconds)": "2",
+    }.items():
+        expect(page.get_by_role("spinbutton", name=label)).to_have_attribute("placeholder", holds)
+
+
 def test_a_frozen_service_is_not_live(page):
     page.clock.install()
     page.goto("/")
