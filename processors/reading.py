@@ -166,6 +166,8 @@ def _timed_from(event: Event, time_ms: int) -> Event:
 
     This depends only on the log, so a replay gives the same due time.
     """
+    if isinstance(event, Enqueue) and event.debounce:
+        return event  # it goes by stamps, and may have no `at`
     if isinstance(event, Enqueue | Reschedule) and event.at is None:
         return replace(event, at=to_datetime(min(LAST_MS, due_ms(event, time_ms))), delay=None)
     return event

@@ -93,6 +93,17 @@ def test_a_clock_that_jumps_ahead_and_back_delays_no_later_event():
     assert "3594 s or more ahead" in warnings(rig)[0]
 
 
+def test_a_debounced_event_is_applied_after_the_clock_has_gone_back():
+    rig = Rig()
+    rig.log._clock = ManualClock(rig.clock.now_ms() + 60_000)
+    rig.enqueue("a", id="during")
+    rig.log._clock = rig.clock
+    for edit in ("first", "last"):
+        rig.enqueue("a", id=edit, key="doc", debounce=5)
+    rig.advance(65)
+    assert sorted(lease.id for lease in rig.drain()) == ["during", "last"]
+
+
 def test_doctor_reports_a_jump_of_the_embedded_logs_clock(tmp_path):
     config = load_config(write_config(tmp_path / "fairlane.toml"))
     with Producer(config) as producer, Admin(config) as admin, running(config, databases=["free"]):
