@@ -27,7 +27,7 @@ _LEAST_ROWS = 10  # of one function
 _MAX_AWAITED = 500
 _DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them
 _DUE_ROWS = 2 * SCOPE_ROWS  # of one of them
-_NOT_URGENT = (layout.SCHEDULES, layout.DEAD, layout.NEW_MARKERS)
+_NOT_URGENT = (layout.DEAD, layout.NEW_MARKERS, layout.SCHEDULES)  # the order is stored
 
 
 class Covered(Struct, array_like=True):
@@ -147,7 +147,8 @@ def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
     for covered in transfer.covered:
         function = unit.functions[covered.function]
         if covered.ends:
-            for (begin, _), end in zip(_spaces(function), covered.ends, strict=True):
+            # A batch that format 1 sent has ends for only the first four.
+            for (begin, _), end in zip(_spaces(function), covered.ends, strict=False):
                 unit.tx.clear_range(begin, end)
             for key in covered.key_queues:
                 unit.tx.clear_range(

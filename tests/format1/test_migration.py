@@ -8,6 +8,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.migrations import format2, migrate
+from fairlane.fdb_layer.moves import transfers
 from fairlane.fdb_layer.queue.items import decode_record
 from fairlane.fdb_layer.sweep_index import decode_entries
 from fairlane.processors.prepare import prepare
@@ -61,6 +62,31 @@ def test_a_kill_on_either_side_of_any_commit_loses_nothing(engine):
             prepare(rig.backend)
         prepare(rig.backend)
         finish(rig)
+
+
+def test_a_move_goes_on_whose_unconfirmed_batch_has_part_of_a_function(monkeypatch):
+    monkeypatch.setattr(transfers, "_BATCH_ROWS", 10)
+    rig, node = MovingRig(), layout.account_id("acme")
+    rig.enqueue("acme", count=25, id="dead")
+    rig.settle(rig.lease(25), "fail", fatal=True)
+    rig.enqueue("acme", id="waiting")
+    rig.ask_move("pro")
+
+    def read(unit):
+        return transfers.read_transfer(unit, node)
+
+    def as_format_1(unit):
+        """It has an end for each of four spaces, in this order."""
+        transfer, spaces = read(unit), (b"f", b"k", b"d", b"y")
+        for covered in transfer.covered:
+            ends = {end[:1]: end for end in covered.ends}
+            covered.ends = [ends[space] for space in spaces]
+        transfers.write_transfer(unit, node, transfer)
+
+    rig.step_until(lambda: getattr(rig.databases["free"].view(read), "covered", None))
+    rig.databases["free"].change(as_format_1)
+    rig.finish()
+    assert (rig.run_all(), rig.operations.account("acme").dead) == ({"waiting": 1}, 25)
 
 
 def test_two_may_run_at_once(engine):
