@@ -17,7 +17,7 @@ from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.defaults import defaults_in, store_defaults, to_pass_on
 from fairlane.fdb_layer.queue.event_warnings import warn_of
 from fairlane.fdb_layer.queue.exclusion import resolve_keys
-from fairlane.fdb_layer.queue.items import merge_copies
+from fairlane.fdb_layer.queue.items import decode_record, merge_copies
 from fairlane.fdb_layer.queue.schedules import merge_schedules
 from fairlane.schemas.erasures import base_after, counted_epoch, erasure_before
 from fairlane.schemas.events import (
@@ -37,11 +37,11 @@ from fairlane.schemas.events import (
 )
 from fairlane.schemas.homes import Home, HomeState
 from fairlane.schemas.messages import HeldEvent, Part, Rules
-from fairlane.schemas.records import Copy, FunctionName, copy_of
+from fairlane.schemas.records import Copy, FunctionName, Record, copy_of
 from fairlane.schemas.routes import Assignment
 from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Configured
-from fairlane.schemas.stamps import Stamped
+from fairlane.schemas.stamps import Stamped, stamp_ms
 
 # How many held rows a transaction takes along, so that a busy account can finish catching up.
 _CATCH_UP_ROWS = 500
@@ -206,10 +206,10 @@ def unhold(event: HeldEvent) -> Stamped:
 
 
 def _hold_undecided(unit: UnitOfWork, events: Sequence[Stamped]) -> list[Stamped]:
-    """Hold the undecided `singleton="skip"` enqueues of accounts that have left. Return the rest.
+    """Hold what would bring a singleton to its key in an account that has left. Return the rest.
 
-    The new database may have decided them. Were a replay to decide too, each database might skip
-    the item that the other had let in.
+    The new database may have decided it. Were a replay to decide too, each database might skip
+    an item that the other had let in.
     """
     keys = {
         each.stamp: layout.record_key(
@@ -217,16 +217,26 @@ def _hold_undecided(unit: UnitOfWork, events: Sequence[Stamped]) -> list[Stamped
             event.id or each.stamp.hex(),
         )
         for each in events
-        if isinstance(event := each.event, Enqueue)
-        and event.singleton == "skip"
+        if isinstance(event := each.event, Enqueue | Redrive | Discard)
+        and (not isinstance(event, Enqueue) or event.singleton)
         and unit.account(layout.account_id(event.account)).known_home.will_leave
     }
-    records = unit.tx.get_many(list(keys.values()))
-    undecided = {stamp for stamp, record in zip(keys, records, strict=True) if record is None}
+    values = dict(zip(keys, unit.tx.get_many(list(keys.values())), strict=True))
+    rest = []
     for each in events:
-        if each.stamp in undecided:
+        if each.stamp in values and _is_undecided(each, values[each.stamp]):
             held.hold(unit.tx, each)
-    return [each for each in events if each.stamp not in undecided]
+        else:
+            rest.append(each)
+    return rest
+
+
+def _is_undecided(each: Stamped, stored: bytes | None) -> bool:
+    record = decode_record(stored) if stored else Record("")
+    if isinstance(each.event, Enqueue):
+        return record.item is None and stamp_ms(each.stamp) > record.closed_until_ms
+    # A discard too, or it would overtake a redrive that is held.
+    return bool(record.item and record.item.dead and record.item.rule in ("skip", "replace"))
 
 
 def _since_erasure(

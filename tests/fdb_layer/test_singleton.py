@@ -164,6 +164,56 @@ def test_a_replay_of_a_database_that_an_account_is_leaving_decides_nothing_twice
     assert (ran["second"], ran["third"], ran["fourth"]) == (1, 1, 0)
 
 
+@pytest.mark.parametrize("way", ["redrive", "redrive and discard", "reschedule", "reused id"])
+def test_a_replay_does_not_skip_what_the_accounts_new_database_has_let_in(way):
+    rig = MovingRig(dedupe_window=60)
+    rig.enqueue("acme", "slow")
+    rig.lease(ttl=HOUR)
+    if way != "reschedule":
+        send(rig, "x", "skip")
+        rig.settle(rig.lease(), "complete" if way == "reused id" else "fail", fatal=True)
+    rig.wait(61)
+    send(rig, "holder", "skip")
+    rig.move("pro")
+    rig.wait(3)
+    assert rig.run_all() == {"holder": 1}
+    names = {"account": "acme", "function": "f", "id": "x"}
+    late = {
+        "redrive": [names | {"type": "redrive"}],
+        "redrive and discard": [names | {"type": "redrive"}, names | {"type": "discard"}],
+        "reschedule": [names | {"type": "reschedule", "delay": 1}],
+        "reused id": [sync("x", "skip")],
+    }
+    for event in late[way]:
+        rig.send("free", event)
+        rig.pump()
+    if way == "reschedule":  # so that the replay meets the two in different transactions
+        rig.send("free", sync("x", "skip"), lane="bulk")
+        rig.pump()
+    assert told(rig, "x")[0] == "queued"
+    rig.lose("free")
+    rig.replay("free")
+    rig.finish()
+    rig.wait(1)
+    assert rig.run_all()["x"] == 1
+
+
+def test_a_replay_does_not_replace_what_has_died_in_the_accounts_new_database():
+    rig = MovingRig()
+    rig.enqueue("acme", "slow")
+    rig.lease(ttl=HOUR)
+    send(rig, "old", None)
+    rig.move("pro")
+    rig.wait(3)
+    rig.settle(rig.lease(), "fail", fatal=True)
+    rig.send("free", sync("new", "replace"))
+    rig.pump()
+    rig.lose("free")
+    rig.replay("free")
+    rig.finish()
+    assert (rig.run_all()["new"], told(rig, "old")[0]) == (1, "dead")
+
+
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
 def test_all_three_options_hold_through_a_move_and_a_replay(kind, request):
     def wave(name):
