@@ -28,6 +28,10 @@ _VERSION_1 = {
 }
 
 
+def fields_of_version_1() -> set[str]:
+    return {name for names in _VERSION_1.values() for name in names.split()}
+
+
 def needs_version_2(event: Struct) -> bool:
     return _test_for(type(event))(event)
 
