@@ -31,9 +31,10 @@ HANDLERS: dict[bytes, Handler] = {
 _REPLAY_WAIT_MS = 2_000
 
 
-def fire(unit: UnitOfWork, timers: Sequence[Timer]) -> None:
+def fire(unit: UnitOfWork, timers: Sequence[Timer], busy_since_ms: int | None = None) -> None:
     """Call the handler for timers of one kind, leaving out any that have fired meanwhile."""
     require_ready(unit.tx, unit.database.name)
+    unit.timers.busy_since_ms = busy_since_ms or unit.now_ms
     rows = unit.tx.get_many([timer.key for timer in timers])
     timers = [
         timer

@@ -42,6 +42,7 @@ class Timers:
     """One transaction's changes. Each is a single write, with no read and no conflict."""
 
     def __init__(self, tx: Transaction, now_ms: int) -> None:
+        self.busy_since_ms = now_ms  # for a handler: since when timers have fired with no break
         self._tx = tx
         self._now_ms = now_ms
         self._signalled = False

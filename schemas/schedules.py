@@ -17,7 +17,7 @@ from fairlane.schemas.stamps import STAMP_BYTES, Stamped, stamp_ms
 from fairlane.schemas.times import to_datetime
 
 # A schedule that is further behind than this has been through an outage. A shorter wait, as for a
-# restart or a move, loses no tick.
+# restart, loses no tick.
 OUTAGE_MS = 60_000
 
 _CAUGHT_UP: dict[CatchUp, int] = {"none": 0, "latest": 1, "all": 1_000}
@@ -151,13 +151,18 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         due_ms, paused_ms = self.next_due_ms(name), self.progress.paused_ms + self.offset_ms(name)
         return due_ms is not None and (due_ms < now_ms - OUTAGE_MS or due_ms <= paused_ms)
 
-    def owed(self, name: FunctionName, now_ms: int) -> tuple[list[int], int]:
-        """The times of the ticks to make now, and the `done_ms` that follows the last of them."""
+    def owed(
+        self, name: FunctionName, now_ms: int, at_least: CatchUp = "none"
+    ) -> tuple[list[int], int]:
+        """The times of the ticks to make now, and the `done_ms` that follows the last of them.
+
+        Of missed ticks it makes `at_least`, if that is more than its `catch_up`.
+        """
         if self.rule is None:
             return [], self.progress.done_ms
         timing, until_ms = self.rule.timing, now_ms - self.offset_ms(name)
         if self.has_missed(name, now_ms):
-            count = _CAUGHT_UP[self.rule.catch_up]
+            count = max(_CAUGHT_UP[self.rule.catch_up], _CAUGHT_UP[at_least])
             passed = timing.last_between(self._start_ms, until_ms, max(1, count))
             times = passed[:count]
         else:
@@ -173,6 +178,7 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     def tick(self, name: FunctionName, time_ms: int) -> Stamped:
         """The same enqueue, with the same stamp, in whichever database or replay makes it."""
         assert self.rule is not None
+        due_ms = time_ms + self.offset_ms(name)
         event = Enqueue(
             account=name.account,
             env=name.env,
@@ -180,10 +186,10 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
             id=self.tick_id(time_ms),
             data=Raw(self.rule.data),
             key=self.rule.key,
-            at=to_datetime(time_ms + self.offset_ms(name)),
+            at=to_datetime(due_ms),
             priority=self.rule.priority,
         )
-        stamp = time_ms.to_bytes(6) + _digest(STAMP_BYTES - 6, self.stamp.hex(), self.id)
+        stamp = due_ms.to_bytes(6) + _digest(STAMP_BYTES - 6, self.stamp.hex(), self.id)
         # As bulk, so that a crowd of ticks leaves room in the inbox for other items.
         return Stamped(stamp, event, bulk=True)
 

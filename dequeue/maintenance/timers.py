@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.fdb_layer.timer_handlers import HANDLERS, fire
 from fairlane.fdb_layer.timers import Timer
@@ -15,6 +15,9 @@ _OTHERS = 100
 _OTHERS_OF_AN_ACCOUNT = 10
 _SEARCHED_ROWS = 1_000
 
+# With no step for this long, the service was frozen or its database was down.
+_BREAK_MS = 10_000
+
 
 class TimerRunner:
     """Safe to run twice at once, and to stop at any point."""
@@ -23,16 +26,25 @@ class TimerRunner:
         self.next_ms: int | None = None  # when the first timer is due, as the last step saw it
         self._database = database
         self._cursors: dict[bytes, bytes] = {}  # by kind, where the search for others goes on
+        self._busy_since_ms = self._last_busy_ms = 0
 
     def step(self) -> bool:
         """Fire some of the due timers, and say whether there were any."""
         batches = self._database.engine.read(self._choose)
         for timers in batches:
-            self._database.change(partial(fire, timers=timers))
+            self._database.change(partial(self._fire, timers))
+            self._last_busy_ms = self._database.clock.now_ms()
+        if not batches:
+            self._last_busy_ms = 0
         return bool(batches)
 
     def first_ms(self) -> int | None:
         return min((timer.due_ms for timer in self._database.engine.read(_firsts)), default=None)
+
+    def _fire(self, timers: list[Timer], unit: UnitOfWork) -> None:
+        if unit.now_ms > self._last_busy_ms + _BREAK_MS:
+            self._busy_since_ms = unit.now_ms
+        fire(unit, timers, self._busy_since_ms)
 
     def _choose(self, tx: Transaction) -> list[list[Timer]]:
         now_ms = self._database.clock.now_ms()

@@ -4,7 +4,9 @@ One transaction stores a tick's item, the schedule's progress and a message for 
 is lost or made twice, and a replay can make the item again.
 """
 
+import logging
 from collections import Counter, defaultdict
+from zoneinfo import ZoneInfoNotFoundError
 
 from msgspec.structs import replace
 
@@ -13,23 +15,28 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.inbox.intake import InboxIntake
 from fairlane.fdb_layer.queue.function import Function
 from fairlane.fdb_layer.queue.intake import land
-from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.queue.items import decode_record, waiting_key
+from fairlane.fdb_layer.queue.purged import with_purge
 from fairlane.fdb_layer.queue.schedules import read_schedules
 from fairlane.fdb_layer.queue.scope import Scope, settings_in
 from fairlane.fdb_layer.queue.skipping import Dropped, skip_items
 from fairlane.fdb_layer.timers import RESUME, TICK, Timer
+from fairlane.schemas.events import CatchUp
 from fairlane.schemas.messages import Ticked, pack
-from fairlane.schemas.schedules import Progress, ScheduleState
+from fairlane.schemas.schedules import OUTAGE_MS, Progress, ScheduleState
 from fairlane.schemas.stamps import Stamped
+
+logger = logging.getLogger(__name__)
 
 # What one transaction makes, in ticks with small data, and what one schedule may have of that.
 _ROOM = 500
 _ROOM_OF_ONE = 100
 _SMALL_DATA_BYTES = 2_000
-_SEARCH_COST = 5  # of finding the last ticks that an outage has missed
+_SEARCH_COST = 5  # of finding the last ticks that an outage has missed, plus one for two found
 
 _RESUMED_ROWS = 1_000
 _MOVE_WAIT_MS = 1_000
+_ZONE_WAIT_MS = 60_000
 
 # A change of defaults visits no account, so a scope that inherits its pause is looked at again.
 _INHERITED_PAUSE_MS = 30_000
@@ -47,7 +54,13 @@ def make_ticks(unit: UnitOfWork, timers: list[Timer]) -> None:
         if (state := states.pop(node, None)) is None:
             continue
         function = unit.functions[node[: layout.FUNCTION_BYTES]]
-        due_ms = state.next_due_ms(function.info.name)
+        try:
+            due_ms = state.next_due_ms(function.info.name)
+        except ZoneInfoNotFoundError as error:  # though the processor's host has it
+            account = function.info.name.account
+            logger.error("a schedule of `%s` waits: %s; upgrade tzdata", account, error.args[0])
+            unit.timers.set(TICK, unit.now_ms + _ZONE_WAIT_MS, node)
+            continue
         if due_ms is None:
             continue
         if due_ms > unit.now_ms:
@@ -135,8 +148,32 @@ def _still_busy(unit: UnitOfWork, states: dict[bytes, ScheduleState]) -> set[byt
     return {
         node
         for node, value in zip(keys, unit.tx.get_many(list(keys.values())), strict=True)
-        if value and (item := decode_record(value).item) and not item.dead
+        if value and _is_busy(unit, unit.functions[node[: layout.FUNCTION_BYTES]], value)
     }
+
+
+def _is_busy(unit: UnitOfWork, function: Function, stored: bytes) -> bool:
+    """A tick that has been cancelled or purged counts only while it runs."""
+    record = decode_record(stored)
+    if record.item is None or record.item.dead:
+        return False
+    if not with_purge(unit, function, record).closes(record.item):
+        return True
+    waiting = unit.tx.get(waiting_key(function.id, record, record.item), snapshot=True)
+    return waiting is None and not unit.inbox.find(function.id + layout.digest(record.id))
+
+
+def _least_catch_up(unit: UnitOfWork, function: Function, state: ScheduleState) -> CatchUp:
+    """For a late schedule. A wait for a move, or behind other ticks, is no outage."""
+    name, home = function.info.name, function.account.known_home
+    moving = home.state == "incoming" or any(
+        move.outcome == "completed" and move.ended_ms > unit.now_ms - OUTAGE_MS
+        for move in home.history
+    )
+    if moving and not state.has_missed(name, home.moved_ms):
+        return "all"
+    # Not all, or schedules that tick faster than the database can follow would never catch up.
+    return "none" if state.has_missed(name, unit.timers.busy_since_ms) else "latest"
 
 
 def _store(unit: UnitOfWork, node: bytes, state: ScheduleState, more: Progress) -> ScheduleState:
@@ -157,8 +194,11 @@ class _Ticks:
     def add(self, function: Function, node: bytes, state: ScheduleState, busy: bool) -> None:
         unit, name, rule = self._unit, function.info.name, state.rule
         assert rule is not None
-        self.room -= _SEARCH_COST * state.has_missed(name, unit.now_ms)
-        times, done_ms = state.owed(name, unit.now_ms)
+        if state.has_missed(name, unit.now_ms):
+            times, done_ms = state.owed(name, unit.now_ms, _least_catch_up(unit, function, state))
+            self.room -= _SEARCH_COST + (len(times) // 2 if rule.timing.cron else 0)
+        else:
+            times, done_ms = state.owed(name, unit.now_ms)
         cost = 1 + len(rule.data) // _SMALL_DATA_BYTES
         if len(times) > (most := max(1, _ROOM_OF_ONE // cost)):
             times, done_ms = times[:most], times[most - 1]

@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -12,9 +13,10 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue import ticks
 from fairlane.fdb_layer.timer_handlers import fire
-from fairlane.fdb_layer.timers import Timer
+from fairlane.fdb_layer.timers import TICK, Timer
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
+from fairlane.schemas import cron
 from fairlane.schemas.times import to_datetime, to_ms
 from tests.support.rig import Rig
 
@@ -300,6 +302,77 @@ def test_a_move_that_waits_for_a_tick_holds_the_next_ones_and_then_makes_each_on
     assert rig.operations.check().ok
     rig.settle(leases)
     assert rig.ran(1) + rig.ran(1) == [20, 30]
+
+
+@pytest.mark.parametrize("catch_up", ["latest", "none"])
+def test_a_long_move_is_no_outage(catch_up):
+    rig = Timed()
+    rig.schedule(every=100, catch_up=catch_up)
+    rig.enqueue("acme")
+    leases = rig.lease(ttl=DAY)
+    rig.command("move", "acme", to="pro")
+    assert rig.ran(390) == []
+    rig.settle(leases)
+    assert rig.ran(1) + rig.ran(1) == [100, 200, 300]
+    assert rig.ran(278) == ([600] if catch_up == "latest" else [])
+
+
+def test_a_crowd_of_ticks_that_takes_over_a_minute_is_no_outage(monkeypatch):
+    monkeypatch.setattr(ticks, "_ROOM", 1)
+    rig = Timed()
+    for number in range(30):
+        rig.schedule(f"a{number}", cron="@daily", catch_up="none")
+    rig.advance(DAY)
+    while rig.timers["free"].step():
+        rig.advance(4)
+    assert rig.ran() == [DAY] * 30
+
+
+def test_one_transaction_searches_for_only_one_schedules_thousand_missed_ticks():
+    rig = Timed()
+    for number in range(3):
+        rig.schedule(id=f"s{number}", cron="* * * * *", catch_up="all")
+    rig.advance(DAY)
+    rig.timers["free"].step()
+    assert sum(x.last_tick is not None for x in rig.operations.schedules().schedules) == 1
+
+
+def test_a_zone_that_this_host_lacks_holds_up_only_its_own_schedules(monkeypatch, caplog):
+    def zone(name):
+        return ZoneInfo(name.replace("Oslo", "Unknown"))
+
+    rig = Timed()
+    rig.schedule("abroad", cron="@daily", timezone="Europe/Oslo")
+    rig.schedule(cron="@daily")
+    rig.advance(DAY)
+    cron.next_time_ms.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(cron, "ZoneInfo", zone)
+        assert [lease.account for lease in rig.drain()] == ["acme"]
+    assert "`abroad`" in caplog.text and "Europe/Unknown" in caplog.text
+    rig.advance(60)
+    assert [lease.account for lease in rig.drain()] == ["abroad"]
+
+
+def test_a_purge_spares_a_tick_that_jitter_makes_due_after_it():
+    rig = Timed()
+    rig.schedule(every=DAY, jitter=DAY)
+    assert rig.ran(DAY + 1) == []
+    rig.command("purge", "acme")
+    assert rig.ran(DAY - 1) == [DAY]
+
+
+def test_a_purged_tick_that_is_not_cleared_yet_is_no_overlap():
+    rig = Timed()
+    rig.schedule(every=10, overlap="skip")
+    rig.advance(15)
+    rig.pump()
+    rig.publish({"type": "purge", "account": "acme"})
+    rig.apply("free")
+    rig.advance(5)
+    timers = [Timer.at(key) for key, _ in rig.rows(layout.TIMERS + TICK)]
+    rig.databases["free"].change(lambda unit: fire(unit, timers))
+    assert rig.ran() == [20]
 
 
 def test_many_large_schedules_move_and_tick_in_bounded_steps(engine):
