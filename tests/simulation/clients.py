@@ -8,7 +8,7 @@ from itertools import count
 import msgspec
 
 from fairlane.ingest.log.seam import Entry
-from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.errors import QueueFull, Unavailable
 from fairlane.schemas.events import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
@@ -39,6 +39,8 @@ _SETTINGS = {
     3: _FLOW | {"key_concurrency": _FLOW["concurrency"], "key_throttle": _FLOW["throttle"]},
     4: _FLOW,
 }
+_MAX_QUEUED = (2, 5, None)
+_TOTALS = {"total_concurrency": _FLOW["concurrency"], "total_throttle": _FLOW["throttle"]}
 
 
 def configure(scope, **settings):
@@ -61,6 +63,7 @@ class Workload:
             self._judge: rng.choice((0, 2)),
             self.setting: rng.choice((0, 1, 2)),
             self.move: rng.choice((0, 0.5, 2)),
+            self.default: world.has_defaults,
         }
         self._recent = []  # enqueues with options
         if world.uses_options:
@@ -86,6 +89,7 @@ class Workload:
                 continue
             events.append(configure((account, "default", "ordered"), ordered=True))
             events += [self.setting(account) for _ in range(self._rng.randrange(5))]
+        events += [self.default() for _ in range(3 * self._world.has_defaults)]
         return events
 
     def batch(self):
@@ -156,10 +160,30 @@ class Workload:
             return configure((account,), **{name: rng.choice(_FLOW[name])})
         if account in SMALL_ACCOUNTS and rng.random() < 0.6:
             return configure((account,), concurrency=rng.choice((1, 2, 3)))
+        if self._world.has_defaults and rng.random() < 0.3:
+            scope = (account, *rng.choice(self._functions))[: rng.choice((1, 3))]
+            if len(scope) == 1 and rng.random() < 0.5:
+                return configure(scope, max_queued=rng.choice((*_MAX_QUEUED, "none")))
+            return configure(scope, **{rng.choice(("concurrency", "throttle")): "none"})
         size = rng.choice((1, 1, 2, 3, 3, 3, 4))
         scope = (account, *rng.choice(self._functions), f"k{rng.randrange(2)}")[:size]
         name = rng.choice([*_SETTINGS[size], *["concurrency"] * 2 * (size != 2)])
         return configure(scope, **{name: rng.choice(_SETTINGS[size][name])})
+
+    def default(self, _account=None):
+        rng = self._rng
+        tier = {"tier": rng.choice(("free", "free", "pro"))}
+        function = {"function": rng.choice(self._functions)[1]}
+        scope, settings = rng.choice(
+            (
+                (tier, _FLOW | {"max_queued": _MAX_QUEUED}),
+                (function, _SETTINGS[3]),
+                (tier | function, _SETTINGS[3]),
+                *[(tier | function, _TOTALS)] * 2,
+            )
+        )
+        name = rng.choice(list(settings))
+        return {"type": "defaults", **scope, name: rng.choice(settings[name])}
 
     def _item(self, account):
         env, function = self._rng.choice(self._functions)
@@ -191,8 +215,12 @@ class Workload:
 
 
 def publish(world, publisher, events, bulk=False):
-    publisher.publish([parse_event(json.dumps(event).encode()) for event in events], bulk)
-    world.history.acknowledged(events)
+    try:
+        publisher.publish([parse_event(json.dumps(event).encode()) for event in events], bulk)
+    except QueueFull:
+        world.reached["queue full"] += 1
+    else:
+        world.history.acknowledged(events)
 
 
 def produce(world, workload, plain):

@@ -139,6 +139,8 @@ class History:
         self.group_cancels = {}  # the first one's tick, by account and group
         self.schedules = defaultdict(list)  # schedule and unschedule events, by account and id
         self.timed_pauses = []
+        self.defaults = defaultdict(list)  # their events, by tier, function and setting
+        self.tiers = {}  # each account's, when all was last quiet
         self.leases = []
         self.erases = defaultdict(list)  # by account
         self.trims = []  # ticks
@@ -177,6 +179,9 @@ class History:
                 self._sweep_away(event)
             elif event.kind == "cancel_group":
                 self.group_cancels.setdefault((fields["account"], fields["id"]), event.tick)
+            elif event.kind == "defaults":
+                for name in fields.keys() - {"type", "v", "tier", "function"}:
+                    self.defaults[fields.get("tier"), fields.get("function"), name].append(event)
             elif event.kind == "move":
                 self.upheavals.append(event.tick)
             else:
@@ -289,12 +294,33 @@ class History:
     def possible(self, scope, name, lease=None):
         """The values that a setting may have had for a lease, or has once all is quiet."""
         values = [None]
-        for event in self.settings.get((scope, name), ()):
-            if lease is None or event.settled < lease.asked:
-                values = [event.fields[name]]
-            elif event.tick < lease.got:
-                values.append(event.fields[name])
-        return values
+        for field_name, events in self.layers(scope, name, lease):
+            if None in values:
+                values = [each for each in values if each is not None]
+                values += values_set(events, field_name, lease)
+        return [None if value == "none" else value for value in values]
+
+    def layers(self, scope, name, lease=None):
+        """Each place that may give a setting its value, the nearest first. Tiers are databases."""
+        tier = lease.database if lease else self.tiers.get(scope[0])
+        own = [(name, self.settings.get((scope, name), ()))]
+        if len(scope) == 1:
+            return [*own, (name, self.defaults.get((tier, None, name), ()))]
+        if len(scope) == 3:
+            return own + [(name, self.defaults.get((x, scope[2], name), ())) for x in (tier, None)]
+        if len(scope) == 4 and name in ("concurrency", "throttle"):
+            return own + self.layers(scope[:3], f"key_{name}", lease)
+        return own
+
+
+def values_set(events, name, lease=None):
+    values = [None]
+    for event in events:
+        if lease is None or event.settled < lease.asked:
+            values = [event.fields[name]]
+        elif event.tick < lease.got:
+            values.append(event.fields[name])
+    return values
 
 
 def _hits(lease, database, accounts):

@@ -13,8 +13,10 @@ from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.queue.total_limits import TotalLimit
 from fairlane.processors.floods import Floods
 from fairlane.schemas import exclusion as decisions
+from fairlane.schemas.defaults import DefaultsTable
 
 
 def no_dedupe_check(monkeypatch):
@@ -202,3 +204,18 @@ def repeated_member_counted_again(monkeypatch):
 
 
 GROUP_FAULTS = (then_waits_only_for_members_that_have_arrived, repeated_member_counted_again)
+
+
+def no_count_under_a_total(monkeypatch):
+    monkeypatch.setattr(TotalLimit, "flush", lambda _: None)
+    monkeypatch.setattr(TotalLimit, "take", lambda *_: b"")
+
+
+def defaults_of_the_wrong_tier(monkeypatch):
+    inherited = DefaultsTable.inherited
+    monkeypatch.setattr(
+        DefaultsTable, "inherited", lambda table, _, *rest: inherited(table, "pro-0", *rest)
+    )
+
+
+DEFAULT_FAULTS = (no_count_under_a_total, defaults_of_the_wrong_tier)

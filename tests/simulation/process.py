@@ -26,6 +26,8 @@ class Process:
         engines = {name: _Engine(self, name) for name in world.engines}
         rng = Random(world.rng.getrandbits(64))
         self.backend = Backend(world.config, _Log(self), _Cache(world), engines, self, rng)
+        if not world.has_defaults:
+            self.backend.full.close()  # no account can be full
 
     def now_ms(self):
         return self.world.scheduler.time_ms + self.skew_ms

@@ -11,6 +11,7 @@ These are all the exceptions:
   `ordered` holds between two such enqueues only within a partition, with no move or replay.
 - An item that is published while an erase of its account is under way may run twice. It may not run
   at all if a database is lost, or the log is cut, before the system is next quiet.
+- Overlapping transactions may hide that an account is full, until another item joins its queues.
 - A time that another process's clock decides may be off by the skew.
 """
 
@@ -19,9 +20,10 @@ from math import inf
 
 from tests.simulation import group_promises as groups
 from tests.simulation import options, timed_promises
-from tests.simulation.history import Broken
+from tests.simulation.history import Broken, values_set
 
 _ENDINGS = ("complete", "fail", "snooze", "release")
+_TOTALS = ("total_concurrency", "total_throttle")
 _MAX_ATTEMPTS = 10
 _MAX_EXPIRIES = 3
 
@@ -48,6 +50,12 @@ def check_leases(history):
             _check_limits(history, scope, lease, leases)
             if len(scope) == 4 and history.possible(scope[:3], "ordered", lease) == [True]:
                 _check_order(history, scope, lease)
+    by_total = defaultdict(list)
+    for lease in history.leases:
+        by_total[lease.database, lease.enqueue.identity[2]].append(lease)
+    for total, leases in by_total.items():
+        for lease in leases:
+            _check_total(history, total, lease, leases)
     options.check_leases(history)
     timed_promises.check_pauses(history)
 
@@ -94,10 +102,21 @@ def check_finished(history, dead, patient, explain):
                 options.check_told(history, enqueue, told)
 
 
-def check_settings(history, stored):
-    for scope, name in history.settings:
-        if [stored(scope).get(name)] != history.possible(scope, name):
+def check_settings(history, stored, copies):
+    """`copies` has each database's defaults, by tier, function and setting."""
+    for (scope, name), events in history.settings.items():
+        if [stored(scope).get(name)] != values_set(events, name):
             raise Broken(8, f"`{name}` of {scope} is {stored(scope).get(name)}")
+    for key, events in history.defaults.items():
+        for database, copy in copies.items():
+            if [copy.get(key)] != values_set(events, key[2]):
+                raise Broken(8, f"the default {key} is {copy.get(key)} in `{database}`")
+
+
+def full_accounts(history, queued):
+    """Once all is quiet: the limits of those that have at least that many items waiting."""
+    limits = {account: history.possible((account,), "max_queued")[0] for account in queued}
+    return {name: limit for name, limit in limits.items() if limit and queued[name] >= limit}
 
 
 def _precedes(first, second):
@@ -174,20 +193,40 @@ def _check_attempt(history, story, lease, earlier, others):
 def _check_limits(history, scope, lease, leases):
     if all(history.possible(scope, "paused", lease)):
         raise Broken(4, f"{_name(lease)} started while {scope} was paused")
-    limits = _limits(history, scope, "concurrency", lease)
+    limits = history.possible(scope, "concurrency", lease)
     if len(scope) == 4 and history.possible(scope[:3], "ordered", lease) == [True]:
         limits = [0 if limit == 0 else 1 for limit in limits]
+    _check_running(scope, limits, lease, leases)
+    throttles = history.possible(scope, "throttle", lease)
+    layers = history.layers(scope, "throttle", lease)
+    changes = [event.tick for _, events in layers for event in events]
+    changes += [tick for tick, _, accounts in history.losses if scope[0] in accounts]
+    if history.defaults:  # another tier may have another throttle
+        changes += [other.got for other in leases if other.database != lease.database]
+    _check_starts(history, scope, throttles, changes, lease, leases)
+
+
+def _check_total(history, total, lease, leases):
+    slots, starts = (history.defaults.get((*total, name), ()) for name in _TOTALS)
+    _check_running(total, values_set(slots, "total_concurrency", lease), lease, leases)
+    changes = [event.tick for event in starts]
+    changes += [tick for tick, database, _ in history.losses if database == total[0]]
+    throttles = values_set(starts, "total_throttle", lease)
+    _check_starts(history, total, throttles, changes, lease, leases)
+
+
+def _check_running(scope, limits, lease, leases):
     running = 1
     if lease.held > lease.got:
         running += sum(other.got < lease.got < other.held for other in leases)
     if None not in limits and running > max(limits):
         raise Broken(4, f"with {_name(lease)}, {scope} ran {running} at once, over {limits}")
-    throttles = _limits(history, scope, "throttle", lease)
+
+
+def _check_starts(history, scope, throttles, changes, lease, leases):
+    """`changes` are the ticks from which the throttle may have begun afresh."""
     if len(throttles) == 1 and (throttle := throttles[0]):
         until_ms = lease.start_ms + throttle["period"] * 1000 - 2 * history.skew_ms
-        changes = [tick for tick, _, accounts in history.losses if scope[0] in accounts]
-        for key in ((scope, "throttle"), (scope[:3], "key_throttle")):
-            changes += [event.tick for event in history.settings.get(key, ())]
         until = min((tick for tick in changes if tick > lease.asked), default=inf)
         starts = sum(
             lease.start_ms <= other.start_ms < until_ms
@@ -197,14 +236,6 @@ def _check_limits(history, scope, lease, leases):
         )
         if starts > throttle["limit"] + throttle["burst"]:
             raise Broken(4, f"from {_name(lease)}, {scope} had {starts} starts under {throttle}")
-
-
-def _limits(history, scope, name, lease=None):
-    own = history.possible(scope, name, lease)
-    if len(scope) < 4 or None not in own:
-        return own
-    inherited = history.possible(scope[:3], f"key_{name}", lease)
-    return [value for value in own if value is not None] + inherited
 
 
 def _check_order(history, scope, lease):
@@ -268,10 +299,14 @@ def _is_free(history, story, enqueue, patient):
     """Whether nothing entitles it to be waiting still."""
     scopes = enqueue.scopes
     for scope in scopes:
-        if history.possible(scope, "paused")[0] or _limits(history, scope, "concurrency") == [0]:
+        if history.possible(scope, "paused")[0] or history.possible(scope, "concurrency") == [0]:
             return False
-        if not patient and any(_limits(history, scope, "throttle")):
+        if not patient and any(history.possible(scope, "throttle")):
             return False
+    total = history.tiers.get(scopes[0][0]), scopes[2][2]
+    slots, throttle = (values_set(history.defaults.get((*total, x), ()), x)[0] for x in _TOTALS)
+    if slots == 0 or (throttle and not patient):
+        return False
     stories = [story]
     if len(scopes) == 4 and history.possible(scopes[2], "ordered")[0]:
         same_key = (each for each in history.enqueues.values() if each.scopes == scopes)

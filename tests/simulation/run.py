@@ -13,7 +13,9 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.ingest.log.seam import Entry
+from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
@@ -33,6 +35,8 @@ _SIZES = {
     "fdb_layer.export._HELD_ROWS": 2,
     "fdb_layer.export._PAGE_ROWS": 4,
     "fdb_layer.queue.intake._CATCH_UP_ROWS": 2,
+    "fdb_layer.queue.defaults._PAGE_FUNCTIONS": 1,
+    "fdb_layer.queue.total_counting._PAGE_ROWS": 1,
     "fdb_layer.queue.settle._REVOKED_GRANTS": 1,
     "fdb_layer.inbox.intake.INBOX_ROOM": 100,
     "fdb_layer.inbox.intake._MANY_ITEMS": 2,
@@ -118,6 +122,7 @@ class Run:
             if world.is_timed:
                 self._end_schedules()
             self._audit()
+            self._probe_max_queued()
             if rng.random() < 0.5:
                 self._drain(patient=False)
         if rng.random() < 0.3:
@@ -125,7 +130,7 @@ class Run:
             self._await_quiet()
         world.scheduler.time_ms += FAR_SECONDS * 1000
         self._drain(patient=False)
-        promises.check_settings(world.history, self._stored_settings)
+        promises.check_settings(world.history, self._stored_settings, self._stored_defaults())
         self._lift_limits()
         self._drain(patient=True)
         self._audit()
@@ -175,6 +180,12 @@ class Run:
             world.scheduler.sleep(pause_ms)
             pause_ms = min(2 * pause_ms, 500)
         world.history.quiet()
+        world.history.tiers = {
+            account: name
+            for account in world.accounts
+            for name in world.engines
+            if (home := world.home(name, account)) and home.state == "owner"
+        }
 
     def _audit(self):
         promises.check_leases(self.world.history)
@@ -216,7 +227,44 @@ class Run:
                 for scope, name in history.settings
                 if "throttle" in name or name == "paused" or history.possible(scope, name) == [0]
             ]
+            + [
+                {"type": "defaults", "tier": tier, "function": function, name: None}
+                for (tier, function, name), events in history.defaults.items()
+                if "concurrency" not in name or events[-1].fields[name] == 0
+            ]
         )
+
+    def _probe_max_queued(self):
+        """Exactly those accounts are refused that are full, once they have had one more item."""
+        world = self.world
+        if not world.has_defaults:
+            return
+
+        def compare():
+            operations, databases = Operations(self.backend), self.backend.databases.values()
+            queued = {name: operations.account(name).queued for name in world.history.tiers}
+            told = dict(pair for each in databases for pair in full_accounts(each).items())
+            return told, promises.full_accounts(world.history, queued)
+
+        told, expected = compare()
+        if missed := sorted(expected.keys() - told.keys()):
+            jobs = json.dumps([self._job(name, "plain") | {"delay": 1} for name in missed])
+            world.append([Entry(Topic("free", "events"), "a", jobs.encode())], True)
+            self._await_quiet()
+            told, expected = compare()
+        if told != expected:
+            raise Broken(4, f"{told} are refused, but {expected} are full")
+        world.reached["full account"] += len(told)
+
+    def _stored_defaults(self):
+        return {
+            name: {
+                (*each.scope, setting): value
+                for each in defaults_of(database)
+                for setting, value in each.configured.values().items()
+            }
+            for name, database in self.backend.databases.items()
+        }
 
     def _probe_erasure(self):
         """Nothing is left of it, even after a replay, and its name can be used again."""

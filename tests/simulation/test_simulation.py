@@ -10,12 +10,19 @@ from pathlib import Path
 import pytest
 
 from tests.simulation.history import Broken
-from tests.simulation.planted import CLEAN_UP_FAULTS, FAULTS, GROUP_FAULTS, OPTION_FAULTS
+from tests.simulation.planted import (
+    CLEAN_UP_FAULTS,
+    DEFAULT_FAULTS,
+    FAULTS,
+    GROUP_FAULTS,
+    OPTION_FAULTS,
+)
 from tests.simulation.run import Run
 
 SEEDS = range(40)
 OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
 GROUP_SEEDS = range(62, 70)  # see `World.uses_groups`
+DEFAULT_SEEDS = range(30, 40)  # see `World.has_defaults`
 CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
 
 PATHS = {
@@ -25,6 +32,7 @@ PATHS = {
     *("home catching_up", "return", "forwarded", "held", "dead letter", "swept", "outage"),
     *("freeze", "redelivery", "log append", "stale cache", "dead cache", "isolation", "shares"),
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
+    *("queue full", "full account"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     "account behind",
     *("repeated group", "half a group"),
@@ -45,11 +53,14 @@ def test_the_promises_hold_on_every_path():
     assert PATHS - reached.keys() == set()
 
 
-@pytest.mark.parametrize("plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS])
+@pytest.mark.parametrize(
+    "plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS, *DEFAULT_FAULTS]
+)
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else SEEDS
     seeds = GROUP_SEEDS if plant in GROUP_FAULTS else seeds
+    seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
             Run(seed).play()

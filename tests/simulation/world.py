@@ -58,6 +58,7 @@ class World:
         self.purges, self.erases = seed % 50 >= 40, seed % 50 >= 45
         self.accounts += (LEAVER,) * self.erases
         self.is_timed = seed % 200 >= 100 and not self.purges  # schedules and timed pauses
+        self.has_defaults = 30 <= seed % 50 < 40 and not self.is_timed  # totals, `max_queued` too
         settings = {
             "dedupe_window": rng.choice((2, 5, 86_400)),
             "metadata": {"database": rng.choice(("free", "pro"))},
@@ -156,6 +157,8 @@ class World:
             ):
                 if self.count(name, space):
                     return f"`{name}` still has {what}"
+            if self.peek(name, layout.DEFAULTS_REVIEW):
+                return f"`{name}` is still following a change of the defaults"
             for topic in (Topic(name, lane) for lane in INPUT_LANES):
                 for partition in range(PARTITIONS):
                     if self.applied(topic, partition) < self.ends[topic, partition]:
