@@ -14,6 +14,7 @@ _OLDEST = 100
 _OTHERS = 100
 _OTHERS_OF_AN_ACCOUNT = 10
 _SEARCHED_ROWS = 1_000
+_NEWEST_ROWS = 500
 
 # With no step for this long, the service was frozen or its database was down.
 _BREAK_MS = 10_000
@@ -60,19 +61,27 @@ class TimerRunner:
         if len(chosen) < _OLDEST:
             return chosen
         found = _read(tx, Span(begin, end, _SEARCHED_ROWS))
-        taken = Counter(timer.account for timer in chosen)
-        for timer in found:
-            if taken[timer.account] < _OTHERS_OF_AN_ACCOUNT:
-                taken[timer.account] += 1
-                chosen.append(timer)
-                if len(chosen) == _OLDEST + _OTHERS:
-                    self._cursors[first.kind] = timer.key
-                    return chosen
-        if len(found) == _SEARCHED_ROWS:
+        if _add_others(chosen, found):
+            self._cursors[first.kind] = chosen[-1].key
+        elif len(found) == _SEARCHED_ROWS:
             # Step over the last account's other timers of the same instant, however many.
             last = found[-1]
             self._cursors[first.kind] = layout.end_of(last._replace(subject=last.account).key)
+            # The search may take seconds to reach those that have just come due.
+            _add_others(chosen, _read(tx, Span(layout.after(last.key), end, _NEWEST_ROWS, True)))
         return chosen
+
+
+def _add_others(chosen: list[Timer], found: list[Timer]) -> bool:
+    """Add a few of each account, and say whether that has filled the step."""
+    taken = Counter(timer.account for timer in chosen)
+    for timer in found:
+        if taken[timer.account] < _OTHERS_OF_AN_ACCOUNT:
+            taken[timer.account] += 1
+            chosen.append(timer)
+            if len(chosen) == _OLDEST + _OTHERS:
+                return True
+    return False
 
 
 def _firsts(tx: Transaction) -> list[Timer]:

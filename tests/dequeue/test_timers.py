@@ -78,3 +78,15 @@ def test_one_accounts_many_timers_do_not_hold_up_anothers(calls, apart_ms):
     assert layout.account_id("small") in {timer.account for timer in calls}
     rig.pump()
     assert len(calls) == len(set(calls)) == 4_001
+
+
+def test_a_timer_that_has_just_come_due_does_not_wait_for_the_search_of_a_backlog(calls):
+    rig = Rig()
+    for account in ("large", "small"):
+        rig.enqueue(account)
+    set_timers(rig, "large", 1, count=9_100, apart_ms=1)
+    set_timers(rig, "small", 10)
+    rig.advance(11)
+    TimerRunner(rig.databases["free"]).step()
+    assert layout.account_id("small") in {timer.account for timer in calls}
+    assert len(calls) == len(set(calls))
