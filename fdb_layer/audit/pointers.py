@@ -76,6 +76,8 @@ def _awaits_review(page: Page, function: Function) -> bool:
     """Whether a change of the defaults, or of its account's tier, has yet to reach it."""
     if not function.behind_defaults:
         return False
+    if not function.queued:
+        return True  # the review passes over it, and its next item brings it up to date
     reviewing = page.tx.get(layout.DEFAULTS_REVIEW, snapshot=True) is not None
     return reviewing or function.account.known_home.unsettled
 

@@ -87,6 +87,16 @@ def test_a_change_in_the_middle_of_a_review_reaches_the_pages_before_it(monkeypa
     assert by_account(early + lease_all(rig)) == dict.fromkeys("abcdef", 3)
 
 
+def test_a_function_that_was_emptied_under_a_default_pause_is_not_reported_as_stranded():
+    rig = MovingRig()
+    rig.enqueue("a", key="k", delay=HOUR)
+    set_defaults(rig, function="f", paused=True)
+    rig.command("purge", "a")
+    set_defaults(rig, function="f", paused=None)
+    assert rig.operations.check().problems == []
+    assert rig.enqueue("a", key="k") == [lease.id for lease in rig.drain()]
+
+
 def test_the_nearest_value_holds_and_null_uncovers_the_next():
     rig = MovingRig()
     rig.enqueue("a", count=20)
