@@ -76,6 +76,24 @@ def test_every_end_of_a_lease_gives_its_slot_back(rig, filed, ending):
 
 
 @each_path
+@pytest.mark.parametrize("removal", ["purge", "erase", "replay"])
+def test_an_account_that_is_taken_away_gives_its_slots_back(removal, filed):
+    rig = MovingRig()
+    set_total(rig, total_concurrency=2)
+    fill(rig, "a", filed=filed)
+    leases = lease_all(rig)
+    fill(rig, "b", filed=filed)
+    assert (len(leases), lease_all(rig)) == (2, [])
+    if removal == "replay":
+        rig.replay("pro", source="free", accounts=["a"])
+    else:
+        rig.command(removal, "a")
+    rig.settle(leases, "release")
+    rig.finish()
+    assert by_account(lease_all(rig))["b"] == 2
+
+
+@each_path
 def test_a_new_total_counts_the_leases_that_are_running(rig, filed, monkeypatch):
     monkeypatch.setattr(total_counting, "_PAGE_ROWS", 2)
     fill(rig, "abcde", 1, filed)

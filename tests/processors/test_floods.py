@@ -10,17 +10,19 @@ from random import Random
 
 import pytest
 
+from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.processors import floods, reading
 from fairlane.processors.apply import Processor
+from fairlane.processors.gaps import accept_gaps
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.processors.runners.direct import run_direct
 from fairlane.processors.runners.faust_app import run_faust
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.routes import Topic
-from tests.support.moving import Killed, MovingRig, kill_points
+from tests.support.moving import HOUR, Killed, MovingRig, kill_points
 from tests.support.scripted_service import eventually
 
 EVENTS = Topic("free", "events")
@@ -254,6 +256,32 @@ def test_a_replay_restores_what_was_behind_and_repeats_nothing(small_turns, into
     rig.replay(into, source="free")
     rig.finish()
     check_order(rig, done)
+
+
+@pytest.mark.parametrize("setback", ["replay", "gap"])
+def test_what_ended_ahead_of_a_flood_is_remembered_until_the_flood_is_applied(setback):
+    """Either sets the whole partition back to the flood's cursor, long after the dedupe window."""
+    rig = MovingRig()
+    flood(rig, "noisy", 1_000)
+    rig.send("free", events("quiet", [1]))
+    read_head(rig)
+    assert rig.settle(rig.lease(10)) == ["ok"]
+    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    rig.clock.advance(72 * HOUR)
+    rig.send("free", events("other", [1]))
+    read_head(rig)
+    for _ in range(20):
+        sweeper.step()
+    if setback == "replay":
+        rig.relays["free"].drain()
+        take_snapshot(rig.backend, "free")
+        rig.lose("free")
+        rig.replay("free")
+    else:
+        rig.log.trim(EVENTS, PARTITION, 1)
+        assert [(gap.first, gap.last) for gap in accept_gaps(rig.backend, "free")] == [(0, 0)]
+    kept = 1_000 if setback == "replay" else 800
+    assert Counter(lease.account for lease in rig.drain()) == {"noisy": kept, "other": 1}
 
 
 @pytest.mark.parametrize("runner", ["embedded", "direct", "faust"])
