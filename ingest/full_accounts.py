@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 PRODUCER_TTL_MS = 800
 SERVICE_TTL_MS = 300
 _USABLE_TTLS = 1.5  # up to this age an answer still serves while the next is being asked for
+_OLDEST_MS = 2_000  # while a source is down no caller waits, and an older answer refuses nobody
 _TIMEOUT_SECONDS = 1.0
 _REST_MS = 5_000
 
@@ -57,7 +58,7 @@ class FullAccounts:
                     self._asked_ms = self._clock.now_ms()
             finally:
                 self._asking.release()
-        return self._limits
+        return self._recent
 
     async def limits_async(self) -> Mapping[str, int]:
         """Either no caller waits for an answer or all do, so that calls keep their order."""
@@ -67,7 +68,7 @@ class FullAccounts:
                 return self._limits
             self._awaited = not self._usable
             self._task = task = asyncio.create_task(asyncio.to_thread(self.limits))
-        return await asyncio.shield(task) if self._awaited else self._limits
+        return await asyncio.shield(task) if self._awaited else self._recent
 
     def close(self) -> None:
         """Wait for a question that is under way, and ask no more."""
@@ -77,6 +78,10 @@ class FullAccounts:
     @property
     def _fresh(self) -> bool:
         return 0 <= self._clock.now_ms() - self._asked_ms < self._ttl_ms
+
+    @property
+    def _recent(self) -> Mapping[str, int]:
+        return self._limits if 0 <= self._clock.now_ms() - self._asked_ms < _OLDEST_MS else {}
 
     @property
     def _usable(self) -> bool:

@@ -113,6 +113,18 @@ def test_a_database_that_is_down_refuses_nothing_and_hides_no_other():
     assert full(rig) == {"free": 1, "pro": 1}
 
 
+def test_an_old_answer_refuses_nobody_while_another_database_is_down():
+    """No caller waits for a new answer then, however long ago the last was asked for."""
+    rig = MovingRig()
+    set_defaults(rig, tier="pro", max_queued=1)
+    rig.enqueue("acme", tier="pro")
+    rig.engines["free"].down = True
+    assert full(rig) == {"acme": 1}
+    assert len(rig.lease()) == 1
+    rig.clock.advance(2)
+    assert asyncio.run(rig.backend.full.limits_async()) == {}
+
+
 def test_a_limit_that_is_not_reached_costs_an_item_nothing():
     def cost(limit):
         rig = MovingRig()
