@@ -29,6 +29,9 @@ _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
 _STALE_REPORTS_SECONDS = 60.0
 _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
+_TIMER_PATIENCE = 3  # times a step's own length
+_LONGEST_TIMER_PATIENCE_SECONDS = 1.0
+_INBOX_POLL_SECONDS = 0.01
 
 
 class MaintenanceLeader:
@@ -73,7 +76,11 @@ class MaintenanceLeader:
             return
         engine = self._database.engine
         signal = engine.read(lambda tx: tx.get(layout.TIMER_SIGNAL))
-        if self._timers.step() or self._halted.wait(_TIMER_GAP_SECONDS):
+        began = time.monotonic()
+        if self._timers.step():
+            self._let_leases_catch_up(time.monotonic() - began)
+            return
+        if self._halted.wait(_TIMER_GAP_SECONDS):
             return
         wait_ms = POLL_MS
         if self._timers.next_ms is not None:
@@ -105,6 +112,15 @@ class MaintenanceLeader:
         if time.monotonic() >= self._remove_reports_at:
             remove_stale_reports(self._database)
             self._remove_reports_at = time.monotonic() + _STALE_REPORTS_SECONDS
+
+    def _let_leases_catch_up(self, step_seconds: float) -> None:
+        """Ticks are made faster than they run, and other accounts would wait behind the surplus."""
+        patience = min(_TIMER_PATIENCE * step_seconds, _LONGEST_TIMER_PATIENCE_SECONDS)
+        until = time.monotonic() + patience
+        while time.monotonic() < until:
+            size = self._database.engine.read(lambda tx: tx.get(layout.INBOX_SIZE))
+            if not layout.read_counters(size, 1)[0] or self._halted.wait(_INBOX_POLL_SECONDS):
+                return
 
     def _check_halted(self, _: int) -> None:
         if self._halted.is_set():
