@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.queue import held
@@ -17,6 +17,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch
 from fairlane.processors.floods import Floods
 from fairlane.processors.forwarding import Forwarder
+from fairlane.processors.halving import in_halves
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Chunk, Reader, transaction_weight
@@ -25,7 +26,7 @@ from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursor, PartitionCursors, partition_id
+from fairlane.schemas.stamps import Cursor, PartitionCursors, Stamped, partition_id
 
 # A database serves reads in turn, so each read of a small batch waits for those of a bulk one.
 # While there is other traffic, bulk batches are therefore small.
@@ -239,9 +240,24 @@ class Processor:
                     partial(self._is_next, reader=place.reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
-        self.counts.update(self._forwarder.commit(work))
+        try:
+            self.counts.update(self._forwarder.commit(work))
+        except TransactionTooLarge:
+            for step in steps:
+                in_halves(step.chunk.events, partial(self._apply_ahead, step))
+                self._commit([step._replace(chunk=Chunk(newer=step.chunk.newer))])
+            return
         for place, _, _, end in steps:
             self._reach(place._replace(stored=end, reached=end))
+
+    def _apply_ahead(self, step: _Step, events: Sequence[Stamped]) -> None:
+        """Apply some of a step's events, and leave its cursor. After a crash they merge again."""
+
+        def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
+            self._is_next(unit.tx, step.place.reader, step.start, None)
+            return take_in(unit, events, routing)
+
+        self.counts.update(self._forwarder.commit(work))
 
     def _still_due(self, tx: Transaction, steps: Sequence[_Step]) -> list[_Step]:
         """Those that have not been committed already. Usually all, which one round trip shows."""

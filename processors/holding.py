@@ -1,6 +1,7 @@
 """Applying held events once they can be, and ending an account's catching up."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from fairlane.fdb_layer.moves.homes import read_homes
 from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.queue.intake import Routing, owning_state, take_in, unhold
 from fairlane.processors.forwarding import Forwarder
+from fairlane.processors.halving import in_halves
 from fairlane.schemas.errors import InvalidInput, NewerEvent
 from fairlane.schemas.messages import HeldEvent, Rejection
 from fairlane.schemas.stamps import Stamped, stamp_ms, stamp_place
@@ -32,7 +34,7 @@ class HeldEventApplier:
         self._forwarder.probe_directory()
         ready, following, caught_up = self._database.view(self._look)
         if ready:
-            self._release(ready)
+            in_halves(ready, self._release)
         if caught_up:
             self._database.change(partial(_finish, caught_up))
         self._begin = following
@@ -68,7 +70,7 @@ class HeldEventApplier:
             return node == held.NEWER or self._forwarder.directory_down
         return home.awaits(node) and any(node[layout.ACCOUNT_BYTES :])
 
-    def _release(self, ready: list[tuple[bytes, HeldEvent]]) -> None:
+    def _release(self, ready: Sequence[tuple[bytes, HeldEvent]]) -> None:
         events: dict[bytes, Stamped | HeldEvent | None] = {}
         for key, event in ready:
             try:

@@ -10,6 +10,7 @@ from fairlane.fdb_layer.engines.seam import (
     Row,
     Span,
     Stats,
+    TransactionTooLarge,
 )
 from fairlane.schemas.errors import Refused
 
@@ -123,7 +124,9 @@ class CheckedTransaction(ABC):
         self._stats.writes += 1
         self.written_bytes += 3 * len(key) + value_bytes + _WRITE_OVERHEAD_BYTES
         if self.written_bytes > MAX_TRANSACTION_BYTES:
-            raise Refused(f"a transaction is over the limit of {MAX_TRANSACTION_BYTES} bytes")
+            raise TransactionTooLarge(
+                f"a transaction is over the limit of {MAX_TRANSACTION_BYTES} bytes"
+            )
         return key
 
     @abstractmethod

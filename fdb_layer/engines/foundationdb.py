@@ -26,8 +26,9 @@ from fairlane.fdb_layer.engines.seam import (
     Stats,
     T,
     Transaction,
+    TransactionTooLarge,
 )
-from fairlane.schemas.errors import ConfigError, FairlaneError, Refused, Unavailable
+from fairlane.schemas.errors import ConfigError, FairlaneError, Unavailable
 
 API_VERSION = 730
 
@@ -213,7 +214,7 @@ class FdbEngine:
     def _translate(self, error: Any, timeout: float) -> FairlaneError:
         if error.code == _TIMED_OUT:
             return Unavailable(f"{self._name} did not finish a transaction in {timeout:g} s")
-        kind = Refused if error.code == _TOO_LARGE else Unavailable
+        kind = TransactionTooLarge if error.code == _TOO_LARGE else Unavailable
         return kind(f"{self._name}: {_describe(error)}")
 
 

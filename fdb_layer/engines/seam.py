@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+from fairlane.schemas.errors import Refused
+
 T = TypeVar("T")
 Row = tuple[bytes, bytes]
 
@@ -13,6 +15,10 @@ MAX_VALUE_BYTES = 100_000
 MAX_TRANSACTION_BYTES = 10_000_000
 
 DEFAULT_TIMEOUT_SECONDS = 5.0
+
+
+class TransactionTooLarge(Refused):
+    """Nothing was committed. Less work may fit."""
 
 
 class Span(NamedTuple):

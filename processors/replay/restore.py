@@ -20,6 +20,7 @@ from fairlane.ingest.log.seam import LogRecord, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import copy_defaults, store_all
 from fairlane.processors.forwarding import forward
+from fairlane.processors.halving import in_halves
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.survey import OnProgress, Survey
@@ -183,17 +184,18 @@ class Restorer:
             self._flush()
 
     def _flush(self) -> None:
-        def work(unit: UnitOfWork) -> int:
-            unit.load_accounts(each.account for each in self._gathered)
-            kept = [
-                x for x in self._gathered if x.since >= base_after(unit.account(x.account).erased)
-            ]
+        def work(states: Sequence[_State], unit: UnitOfWork) -> int:
+            unit.load_accounts(each.account for each in states)
+            kept = [x for x in states if x.since >= base_after(unit.account(x.account).erased)]
             parts = [part for each in kept for part in each.parts]
             merge_parts(unit, [x for each in kept for x in each.rules], parts, replaying=True)
             return sum(len(part.copies) for part in parts)
 
+        def commit(states: Sequence[_State]) -> None:
+            self.records += self.into.change(partial(work, states))
+
         if self._gathered:
-            self.records += self.into.change(work)
+            in_halves(self._gathered, commit)
         self._gathered, self._weight = [], 0
 
     def _take_held(self, events: list[HeldEvent]) -> None:
@@ -275,10 +277,10 @@ class Restorer:
             else:
                 landing.append(each)
 
-        def work(unit: UnitOfWork) -> None:
-            unit.load_accounts(layout.account_id(each.event.account) for each in landing)
+        def work(part: Sequence[Stamped], unit: UnitOfWork) -> None:
+            unit.load_accounts(layout.account_id(each.event.account) for each in part)
             kept = []
-            for each in landing:
+            for each in part:
                 name = each.event.account
                 erased = unit.account(layout.account_id(name)).erased
                 if self.homes[name].at.epoch < base_after(erased):  # during this replay
@@ -287,14 +289,18 @@ class Restorer:
                 elif each.stamp > erased:
                     kept.append(each)
             land(unit, kept, replaying=True)
+
+        def hold(unit: UnitOfWork) -> None:
             for each in waiting:
                 held.hold(unit.tx, each)
             for event in newer:
                 held.write_held(unit.tx, held.NEWER, event)
 
-        if landing or waiting or newer:
-            self.into.change(work)
+        if landing:
+            in_halves(landing, lambda part: self.into.change(partial(work, part)))
             self.records += len(landing)
+        if waiting or newer:
+            self.into.change(hold)
 
     def _awaits(self, event: Enqueue) -> bool:
         home = self.homes[event.account]

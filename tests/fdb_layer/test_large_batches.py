@@ -2,9 +2,14 @@
 
 from contextlib import closing
 
+import pytest
+from msgspec import Raw
+
 from fairlane.fdb_layer.engines.lmdb import LmdbEngine
+from fairlane.ingest.groups import group_events
 from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.routes import Topic
+from tests.support.moving import MovingRig, once
 from tests.support.rig import Rig
 
 
@@ -113,3 +118,27 @@ def test_a_throttle_that_refills_over_millennia():
     rig.command("configure", "a", function="f", key_throttle=throttle)
     rig.enqueue("a", count=9000, key="k")
     assert len(rig.drain()) == 9000
+
+
+def small_events_of_large_records(engine):
+    """A group whose members have each failed once, with all the progress that can be saved."""
+    rig = MovingRig({"free": engine})
+    items = [{"function": "f", "id": f"row{n}"} for n in range(1400)]
+    events = group_events("a", items, "g", {"function": "done"})
+    rig.publisher.publish(events)
+    rig.pump()
+    leases, progress = take(rig, 1400), Raw(f'"{"x" * 4000}"')
+    assert set(rig.settle(leases, "fail", delay=0, error="e" * 1000, progress=progress)) == {"ok"}
+    rig.wait(3)
+    return rig, events
+
+
+@pytest.mark.parametrize("cause", ["repeat", "replay"])
+def test_small_events_that_rewrite_large_records(engine, cause):
+    rig, events = small_events_of_large_records(engine)
+    if cause == "repeat":
+        rig.publisher.publish(events)
+    else:
+        rig.lose("free")
+        rig.replay("free")
+    assert rig.run_all() == once("row", 1400) | {"g": 1}
