@@ -18,7 +18,7 @@ from fairlane.schemas.stamps import stamp_ms
 
 # Of one transaction, whatever the number of its groups.
 _CHANGED_ITEMS = 200
-_SEARCHED_SEATS = 2_000
+_SEARCHED_SEATS = 10  # for each of those
 
 _AGAIN_MS = 1_000
 
@@ -57,13 +57,15 @@ def cancel_on_arrival(unit: UnitOfWork, incoming: Mapping[FunctionName, list[Cop
 
 def look_at_groups(unit: UnitOfWork, timers: list[Timer]) -> None:
     """The timer's handler. Each transaction that changes a group sets a timer for it."""
-    room = _CHANGED_ITEMS
-    for subject in dict.fromkeys(timer.subject for timer in timers):
-        prefix = layout.GROUPS + subject
-        if room <= 0:
-            unit.timers.set(rows.GROUP_TIMER, unit.now_ms, subject)
+    # Each account has a share, so that one's long cancel holds up no other's `then`.
+    accounts = {timer.account for timer in timers}
+    room = dict.fromkeys(accounts, max(1, _CHANGED_ITEMS // len(accounts)))
+    for timer in {timer.subject: timer for timer in timers}.values():
+        prefix = layout.GROUPS + timer.subject
+        if room[timer.account] <= 0:
+            unit.timers.set(*timer)  # it keeps its time, and so comes ahead of those that had room
         elif standing := standing_of(unit, prefix):
-            room -= _look_at(unit, prefix, standing, room)
+            room[timer.account] -= _look_at(unit, prefix, standing, room[timer.account])
 
 
 def _look_at(unit: UnitOfWork, prefix: bytes, standing: Standing, room: int) -> int:
@@ -87,10 +89,10 @@ def _look_at(unit: UnitOfWork, prefix: bytes, standing: Standing, room: int) -> 
 
 def _cancel_some(unit: UnitOfWork, prefix: bytes, header: Header, room: int) -> Header:
     span = layout.under(
-        prefix + rows.SEATS, _SEARCHED_SEATS, rows.seat_key(prefix, header.cursor or 0)
+        prefix + rows.SEATS, room * _SEARCHED_SEATS, rows.seat_key(prefix, header.cursor or 0)
     )
     found = unit.tx.scan(span, snapshot=True)
-    more = len(found) == _SEARCHED_SEATS
+    more = len(found) == span.limit
     pending: list[Seat] = []
     for key, value in found:
         if not (seat := rows.decode_seat(value)).ending:

@@ -4,7 +4,7 @@ One pass over a scope is enough. A purged item is never leased, and is cancelled
 would move it to a place that the pass has left behind.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -39,6 +39,8 @@ _Found = list[tuple[bytes, Record]]  # each with its function's id
 
 def clear_purged(unit: UnitOfWork, timers: list[Timer]) -> None:
     by_scope = list({timer.subject: timer for timer in timers}.values())
+    crowding = Counter(timer.account for timer in by_scope)
+    by_scope.sort(key=lambda timer: crowding[timer.account])  # an account with few goes first
     for timer in by_scope[_SCOPES_AT_ONCE:]:
         unit.timers.set(*timer)
     nodes = [timer.subject for timer in by_scope[:_SCOPES_AT_ONCE]]

@@ -153,7 +153,7 @@ def test_an_item_in_more_groups_than_its_record_holds_strands_none():
 
 def test_a_cancel_ends_waiting_running_and_late_members(engine, monkeypatch):
     monkeypatch.setattr(ending, "_CHANGED_ITEMS", 2)
-    monkeypatch.setattr(ending, "_SEARCHED_SEATS", 3)
+    monkeypatch.setattr(ending, "_SEARCHED_SEATS", 2)
     rig = MovingRig({"free": engine})
     *rows, then = group(12)
     send(rig, [*rows[:10], then])
@@ -266,3 +266,22 @@ def test_members_that_a_purge_or_their_own_options_drop_are_counted():
     rig.command("purge", "acme", function="row1")
     rig.settle(members(rig))
     assert summaries(rig) == [{"size": 6, "completed": 1, "skipped": 2, "cancelled": 3}]
+
+
+@pytest.mark.parametrize(("large", "small"), [("acme", "other"), ("other", "acme")])
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_long_cancel_holds_up_no_other_group(large, small, cancelled, monkeypatch):
+    monkeypatch.setattr(ending, "_CHANGED_ITEMS", 2)
+    rig = MovingRig()
+    send(rig, group_events(large, [{"function": "row0"}] * 100, "g", None))
+    rig.publish({"type": "cancel_group", "account": large, "id": "g"})
+    rig.publisher.publish(
+        group_events(small, [{"function": "row1"}] * cancelled, "g", {"function": "done"})
+    )
+    if cancelled:
+        rig.publish({"type": "cancel_group", "account": small, "id": "g"})
+    rig.apply("free")
+    for _ in range(6):
+        rig.advance(0.01)
+        rig.timers["free"].step()
+    assert [each.account for each in rig.lease(functions=["done"])] == [small]

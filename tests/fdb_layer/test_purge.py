@@ -266,3 +266,17 @@ def test_a_function_s_purge_is_swept_only_once_it_is_cleared():
 def test_a_key_needs_its_function():
     with pytest.raises(InvalidInput, match="`key` needs `function`"):
         MovingRig().publish({"type": "purge", "account": "acme", "key": "k"})
+
+
+def test_an_account_s_many_purges_hold_up_no_other_s():
+    rig = MovingRig()
+    rig.enqueue("other", count=3)
+    rig.publish(
+        *({"type": "purge", "account": "acme", "function": "f", "key": f"k{n}"} for n in range(150))
+    )
+    rig.apply("free")
+    rig.advance(0.01)
+    purge(rig, account="other")
+    rig.timers["free"].step()
+    found = rig.operations.account("other")
+    assert (found.queued, found.purging) == (0, False)
