@@ -30,11 +30,14 @@ REDIS_REST_MS = 5_000
 BAD_REDIS_URL = "`cache.redis` must look like redis://127.0.0.1:6379, or rediss://… for TLS"
 _REDIS_BATCH = 1_000  # Redis serves nobody else during a command
 
+# Epochs are compared as text, since those after an erase are too large for Lua's numbers.
 _PUT_UNLESS_OLDER = """
+local function epoch(value) return string.match(value, '"epoch":%s*(%d+)') end
 for i, key in ipairs(KEYS) do
   local value = ARGV[i + 1]
   local readable, higher = pcall(function()
-    return cjson.decode(redis.call('GET', key)).epoch > cjson.decode(value).epoch
+    local held, new = epoch(redis.call('GET', key)), epoch(value)
+    return #held > #new or (#held == #new and held > new)
   end)
   if not (readable and higher) then redis.call('SET', key, value, 'EX', ARGV[1]) end
 end

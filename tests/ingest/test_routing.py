@@ -44,6 +44,14 @@ def test_a_slow_lookup_cannot_put_an_old_epoch_back(cache):
     assert cache.get_many(["a", "unknown", "é"]) == [PRO, None, FREE]
 
 
+def test_nor_an_old_one_of_a_name_that_was_erased(cache):
+    base = 1_800_000_000_000 << 20
+    old, new = Assignment("free-0", "free", base + 1), Assignment("pro-1", "pro", base + 2)
+    for each in (FREE, old, new, old, PRO):
+        cache.put_many({"a": each})
+    assert cache.get_many(["a"]) == [new]
+
+
 def test_none_and_many(cache):
     cache.put_many({})
     assert cache.get_many([]) == []
