@@ -5,35 +5,46 @@ by range, whatever wrote them, so those events are read from the log again and h
 """
 
 from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import read_partitions
 from fairlane.fdb_layer.moves.erasures import hold_again
 from fairlane.ingest.log.seam import Log, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.reading import Reader
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursor, stamp_ms
+from fairlane.schemas.stamps import Cursor, Stamped, stamp_ms
 
 
-def keep_later_events(backend: Backend, database: Database, account: str, erased: bytes) -> None:
-    hold = partial(hold_again, node=layout.account_id(account), later_than=erased)
+def keep_later_events(backend: Backend, database: Database, erased: Mapping[str, bytes]) -> None:
+    """`erased` has stamps by account. They share one pass, since the log grows during each."""
+
+    def hold(account: str, events: list[Stamped], unit: UnitOfWork) -> None:
+        hold_again(unit, layout.account_id(account), erased[account], events, last=not events)
+
+    since_ms = stamp_ms(min(erased.values()))
     partitions = backend.partitions(database.name, ("events", "bulk"))
     applied = database.engine.read(partial(read_partitions, partitions=list(partitions)))
     for place, cursors in zip(partitions, applied, strict=True):
         topic, number, first, _ = partitions[place]
         end = cursors.head.offset + bool(cursors.head.index)
-        start = _first_since(backend.log, topic, number, range(first, end), stamp_ms(erased))
+        start = _first_since(backend.log, topic, number, range(first, end), since_ms)
         reader, cursor = Reader(topic, number, place), Cursor(start)
         for records in pages(backend.log, topic, number, start, end):
             for chunk in reader.chunks(records, cursor):
                 cursor = chunk.end
-                own = [x for x in chunk.events if x.event.account == account and x.stamp > erased]
-                if own:
-                    database.change(partial(hold, events=own, last=False))
-    database.change(partial(hold, events=[], last=True))
+                later = defaultdict(list)
+                for each in chunk.events:
+                    if each.stamp > erased.get(each.event.account, each.stamp):
+                        later[each.event.account].append(each)
+                for account, own in later.items():
+                    database.change(partial(hold, account, own))
+    for account in erased:
+        database.change(partial(hold, account, []))
 
 
 def _first_since(log: Log, topic: Topic, partition: int, offsets: range, time_ms: int) -> int:

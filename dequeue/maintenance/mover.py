@@ -41,13 +41,18 @@ class Mover:
         if homes and now_ms >= self._fences_due_ms:
             obey_fences(self._backend, self._database)
             self._fences_due_ms = now_ms + _FENCES_MS
-        return any([self._advance(home.account) for home in homes])  # noqa: C419 (all must run)
+        erased: dict[str, bytes] = {}
+        busy = [self._advance(home.account, erased) for home in homes]
+        if erased:
+            keep_later_events(self._backend, self._database, erased)
+        return any(busy)
 
-    def _advance(self, name: str) -> bool:
+    def _advance(self, name: str, erased: dict[str, bytes]) -> bool:
+        """Adds the account to `erased` if its erase now needs the log to be read."""
         account = layout.account_id(name)
         step = self._database.change(partial(_advance, account))
         if step.later_than:
-            keep_later_events(self._backend, self._database, name, step.later_than)
+            erased[name] = step.later_than
         if step.erased:
             self._backend.cache.forget(name)  # again, for a lookup that was under way
         announce = (

@@ -6,6 +6,8 @@ import pytest
 from msgspec import Raw
 
 from fairlane import NotFound
+from fairlane.dequeue.maintenance.history import take_sample
+from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.fdb_layer import layout
 from fairlane.ingest.cache import RedisCache, connect_redis
 from fairlane.processors.backend import Backend
@@ -67,6 +69,8 @@ def use_everything(rig):
     rig.enqueue("acme", "member", group={"id": SECRET, "size": 2, "index": 0})
     rig.settle(rig.lease(functions=["member"]), result=Raw(f'"{SECRET}"'))
     rig.command("cancel_group", "acme", id=SECRET)
+    rig.enqueue("acme", "then", data=SECRET, group={"id": f"{SECRET}2", "size": 1, "then": True})
+    rig.enqueue("acme", "flood", 200, data=SECRET, delay=60)
     rig.command("schedule", "acme", function=SECRET, id=SECRET, every=3_600, data=SECRET)
     rig.command("configure", "acme", function="paused", paused=True)
     rig.command("schedule", "acme", function="paused", id=SECRET, every=1)
@@ -81,7 +85,19 @@ def use_everything(rig):
     snoozed = rig.lease(functions=["plain"])
     assert rig.settle(snoozed, "snooze", delay=600, pause="function") == ["ok"]
     rig.report()
+    for name, database in rig.databases.items():
+        take_sample(rig.backend, database)
+        take_snapshot(rig.backend, name)
+    sweep(rig)
     assert rig.operations.account("acme").recent_moves
+
+
+def sweep(rig):
+    for name in rig.databases:  # The log's time moves only with events.
+        rig.enqueue(f"clock-{name}", "tick", id="tick", delay=10**8, tier=name)
+    for sweeper in [Sweeper(rig.backend, each) for each in rig.databases.values()] * 2:
+        while sweeper.step():
+            pass
 
 
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
@@ -96,10 +112,49 @@ def test_no_key_or_value_holds_anything_of_it(kind, request):
         ask_erase(rig)
         expect_erased(rig)
         rig.wait(2 * 86_400)  # its timers fire, and its leases would have expired
+        sweep(rig)
         assert traces(rig.engines, "acme") == [] and rig.drain() == []
         expect_afresh(rig, "free")
         rig.enqueue("other", "ranked", id="its-slot", tier="pro")
         assert rig.run_all() == {"its-slot": 1}
+
+
+def test_its_timers_and_indexes_do_nothing_to_the_name_s_next_account():
+    rig = MovingRig()
+    use_everything(rig)
+    ask_erase(rig)
+    expect_erased(rig)
+    rig.wait(6)
+    for function in (SECRET, "plain", "then"):
+        rig.enqueue("acme", function, id=SECRET, key=SECRET, delay=3 * 86_400, tier="pro")
+    for _ in range(3):
+        assert rig.drain() == []
+        rig.wait(86_400)
+        sweep(rig)
+    assert rig.run_all() == {SECRET: 3}
+    rig.finish()
+
+
+def test_many_erases_read_the_log_no_more_than_one(monkeypatch):
+    def reads_for(count):
+        rig, reads = MovingRig(), []
+        accounts = [f"a{n}" for n in range(count)]
+        rig.publish(*(job("old", account=each) for each in accounts))
+        rig.wait(1)
+        rig.send("pro", [ERASE | {"account": each} for each in accounts])
+        rig.advance(1)
+        rig.send("free", [job(each, account=each) for each in accounts])
+        for database in ("free", "pro", "free"):
+            rig.apply(database)
+        bounds = rig.log.bounds
+        monkeypatch.setattr(rig.log, "bounds", lambda topic: reads.append(topic) or bounds(topic))
+        while rig.movers["free"].step():
+            pass
+        passes = reads.count(Topic("free", "bulk"))
+        assert rig.run_all() == dict.fromkeys(accounts, 1)
+        return passes
+
+    assert reads_for(20) == reads_for(1) > 0
 
 
 def test_it_leaves_the_rows_that_it_shared_and_their_other_items_stay():
