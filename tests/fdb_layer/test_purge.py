@@ -280,3 +280,13 @@ def test_an_account_s_many_purges_hold_up_no_other_s():
     rig.timers["free"].step()
     found = rig.operations.account("other")
     assert (found.queued, found.purging) == (0, False)
+
+
+def test_a_tick_that_its_jitter_puts_after_the_purge_runs():
+    rig = MovingRig()
+    rig.command("schedule", "acme", function="f", id="s", cron="0 * * * *", jitter=HOUR / 2)
+    rig.wait(HOUR - rig.clock.now_ms() / 1000 % HOUR + 0.01)
+    rig.drain()
+    purge(rig)
+    rig.wait(HOUR / 2)
+    assert len(rig.drain()) == 1
