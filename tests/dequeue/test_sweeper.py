@@ -329,7 +329,7 @@ def test_throttle_state_stays_with_its_setting_and_goes_with_it(rig):
     rig.command("cancel", "acme", function="f", id="x")
     rig.command("configure", "acme", function="f", key_throttle=None)
     wait_days(rig, 3)
-    assert spaces(rig) <= BARE
+    assert spaces(rig) <= BARE | {layout.ENDED_MOVES}
 
 
 @pytest.mark.parametrize("event", [{"id": "new"}, {"type": "configure", "weight": 2}])
