@@ -17,7 +17,6 @@ from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._calls import AwaitedItem
-from fairlane._http.waiters import Waiters
 from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
@@ -40,6 +39,7 @@ from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
 
 if TYPE_CHECKING:
+    from fairlane._http.waiters import Waiters
     from fairlane._operations import Operations
     from fairlane.dequeue.polling import Poller
     from fairlane.dequeue.service import DequeueService
@@ -135,7 +135,7 @@ class Parts:
     poller: "Poller" = field(init=False)
     publisher: "Publisher" = field(init=False)
     operations: "Operations" = field(init=False)
-    waiters: Waiters = field(init=False)
+    waiters: "Waiters" = field(init=False)
 
 
 class Context(NamedTuple):

@@ -17,7 +17,6 @@ from fairlane._http.app import logger, make_app
 from fairlane._http.connections import Connections
 from fairlane._http.handlers import Parts
 from fairlane._http.route import Route
-from fairlane._http.waiters import Waiters
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import ServerConfig
@@ -103,7 +102,9 @@ class Listener:
 
             app.on_shutdown.append(end_polls)
         if "admin" in parts.roles:
-            parts.waiters = Waiters(parts.operations)
+            from fairlane._http.waiters import Waiters
+
+            parts.waiters = Waiters(parts.operations, parts.backend)
 
             async def end_waits(_: web.Application) -> None:
                 parts.waiters.close()

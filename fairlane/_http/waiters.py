@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
+from fairlane._operations import Operations
+from fairlane._operations.ends import watch_item
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import Explanation
-
-if TYPE_CHECKING:
-    from fairlane._operations import Operations
 
 # Few, so that a crowd of waiters leaves the interpreter to the threads that lease.
 _THREADS = 8
@@ -25,7 +25,8 @@ _LEAST_SECONDS = 0.1  # between later ones
 
 
 class Waiters:
-    def __init__(self, operations: "Operations") -> None:
+    def __init__(self, operations: Operations, backend: Backend) -> None:
+        self._backend = backend
         self._operations = operations
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "wait")
@@ -37,10 +38,11 @@ class Waiters:
     ) -> Explanation:
         """Once the item has ended, or the time is up."""
         deadline = self._loop.time() + wait
+        name = FunctionName(account, env, function)
         explain = partial(self._operations.explain, account, function, id, env)
 
         def look(changed: Callable[[], None], watches: ExitStack) -> Explanation | None:
-            if self._operations.watch_item(account, function, id, env, changed, watches):
+            if watch_item(self._backend, name, id, changed, watches):
                 with suppress(NotFound):
                     if (found := explain()).ended_at is not None:
                         return found

@@ -1,8 +1,6 @@
 """The operator's read side, the audit and the rebalance plan."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 
 from fairlane._operations import listings
@@ -12,7 +10,6 @@ from fairlane._operations.accounts import account_status, list_waits
 from fairlane._operations.check import check
 from fairlane._operations.dead import act_on_dead, group_dead
 from fairlane._operations.defaults import read_defaults
-from fairlane._operations.ends import watch_item
 from fairlane._operations.erasures import erasure_status
 from fairlane._operations.executors import list_executors
 from fairlane._operations.explain import explain_item
@@ -167,20 +164,6 @@ class Operations:
                 "read from the log, or ended before the dedupe window"
             )
         return status
-
-    def watch_item(
-        self,
-        account: str,
-        function: str,
-        id: str,
-        env: str,
-        changed: Callable[[], object],
-        watches: ExitStack,
-    ) -> bool:
-        """Whether it has ended. If not, `changed` hears of a change until `watches` closes."""
-        check_names(account=account, function=function, id=id, env=env)
-        name = FunctionName(account, env, function)
-        return watch_item(Fanout(self._backend), name, id, changed, watches)
 
     def dead(
         self,

@@ -5,17 +5,21 @@ from contextlib import ExitStack, suppress
 from functools import reduce
 
 from fairlane._operations.fanout import Fanout
+from fairlane._operations.paging import check_names
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.records import FunctionName, Record, merge
 
 
 def watch_item(
-    fanout: Fanout, name: FunctionName, id: str, changed: Callable[[], object], watches: ExitStack
+    backend: Backend, name: FunctionName, id: str, changed: Callable[[], object], watches: ExitStack
 ) -> bool:
-    """Say whether the item has ended. If not, `changed` is called when its record changes."""
+    """Whether the item has ended. If not, `changed` hears of changes until `watches` ends."""
+    check_names(account=name.account, function=name.function, id=id, env=name.env)
+    fanout = Fanout(backend)
     key = layout.record_key(layout.function_id(name), id)
     names = None  # a new account may be placed in any database
     with suppress(NotFound):

@@ -13,7 +13,6 @@ import pytest
 
 from fairlane import Admin, AsyncProducer, Executor, InvalidInput, ItemFailed, LeaseClient, Producer
 from fairlane._http import waiters
-from fairlane._operations import Operations
 from fairlane.testing import MemoryQueue, make_item
 from tests.support.running_service import error_of, serving, until
 
@@ -158,10 +157,10 @@ def test_a_request_sees_progress_and_then_waits_for_the_value(site):
 
 def test_many_waiters_hold_no_thread_and_read_nothing_while_they_wait(site, monkeypatch):
     ids, looks = [f"w{n}" for n in range(150)], []
-    watch_item = Operations.watch_item
+    watch_item = waiters.watch_item
     monkeypatch.setattr(waiters, "_LOOK_AGAIN_SECONDS", 600)
     monkeypatch.setattr(
-        Operations, "watch_item", lambda *args: (watch_item(*args), looks.append(args[3]))[0]
+        waiters, "watch_item", lambda *args: (watch_item(*args), looks.append(args[2]))[0]
     )
 
     def work():

@@ -7,11 +7,13 @@ from contextlib import ExitStack
 import pytest
 from msgspec import UNSET, Raw
 
+from fairlane._operations.ends import watch_item
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.fdb_layer import layout
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import Result
 from fairlane.schemas.limits import MAX_RESULT_BYTES
+from fairlane.schemas.records import FunctionName
 from tests.support.moving import MovingRig
 
 
@@ -119,12 +121,12 @@ def test_a_watcher_hears_of_any_end_and_of_no_other_item(engine, end):
     rig.enqueue("acme", id="a")
     leases = rig.lease() if end != "cancel" else []
     with ExitStack() as watches:
-        watch = ("acme", "f", "a", "default", changed.set, watches)
-        assert not rig.operations.watch_item(*watch)
+        watch = (rig.backend, FunctionName("acme", "default", "f"), "a", changed.set, watches)
+        assert not watch_item(*watch)
         rig.enqueue("acme", id="b")
         assert not changed.wait(0.05)
         if end == "cancel":
             rig.command("cancel", "acme", function="f", id="a")
         rig.settle(leases, end, fatal=True)
         assert changed.wait(10)
-        assert rig.operations.watch_item(*watch)
+        assert watch_item(*watch)
