@@ -16,12 +16,12 @@ groups:
         expr: max by (database) (fairlane_log_lag_seconds{lane="events"}) > 60
         for: 5m
         annotations:
-          summary: "The processors of {{ $labels.database }} are behind or stopped"
+          summary: "The processors of {{ $labels.database }} are behind or stopped, or one account floods it"
       - alert: FairlaneLongWaits
         expr: histogram_quantile(0.5, sum by (le) (rate(fairlane_wait_seconds_bucket[5m]))) > 60
         for: 15m
         annotations:
-          summary: "Half of all items wait over a minute; add executors, or run fairlane explain"
+          summary: "Half of all items wait over a minute; add executors, or run fairlane waits"
       - alert: FairlaneLeasesExpire
         expr: sum(rate(fairlane_expired_leases_total[10m])) > 0.01 * sum(rate(fairlane_leases_total[10m]))
         for: 10m
