@@ -102,6 +102,17 @@ class FullAccounts:
         return limits
 
 
+class ProducersFullAccounts(FullAccounts):
+    """Once its sources have failed, it tries them again on a thread, so that no publish waits."""
+
+    def limits(self) -> Mapping[str, int]:
+        if not (rests := list(self._sources.values())) or not all(rests):
+            return super().limits()
+        if self._clock.now_ms() >= min(rests) and not self._asking.locked():
+            threading.Thread(target=super().limits, name="full accounts", daemon=True).start()
+        return {}
+
+
 def check_room(events: Iterable[Event], full: Mapping[str, int]) -> None:
     for event in events if full else ():
         if isinstance(event, Enqueue) and event.account in full:

@@ -16,6 +16,7 @@ from fairlane.ingest.cache import open_producer_cache
 from fairlane.ingest.full_accounts import (
     PRODUCER_TTL_MS,
     FullAccounts,
+    ProducersFullAccounts,
     check_room,
     producer_sources,
 )
@@ -105,7 +106,7 @@ class Publisher:
             owned.callback(log.close)
             router = Router(config, cache, service_lookup(client), clock)
             sources = producer_sources(config, client, clock, owned)
-            full = FullAccounts(sources, clock, PRODUCER_TTL_MS)
+            full = ProducersFullAccounts(sources, clock, PRODUCER_TTL_MS)
             owned.callback(full.close)
             publisher = cls(config, log, router, full=full)
             publisher._owned = owned.pop_all()

@@ -1,15 +1,17 @@
 """`max_queued`: which accounts count as full, and how producers come to know it."""
 
 import asyncio
+import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
-from fairlane import Admin, AsyncProducer, Producer, QueueFull, Refused
+from fairlane import Admin, AsyncProducer, Producer, QueueFull, Refused, Unavailable
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue import backlog_watch
-from fairlane.ingest.full_accounts import producer_sources
+from fairlane.ingest.full_accounts import ProducersFullAccounts, producer_sources
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.runtime.clock import SystemClock
 from fairlane.runtime.config import load_config
@@ -191,3 +193,20 @@ def test_a_producer_on_kafka_asks_the_service(tmp_path):
         site.enqueue("acme", "f", "1")
         admin.configure("acme", max_queued=1)
         until(lambda: ask() == {"acme": 1})
+
+
+def test_only_the_first_publish_of_an_outage_waits_for_the_service():
+    askers, answers, now = [], [], [10_000]
+
+    def ask():
+        askers.append(threading.current_thread())
+        if not answers:
+            raise Unavailable("no answer")
+        return answers[0]
+
+    known = ProducersFullAccounts([ask], SimpleNamespace(now_ms=lambda: now[0]), 800)
+    assert known.limits() == {}
+    answers.append({"acme": 5})
+    now[0] += 5_000
+    until(lambda: known.limits() == {"acme": 5})
+    assert [each is threading.current_thread() for each in askers] == [True, False]
