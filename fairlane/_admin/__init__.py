@@ -1,0 +1,267 @@
+"""What the CLI does, for programs."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from fairlane._admin.connection import ignore, item_fields
+from fairlane._admin.maintenance import Maintenance
+from fairlane._admin.reading import Reading
+from fairlane.runtime.clock import SystemClock
+from fairlane.schemas import reports
+from fairlane.schemas.errors import InvalidInput, NotFound, Refused, Unavailable
+from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.reports import MAX_PAGE
+from fairlane.schemas.times import seconds, to_datetime
+
+_POLL_SECONDS = 0.1
+
+
+def _is_target(to: str, shard: str) -> bool:
+    return to in (shard, shard.rpartition("-")[0])
+
+
+class Admin(Reading, Maintenance):
+    """Operates an installation through the service at `server.url`, with an admin token.
+
+    `init`, `check`, `snapshot`, `replay`, `accept_gap`, `export_rejected` and those that retire
+    reach the servers themselves. So does every call when all is embedded and no local service
+    answers. A change is an event: its call returns once the log has it, and it takes effect when a
+    processor has applied it.
+    """
+
+    def configure(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+        tier: str | None = None,
+        **settings: Any,
+    ) -> None:
+        """Change the settings of a `configure` event. `tier` places a new account.
+
+        None unsets a setting, which uncovers its default. "none" lifts a default limit.
+        """
+        level = {"account": account, "env": env, "function": function, "key": key}
+        self._publish("configure", [settings | level | {"tier": tier}])
+
+    def set_defaults(
+        self, *, tier: str | None = None, function: str | None = None, **settings: Any
+    ) -> None:
+        """Change what a tier's accounts, or a function in each account, inherit. None unsets."""
+        self._publish("defaults", [settings | {"tier": tier, "function": function}])
+
+    def pause(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+        duration: float | timedelta | None = None,
+    ) -> None:
+        """Start nothing of it until `resume`, or until `duration` has passed."""
+        self.configure(account, env=env, function=function, key=key, paused=True, duration=duration)
+
+    def resume(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        self.configure(account, env=env, function=function, key=key, paused=None)
+
+    def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
+        self._publish("cancel", [item_fields(account, env, function, id)])
+
+    def cancel_group(self, account: str, id: str) -> None:
+        self._publish("cancel_group", [{"account": account, "id": id}])
+
+    def reschedule(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        *,
+        env: str = DEFAULT_ENV,
+        at: datetime | None = None,
+        delay: float | timedelta | None = None,
+    ) -> None:
+        self._publish("reschedule", [item_fields(account, env, function, id, at=at, delay=delay)])
+
+    def schedule(
+        self, account: str, function: str, data: Any = None, *, id: str, **fields: Any
+    ) -> None:
+        """Takes the arguments of `Producer.schedule`."""
+        named = {"account": account, "function": function, "id": id, "data": data}
+        self._publish("schedule", [fields | named])
+
+    def unschedule(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
+        self._publish("unschedule", [item_fields(account, env, function, id)])
+
+    def redrive(
+        self,
+        account: str,
+        function: str | None = None,
+        id: str | None = None,
+        *,
+        env: str | None = None,
+        error: str | None = None,
+    ) -> int:
+        """Queue a dead letter again, or with no `id` all that match. Return how many."""
+        return self._act_on_dead("redrive", account, function, id, env, error)
+
+    def discard(
+        self,
+        account: str,
+        function: str | None = None,
+        id: str | None = None,
+        *,
+        env: str | None = None,
+        error: str | None = None,
+    ) -> int:
+        """Remove a dead letter, or with no `id` all that match. Return how many."""
+        return self._act_on_dead("discard", account, function, id, env, error)
+
+    def purge(
+        self,
+        account: str,
+        *,
+        env: str | None = None,
+        function: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """Cancel all items of an account, or of a part of it, that have been published so far."""
+        self._publish("purge", [{"account": account, "env": env, "function": function, "key": key}])
+
+    def erase(
+        self,
+        account: str,
+        *,
+        wait: bool = False,
+        timeout: float | timedelta | None = None,
+        progress: Callable[[str], object] = ignore,
+    ) -> None:
+        """Remove all that the databases and the cache hold of an account.
+
+        With `wait`, return once every database has finished, or raise Unavailable after `timeout`;
+        the erase goes on. Meanwhile `progress` gets what it waits for.
+        """
+        deadline = time.monotonic() + (float("inf") if timeout is None else seconds(timeout))
+        earlier = self.erasure(account).erased_at if wait else None
+        self._publish("erase", [{"account": account}])
+        while wait:
+            message = "waiting for a processor to read the erase event"
+            try:
+                found = self.erasure(account)
+                if found.erased_at != earlier:
+                    if found.finished:
+                        return
+                    message = f"waiting for database {', '.join(found.pending)}"
+            except Unavailable as error:
+                message = str(error)
+            progress(message)
+            if time.monotonic() >= deadline:
+                raise Unavailable(f"the erase has not ended yet, and goes on: {message}")
+            time.sleep(_POLL_SECONDS)
+
+    def move(
+        self,
+        account: str,
+        to: str,
+        *,
+        force: bool = False,
+        epoch: int | None = None,
+        wait: bool = False,
+        timeout: float | timedelta | None = None,
+        progress: Callable[[reports.MoveStatus | None, str], object] = ignore,
+    ) -> None:
+        """Move an account to a shard or a tier.
+
+        With `wait`, return once it is there, or raise Unavailable after `timeout`; the move goes
+        on. Meanwhile `progress` gets the move's status, if it has one, and what it waits for.
+        If a later move takes the place of this one, raise Refused.
+
+        With `force` and the `epoch` of a move's status, force that move, or raise Refused if it is
+        no longer under way.
+        """
+        if epoch is not None and force:
+            move = self.account(account).move
+            if not (move and move.epoch == epoch and _is_target(to, move.to)):
+                raise Refused(f"the move to `{to}` with epoch {epoch} is no longer under way")
+        asked_at = to_datetime(SystemClock().now_ms())
+        deadline = time.monotonic() + (float("inf") if timeout is None else seconds(timeout))
+        self._publish("move", [{"account": account, "to": to, "force": force, "epoch": epoch}])
+        begun = False
+        while wait:
+            move, message = None, "waiting for a processor to read the move event"
+            try:
+                found = self.account(account)
+                ended = [each for each in found.recent_moves if _is_target(to, each.to)]
+                last = ended[0] if ended and ended[0].ended_at >= asked_at else None
+                if force and last and last.outcome == "completed":
+                    return  # though a move that waited behind it may be under way by now
+                begun |= last is not None and last.requested_at >= asked_at
+                if move := found.move:
+                    message = move.message
+                    begun |= _is_target(to, move.to)
+                elif _is_target(to, found.shard):
+                    return
+                elif begun:
+                    raise Refused(f"a later move replaced this one; it ended on {found.shard}")
+            except NotFound:
+                pass
+            except Unavailable as error:
+                message = str(error)
+            progress(move, message)
+            if time.monotonic() >= deadline:
+                raise Unavailable(f"the move has not ended yet, and goes on: {message}")
+            time.sleep(_POLL_SECONDS)
+
+    def rebalance(
+        self, *, apply: bool = False, window: float | timedelta = 2
+    ) -> reports.RebalancePlan:
+        """Plan moves from the load measured over `window`, and with `apply` start them."""
+        return self._ask("rebalance", reports.RebalancePlan, apply=apply, window=seconds(window))
+
+    def _act_on_dead(
+        self,
+        kind: str,
+        account: str,
+        function: str | None,
+        id: str | None,
+        env: str | None,
+        error: str | None,
+    ) -> int:
+        if id is not None:
+            if error is not None:
+                raise InvalidInput("give `id` or `error`, not both")
+            if function is None:
+                raise InvalidInput("`id` needs `function`")
+            item = self.explain(account, function, id, env=env or DEFAULT_ENV)
+            if item.state != "dead":
+                raise NotFound(f"item `{id}` is {item.state}, not a dead letter")
+            self._publish(kind, [item_fields(account, item.env, function, id, death=item.death)])
+            return 1
+        # Act on each once. A redriven item that dies again would otherwise be listed for ever.
+        seen: set[tuple[str, str, str]] = set()
+        after = None
+        while True:
+            page = self.dead(account, function, env=env, error=error, after=after, limit=MAX_PAGE)
+            deaths = {(each.env, each.function, each.id): each.death for each in page.dead}
+            new = [name for name in deaths if name not in seen]
+            self._publish(kind, [item_fields(account, *name, death=deaths[name]) for name in new])
+            seen.update(new)
+            count, after = len(seen), page.next
+            if page.unreachable:
+                raise Unavailable(
+                    f"database `{page.unreachable[0]}` did not answer after {count} dead letters; "
+                    "repeat this when it is back"
+                )
+            if after is None:
+                return count

@@ -1,0 +1,105 @@
+"""How an `Admin` reaches the service, or the servers themselves."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import asdict
+
+from fairlane._calls import CALLS, read_arguments
+from fairlane._servers import Servers
+from fairlane.ingest.encoding import to_event
+from fairlane.runtime.addresses import Address
+from fairlane.runtime.config import ConfigSource, load_config
+from fairlane.runtime.per_process import PerProcess
+from fairlane.runtime.service_client import ServiceClient
+from fairlane.schemas.errors import FairlaneError, Unavailable
+from fairlane.schemas.events import encode_event
+from fairlane.schemas.limits import MAX_WAIT_SECONDS
+
+if TYPE_CHECKING:
+    from fairlane._operations import Operations
+    from fairlane.processors.backend import Backend
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 30
+
+
+class Connection:
+    def __init__(self, config: ConfigSource = None) -> None:
+        self._config = config = load_config(config)
+        self._service = ServiceClient(config.server)
+        self._servers = PerProcess(partial(Servers, config), Servers.close)
+        places = [config.log.path, *(each.path for each in config.databases.values())]
+        self._embedded = all(places) and Address.of_url(config.server.url).loopback
+
+    def close(self) -> None:
+        self._servers.close()
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _backend(self) -> "Backend":
+        return self._servers.get().backend
+
+    @property
+    def _prepared(self) -> "Backend":
+        return self._servers.get().prepared
+
+    @property
+    def _operations(self) -> "Operations":
+        return self._servers.get().operations
+
+    def _ask(self, name: str, reply: type[T], /, **values: Any) -> T:
+        call = CALLS[name]
+        given = {name: value for name, value in values.items() if value is not None}
+        arguments = read_arguments(call.arguments, given)
+        try:
+            if call.method == "GET":
+                path = f"{call.path}?{urlencode(given)}"
+                text = self._service.call("GET", path, timeout=_TIMEOUT_SECONDS)
+            else:
+                body, timeout = msgspec.json.encode(arguments), _TIMEOUT_SECONDS + MAX_WAIT_SECONDS
+                text = self._service.call("POST", call.path, body, timeout=timeout)
+        except Unavailable:
+            if not self._embedded:
+                raise
+            found: T = getattr(self._operations, name)(**asdict(arguments))
+            return found
+        try:
+            return msgspec.json.decode(text, type=reply)
+        except msgspec.MsgspecError as error:
+            raise FairlaneError(
+                f"the reply to {call.path} is not Fairlane's ({error}); check `server.url`"
+            ) from None
+
+    def _publish(self, kind: str, fields: Iterable[Mapping[str, Any]]) -> None:
+        events = [to_event({**each, "type": kind}) for each in fields]
+        body = msgspec.json.encode({"events": [Raw(encode_event(event)) for event in events]})
+        try:
+            self._service.call("POST", "/v1/events", body, timeout=_TIMEOUT_SECONDS)
+        except Unavailable as error:
+            if not self._embedded:
+                raise Unavailable(
+                    f"{error}. If the {kind} reached the service, it may still take effect"
+                ) from None
+            with closing(self._prepared.publisher()) as publisher:
+                publisher.publish(events)
+
+
+def item_fields(account: str, env: str, function: str, id: str, **more: Any) -> dict[str, Any]:
+    return {"account": account, "env": env, "function": function, "id": id} | more
+
+
+def ignore(*_: object) -> None:
+    pass
