@@ -6,6 +6,7 @@ Fields are stored by position: add new ones at the end, with a default.
 from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import islice
+from zoneinfo import ZoneInfoNotFoundError
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -145,6 +146,13 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     def next_due_ms(self, name: FunctionName) -> int | None:
         time_ms = next(self.rule.timing.after(self._start_ms), None) if self.rule else None
         return None if time_ms is None else time_ms + self.offset_ms(name)
+
+    def known_due_ms(self, name: FunctionName) -> int | None:
+        """Likewise, but None on a host that lacks its time zone."""
+        try:
+            return self.next_due_ms(name)
+        except ZoneInfoNotFoundError:
+            return None
 
     def has_missed(self, name: FunctionName, now_ms: int) -> bool:
         """Whether a pause or an outage has held back its next tick, so that `catch_up` decides."""

@@ -16,7 +16,7 @@ def check_timers(page: Page, rows: list[Row]) -> None:
         Timer(TICK, due_ms, key[1:])
         for function, key, value in page.owned(rows)
         if not page.departed(function.id)
-        and (due_ms := decode_schedule(value).next_due_ms(function.info.name))
+        and (due_ms := decode_schedule(value).known_due_ms(function.info.name))
     ]
     own = page.tx.get_many([timer.key for timer in timers])
     paused = page.tx.get_many([layout.PAUSED_SCHEDULES + timer.subject for timer in timers])

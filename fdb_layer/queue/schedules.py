@@ -37,9 +37,9 @@ def merge_schedules(unit: UnitOfWork, parts: Sequence[Part]) -> None:
         unit.tx.set(layout.SCHEDULES + node, pack(new))
         if old and old.progress.paused_ms:
             unit.tx.clear(layout.PAUSED_SCHEDULES + node)  # its timer finds any pause again
-        if old and (due_ms := old.next_due_ms(name)):
+        if old and (due_ms := old.known_due_ms(name)):
             unit.timers.cancel(TICK, due_ms, node)
-        if due_ms := new.next_due_ms(name):
-            unit.timers.set(TICK, due_ms, node)
-        if new.rule is None:
+        if new.rule:
+            unit.timers.set(TICK, new.known_due_ms(name) or unit.now_ms, node)
+        else:
             unit.sweep_index.add(layout.SCHEDULES + node, new.needed_until_ms + unit.window_ms)

@@ -32,7 +32,7 @@ class FoundSchedule(NamedTuple):
         if rule is None:
             return None
         made_ms, offset_ms = state.progress.made_ms, state.offset_ms(self.name)
-        next_ms = state.next_due_ms(self.name)
+        next_ms = state.known_due_ms(self.name)
         if self.paused and next_ms and next_ms <= now_ms:
             following = next(rule.timing.after(now_ms - offset_ms), None)
             next_ms = following and following + offset_ms

@@ -1,80 +1,21 @@
 """Schedules: each tick is one item, through changes, pauses, outages, moves and replays."""
 
 import json
-from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 
-from fairlane._operations import Operations
-from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.maintenance.timers import TimerRunner
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue import ticks
 from fairlane.fdb_layer.timer_handlers import fire
 from fairlane.fdb_layer.timers import TICK, Timer
-from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas import cron
 from fairlane.schemas.times import to_datetime, to_ms
-from tests.support.rig import Rig
+from tests.support.timed import DAY, Timed
 
-DAY = 86_400
 UPHEAVALS = ["restart", "move", "rehome", "there and back", "replay", "snapshot", "takeover"]
-
-
-class Timed(Rig):
-    """Starts at midnight, UTC. A tick is named by its seconds from then."""
-
-    def __init__(self, *given, **settings):
-        super().__init__(*given, metadata={"database": "pro"}, **settings)
-        self.advance(DAY - self.clock.now_ms() % (DAY * 1000) / 1000)
-        self.start_ms = self.clock.now_ms()
-        self.operations = Operations(self.backend)
-
-    def schedule(self, account="acme", id="s", **fields):
-        self.command("schedule", account, function="f", id=id, **fields)
-
-    def unschedule(self):
-        self.command("unschedule", "acme", function="f", id="s")
-
-    def second_of(self, lease):
-        return (to_ms(datetime.fromisoformat(lease.id.partition("@")[2])) - self.start_ms) / 1000
-
-    def tick_id(self, second):
-        return f"s@{to_datetime(self.start_ms + second * 1000):%Y-%m-%dT%H:%M:%SZ}"
-
-    def ran(self, after=0):
-        self.advance(after)
-        return sorted(map(self.second_of, self.drain()))
-
-    def undergo(self, upheaval):
-        if upheaval == "takeover":
-            replay(self.backend, "pro", "free", pause=lambda _: self.pump())
-        elif upheaval in ("replay", "snapshot"):
-            if upheaval == "snapshot":
-                take_snapshot(self.backend, "free")
-            self.engines["free"].wipe()
-            replay(self.backend, "free")
-        elif upheaval != "restart":
-            shard = "free-0" if self.operations.account("acme").shard != "free-0" else "free-1"
-            trips = {"move": ["pro"], "rehome": [shard], "there and back": ["pro", "free"]}
-            for to in trips[upheaval]:
-                self.command("move", "acme", to=to)
-        self.restart()
-
-    def sweep(self):
-        """With no event to move the log's time on."""
-        sweeper = Sweeper(self.backend, self.databases["free"])
-        for _ in range(2):
-            self.advance(500)
-            for _ in range(5):
-                sweeper.step()
-                self.pump()
-
-    def rows(self, space):
-        return [row for page in all_rows(self.databases["free"], space) for row in page]
 
 
 @pytest.mark.parametrize("more", [{}, {"key": "k", "priority": 2, "data": "x" * 16_000}])
@@ -337,21 +278,25 @@ def test_one_transaction_searches_for_only_one_schedules_thousand_missed_ticks()
     assert sum(x.last_tick is not None for x in rig.operations.schedules().schedules) == 1
 
 
-def test_a_zone_that_this_host_lacks_holds_up_only_its_own_schedules(monkeypatch, caplog):
+@pytest.mark.parametrize("upheaval", ["restart", "move", "snapshot"])
+def test_a_zone_that_this_host_lacks_holds_up_only_its_own_schedules(monkeypatch, caplog, upheaval):
     def zone(name):
         return ZoneInfo(name.replace("Oslo", "Unknown"))
 
     rig = Timed()
-    rig.schedule("abroad", cron="@daily", timezone="Europe/Oslo")
-    rig.schedule(cron="@daily")
+    rig.schedule(cron="@daily", timezone="Europe/Oslo")
+    rig.schedule("other", cron="@daily")
     rig.advance(DAY)
     cron.next_time_ms.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(cron, "ZoneInfo", zone)
-        assert [lease.account for lease in rig.drain()] == ["acme"]
-    assert "`abroad`" in caplog.text and "Europe/Unknown" in caplog.text
+        rig.undergo(upheaval)
+        assert [lease.account for lease in rig.drain()] == ["other"]
+        assert [each.next_tick_at for each in rig.operations.schedules("acme").schedules] == [None]
+        assert rig.operations.check().problems == []
+    assert "`acme`" in caplog.text and "Europe/Unknown" in caplog.text
     rig.advance(60)
-    assert [lease.account for lease in rig.drain()] == ["abroad"]
+    assert [lease.account for lease in rig.drain()] == ["acme"]
 
 
 def test_a_purge_spares_a_tick_that_jitter_makes_due_after_it():
