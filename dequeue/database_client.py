@@ -16,9 +16,10 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.inbox.filing import file_entries, file_rows, split_rows
 from fairlane.fdb_layer.inbox.rows import SharedItem
 from fairlane.fdb_layer.queue import endings
-from fairlane.fdb_layer.queue.claim import CLAIM_TIMEOUT_SECONDS, abandon, claim, lease_pointers
+from fairlane.fdb_layer.queue.claim import abandon, claim
 from fairlane.fdb_layer.queue.defaults import review_page
 from fairlane.fdb_layer.queue.grants import NO_FUNCTION, Settlement, is_shared
+from fairlane.fdb_layer.queue.pointer_leases import lease_pointers
 from fairlane.fdb_layer.queue.scan import (
     EXPIRY_ROWS,
     found_pointer,
@@ -27,7 +28,7 @@ from fairlane.fdb_layer.queue.scan import (
     read_weights,
 )
 from fairlane.fdb_layer.queue.settle import expire, settle
-from fairlane.fdb_layer.queue.visits import Claim, Visit
+from fairlane.fdb_layer.queue.visits import CLAIM_TIMEOUT_SECONDS, Claim, Visit
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import before_leasing
 from fairlane.schemas.errors import Unavailable

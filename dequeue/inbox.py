@@ -15,7 +15,7 @@ from fairlane.dequeue.fairness.keys import share_among_keys
 from fairlane.dequeue.fairness.pool import Pick, database_of, place_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox.rows import TAG_BYTES, SharedItem, tag_of
-from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN, NEWEST_CHILDREN
+from fairlane.fdb_layer.queue.queue_claim import FRONT_CHILDREN, NEWEST_CHILDREN
 from fairlane.fdb_layer.queue.visits import Candidate
 
 

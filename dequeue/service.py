@@ -18,9 +18,10 @@ from fairlane.dequeue.state import SchedulerState
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
 from fairlane.fdb_layer.inbox.rows import SharedItem
-from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES, MAX_CLAIM_BYTES
+from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES
 from fairlane.fdb_layer.queue.endings import SERVICE_BYTES
 from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefix
+from fairlane.fdb_layer.queue.queue_claim import MAX_CLAIM_BYTES
 from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name

@@ -9,7 +9,7 @@ from fairlane.ingest.encoding import to_event
 from fairlane.ingest.outbox_table import DEFAULT_TABLE, OutboxTable
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import encode_event
+from fairlane.schemas.event_json import encode_event
 
 __all__ = ["Outbox"]
 

@@ -30,7 +30,8 @@ from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
-from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms, parse_event, split_record
+from fairlane.schemas.event_json import parse_event, split_record
+from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms
 from fairlane.schemas.leases import Result
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
 from fairlane.schemas.reports import (

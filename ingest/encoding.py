@@ -8,7 +8,8 @@ import msgspec
 import orjson
 
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Enqueue, Event, decode_enqueues, parse_event
+from fairlane.schemas.event_json import decode_enqueues, parse_event
+from fairlane.schemas.events import Enqueue, Event
 from fairlane.schemas.json_values import to_json
 
 _AT_ONCE = 200

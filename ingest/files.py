@@ -13,7 +13,8 @@ from typing import IO, NamedTuple
 
 from fairlane.ingest.rows import read_rows
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Event, parse_event
+from fairlane.schemas.event_json import parse_event
+from fairlane.schemas.events import Event
 from fairlane.schemas.limits import MAX_DATA_BYTES
 
 # The longest text held for one event: the largest `data` with every quote doubled, and to spare.

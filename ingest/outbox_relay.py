@@ -10,7 +10,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from fairlane.ingest.outbox_table import OutboxTable
 from fairlane.ingest.publisher import Publisher
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
-from fairlane.schemas.events import Enqueue, parse_event
+from fairlane.schemas.event_json import parse_event
+from fairlane.schemas.events import Enqueue
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_RECORD_BYTES
 
 logger = logging.getLogger(__name__)

@@ -31,7 +31,8 @@ from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.config import Config
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
-from fairlane.schemas.events import Configure, Enqueue, Event, encode_event
+from fairlane.schemas.event_json import encode_event
+from fairlane.schemas.events import Configure, Enqueue, Event
 from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS, MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic

@@ -14,7 +14,7 @@ from msgspec import Raw, Struct
 from fairlane.ingest.log.seam import Log, LogRecord
 from fairlane.processors.reading import BYTES_PER_WEIGHT, Chunk, Reader
 from fairlane.schemas.errors import InvalidInput, Unavailable
-from fairlane.schemas.events import split_record
+from fairlane.schemas.event_json import split_record
 from fairlane.schemas.limits import MAX_NAME_BYTES
 from fairlane.schemas.messages import FORWARD_PREFIX
 from fairlane.schemas.stamps import Cursor, PartitionCursors

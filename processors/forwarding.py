@@ -15,7 +15,7 @@ from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import outcome_entry
 from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.events import encode_event
+from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.messages import PART_BYTES, Assigned, Forward, Forwarded, Rejection
 from fairlane.schemas.routes import Assignment, Topic
 from fairlane.schemas.stamps import Stamped

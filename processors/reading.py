@@ -10,16 +10,8 @@ from msgspec.structs import replace
 from fairlane.ingest.log.seam import LogRecord
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent
-from fairlane.schemas.events import (
-    LAST_MS,
-    Enqueue,
-    Event,
-    Reschedule,
-    decode_enqueues,
-    due_ms,
-    parse_event,
-    split_record,
-)
+from fairlane.schemas.event_json import decode_enqueues, parse_event, split_record
+from fairlane.schemas.events import LAST_MS, Enqueue, Event, Reschedule, due_ms
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.messages import FORWARD_PREFIX, Forward, HeldEvent, Rejection
 from fairlane.schemas.placement import check_assignment

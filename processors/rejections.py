@@ -12,7 +12,7 @@ from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, Refused
-from fairlane.schemas.events import split_record
+from fairlane.schemas.event_json import split_record
 from fairlane.schemas.messages import FORWARD_PREFIX, Forward, Rejection
 from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import partition_id, record_stamp

@@ -1,15 +1,19 @@
 """Decoding of users' JSON and TOML, with errors that name the field."""
 
 import re
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, inspect
 
 from fairlane.schemas.errors import InvalidInput, unknown_name
-from fairlane.schemas.limits import MAX_DATA_DEPTH
+from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_DATA_DEPTH
 
 T = TypeVar("T")
+
+_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def decode_json(text: bytes | Raw, kind: type[T]) -> T:
@@ -55,3 +59,21 @@ def _fields(info: inspect.Type | None) -> dict[str, inspect.Type | None]:
         case inspect.DictType():
             return _fields(info.value_type)
     return {}
+
+
+def check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
+    if len(data) > limit:
+        raise ValueError(
+            f"`data` is {len(data)} bytes; the limit is {limit}, "
+            "so store it elsewhere and send a reference"
+        )
+    if not data.isascii():
+        try:
+            data.decode()  # msgspec checks the syntax of raw JSON, but not its encoding
+        except UnicodeDecodeError:
+            raise ValueError("`data` is not UTF-8") from None
+    if data.count(b"[") + data.count(b"{") > MAX_DATA_DEPTH:
+        brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
+        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+        if max(depths, default=0) > MAX_DATA_DEPTH:
+            raise ValueError(f"`data` is nested more than {MAX_DATA_DEPTH} deep")

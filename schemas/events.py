@@ -1,28 +1,22 @@
-"""The events that producers publish, and the one parser that every entrance uses."""
+"""The events that producers publish, and what makes each valid."""
 
-import re
 from collections.abc import Sequence
 from datetime import datetime
-from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
-from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field, structs
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
 from fairlane.schemas.cron import check_cron, check_timezone
-from fairlane.schemas.decoding import decode_json
-from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
+from fairlane.schemas.decoding import check_data
 from fairlane.schemas.groups import MAX_GROUP_ITEMS
+from fairlane.schemas.levels import LEVEL_SETTINGS, SETTINGS, TOTALS, where_set
 from fairlane.schemas.limits import (
-    MAX_DATA_BYTES,
-    MAX_DATA_DEPTH,
     MAX_DELAY_SECONDS,
     MAX_NAME_BYTES,
     MAX_PRIORITY,
     MAX_SCHEDULE_DATA_BYTES,
 )
 from fairlane.schemas.times import to_ms
-from fairlane.schemas.versions import VERSION, needs_version_2
 
 DEFAULT_ENV = "default"
 NO_ACCOUNT = ""  # stands for the account of an event that has none
@@ -45,8 +39,6 @@ TraceParent = Annotated[
 ]
 
 _GROUP_ID_BYTES = MAX_NAME_BYTES - 16  # leaves room to make its members' ids from it
-_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _MAX_SCHEDULE_ID_BYTES = MAX_NAME_BYTES - len("@2030-01-02T03:04:05.678Z")
 LAST_MS = 253_402_300_799_000  # the end of year 9999, which is the last that RFC 3339 can write
 
@@ -221,24 +213,7 @@ class Unschedule(_ItemEvent, tag="unschedule", kw_only=True):
         _check_names(self)
 
 
-_FLOW = ("weight", "concurrency", "throttle", "paused")
-LEVEL_SETTINGS = {
-    "account": (*_FLOW, "max_queued"),
-    "environment": ("weight", "paused"),
-    "function": (
-        *_FLOW,
-        *("key_concurrency", "key_throttle", "ordered", "max_attempts", "max_expiries", "backoff"),
-    ),
-    "key": _FLOW,
-}
-
-
-_DEFAULTS_BY_LEVEL = {"account": "a tier", "function": "a function"}
-TOTALS = ("total_concurrency", "total_throttle")  # only in the defaults of a tier's function
-SETTINGS = (*dict.fromkeys(name for names in LEVEL_SETTINGS.values() for name in names), *TOTALS)
-
-
-class _Settings(_Versioned, kw_only=True):
+class WithSettings(_Versioned, kw_only=True):
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] | UnsetType | None = UNSET
     concurrency: Count | NoLimit | UnsetType | None = UNSET
     throttle: Throttle | NoLimit | UnsetType | None = UNSET
@@ -265,10 +240,10 @@ class _Settings(_Versioned, kw_only=True):
         for name in changes:
             if name not in allowed:
                 only = ", ".join(allowed)
-                raise ValueError(f"{what} has no `{name}`, only {only}; {_where_set(name)}")
+                raise ValueError(f"{what} has no `{name}`, only {only}; {where_set(name)}")
 
 
-class Configure(_Settings, tag="configure", kw_only=True):
+class Configure(WithSettings, tag="configure", kw_only=True):
     """Change settings of an account, environment, function or key. `null` unsets one."""
 
     account: Name
@@ -294,7 +269,7 @@ class Configure(_Settings, tag="configure", kw_only=True):
         return "account" if self.env is None else "environment"
 
 
-class Defaults(_Settings, tag="defaults", kw_only=True):
+class Defaults(WithSettings, tag="defaults", kw_only=True):
     """Change the settings that a tier's accounts, or a function in each account, inherit."""
 
     tier: Name | None = None
@@ -360,77 +335,12 @@ class Erase(_Event, tag="erase", kw_only=True):
 ItemEvent = Enqueue | Cancel | CancelGroup | Reschedule | Redrive | Discard
 Event = ItemEvent | Schedule | Unschedule | Configure | Defaults | Move | Purge | Erase
 
-_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
-_decode_enqueue = msgspec.json.Decoder(Enqueue).decode
-decode_enqueues = msgspec.json.Decoder(list[Enqueue]).decode
-_encode = msgspec.json.Encoder().encode
-
-
-class _Header(Struct):
-    type: str = "enqueue"
-    v: int = 1
-
-
-def encode_event(event: Event) -> bytes:
-    """With the oldest version that can express it, whichever version it came with."""
-    version = 2 if needs_version_2(event) else 1
-    return _encode(event if event.v == version else structs.replace(event, v=version))
-
-
-def parse_event(text: bytes | Raw) -> Event:
-    """Read one JSON event, or raise InvalidInput."""
-    try:
-        return _decode_enqueue(text)
-    except (ValueError, msgspec.MsgspecError, RecursionError):
-        header = decode_json(text, _Header)
-    if header.v > VERSION:
-        raise NewerEvent(f"event version {header.v} is newer than {VERSION}; upgrade Fairlane")
-    if header.type not in _TYPES:
-        raise InvalidInput(unknown_name("event type", header.type, _TYPES))
-    try:
-        return decode_json(text, _TYPES[header.type])
-    except InvalidInput as error:
-        field = re.match(r"`(\w+)[\w.]*`: ", str(error))
-        if field and field[1] in SETTINGS and issubclass(_TYPES[header.type], _Settings):
-            raise InvalidInput(f"{error}; {_where_set(field[1])}") from None
-        raise
-
-
-def split_record(value: bytes | None) -> Sequence[bytes | Raw]:
-    """Cut a log record into its events, still unparsed."""
-    if not value:
-        raise InvalidInput("the record has no value; send a JSON event or an array of them")
-    return decode_json(value, list[Raw]) if value.lstrip().startswith(b"[") else [value]
-
 
 def due_ms(event: Enqueue | Reschedule, stamp_ms: int) -> int:
     if event.at is not None:
         return to_ms(event.at)
     delay = event.delay or (event.debounce if isinstance(event, Enqueue) else None)
     return stamp_ms - int(-delay * 1000 // 1) if delay else stamp_ms
-
-
-def json_schema() -> dict[str, Any]:
-    """Describe one event, for producers in other languages."""
-    references, definitions = msgspec.json.schema_components(list(_TYPES.values()))
-    definitions["Enqueue"]["required"].remove("type")
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "Fairlane event",
-        "oneOf": list(references),
-        "$defs": definitions,
-    }
-
-
-def _where_set(setting: str) -> str:
-    if setting in TOTALS:
-        return f"`{setting}` is set only in defaults that have both `tier` and `function`"
-    levels = [level for level, names in LEVEL_SETTINGS.items() if setting in names]
-    scopes = [scope for level, scope in _DEFAULTS_BY_LEVEL.items() if level in levels]
-    return (
-        f"`{setting}` is set at the level of {' or '.join(levels)}, "
-        f"or in the defaults of {' or '.join(scopes)}"
-    )
 
 
 def _check_names(event: _Versioned) -> None:
@@ -467,21 +377,3 @@ def _check_exclusive(event: Enqueue) -> None:
         raise ValueError("`debounce` sets the due time, so give no `at` or `delay` with it")
     if event.debounce and event.max_delay and event.max_delay < event.debounce:
         raise ValueError("`max_delay` must be at least `debounce`")
-
-
-def check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
-    if len(data) > limit:
-        raise ValueError(
-            f"`data` is {len(data)} bytes; the limit is {limit}, "
-            "so store it elsewhere and send a reference"
-        )
-    if not data.isascii():
-        try:
-            data.decode()  # msgspec checks the syntax of raw JSON, but not its encoding
-        except UnicodeDecodeError:
-            raise ValueError("`data` is not UTF-8") from None
-    if data.count(b"[") + data.count(b"{") > MAX_DATA_DEPTH:
-        brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
-        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-        if max(depths, default=0) > MAX_DATA_DEPTH:
-            raise ValueError(f"`data` is nested more than {MAX_DATA_DEPTH} deep")

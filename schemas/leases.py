@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from fairlane.schemas.events import Name, Seconds, check_data
+from fairlane.schemas.decoding import check_data
+from fairlane.schemas.events import Name, Seconds
 from fairlane.schemas.limits import (
     MAX_LEASES,
     MAX_PROGRESS_BYTES,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from fairlane.dequeue.fairness.shares import KeyRanking, KeyShare, Node
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.claim import FRONT_CHILDREN
+from fairlane.fdb_layer.queue.queue_claim import FRONT_CHILDREN
 from fairlane.fdb_layer.queue.visits import Candidate
 
 _MAX_KEYS = 5_000

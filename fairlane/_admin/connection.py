@@ -18,7 +18,7 @@ from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.per_process import PerProcess
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.errors import FairlaneError, Unavailable
-from fairlane.schemas.events import encode_event
+from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 
 if TYPE_CHECKING:

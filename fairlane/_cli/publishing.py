@@ -13,7 +13,8 @@ from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import InvalidInput, PublishError, QueueFull
-from fairlane.schemas.events import Enqueue, Event, json_schema
+from fairlane.schemas.event_json import json_schema
+from fairlane.schemas.events import Enqueue, Event
 from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS
 
 _CHUNK_EVENTS = 20_000

@@ -10,7 +10,8 @@ from fairlane._cli import options
 from fairlane._cli.options import Command, Parsed
 from fairlane._cli.output import conclude, page_end, print_json, say, table
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import NO_LIMIT, SETTINGS, TOTALS
+from fairlane.schemas.events import NO_LIMIT
+from fairlane.schemas.levels import SETTINGS, TOTALS
 from fairlane.schemas.reports import DefaultSummary
 from fairlane.schemas.times import seconds
 

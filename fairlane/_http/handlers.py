@@ -24,6 +24,7 @@ from fairlane.processors.health import require_writable_database, require_writab
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.config import Role
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import (
     Cancel,
     CancelGroup,
@@ -32,7 +33,6 @@ from fairlane.schemas.events import (
     Reschedule,
     Schedule,
     Unschedule,
-    parse_event,
 )
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
 from fairlane.schemas.limits import WAIT_BOUNDS

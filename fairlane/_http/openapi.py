@@ -9,7 +9,7 @@ import msgspec
 from fairlane._http.handlers import VERSION
 from fairlane._http.route import Route
 from fairlane.schemas.error_replies import ErrorReply
-from fairlane.schemas.events import json_schema
+from fairlane.schemas.event_json import json_schema
 from fairlane.schemas.limits import MAX_REQUEST_EVENTS
 
 _SCHEMAS = "#/components/schemas/"

@@ -11,7 +11,7 @@ from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
 from fairlane._http.route import Route
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
-from fairlane.schemas.events import json_schema
+from fairlane.schemas.event_json import json_schema
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
 
 # A lease request is only names, and those cost many times their size once decoded.

@@ -6,7 +6,8 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.schemas.events import Configure, Defaults, Erase, Move, Purge, encode_event
+from fairlane.schemas.event_json import encode_event
+from fairlane.schemas.events import Configure, Defaults, Erase, Move, Purge
 from fairlane.schemas.messages import HeldEvent, pack
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.stamps import STAMP_BYTES, Stamped

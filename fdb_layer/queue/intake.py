@@ -20,6 +20,7 @@ from fairlane.fdb_layer.queue.exclusion import resolve_keys
 from fairlane.fdb_layer.queue.items import decode_record, merge_copies
 from fairlane.fdb_layer.queue.schedules import merge_schedules
 from fairlane.schemas.erasures import base_after, counted_epoch, erasure_before
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import (
     DEFAULT_ENV,
     NO_ACCOUNT,
@@ -33,7 +34,6 @@ from fairlane.schemas.events import (
     Redrive,
     Schedule,
     Unschedule,
-    parse_event,
 )
 from fairlane.schemas.homes import Home, HomeState
 from fairlane.schemas.messages import HeldEvent, Part, Rules

@@ -11,6 +11,9 @@ from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.fdb_layer.queue.total_limits import TotalState
 from fairlane.schemas.records import FunctionName
 
+# Short, since a request that is waiting on one database is not served by the others.
+CLAIM_TIMEOUT_SECONDS = 3.0
+
 # Scanners come upon longer leases by themselves, in time for their expiry.
 SHORT_LEASE_MS = 2_000
 

@@ -16,7 +16,8 @@ from fairlane.fdb_layer.queue.held import read_held
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Event, parse_event
+from fairlane.schemas.event_json import parse_event
+from fairlane.schemas.events import Event
 from fairlane.schemas.failures import error_group
 from fairlane.schemas.records import Copy, ItemState
 from fairlane.schemas.reports import DeadLetter, RunningItem, WaitingItem

@@ -4,7 +4,7 @@ import pytest
 
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.claim import lease_pointers
+from fairlane.fdb_layer.queue.pointer_leases import lease_pointers
 from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.records import FunctionName
 from tests.support.deployment import FULL

@@ -23,7 +23,7 @@ from fairlane._operations import Operations
 from fairlane._services import running
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.runtime.config import load_config
-from fairlane.schemas.events import encode_event, parse_event
+from fairlane.schemas.event_json import encode_event, parse_event
 from fairlane.schemas.limits import MAX_REQUEST_BYTES, MAX_REQUEST_EVENTS
 from tests.support.running_service import Site, error_of, serving, until
 

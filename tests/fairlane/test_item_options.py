@@ -11,7 +11,8 @@ import pytest
 from fairlane import Executor, InvalidInput, LeaseClient, Producer
 from fairlane.ingest.encoding import to_event
 from fairlane.ingest.files import open_events
-from fairlane.schemas.events import Event, encode_event
+from fairlane.schemas.event_json import encode_event
+from fairlane.schemas.events import Event
 from tests.support.running_service import error_of, serving, until
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.meta import take_leadership
-from fairlane.fdb_layer.queue.claim import lease_pointers
+from fairlane.fdb_layer.queue.pointer_leases import lease_pointers
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.records import FunctionName

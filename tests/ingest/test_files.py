@@ -7,7 +7,7 @@ import pytest
 from fairlane.ingest import files
 from fairlane.ingest.files import MAX_EVENT_CHARS, open_events
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import encode_event
+from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.limits import MAX_DATA_BYTES
 
 GOOD = '{"account": "a", "function": "f"}'

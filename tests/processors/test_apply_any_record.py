@@ -8,7 +8,7 @@ import msgspec
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fairlane.schemas.events import LEVEL_SETTINGS
+from fairlane.schemas.levels import LEVEL_SETTINGS
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from tests.support.deployment import FULL
 from tests.support.rig import Rig

@@ -3,31 +3,25 @@
 import json
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
-from random import Random
 
 import pytest
 
-from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.rebalancer import start_moves
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.meta import read_topology
-from fairlane.ingest.cache import LocalCache
-from fairlane.processors.backend import Backend
 from fairlane.processors.prepare import prepare
 from fairlane.processors.rejections import rejected_lines
 from fairlane.processors.removals import FormerTopics
 from fairlane.processors.retirement import Retirement
 from fairlane.schemas.assignments import AccountQuery
-from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.reports import PlannedMove
 from fairlane.schemas.routes import Topic
 from tests.format1 import fixture as format1
+from tests.support.configurations import FREE, PRO, fill, init, open_with, retire, serve, stored
 from tests.support.moving import HOUR, Killed, MovingRig, kill_points, rig_on
 
-FREE, PRO = ("free", 4), ("pro", 2)
 EDITS = {
     "fewer shards": {"free": ("free", 2), "pro": PRO},
     "a renamed tier": {"free": FREE, "gold": PRO},
@@ -36,52 +30,6 @@ EDITS = {
     "a removed metadata database": {"pro": PRO},
 }
 each_engine = pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
-
-
-def open_with(rig, tiers=None, engines=None):
-    """A new process. `tiers` gives each one's database and shards, and the first is the default."""
-    tiers = tiers or {"free": FREE, "pro": PRO}
-    settings = {
-        "default_tier": next(iter(tiers)),
-        "databases": {name: {"path": name} for name, _ in tiers.values()},
-        "tiers": {name: {"database": x, "shards": n} for name, (x, n) in tiers.items()},
-    }
-    config, engines = parse_config(settings, Path("unused")), engines or rig.engines
-    own = {name: engines[name] for name in config.databases}
-    rng = Random(rig.backend.rng.random())
-    return Backend(config, rig.log, LocalCache(rig.clock), own, rig.clock, rng, guarded=True)
-
-
-def serve(rig, tiers=None, engines=None):
-    """Restart the services on a configuration."""
-    backend = open_with(rig, tiers, engines)
-    backend.guard.start()
-    rig.backend, rig.config, rig.databases = backend, backend.config, backend.databases
-    rig.operations, rig.publisher = Operations(backend), backend.publisher()
-    rig.restart()
-
-
-def init(rig, tiers=None, engines=None):
-    prepare(open_with(rig, tiers, engines))
-    serve(rig, tiers, engines)
-
-
-def fill(rig):
-    """Twelve accounts in each tier, with one item each."""
-    accounts = {f"{tier}{n}": tier for tier in ("free", "pro") for n in range(12)}
-    rig.publish(*({"account": x, "function": "f", "id": x, "tier": accounts[x]} for x in accounts))
-    rig.pump()
-    assert {rig.place(each) for each in accounts} == set(rig.config.shards())
-    return dict.fromkeys(accounts, 1)
-
-
-def retire(rig, tier=None, database=None, **options):
-    retirement = Retirement(rig.backend, tier, database)
-    return retirement.run(**{"timeout": 60, "pause": rig.wait} | options)
-
-
-def stored(rig):
-    return {name: rig.rows(name) for name in rig.engines}
 
 
 @pytest.fixture

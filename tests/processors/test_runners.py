@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
 
@@ -15,77 +14,22 @@ from confluent_kafka.admin import AdminClient
 
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
-from fairlane.ingest.log.seam import Entry, LogRecord
+from fairlane.ingest.log.seam import Entry
 from fairlane.processors.runners import direct, workers
 from fairlane.processors.runners.direct import run_direct
 from fairlane.processors.runners.faust_app import run_faust
 from fairlane.processors.runners.workers import Workers, group_name
 from fairlane.runtime.clock import ManualClock
-from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
+from tests.support.runners import Recorder, until
 
 EVENTS, MOVES, BULK = (Topic("free", lane) for lane in INPUT_LANES)
 PRO = Topic("pro", "events")
 HOME = partition_of("a", 2)
 KEYS = {partition_of(key, 2): key for key in "abcdefgh"}
 on_kafka = pytest.mark.parametrize("rig", ["direct", "faust"], indirect=True)
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-
-
-class Recorder:
-    def __init__(self, database):
-        self.database = database
-        self.offsets = defaultdict(int)
-        self.values = defaultdict(list)
-        self.skipped = []
-        self.calls = []
-        self.before = lambda topic, records: records
-        self.trouble = None
-        self.tended = 0
-        self.lock = threading.Lock()
-
-    def position(self, topic, partition):
-        self.check()
-        return self.offsets[topic, partition]
-
-    def apply_many(self, topic, batches):
-        self.calls.append(sorted(batches))
-        return {number: self.apply(topic, number, records) for number, records in batches.items()}
-
-    def apply(self, topic, partition, records):
-        self.check()
-        records = self.before(topic, records)
-        with self.lock:
-            for record in records:
-                if record.offset < self.offsets[topic, partition]:
-                    self.skipped.append(record.offset)
-                else:
-                    self.values[topic].append(record.value)
-                    self.offsets[topic, partition] = record.offset + 1
-            return self.offsets[topic, partition]
-
-    def stored(self, topic, partition):
-        return self.offsets[topic, partition]
-
-    def behind(self, topic, partition):
-        return False
-
-    def maintain(self):
-        self.check()
-        self.tended += 1
-        return self.tended < 100
-
-    def check(self):
-        if self.trouble:
-            raise self.trouble
 
 
 class Rig:
@@ -344,80 +288,3 @@ def test_a_replacement_takes_over_after_kill_9(rig, request):
     assert stalled
     rig.start()
     until(lambda: rig.free.values[EVENTS] == numbers(0, 10))
-
-
-@pytest.fixture
-def pool():
-    supervisor, recorder = Supervisor(), Recorder("free")
-    workers = Workers(recorder, supervisor)
-    workers.hold((topic, n) for topic in workers.topics for n in range(4))
-    until(lambda: all(feed.wants_records for feed in workers.feeds()))
-    yield workers, recorder
-    supervisor.finish()
-
-
-def test_partitions_take_turns_two_at_a_time_in_bounded_calls(pool):
-    workers, recorder = pool
-    pair, offered, calls = threading.Barrier(2), threading.Event(), []
-
-    def meet(topic, records):
-        calls.append([record.value[0] for record in records])
-        offered.wait(10)
-        if len(calls) <= 4:
-            pair.wait(10)
-        return records
-
-    recorder.before = meet
-    for n in range(4):
-        workers.offer(BULK, n, [LogRecord(i, 0, bytes([n]) * 100_000) for i in range(6)])
-    until(lambda: len(calls) == 2)
-    offered.set()
-    until(lambda: len(recorder.values[BULK]) == 24)
-    assert sorted(calls[:4]) == [[0, 0], [1, 1], [2, 2], [3, 3]]
-
-
-def test_what_arrives_during_a_call_shares_the_next(pool, monkeypatch):
-    monkeypatch.setattr(workers, "_SLOW_CALL_SECONDS", 30)
-    running, recorder = pool
-    offered = threading.Event()
-    recorder.before = lambda topic, records: offered.wait(10) and records
-    running.offer(EVENTS, 0, [LogRecord(0, 0, b"1")])
-    until(lambda: recorder.calls)
-    for offset in (1, 2):
-        for partition in range(4):
-            running.offer(EVENTS, partition, [LogRecord(offset, 0, b"2")])
-    offered.set()
-    until(lambda: len(recorder.values[EVENTS]) == 9)
-    assert recorder.calls == [[0], [0, 1, 2, 3]]
-
-
-def test_a_partition_in_trouble_does_not_hold_up_those_that_shared_its_call(pool):
-    running, recorder = pool
-
-    def fail(topic, records):
-        if records[0].value == b"0":
-            raise Unavailable("its forward failed")
-        return records
-
-    recorder.before = fail
-    for offset in range(20):
-        for partition in range(4):
-            running.offer(EVENTS, partition, [LogRecord(offset, 0, b"%d" % partition)])
-    until(lambda: len(recorder.values[EVENTS]) == 60)
-
-
-def test_busy_events_do_not_starve_bulk(pool):
-    workers, recorder = pool
-    busy = threading.Event()
-
-    def hog(topic, records):
-        if topic == EVENTS:
-            busy.set()
-            until(lambda: recorder.values[BULK])
-        return records
-
-    recorder.before = hog
-    workers.offer(EVENTS, 0, [LogRecord(0, 0, b"1")])
-    assert busy.wait(10)
-    workers.offer(BULK, 0, [LogRecord(0, 0, b"2")])
-    until(lambda: recorder.values[EVENTS])

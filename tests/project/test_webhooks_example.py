@@ -11,7 +11,7 @@ import msgspec
 
 from fairlane.executor.jobs import Job
 from fairlane.executor.registration import Handler
-from fairlane.schemas.events import parse_event
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.leases import Lease
 from tests.servers import free_port
 from tests.support.deployment import Deployment

@@ -11,7 +11,7 @@ from fairlane.fdb_layer.queue import deadlines, exclusion
 from fairlane.fdb_layer.queue.intake import land, merge_parts
 from fairlane.ingest.log.seam import pages
 from fairlane.schemas import exclusion as decisions
-from fairlane.schemas.events import parse_event
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.messages import Ended, Part, decode_outcomes
 from fairlane.schemas.records import Copy
 from fairlane.schemas.routes import Topic

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.items import decode_record, merge_copies
-from fairlane.schemas.events import parse_event
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.records import Copy, FunctionName, Mark, Newest, Record, Skip, copy_of, merge
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import record_stamp

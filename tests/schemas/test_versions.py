@@ -5,7 +5,8 @@ import json
 import pytest
 from msgspec import Struct
 
-from fairlane.schemas.events import Configure, Enqueue, encode_event, parse_event
+from fairlane.schemas.event_json import encode_event, parse_event
+from fairlane.schemas.events import Configure, Enqueue
 from fairlane.schemas.versions import needs_version_2
 
 ITEM = {"account": "acme", "function": "send", "id": "1"}

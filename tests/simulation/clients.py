@@ -9,7 +9,7 @@ import msgspec
 
 from fairlane.ingest.log.seam import Entry
 from fairlane.schemas.errors import QueueFull, Unavailable
-from fairlane.schemas.events import parse_event
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process

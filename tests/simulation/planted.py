@@ -8,7 +8,7 @@ from fairlane.fdb_layer.groups.rows import Standing
 from fairlane.fdb_layer.groups.tally import Tally
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items, purged
+from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items, purged, queue_claim
 from fairlane.fdb_layer.queue.exclusives import Exclusives
 from fairlane.fdb_layer.queue.grants import grants_under
 from fairlane.fdb_layer.queue.item_queue import Queue
@@ -135,11 +135,11 @@ def a_replacement_starts_beside_the_item_that_it_replaces(monkeypatch):
 
 def start_within_is_never_checked(monkeypatch):
     monkeypatch.setattr(deadlines, "is_late", lambda *_: False)
-    monkeypatch.setattr(claim, "is_late", lambda *_: False)
+    monkeypatch.setattr(queue_claim, "is_late", lambda *_: False)
 
 
 def the_lowest_priority_goes_first(monkeypatch):
-    highest_due = claim.highest_due
+    highest_due = queue_claim.highest_due
 
     def lowest_due(tx, functions):
         functions = list(functions)
@@ -150,7 +150,7 @@ def the_lowest_priority_goes_first(monkeypatch):
                 found[each.id] = min(due)
         return found
 
-    monkeypatch.setattr(claim, "highest_due", lowest_due)
+    monkeypatch.setattr(queue_claim, "highest_due", lowest_due)
 
 
 def a_purge_of_an_account_misses_its_functions(monkeypatch):

@@ -11,7 +11,7 @@ from fairlane.fdb_layer.inbox.filing import file_rows
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.schemas.config import parse_config
-from fairlane.schemas.events import parse_event
+from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 

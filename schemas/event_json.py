@@ -1,0 +1,68 @@
+"""Events as JSON: the one parser that every entrance uses, the encoder and the schema."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Raw, Struct, structs
+
+from fairlane.schemas.decoding import decode_json
+from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
+from fairlane.schemas.events import Enqueue, Event, WithSettings
+from fairlane.schemas.levels import SETTINGS, where_set
+from fairlane.schemas.versions import VERSION, needs_version_2
+
+_TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
+_decode_enqueue = msgspec.json.Decoder(Enqueue).decode
+decode_enqueues = msgspec.json.Decoder(list[Enqueue]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Header(Struct):
+    type: str = "enqueue"
+    v: int = 1
+
+
+def encode_event(event: Event) -> bytes:
+    """With the oldest version that can express it, whichever version it came with."""
+    version = 2 if needs_version_2(event) else 1
+    return _encode(event if event.v == version else structs.replace(event, v=version))
+
+
+def parse_event(text: bytes | Raw) -> Event:
+    """Read one JSON event, or raise InvalidInput."""
+    try:
+        return _decode_enqueue(text)
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        header = decode_json(text, _Header)
+    if header.v > VERSION:
+        raise NewerEvent(f"event version {header.v} is newer than {VERSION}; upgrade Fairlane")
+    if header.type not in _TYPES:
+        raise InvalidInput(unknown_name("event type", header.type, _TYPES))
+    try:
+        return decode_json(text, _TYPES[header.type])
+    except InvalidInput as error:
+        field = re.match(r"`(\w+)[\w.]*`: ", str(error))
+        if field and field[1] in SETTINGS and issubclass(_TYPES[header.type], WithSettings):
+            raise InvalidInput(f"{error}; {where_set(field[1])}") from None
+        raise
+
+
+def split_record(value: bytes | None) -> Sequence[bytes | Raw]:
+    """Cut a log record into its events, still unparsed."""
+    if not value:
+        raise InvalidInput("the record has no value; send a JSON event or an array of them")
+    return decode_json(value, list[Raw]) if value.lstrip().startswith(b"[") else [value]
+
+
+def json_schema() -> dict[str, Any]:
+    """Describe one event, for producers in other languages."""
+    references, definitions = msgspec.json.schema_components(list(_TYPES.values()))
+    definitions["Enqueue"]["required"].remove("type")
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Fairlane event",
+        "oneOf": list(references),
+        "$defs": definitions,
+    }
