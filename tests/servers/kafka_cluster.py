@@ -37,7 +37,7 @@ _SETTINGS = {
     "inter.broker.listener.name": "CLIENT",
     "listener.security.protocol.map": "CLIENT:SASL_SSL,CONTROLLER:SASL_SSL,CERTIFIED:SSL",
     "listener.name.certified.ssl.client.auth": "required",
-    "listener.name.client.sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+    "listener.name.client.sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
     "sasl.enabled.mechanisms": "PLAIN",
     "sasl.mechanism.controller.protocol": "PLAIN",
     "sasl.mechanism.inter.broker.protocol": "PLAIN",
@@ -157,6 +157,7 @@ class KafkaCluster(Cluster):
         known = " ".join(f'user_{user}="{word}"' for user, word in self.passwords.items())
         plain = _LOGIN.format("plain.PlainLoginModule", f"{own} {known}")
         scram = _LOGIN.format("scram.ScramLoginModule", "")
+        oauth = _LOGIN.format("oauthbearer.OAuthBearerLoginModule", "")  # takes unsigned tokens
         authorizer = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
         return {
             "authorizer.class.name": authorizer if acls else "",
@@ -164,6 +165,7 @@ class KafkaCluster(Cluster):
             "listener.name.client.plain.sasl.jaas.config": plain,
             "listener.name.client.scram-sha-256.sasl.jaas.config": scram,
             "listener.name.client.scram-sha-512.sasl.jaas.config": scram,
+            "listener.name.client.oauthbearer.sasl.jaas.config": oauth,
             "ssl.keystore.location": self.certificates.bundle,
             "ssl.truststore.location": self.certificates.ca,
         }
