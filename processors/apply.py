@@ -108,6 +108,9 @@ class Processor:
     def behind(self, topic: Topic, partition: int) -> bool:
         return bool(self._places[topic, partition].reached.behind)
 
+    def passing_over(self, topic: Topic, partition: int) -> bool:
+        return self._places[topic, partition].floods.passing_over
+
     def read_behind(self, topic: Topic, partition: int) -> None:
         place = self._places[topic, partition]
         if place.reached.behind:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fairlane.ingest.log.seam import Log, LogRecord
-from fairlane.processors.reading import BYTES_PER_WEIGHT, Chunk, Reader
+from fairlane.processors.reading import BYTES_PER_WEIGHT, Chunk, Reader, transaction_weight
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.event_json import split_record
 from fairlane.schemas.limits import MAX_NAME_BYTES
@@ -79,6 +79,7 @@ class Floods:
         self._log = log
         self._reader = reader
         self._pages: dict[str, _Page] = {}
+        self.passing_over = False  # whether the head last had a flood, and little else
 
     def read_head(
         self, records: Sequence[LogRecord], cursors: PartitionCursors
@@ -97,8 +98,11 @@ class Floods:
                 parts = [*page.parts, *_select(new, account.__eq__)]
                 self._pages[account] = _Page(page.start, end, parts)
         parts = _select(outlined, lambda account: account not in behind)
+        weight = 0
         for chunk in self._chunks(parts, head, small=False):
+            weight += chunk.weight
             yield chunk, PartitionCursors(chunk.end, behind)
+        self.passing_over = bool(behind) and weight <= transaction_weight(small=True)
 
     def load(self, cursors: PartitionCursors) -> _Page:
         """What the account whose turn it is needs next."""

@@ -29,6 +29,9 @@ class Applier(Protocol):
 
     def behind(self, topic: Topic, partition: int) -> bool: ...
 
+    def passing_over(self, topic: Topic, partition: int) -> bool:
+        """Whether the last records were nearly all left behind, and so cost little."""
+
     def read_behind(self, topic: Topic, partition: int) -> None:
         """Read from the log what `catch_up` will need. Safe beside any other call."""
 

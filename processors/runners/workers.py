@@ -20,6 +20,9 @@ from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 
 CALL_BYTES = 256 * 1024
+# With small calls, each quiet item inside a flood would need a commit of its own, and the head
+# would fall behind the log.
+_PASSING_CALL_BYTES = 4 << 20
 OVERLAP = 2  # transactions of one lane: one can compute while the other commits
 MAINTAIN_SECONDS = 0.5
 
@@ -63,6 +66,7 @@ class Feed:
     wants_records: bool = False  # whether to fetch
     records: deque[LogRecord] = field(default_factory=deque)
     size: int = 0
+    call_bytes: int = CALL_BYTES
     retry_at: float = 0.0
     caught_up_at: float = 0.0  # when `catch_up` last had its turn
     patient_until: float | None = None  # set while `catch_up` waits for one
@@ -212,6 +216,8 @@ class Workers:
                     feed.fetched = max(feed.fetched, position)
                     feed.position, feed.head_went_last = position, True
                     feed.stored = self._applier.stored(feed.topic, feed.partition)
+                    passing = self._applier.passing_over(feed.topic, feed.partition)
+                    feed.call_bytes = _PASSING_CALL_BYTES if passing else CALL_BYTES
                     self._weigh(lane, feed)
                 if self._is_behind(feed):
                     self._may_catch_up.notify()
@@ -347,7 +353,7 @@ def _share_call(ready: list[Feed]) -> dict[Feed, list[LogRecord]]:
     A feed whose last call failed goes alone, so that its trouble does not hold up the others.
     """
     first, *others = ready
-    turn = {first: _first_batch(first.records)}
+    turn = {first: _first_batch(first)}
     room = CALL_BYTES - first.size
     if first.records and not first.retry_at:
         for feed in others:
@@ -357,12 +363,12 @@ def _share_call(ready: list[Feed]) -> dict[Feed, list[LogRecord]]:
     return turn
 
 
-def _first_batch(records: Iterable[LogRecord]) -> list[LogRecord]:
+def _first_batch(feed: Feed) -> list[LogRecord]:
     batch: list[LogRecord] = []
     size = 0
-    for record in records:
+    for record in feed.records:
         size += record_size(record)
-        if batch and size > CALL_BYTES:
+        if batch and size > feed.call_bytes:
             break
         batch.append(record)
     return batch

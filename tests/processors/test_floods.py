@@ -87,6 +87,16 @@ def test_passing_over_a_flood_writes_nothing():
     assert rig.engines["free"].stats.writes == before
 
 
+def test_the_head_takes_large_calls_only_while_it_has_little_to_apply():
+    rig = MovingRig()
+    flood(rig, "noisy", 1_000)
+    rig.send("free", events("quiet", [1]))
+    assert read_head(rig).passing_over(EVENTS, PARTITION)
+    rig.send("free", [each for n in range(300) for each in events(f"small{n}", [1])])
+    processor = read_head(rig)
+    assert processor.behind(EVENTS, PARTITION) and not processor.passing_over(EVENTS, PARTITION)
+
+
 def test_a_lone_call_of_a_hundred_is_applied_at_once():
     rig = MovingRig()
     flood(rig, "acme", 100)

@@ -45,6 +45,17 @@ def test_partitions_take_turns_two_at_a_time_in_bounded_calls(pool):
     assert sorted(calls[:4]) == [[0, 0], [1, 1], [2, 2], [3, 3]]
 
 
+@pytest.mark.parametrize(("passing_over", "sizes"), [(False, [2] * 10), (True, [2, 18])])
+def test_what_lies_within_a_flood_shares_a_call(pool, passing_over, sizes):
+    running, recorder = pool
+    calls = []
+    recorder.passing_over = lambda *_: passing_over
+    recorder.before = lambda topic, records: calls.append(len(records)) or records
+    running.offer(EVENTS, 0, [LogRecord(n, 0, b"x" * 100_000) for n in range(20)])
+    until(lambda: len(recorder.values[EVENTS]) == 20)
+    assert calls == sizes
+
+
 def test_what_arrives_during_a_call_shares_the_next(pool, monkeypatch):
     monkeypatch.setattr(workers, "_SLOW_CALL_SECONDS", 30)
     running, recorder = pool

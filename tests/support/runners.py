@@ -50,6 +50,9 @@ class Recorder:
     def behind(self, topic, partition):
         return False
 
+    def passing_over(self, topic, partition):
+        return False
+
     def maintain(self):
         self.check()
         self.tended += 1
