@@ -6,6 +6,7 @@ many is left *behind*, with a cursor of its own, and catches up from there in th
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +20,8 @@ from fairlane.schemas.limits import MAX_NAME_BYTES
 from fairlane.schemas.messages import FORWARD_PREFIX
 from fairlane.schemas.stamps import Cursor, PartitionCursors
 
+# Accounts are weighed in batches of this size, so that a long backlog makes no small one a flood.
+_BATCH_BYTES = 256 << 10
 # An account with more than this in one batch is left behind. A small event weighs 1.
 _FLOOD_WEIGHT = 32
 # Unless the whole batch is within this many times that, and so no more work than one of its turns.
@@ -69,7 +72,7 @@ class _Page(NamedTuple):
     parts: Sequence[_Part]
 
     def size(self) -> int:
-        return sum(len(part.record.value or b"") + _PART_BYTES for part in self.parts)
+        return sum(_size(part.record) for part in self.parts)
 
 
 class Floods:
@@ -86,17 +89,15 @@ class Floods:
     ) -> Iterable[tuple[Chunk, PartitionCursors]]:
         """The events of the accounts that are not behind, and the cursors after each chunk."""
         head, outlined = cursors.head, _outline(records)
-        behind, end = dict(cursors.behind), records[-1].offset + 1
-        for account in _floods(outlined):
+        behind, batches = dict(cursors.behind), _batches(outlined)
+        for account in chain.from_iterable(map(_floods, batches)):
             if account not in behind and len(behind) < _MAX_BEHIND:
                 behind[account] = head
                 self._pages[account] = _Page(head.offset, head.offset, ())
         for account in behind:
             page = self._pages.get(account)
-            if page and head.offset <= page.end < end and page.size() < _PAGE_BYTES:
-                new = (each for each in outlined if each[0].offset >= page.end)
-                parts = [*page.parts, *_select(new, account.__eq__)]
-                self._pages[account] = _Page(page.start, end, parts)
+            if page and head.offset <= page.end:
+                self._pages[account] = _extended(page, batches, account)
         parts = _select(outlined, lambda account: account not in behind)
         weight = 0
         for chunk in self._chunks(parts, head, small=False):
@@ -165,6 +166,34 @@ def _outline_of(text: bytes | Raw) -> _Outline:
         return _decode_outline(text)
     except _UNREADABLE:
         return _Outline()
+
+
+def _batches(outlined: Iterable[_Outlined]) -> list[list[_Outlined]]:
+    batches: list[list[_Outlined]] = []
+    room = 0
+    for each in outlined:
+        size = _size(each[0])
+        if size > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(each)
+        room -= size
+    return batches
+
+
+def _size(record: LogRecord) -> int:
+    return len(record.value or b"") + _PART_BYTES
+
+
+def _extended(page: _Page, batches: Iterable[list[_Outlined]], account: str) -> _Page:
+    """With as many of the batches that follow it as it has room for."""
+    for batch in batches:
+        if page.size() >= _PAGE_BYTES:
+            break
+        if new := [each for each in batch if each[0].offset >= page.end]:
+            parts = [*page.parts, *_select(new, account.__eq__)]
+            page = _Page(page.start, new[-1][0].offset + 1, parts)
+    return page
 
 
 def _floods(outlined: Iterable[_Outlined]) -> list[str]:

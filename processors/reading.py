@@ -82,6 +82,7 @@ class Reader:
             except InvalidInput as error:
                 chunk.rejections.append(self.rejection(record, 0, error, record.value))
                 contents = _Contents([])
+                weight += 1
             stamps, via = contents.stamps, contents.via
             set_back = not stamps and 0 < record.time_ms < time_ms - CLOCK_JUMP_MS
             start = cursor.index if record.offset == cursor.offset else 0

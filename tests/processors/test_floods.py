@@ -340,3 +340,39 @@ def test_a_call_of_many_bytes_takes_the_bulk_lane_unless_it_has_keys(count, fiel
     rig = MovingRig()
     rig.publish(*events("acme", range(count), data="x" * 500_000, **fields))
     assert rig.records("free", lane) == count
+
+
+def read_whole_backlog(rig):
+    """In one call, as a runner does while it is passing over a flood."""
+    processor = rig.processors["free"]
+    offset = processor.position(EVENTS, PARTITION)
+    processor.apply_many(EVENTS, {PARTITION: rig.log.read(EVENTS, PARTITION, offset, 1 << 30)})
+    return processor
+
+
+def test_a_large_call_takes_no_steady_small_account_for_a_flood():
+    rig = MovingRig()
+    for number in range(60):
+        flood(rig, "noisy", 100, data="x" * 600)
+        rig.send("free", events("quiet", [number]))
+    assert read_whole_backlog(rig).counts["applied"] == 60
+    assert sorted(numbers(rig.drain(), "quiet")) == list(range(60))
+
+
+def test_a_large_call_keeps_no_more_of_a_flood_in_memory(monkeypatch):
+    monkeypatch.setattr(floods, "_PAGE_BYTES", 500_000)
+    rig = MovingRig()
+    flood(rig, "noisy", 3_000, data="x" * 600)
+    processor = read_whole_backlog(rig)
+    (page,) = processor._places[EVENTS, PARTITION].floods._pages.values()
+    assert 500_000 <= page.size() < 500_000 + floods._BATCH_BYTES
+    rig.apply("free")
+    assert processor.counts["applied"] == 3_000
+
+
+def test_unreadable_records_are_work_for_the_head():
+    rig = MovingRig()
+    flood(rig, "noisy", 1_000)
+    for _ in range(300):
+        rig.send("free", None)
+    assert not read_whole_backlog(rig).passing_over(EVENTS, PARTITION)
