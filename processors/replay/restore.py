@@ -1,5 +1,7 @@
 """Merging a database's topics into a database. Any part of it may be done twice."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,6 +47,8 @@ from fairlane.schemas.messages import (
 from fairlane.schemas.records import Copy, FunctionName
 from fairlane.schemas.routes import Lane
 from fairlane.schemas.stamps import Cursor, Stamped
+
+logger = logging.getLogger(__name__)
 
 _BATCH_RECORDS = 1_000
 
@@ -257,6 +261,9 @@ class Restorer:
                 elif at >= (applied.offset, applied.index) or self._may_be_held(account):
                     strays.append(each)
             self._land(ours, strays, chunk.newer)
+            # Not all were rejected at the time: this host may lack a schedule's time zone.
+            for reason, count in Counter(each.reason for each in chunk.rejections).items():
+                logger.warning("the replay leaves out %d invalid events: %s", count, reason)
             cursor = chunk.end
         return cursor
 

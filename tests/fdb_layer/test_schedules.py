@@ -299,6 +299,17 @@ def test_a_zone_that_this_host_lacks_holds_up_only_its_own_schedules(monkeypatch
     assert [lease.account for lease in rig.drain()] == ["acme"]
 
 
+def test_a_replay_names_a_zone_that_its_host_lacks(monkeypatch, caplog):
+    rig = Timed()
+    rig.schedule(cron="@daily", timezone="Europe/Oslo")
+    with monkeypatch.context() as patch:
+        patch.setattr(cron, "_zones", frozenset)
+        rig.undergo("replay")
+    assert "leaves out 1 invalid events" in caplog.text and "Europe/Oslo" in caplog.text
+    rig.schedule(cron="@daily", timezone="Europe/Oslo")
+    assert len(rig.ran(after=DAY)) == 1
+
+
 def test_a_purge_spares_a_tick_that_jitter_makes_due_after_it():
     rig = Timed()
     rig.schedule(every=DAY, jitter=DAY)
