@@ -12,7 +12,6 @@ from fairlane.ingest.log.kafka import connect, to_record
 from fairlane.ingest.log.seam import LogRecord, filler
 from fairlane.processors.runners.workers import (
     COMMIT_SECONDS,
-    FETCH_WAIT_MS,
     HEARTBEAT_MS,
     SESSION_MS,
     Feed,
@@ -35,7 +34,7 @@ _SETTINGS = {
     "partition.assignment.strategy": "roundrobin",  # faust's too, so the runners can share a group
     "session.timeout.ms": SESSION_MS,
     "heartbeat.interval.ms": HEARTBEAT_MS,
-    "fetch.wait.max.ms": FETCH_WAIT_MS,
+    "fetch.wait.max.ms": 400,  # a resumed feed waits this long; an arriving record does not
     "fetch.queue.backoff.ms": 5,
     "fetch.max.bytes": 8 << 20,
     "queued.max.messages.kbytes": 8 << 10,

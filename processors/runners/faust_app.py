@@ -29,7 +29,6 @@ from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import (
     CALL_BYTES,
     COMMIT_SECONDS,
-    FETCH_WAIT_MS,
     GATHER_SECONDS,
     HEARTBEAT_MS,
     SESSION_MS,
@@ -47,6 +46,9 @@ from fairlane.schemas.errors import ConfigError, Unavailable
 
 _WATCH_SECONDS = 1.0
 _STOP_SECONDS = 10
+# A broker answers at once when a record arrives. But a fetch leaves out the partitions that are
+# paused or have unread records, and they wait this long for the next.
+_FETCH_WAIT_MS = 50
 # Empty fetches are most of an idle runner's cost. A rebalance may have to wait for one.
 _QUIET_FETCH_WAIT_MS = SESSION_MS // 2
 _REQUEST_MS = SESSION_MS + 3_000  # for a frozen broker; joining the group may take a session
@@ -167,7 +169,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             isolation_level="read_committed",
             session_timeout_ms=SESSION_MS,
             heartbeat_interval_ms=HEARTBEAT_MS,
-            fetch_max_wait_ms=FETCH_WAIT_MS,
+            fetch_max_wait_ms=_FETCH_WAIT_MS,
             fetch_max_bytes=8 << 20,
             metadata_max_age_ms=METADATA_MS,
             request_timeout_ms=_REQUEST_MS,
@@ -196,7 +198,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
         self.app.workers.hold([])
         self._flowing = {}
-        self._set_fetch_wait(FETCH_WAIT_MS)
+        self._set_fetch_wait(_FETCH_WAIT_MS)
         await super().on_partitions_revoked(revoked)
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
@@ -238,7 +240,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         }
         sizes = [record_size(record) for records in bundles.values() for record in records]
         if sizes:
-            self._set_fetch_wait(FETCH_WAIT_MS)
+            self._set_fetch_wait(_FETCH_WAIT_MS)
         self._gathering = len(sizes) > 1 and sum(sizes) < CALL_BYTES
         return {place: [replace(fetched[place][-1], value=each)] for place, each in bundles.items()}
 
@@ -246,7 +248,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         consumer = self._ensure_consumer()
         consumer.pause(*consumer.assignment())
         self._flowing = {}
-        self._set_fetch_wait(FETCH_WAIT_MS)
+        self._set_fetch_wait(_FETCH_WAIT_MS)
         held = self.assignment()
         self.app.workers.hold((self.app.inputs[name], partition) for name, partition in held)
         return held

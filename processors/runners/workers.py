@@ -48,7 +48,6 @@ _RECORD_BYTES = 150  # about what a record costs beside its value
 # Consumer groups. The session is the shortest that a broker allows by default.
 SESSION_MS = 6_000
 HEARTBEAT_MS = 1_500
-FETCH_WAIT_MS = 400  # a broker answers at once when a record arrives; a resumed feed waits this
 COMMIT_SECONDS = 1.0
 WATCH_TOPICS_SECONDS = 5.0
 
