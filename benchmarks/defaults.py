@@ -82,8 +82,8 @@ class _Backlog:
         self._producer.enqueue_many([{"type": "defaults", **fields}])
         return time.perf_counter()
 
-    def _lease(self, env):
-        leased = self._client.lease("bench", envs=[env], max=1, wait=1)
+    def _lease(self, env, most=1):
+        leased = self._client.lease("bench", envs=[env], max=most, wait=1)
         self._client.report({"token": each.token, "outcome": "release"} for each in leased)
         return bool(leased)
 
@@ -92,7 +92,7 @@ class _Backlog:
         reads = -_IDLE_READS
         while (now := self._session.counters()["reads"]) - reads >= _IDLE_READS:
             reads = now
-            self._lease("default")
+            self._lease("default", most=1_000)
         self._lease("last")
 
     def stop_and_start(self, **scope):
