@@ -32,6 +32,7 @@ _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 _TIMER_PATIENCE = 3  # times a step's own length
 _LONGEST_TIMER_PATIENCE_SECONDS = 1.0
 _INBOX_POLL_SECONDS = 0.01
+_SMALL_INBOX = 600  # about two steps' ticks, so that one step's are made while the last's run
 
 
 class MaintenanceLeader:
@@ -119,7 +120,8 @@ class MaintenanceLeader:
         until = time.monotonic() + patience
         while time.monotonic() < until:
             size = self._database.engine.read(lambda tx: tx.get(layout.INBOX_SIZE))
-            if not layout.read_counters(size, 1)[0] or self._halted.wait(_INBOX_POLL_SECONDS):
+            small = layout.read_counters(size, 1)[0] <= _SMALL_INBOX
+            if small or self._halted.wait(_INBOX_POLL_SECONDS):
                 return
 
     def _check_halted(self, _: int) -> None:
