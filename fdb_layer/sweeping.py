@@ -51,7 +51,8 @@ def sweep(
         else:
             later[owner][entry] = time_ms
     for owner, own in later.items():
-        write_entries(unit.tx, layout.SWEEP_LATER + owner, own, unit.database.rng.randbytes(8))
+        if not _is_erased(unit, owner):
+            write_entries(unit.tx, layout.SWEEP_LATER + owner, own, unit.database.rng.randbytes(8))
     for key in [key for key in due if key[:1] == layout.PAYLOADS]:  # results
         unit.tx.clear(key)
         del due[key]
@@ -81,6 +82,14 @@ def _account_of(key: bytes) -> bytes:
 def _is_unsettled(unit: UnitOfWork, account: bytes) -> bool:
     home = unit.account(account).home
     return home is not None and home.unsettled
+
+
+def _is_erased(unit: UnitOfWork, node: bytes) -> bool:
+    """Whether the rows that its entries name have all gone, with no later account's here."""
+    account = unit.account(node)
+    if not account.erased or account.home is not None:
+        return False
+    return not unit.tx.scan(layout.under(layout.NAMES + node, 1))
 
 
 def _take_due(

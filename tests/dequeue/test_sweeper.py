@@ -12,6 +12,7 @@ from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import NotFound, Unavailable
 from tests.support.moving import HOUR, MovingRig
+from tests.support.traces import traces
 
 DAY = 24 * HOUR
 REPEAT = {"account": "acme", "function": "f", "id": "done"}
@@ -232,6 +233,19 @@ def test_a_database_that_is_down_keeps_only_the_markers_that_its_events_may_meet
     assert rig.run_all() == {}
     sweep(rig)
     assert layout.RECORDS not in spaces(rig)
+
+
+def test_nothing_is_set_aside_for_an_erased_account(rig):
+    finish_for_two(rig)
+    rig.advance(1)
+    rig.command("erase", "acme")
+    rig.pump()
+    rig.send("pro", REPEAT)
+    rig.engines["pro"].down = True
+    rig.advance(3 * DAY)
+    sweep(rig)
+    assert not has_marker(rig, "other")
+    assert traces({"free": rig.engines["free"]}, "acme") == []
 
 
 def test_nothing_is_swept_once_the_log_no_longer_shows_what_a_database_may_hold(rig):
