@@ -28,7 +28,7 @@ def _new_group(world, workload):
     """Its members are duplicates of other items, or else it may be cancelled."""
     rng = world.rng
     account, size = rng.choice(world.accounts), rng.choice((0, 1, 2, 3, 5))
-    name, shares_ids = f"g{len(world.history.trace)}", rng.random() < 0.5
+    name, shares_ids = f"g{next(world.group_numbers)}", rng.random() < 0.5
     place = {"id": name, "size": size}
     events = []
     for index in range(size):

@@ -164,6 +164,8 @@ class Run:
         world, scheduler = self.world, self.world.scheduler
         until_ms = scheduler.time_ms + 3_000
         scheduler.sleep(max(until_ms, world.thawed_ms) + _CATCH_UP_MS - scheduler.time_ms)
+        for name in world.engines:  # the relays here may skip any number of turns
+            scheduler.wait(lambda name=name: not world.count(name, layout.OUTBOX), _PATIENCE_MS)
         timed_promises.expect_ticks(world.history, until_ms)
         self._publish(self.workload.timed.closing())
 

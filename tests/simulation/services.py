@@ -62,6 +62,8 @@ class ProcessorHost(_Supervised):
 
         world.scheduler.wait(lagging, 1 << 40)
         process.sleep(rng.choice((0, 5, 30, 700 if world.stormy and topic.lane != "moves" else 0)))
+        if not lagging():  # its maintenance has found that another processor has caught up
+            return
         partition = rng.choice(lagging())
         if partition not in positions:
             positions[partition] = processor.position(topic, partition)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cache
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -46,6 +47,7 @@ class World:
         self.rng = rng = Random(seed)
         self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
         self.uses_groups = 62 <= seed % 100 < 85
+        self.group_numbers = count()
         self.scheduler = Scheduler()
         self.reached = Counter()
         self.thawed_ms = 0  # when the last freeze ends, which may be after the storm
