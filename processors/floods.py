@@ -196,13 +196,15 @@ def _extended(page: _Page, batches: Iterable[list[_Outlined]], account: str) -> 
     return page
 
 
-def _floods(outlined: Iterable[_Outlined]) -> list[str]:
+def _floods(outlined: Sequence[_Outlined]) -> list[str]:
     """The heaviest first."""
     weights: Counter[str] = Counter()
     for _, outlines in outlined:
         for each in outlines:
             weights[each.account] += 1 + len(each.data) // BYTES_PER_WEIGHT
-    if weights.total() <= _LIGHT_BATCH_FLOODS * _FLOOD_WEIGHT:
+    # Records of over half a batch come one at a time, however many of them follow.
+    half_full = sum(_size(record) for record, _ in outlined) > _BATCH_BYTES // 2
+    if weights.total() <= _LIGHT_BATCH_FLOODS * _FLOOD_WEIGHT and not half_full:
         return []
     return [
         account

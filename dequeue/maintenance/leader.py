@@ -32,7 +32,8 @@ _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 _TIMER_PATIENCE = 3  # times a step's own length
 _LONGEST_TIMER_PATIENCE_SECONDS = 1.0
 _INBOX_POLL_SECONDS = 0.01
-_SMALL_INBOX = 600  # about two steps' ticks, so that one step's are made while the last's run
+# In units of 256 bytes: about two steps' ticks, so that a step is made while the last one runs.
+_SMALL_INBOX = 600
 
 
 class MaintenanceLeader:

@@ -62,8 +62,9 @@ def numbers(leases, account):
         (5_000, 200, {}),
         (5_000, 5_000, {}),
         (12, 1, {"data": "x" * 500_000}),
+        (1_280, 128, {"data": "x" * 995}),
     ],
-    ids=["singles", "20", "200", "5000", "large"],
+    ids=["singles", "20", "200", "5000", "large", "light but long records"],
 )
 def test_nothing_of_a_flood_is_applied_before_a_later_quiet_item(engine, count, call, fields):
     rig = MovingRig({"free": engine})
