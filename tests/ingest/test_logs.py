@@ -198,10 +198,14 @@ def test_kafka_topics_get_their_settings(kafka, tmp_path, namespace):
 
 
 def test_a_frozen_broker_is_an_error_and_then_recovers(kafka, tmp_path, namespace, monkeypatch):
+    def append(value):
+        """A busy machine may need more than the short timeout."""
+        assert any(log.send([Entry(EVENTS, "a", value)]).exception() is None for _ in range(10))
+
     monkeypatch.setitem(kafka_module._PRODUCER, "message.timeout.ms", 1000)
     with closing(open_log(configure(tmp_path, namespace, kafka=kafka.address))) as log:
         log.create([EVENTS])
-        log.append([Entry(EVENTS, "a", b"1")])
+        append(b"1")
         monkeypatch.setattr(kafka_module, "REQUEST_SECONDS", 0.5)
         kafka.pause()
         try:
@@ -212,9 +216,7 @@ def test_a_frozen_broker_is_an_error_and_then_recovers(kafka, tmp_path, namespac
         finally:
             kafka.resume()
         monkeypatch.undo()
-        for _ in range(10):
-            if log.send([Entry(EVENTS, "a", b"3")]).exception() is None:
-                break
+        append(b"3")
         assert values(log)[-1] == b"3"
 
 

@@ -1,6 +1,7 @@
 """The two ways to run a server: as a local process or in a container."""
 
 import functools
+import os
 import signal
 import subprocess
 from contextlib import closing, suppress
@@ -77,6 +78,9 @@ class Process:
 
     def pause(self):
         self._child.send_signal(signal.SIGSTOP)
+        # On a busy machine its other threads may go on answering for a while.
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def resume(self):
         self._child.send_signal(signal.SIGCONT)
