@@ -13,7 +13,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from fairlane.ingest.log.seam import Log, LogRecord
-from fairlane.processors.reading import BYTES_PER_WEIGHT, Chunk, Reader, transaction_weight
+from fairlane.processors.reading import (
+    BYTES_PER_WEIGHT,
+    Chunk,
+    Reader,
+    record_size,
+    transaction_weight,
+)
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.event_json import split_record
 from fairlane.schemas.limits import MAX_NAME_BYTES
@@ -32,7 +38,6 @@ _MAX_BEHIND = 64
 
 # What is kept in memory for each of them. The rest is read from the log again.
 _PAGE_BYTES = 2 << 20
-_PART_BYTES = 150  # about what a part costs beside its record's value
 
 _UNREADABLE = (ValueError, msgspec.MsgspecError, RecursionError)
 
@@ -72,7 +77,7 @@ class _Page(NamedTuple):
     parts: Sequence[_Part]
 
     def size(self) -> int:
-        return sum(_size(part.record) for part in self.parts)
+        return sum(record_size(part.record) for part in self.parts)
 
 
 class Floods:
@@ -172,17 +177,13 @@ def _batches(outlined: Iterable[_Outlined]) -> list[list[_Outlined]]:
     batches: list[list[_Outlined]] = []
     room = 0
     for each in outlined:
-        size = _size(each[0])
+        size = record_size(each[0])
         if size > room:
             batches.append([])
             room = _BATCH_BYTES
         batches[-1].append(each)
         room -= size
     return batches
-
-
-def _size(record: LogRecord) -> int:
-    return len(record.value or b"") + _PART_BYTES
 
 
 def _extended(page: _Page, batches: Iterable[list[_Outlined]], account: str) -> _Page:
@@ -203,7 +204,7 @@ def _floods(outlined: Sequence[_Outlined]) -> list[str]:
         for each in outlines:
             weights[each.account] += 1 + len(each.data) // BYTES_PER_WEIGHT
     # Records of over half a batch come one at a time, however many of them follow.
-    half_full = sum(_size(record) for record, _ in outlined) > _BATCH_BYTES // 2
+    half_full = sum(record_size(record) for record, _ in outlined) > _BATCH_BYTES // 2
     if weights.total() <= _LIGHT_BATCH_FLOODS * _FLOOD_WEIGHT and not half_full:
         return []
     return [

@@ -28,6 +28,7 @@ BYTES_PER_WEIGHT = 1_000
 # A record this much older than an earlier one shows that the log's clock has been set back.
 CLOCK_JUMP_MS = 1_000
 
+_RECORD_BYTES = 150  # about what a record costs beside its value
 _FIRST_BYTES = 1_000
 _MAX_ARRAY = 1 << 24  # a stamp has three bytes for the place
 
@@ -40,6 +41,10 @@ class Chunk:
     newer: list[HeldEvent] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
     weight: int = 0
+
+
+def record_size(record: LogRecord) -> int:
+    return len(record.value or b"") + _RECORD_BYTES
 
 
 def transaction_weight(small: bool) -> int:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 
 from fairlane.ingest.log.seam import LocalLog, Log
+from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.workers import (
     Workers,
     await_topics,
-    record_size,
     watch_topics,
 )
 from fairlane.runtime.retries import RetryPacer

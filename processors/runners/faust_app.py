@@ -24,6 +24,7 @@ from faust.types import TP
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.kafka import METADATA_MS
 from fairlane.ingest.log.seam import LogRecord, filler
+from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.faust_security import aiokafka_security
 from fairlane.processors.runners.workers import (
@@ -37,7 +38,6 @@ from fairlane.processors.runners.workers import (
     await_topics,
     group_name,
     outside_log,
-    record_size,
     watch_topics,
 )
 from fairlane.runtime.supervisor import Supervisor

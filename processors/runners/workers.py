@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fairlane.ingest.log.seam import Log, LogRecord
+from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
@@ -43,7 +44,6 @@ BULK_PATIENCE_SECONDS = 0.1
 # work to outlast the fetch that is waiting on the other partitions.
 PARTITION_BUFFER_BYTES = 8 << 20
 LANE_BUFFER_BYTES = 32 << 20
-_RECORD_BYTES = 150  # about what a record costs beside its value
 
 # Consumer groups. The session is the shortest that a broker allows by default.
 SESSION_MS = 6_000
@@ -336,10 +336,6 @@ def outside_log(place: str) -> Refused:
         f"the log no longer holds the next offset of {place}: retention has passed it, or the "
         "topic was recreated. Restart for a new topic; else run `fairlane accept-gap`"
     )
-
-
-def record_size(record: LogRecord) -> int:
-    return len(record.value or b"") + _RECORD_BYTES
 
 
 def _is_free(lane: _Lane, feed: Feed) -> bool:

@@ -62,9 +62,9 @@ class ProcessorHost(_Supervised):
 
         world.scheduler.wait(lagging, 1 << 40)
         process.sleep(rng.choice((0, 5, 30, 700 if world.stormy and topic.lane != "moves" else 0)))
-        if not lagging():  # its maintenance has found that another processor has caught up
+        if not (partitions := lagging()):  # another processor has caught up meanwhile
             return
-        partition = rng.choice(lagging())
+        partition = rng.choice(partitions)
         if partition not in positions:
             positions[partition] = processor.position(topic, partition)
         offset, first = positions[partition], world.log.bounds(topic)[partition][0]
