@@ -62,7 +62,6 @@ PARTS = _SHARING | {
     "default-cost": defaults.run_cost,
     "default-delay": defaults.run_delay,
     "isolated": executors.run_isolated,
-    "async-path": executors.run_async_path,
 }
 GROUPS = {
     "targets": [*_SHARING, "many-accounts", "operations", "idle"],

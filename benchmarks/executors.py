@@ -1,11 +1,8 @@
-"""What the executor itself costs: in child processes beside Celery, and beside the last release.
+"""What the executor itself costs: in child processes, beside Celery.
 
 Each worker is timed on a stored backlog, so that no publisher sets its pace.
 """
 
-import io
-import subprocess
-import tarfile
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -13,15 +10,10 @@ from functools import partial
 from benchmarks.bench import WARM_ITEMS, medians
 from benchmarks.ours import OURS
 from benchmarks.programs.workloads import BULK
-from benchmarks.session import ROOT
-from tests.servers import Missing
 
-RELEASE = "6684217"
 CHILDREN = 10  # an executor's default concurrency
 
 _ISOLATED_ITEMS = 10_000
-_ASYNC_ITEMS = 40_000
-_RELEASE_FOLDERS = ["dequeue", "fdb_layer", "ingest", "processors", "schemas"]
 _POLL_SECONDS = 1.2  # longer than any worker's request for work stays open
 
 
@@ -49,38 +41,6 @@ def run_isolated(bench):
             name = f"isolated no-op, to Celery's prefork pool, with {children} children"
             bench.target(name, queue, ratio, at_least=1)
     return {"isolated no-op": _table(runs)}
-
-
-def run_async_path(bench):
-    return {"async no-op": bench.by_subject(_beside_the_release)}
-
-
-def _beside_the_release(bench, queue):
-    """Both executors work for the same services, which are this commit's."""
-    items, cases = bench.items(_ASYNC_ITEMS), {}
-    with bench.session(queue, executors=0) as session:
-        release = _unpack_release(session.folder / "release")
-        for name, path in {"now": ROOT, RELEASE: f"{release}:{ROOT}"}.items():
-            session.work(name, "with_fairlane", PYTHONPATH=path)
-            cases[f"{queue} {name}"] = _warmed(bench, session, name, items)
-        runs = bench.alternate(cases)
-    if len(runs) == 2:
-        now, before = medians(runs).values()
-        rate, cpu = (now[each] / before[each] for each in ("items_per_second", "worker_cpu_us"))
-        bench.target("async no-op's rate, to the last release's", queue, rate, at_least=0.97)
-        bench.target("its executor's CPU, to the last release's", queue, cpu, at_most=1.03)
-    return _table(runs)
-
-
-def _unpack_release(folder):
-    """Lay the release out as it is installed, and return the folder to import it from."""
-    for arguments in ([RELEASE, "fairlane"], ["--prefix=fairlane/", RELEASE, *_RELEASE_FOLDERS]):
-        done = subprocess.run(["git", "archive", *arguments], cwd=ROOT, capture_output=True)
-        if done.returncode:
-            raise Missing(f"this clone lacks the release: {done.stderr.decode().strip()}")
-        with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-            archive.extractall(folder, filter="data")
-    return folder
 
 
 def _warmed(bench, session, worker, items):

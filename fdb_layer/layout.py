@@ -105,7 +105,7 @@ TIMERS = _space(b"W", Owner.DATABASE)  # kind + due + subject -> nothing; see `t
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 ENDED_MOVES = _space(b"E", Owner.DATABASE)  # time + account -> nothing; see `moves/history.py`
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read
-FORMAT_1_CURSORS = _space(b"r", Owner.DATABASE)  # must stay empty, to shut out old processors
+
 DEFAULTS = _space(b"D", Owner.DATABASE)  # tier and function -> Default
 TOTAL_LIMITS = _space(b"G", Owner.DATABASE)  # tier and function + field: a total limit's scope
 TOPOLOGY = _space(b"I", Owner.DATABASE)  # one row: Topology, its name and the tiers

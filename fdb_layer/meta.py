@@ -15,7 +15,7 @@ from fairlane.schemas.topology import Topology
 
 _MAX_CURSORS = 100_000
 
-# Values of the format row. The last release reads both as a number that is too high for it.
+# Values of the format row.
 CURRENT = b"%d" % layout.FORMAT_VERSION
 MIGRATING = b"+" + CURRENT
 
@@ -140,11 +140,6 @@ def write_partition(tx: Transaction, partition: bytes, cursors: PartitionCursors
     low = cursors.lowest
     row = _CursorRow(low.offset, low.index, low.time_ms, cursors) if cursors.behind else low
     tx.set(layout.CURSORS + partition, pack(row))
-
-
-def leader_until_ms(tx: Transaction) -> int:
-    value = tx.get(layout.LEADER)
-    return _decode_leadership(value).until_ms if value else 0
 
 
 def take_leadership(tx: Transaction, holder: bytes, now_ms: int, length_ms: int) -> bool:

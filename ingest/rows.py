@@ -1,7 +1,6 @@
 """CSV rows, rewritten as JSON events so that the one event parser judges them."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import chain, zip_longest
@@ -13,18 +12,11 @@ from msgspec import Raw
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue, Event
-from fairlane.schemas.limits import MAX_PRIORITY
 from fairlane.schemas.times import seconds
-from fairlane.schemas.versions import fields_of_version_1
-
-logger = logging.getLogger(__name__)
 
 # A column named `group` is the user's own, and goes into `data`.
 _ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - {"group"}
 _FIELDS = _ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - {"group"}
-# Older files have columns with these names too, which their handlers read from `data`. So in an
-# enqueue they are fields only if its row has 2 in a column `v`.
-_NEWER_FIELDS = _FIELDS - {"type"} - fields_of_version_1()
 _TEXT_FIELDS = {
     "account",
     "env",
@@ -40,7 +32,6 @@ _TEXT_FIELDS = {
     "timezone",
 }
 _DURATION_FIELDS = {"duration", "every", "jitter", "delay", "debounce", "max_delay", "start_within"}
-_PRIORITIES = {str(number) for number in range(-MAX_PRIORITY, MAX_PRIORITY + 1)}
 
 # Lines that may come before the header: empty rows, and Excel's note of the separator.
 _PREAMBLE = re.compile(r'[\s,;"]*|"?sep=.{1,2}\s*', re.IGNORECASE)
@@ -128,8 +119,6 @@ class _Header:
         self._width = max(place for place, field in enumerate(self._fields, 1) if field)
         self._account = self._fields.index("account")
         self._type = self._fields.index("type") if "type" in seen else None
-        self._version = self._fields.index("v") if "v" in seen else None
-        self._unwarned = _NEWER_FIELDS & _ENQUEUE_FIELDS
 
     def event(self, row: list[str]) -> str:
         if len(row) < self._width:
@@ -147,11 +136,8 @@ class _Header:
 
     def _event(self, row: list[str]) -> dict[str, Any]:
         is_enqueue = self._type is None or row[self._type].strip().lower() in ("", "enqueue")
-        version = "" if self._version is None else row[self._version].strip()
-        is_older = is_enqueue and not re.fullmatch(r"2(\.0+)?", version)
         event: dict[str, Any] = {}
         extras: dict[str, str] = {}
-        spare: dict[str, str] = {}  # extra too, unless `data` is not an object
         for title, field, cell in zip_longest(self._titles, self._fields, row, fillvalue=""):
             value = cell.strip()
             if not field:
@@ -160,27 +146,12 @@ class _Header:
                         f"the cell {value[:40]!r} has no column name; "
                         "add one, or quote the cell that holds a separator"
                     )
-            elif is_older and field == "priority":  # both, since a priority drops no item
-                spare[title] = cell
-                if (number := re.sub(r"^\+|\.0+$", "", value)) in _PRIORITIES:
-                    event[field] = int(number)
-            elif is_older and field in _NEWER_FIELDS:
-                (extras if value else spare)[title] = cell
-                if value and field in self._unwarned:
-                    self._unwarned.remove(field)
-                    logger.warning(
-                        "the column `%s` goes into `data`; to make it the option of that name, "
-                        "add a column `v` that holds 2",
-                        title,
-                    )
             elif is_enqueue and field not in _ENQUEUE_FIELDS:
                 # In a file of mixed types, such a column may be there for the other rows.
                 if value or self._type is None or field not in _FIELDS:
                     extras[title] = cell
             elif value:
                 event[field] = _value(field, value)
-        if bytes(event.get("data", b"{")).startswith(b"{"):
-            extras |= spare
         if extras:
             event["data"] = _with_extras(event.get("data"), extras)
         return event

@@ -5,29 +5,22 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 import msgspec
-from msgspec import Raw, Struct, structs
+from msgspec import Raw, Struct
 
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
-from fairlane.schemas.events import Enqueue, Event, WithSettings
+from fairlane.schemas.events import VERSION, Enqueue, Event, WithSettings
 from fairlane.schemas.levels import SETTINGS, where_set
-from fairlane.schemas.versions import VERSION, needs_version_2
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode
 decode_enqueues = msgspec.json.Decoder(list[Enqueue]).decode
-_encode = msgspec.json.Encoder().encode
+encode_event = msgspec.json.Encoder().encode
 
 
 class _Header(Struct):
     type: str = "enqueue"
     v: int = 1
-
-
-def encode_event(event: Event) -> bytes:
-    """With the oldest version that can express it, whichever version it came with."""
-    version = 2 if needs_version_2(event) else 1
-    return _encode(event if event.v == version else structs.replace(event, v=version))
 
 
 def parse_event(text: bytes | Raw) -> Event:

@@ -58,10 +58,13 @@ class Backoff(Struct, frozen=True, forbid_unknown_fields=True):
     max: Seconds = 3600
 
 
+VERSION = 2  # the highest `v` that this release reads
+
+
 class _Versioned(
     Struct, tag_field="type", kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    v: Literal[1, 2] = 1
+    v: Literal[1, 2] = 1  # both mean the same
 
 
 class _Event(_Versioned, kw_only=True):

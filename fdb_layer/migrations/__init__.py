@@ -1,10 +1,6 @@
-"""Bringing a database from format 1 to format 2, in transactions that any process can resume.
-
-The first transaction shuts out the old release, and the last lets the new one in.
-"""
+"""Bringing a database from format 1 to format 2, in transactions that any process can resume."""
 
 import logging
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,7 +10,7 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.meta import CURRENT, MIGRATING, check_not_newer, leader_until_ms
+from fairlane.fdb_layer.meta import CURRENT, MIGRATING, check_not_newer
 from fairlane.fdb_layer.migrations.format2 import STEPS, move_cursors
 
 logger = logging.getLogger(__name__)
@@ -22,33 +18,23 @@ logger = logging.getLogger(__name__)
 # Told the database, the step, and how many rows that has read.
 OnProgress = Callable[[str, str, int], object]
 
-_MOST_WAIT_MS = 10_000  # in case the old leader's clock was ahead
-
 
 class _State(Struct, array_like=True):
     step: int = 0
     begin: bytes = b""
     rows: int = 0
-    start_ms: int = 0  # by when the old services have stopped
 
 
 _decode_state = msgspec.msgpack.Decoder(_State).decode
 
 
-def migrate(
-    database: Database,
-    progress: OnProgress = lambda *_: None,
-    pause: Callable[[float], object] = time.sleep,
-) -> None:
+def migrate(database: Database, progress: OnProgress = lambda *_: None) -> None:
     """Safe to repeat, and to run from several processes at once."""
     engine = database.engine
     if not engine.read(partial(_is_old, database)):
         return
     logger.info("migrating database `%s` to format %d", database.name, layout.FORMAT_VERSION)
     state = engine.transact(partial(_begin, database))
-    if state and (wait_ms := state.start_ms - database.clock.now_ms()) > 0:
-        progress(database.name, "waiting for the old services to stop", 0)
-        pause(min(wait_ms, _MOST_WAIT_MS) / 1000)
     while state:
         progress(database.name, STEPS[state.step].title, state.rows)
         state = engine.transact(partial(_advance, database))
@@ -66,13 +52,9 @@ def _read_state(tx: Transaction) -> _State | None:
 
 
 def _begin(database: Database, tx: Transaction) -> _State | None:
-    """An old service stops at its next scan, since that reads the format.
-
-    It can no longer renew its leadership either, so that running out says when all have stopped.
-    """
     state = _read_state(tx)
     if state is None and _is_old(database, tx):
-        state = _State(start_ms=leader_until_ms(tx))
+        state = _State()
         tx.set(layout.FORMAT, MIGRATING)
         tx.set(layout.MIGRATION, msgspec.msgpack.encode(state))
         move_cursors(tx)

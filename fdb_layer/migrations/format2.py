@@ -12,6 +12,7 @@ from fairlane.fdb_layer.queue.scope import rules_in
 
 _PAGE_ROWS = 1_000
 _MAX_CURSORS = 100_000
+_OLD_CURSORS = b"r"  # the key space in which format 1 kept them
 
 # How many rows were read, and where the next page begins: None after the last.
 _Page = tuple[int, bytes | None]
@@ -23,12 +24,9 @@ class MigrationStep(NamedTuple):
 
 
 def move_cursors(tx: Transaction) -> None:
-    """Shut out old processors. They read the format only when they find no cursor."""
-    old = layout.FORMAT_1_CURSORS
-    for key, value in tx.scan(layout.under(old, _MAX_CURSORS)):
-        tx.set(layout.CURSORS + key[len(old) :], value)
-    # The whole range, so that a partition's first batch conflicts too.
-    tx.clear_range(old, layout.end_of(old))
+    for key, value in tx.scan(layout.under(_OLD_CURSORS, _MAX_CURSORS)):
+        tx.set(layout.CURSORS + key[len(_OLD_CURSORS) :], value)
+    tx.clear_range(_OLD_CURSORS, layout.end_of(_OLD_CURSORS))
 
 
 def _index_markers(unit: UnitOfWork, begin: bytes) -> _Page:

@@ -7,11 +7,10 @@ import msgspec
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.event_json import encode_event
-from fairlane.schemas.events import Configure, Defaults, Erase, Move, Purge
+from fairlane.schemas.events import VERSION, Configure, Defaults, Erase, Move, Purge
 from fairlane.schemas.messages import HeldEvent, pack
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.stamps import STAMP_BYTES, Stamped
-from fairlane.schemas.versions import VERSION
 
 # Where events newer than this release wait. A later release has another place, and empties this.
 NEWER = layout.function_id(FunctionName("", "", f"v{VERSION}"))

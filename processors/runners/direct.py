@@ -21,7 +21,7 @@ from fairlane.schemas.routes import INPUT_LANES, Topic
 
 _FULL_READ_BYTES = 1 << 20  # a read that returns this much may have left more
 _EXPIRE_SECONDS = 60
-_IDLE_SECONDS = 0.25  # it also looks this often, as the last release's producers wake nobody
+_IDLE_SECONDS = 0.25  # it also looks this often, since a producer may die before it wakes us
 _PAUSED_SECONDS = 0.01  # how soon a feed that wants records is noticed
 
 

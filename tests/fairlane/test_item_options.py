@@ -4,15 +4,13 @@ import asyncio
 import json
 import re
 from datetime import UTC, datetime, timedelta
-from typing import get_args
 
 import pytest
 
 from fairlane import Executor, InvalidInput, LeaseClient, Producer
 from fairlane.ingest.encoding import to_event
 from fairlane.ingest.files import open_events
-from fairlane.schemas.event_json import encode_event
-from fairlane.schemas.events import Event
+from fairlane.schemas.event_json import encode_event, parse_event
 from tests.support.running_service import error_of, serving, until
 
 
@@ -50,14 +48,6 @@ def test_what_makes_no_sense_is_refused_at_the_call(fairlane_queue, options, com
     with pytest.raises(InvalidInput, match=complaint):
         fairlane_queue.producer().enqueue("acme", "f", **options)
     assert fairlane_queue.enqueued() == []
-
-
-@pytest.mark.parametrize(
-    "options", [{"debounce": 1}, {"singleton": "skip"}, {"start_within": 1}, {"priority": 1}]
-)
-def test_an_older_processor_is_told_to_hold_the_event(options):
-    event = to_event({"account": "a", "function": "f", "key": "k", **options})
-    assert json.loads(encode_event(event))["v"] == 2
 
 
 def test_the_kit_debounces_on_its_clock(fairlane_queue, executor):
@@ -131,50 +121,23 @@ def csv_events(tmp_path, text):
 def test_a_csv_file_takes_them_as_columns(tmp_path):
     first, second, wrong = csv_events(
         tmp_path,
-        "v,account,function,key,Debounce,Max Delay,singleton,start_within\n"
-        "2,a,f,k,5s,2m,,\n2,a,f,k,,,Skip,1h\n2,a,f,k,soon,,,\n",
+        "account,function,key,Debounce,Max Delay,singleton,start_within\n"
+        "a,f,k,5s,2m,,\na,f,k,,,Skip,1h\na,f,k,soon,,,\n",
     )
     assert (first.debounce, first.max_delay, bytes(first.data)) == (5, 120, b"null")
     assert (second.singleton, second.start_within) == ("skip", 3600)
     assert "`debounce` is 'soon'" in str(wrong)
 
 
-@pytest.mark.parametrize("cell", ["5", "skip", "soon", ""])
-@pytest.mark.parametrize("start", ["v", "type"])
-def test_a_csv_file_without_version_2_keeps_every_newer_name_in_the_data(tmp_path, start, cell):
-    released = (
-        "type v account env function id data key at delay max_attempts tier traceparent death to "
-        "force weight concurrency throttle paused key_concurrency key_throttle ordered "
-        "max_expiries backoff"
-    )
-    names = {name for kind in get_args(Event) for name in kind.__struct_fields__}
-    names = sorted(names - set(released.split()))
-    (event,) = csv_events(
-        tmp_path, f"{start},account,function,key,{','.join(names)}\n,a,f,k{f',{cell}' * len(names)}"
-    )
-    assert json.loads(bytes(event.data)) == dict.fromkeys(names, cell)
-    assert {event.debounce, event.max_delay, event.singleton, event.start_within} == {None}
-
-
-def test_a_csv_file_that_may_lack_its_version_gets_a_warning(tmp_path, caplog):
-    csv_events(tmp_path, "account,function,key,debounce\na,f,k,5\na,f,k,5\n")
-    (warning,) = caplog.messages
-    assert "`debounce`" in warning and "`v`" in warning
-
-
-def test_in_version_2_a_csv_priority_is_only_a_field(tmp_path):
-    good, wrong = csv_events(tmp_path, "v,account,function,priority\n2,a,f,-2\n2,a,f,9\n")
+def test_a_csv_priority_is_only_a_field(tmp_path):
+    good, wrong = csv_events(tmp_path, "account,function,priority\na,f,-2\na,f,9\n")
     assert (good.priority, bytes(good.data)) == (-2, b"null")
     assert "`priority`" in str(wrong)
 
 
-def test_a_csv_column_named_priority_stays_in_the_data_too(tmp_path):
-    events = csv_events(
-        tmp_path, "account,function,data,Priority\na,f,,-2\na,f,,3.0\na,f,,urgent\na,f,[1],4\n"
-    )
-    assert [(event.priority, json.loads(bytes(event.data))) for event in events] == [
-        (-2, {"Priority": "-2"}),
-        (3, {"Priority": "3.0"}),
-        (0, {"Priority": "urgent"}),
-        (4, [1]),
-    ]
+@pytest.mark.parametrize("version", [{}, {"v": 1}, {"v": 2}])
+def test_an_option_is_read_under_any_stored_version_and_adds_none(version):
+    fields = {"type": "enqueue", "account": "a", "function": "f", "key": "k", "debounce": 1}
+    event = parse_event(json.dumps(fields | version).encode())
+    assert event.debounce == 1
+    assert json.loads(encode_event(to_event(fields))) == fields

@@ -55,7 +55,7 @@ def load(engines=None):
 
 def upgrade(rig, **options):
     for database in rig.databases.values():
-        migrate(database, pause=lambda _: None, **options)
+        migrate(database, **options)
 
 
 def finish_replay(rig):

@@ -1,4 +1,4 @@
-"""The migration from format 1: what it indexes, whom it shuts out, and kills at each step."""
+"""The migration from format 1: what it indexes, and kills at each step."""
 
 from contextlib import suppress
 
@@ -7,7 +7,7 @@ import pytest
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.meta import read_cursors
-from fairlane.fdb_layer.migrations import format2, migrate
+from fairlane.fdb_layer.migrations import format2
 from fairlane.fdb_layer.moves import transfers
 from fairlane.fdb_layer.queue.items import decode_record
 from fairlane.fdb_layer.sweep_index import decode_entries
@@ -16,6 +16,7 @@ from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.leases import Result
+from fairlane.schemas.messages import pack
 from tests.dequeue.test_sweeper import BARE, DAY, spaces, sweep, wait_days
 from tests.format1.fixture import (
     HEADER,
@@ -32,7 +33,6 @@ from tests.support.moving import Killed, MovingRig, Switch, kill_points
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     monkeypatch.setattr(format2, "_PAGE_ROWS", 4)
-    monkeypatch.setattr("fairlane.fdb_layer.migrations._MOST_WAIT_MS", 1)
 
 
 def unindexed_markers(rows):
@@ -89,6 +89,16 @@ def test_a_move_goes_on_whose_unconfirmed_batch_has_part_of_a_function(monkeypat
     assert (rig.run_all(), rig.operations.account("acme").dead) == ({"waiting": 1}, 25)
 
 
+def test_one_that_the_release_of_format_2_began_goes_on():
+    rig = load()
+    with pytest.raises(Killed), rig.wired(Switch(1)):
+        upgrade(rig)
+    its_state = pack([0, b"", 0, HEADER["time_ms"]])
+    rig.engines["free"].transact(lambda tx: tx.set(layout.MIGRATION, its_state))
+    upgrade(rig)
+    finish(rig)
+
+
 def test_two_may_run_at_once(engine):
     rig = load({"free": engine})
     steps = []
@@ -112,22 +122,13 @@ def test_it_shows_its_progress_and_a_repeat_writes_nothing():
     assert (rig.rows("free"), len(steps)) == before
 
 
-def test_it_waits_until_the_old_leadership_has_run_out(monkeypatch):
-    monkeypatch.setattr("fairlane.fdb_layer.migrations._MOST_WAIT_MS", 10_000)
-    for idle_seconds, waits in ((0, 1), (60, 0)):
-        rig, pauses = load(), []
-        rig.clock.advance(idle_seconds)
-        migrate(rig.databases["free"], pause=pauses.append)
-        assert len(pauses) == waits
-
-
-def test_its_first_commit_shuts_out_the_old_release():
+def test_its_first_commit_moves_the_cursors():
     rig = load()
-    old = {key[1:] for key in rig.rows("free") if key[:1] == layout.FORMAT_1_CURSORS}
+    old = {key[1:] for key in rig.rows("free") if key[:1] == b"r"}
     with pytest.raises(Killed), rig.wired(Switch(1)):
         upgrade(rig)
     assert int(rig.rows("free")[layout.FORMAT]) == 2
-    assert layout.FORMAT_1_CURSORS not in spaces(rig)
+    assert b"r" not in spaces(rig)
     assert rig.engines["free"].read(read_cursors).keys() == old != set()
 
 

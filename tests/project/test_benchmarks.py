@@ -46,11 +46,9 @@ def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
     assert "long-tail ran with --size 0.005 --runs 1" in text
 
 
-def test_executors_are_timed_in_children_and_beside_the_last_release(tmp_path):
-    _, (isolated, plain) = run_small("isolated async-path --items 2000", tmp_path / "figures.json")
+def test_executors_are_timed_in_children(tmp_path):
+    _, (isolated,) = run_small("isolated --items 2000", tmp_path / "figures.json")
     assert isolated["figures"]["isolated no-op"]["fairlane-embedded"]["items_per_second"] > 0
-    if not any("lacks the release" in note for note in plain["notes"]):  # as a shallow clone does
-        assert [row["asks"] for row in plain["targets"]] == ["at least 0.97", "at most 1.03"]
 
 
 @pytest.mark.parametrize("case", neighbours.CASES if FULL else ["small-calls", "long-jobs"])
