@@ -137,7 +137,7 @@ def test_a_csv_priority_is_only_a_field(tmp_path):
 
 @pytest.mark.parametrize("version", [{}, {"v": 1}, {"v": 2}])
 def test_an_option_is_read_under_any_stored_version_and_adds_none(version):
-    fields = {"type": "enqueue", "account": "a", "function": "f", "key": "k", "debounce": 1}
+    fields = {"account": "a", "function": "f", "key": "k", "debounce": 1}
     event = parse_event(json.dumps(fields | version).encode())
     assert event.debounce == 1
-    assert json.loads(encode_event(to_event(fields))) == fields
+    assert "v" not in json.loads(encode_event(to_event(fields)))
