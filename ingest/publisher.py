@@ -29,10 +29,11 @@ from fairlane.runtime.clock import Clock, SystemClock
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.config import Config
+from fairlane.schemas.cron import check_steps
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.event_json import encode_event
-from fairlane.schemas.events import Configure, Enqueue, Event
+from fairlane.schemas.events import Configure, Enqueue, Event, Schedule
 from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS, MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
@@ -142,8 +143,10 @@ class Publisher:
             return _conclude(call, await asyncio.shield(self._awaited[written]))
 
     def check(self, event: Event) -> None:
-        """Raise InvalidInput if the event names a tier or shard that the configuration lacks."""
+        """Raise InvalidInput for an unknown tier or shard, or a cron step that is too long."""
         check_targets(self._config, event)
+        if isinstance(event, Schedule) and event.cron:
+            check_steps(event.cron)
 
     def close(self) -> None:
         """Wait for the calls under way."""

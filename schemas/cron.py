@@ -4,6 +4,7 @@ cronsim matches the local times. They are placed in the zone here, because its o
 after a change of half an hour, and can go backwards from within a repeated hour.
 """
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
@@ -11,17 +12,22 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
-from fairlane.schemas.errors import unknown_name
+from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.times import to_datetime, to_ms
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
 _FIELDS = "minute, hour, day of the month, month and day of the week"
+# For each field, what it counts and how many there are before it starts again.
+_SPANS = (("minutes", 60), ("hours", 24), ("days", 31), ("months", 12), ("days", 7))
+_RANGE_TO_SUNDAY = re.compile(r"\b(MON|TUE|WED|THU|FRI|SAT|[1-7])-(?:SUN|0)\b")
 
 # cronsim searches 50 years, and the calendar repeats every 28, so any start gives the same verdict.
 _ANY_START = datetime(2001, 1, 1)
@@ -30,6 +36,12 @@ _ANY_START = datetime(2001, 1, 1)
 @lru_cache(maxsize=1024)
 def check_cron(cron: str) -> None:
     fields = _fields(cron)
+    if fields and fields[0].startswith("@"):
+        names = ", ".join(f"`{name}`" for name in _SHORTHANDS)
+        raise ValueError(
+            f"`cron`: `{cron}` is none of {names}; "
+            "for an interval use `every`, and to run once enqueue an item"
+        )
     if len(fields) != 5:
         raise ValueError(
             f"`cron`: `{cron}` needs five fields, for the {_FIELDS}; for seconds use `every`"
@@ -44,6 +56,20 @@ def check_cron(cron: str) -> None:
         next(CronSim(" ".join(fields), _ANY_START))
     except (CronSimError, StopIteration):
         raise ValueError(f"`cron`: `{cron}` never fires, as there is no such date") from None
+
+
+def check_steps(cron: str) -> None:
+    """Refuse a valid expression such as `*/90 * * * *`, which fires every 60 minutes.
+
+    Only producers ask. An event that is already in the log must mean the same in every replay.
+    """
+    for field, (unit, span) in zip(_fields(cron), _SPANS, strict=True):
+        for step in map(int, re.findall(r"/(\d+)", field)):
+            if step > span:
+                raise InvalidInput(
+                    f"`cron`: `{cron}` has a step of {step} {unit}, but that field starts again "
+                    f"after {span}; for a longer interval use `every`"
+                )
 
 
 def check_timezone(timezone: str) -> None:
@@ -82,7 +108,12 @@ def _is_skipped(moment: datetime) -> bool:
 
 
 def _fields(cron: str) -> list[str]:
-    return _SHORTHANDS.get(cron, cron).split()
+    """In the spelling that cronsim takes. It has no `?`, and reads SUN only as the first day."""
+    fields = _SHORTHANDS.get(cron.strip().lower(), cron).upper().split()
+    if len(fields) == 5:
+        fields[2], fields[4] = ("*" if day == "?" else day for day in (fields[2], fields[4]))
+        fields[4] = _RANGE_TO_SUNDAY.sub(r"\1-7", fields[4])
+    return fields
 
 
 @cache
