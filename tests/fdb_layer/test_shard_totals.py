@@ -4,8 +4,9 @@ import pytest
 
 from fairlane.fdb_layer import layout, shard_totals
 from fairlane.fdb_layer.shard_totals import ShardTotals
-from tests.format1.fixture import load, upgrade
+from tests.format1.fixture import load
 from tests.support.moving import MovingRig
+from tests.support.stored import upgrade
 
 
 def totals(rig):

@@ -1,18 +1,14 @@
-"""Loading installation.jsonl, and what must become of the work in it."""
+"""What must become of the work in installation.jsonl."""
 
 import json
-from base64 import b64decode
 from pathlib import Path
 
 from fairlane._operations import Operations
-from fairlane.fdb_layer.migrations import migrate
-from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.replay.rebuild import replay
-from fairlane.schemas.routes import Topic
-from tests.support.moving import MovingRig
+from tests.support.stored import Installation
 
-TEXT = (Path(__file__).parent / "installation.jsonl").read_text(encoding="ascii")
-HEADER, *LINES = map(json.loads, TEXT.splitlines())
+STORED = Installation(Path(__file__).with_name("installation.jsonl"))
+HEADER, load = STORED.header, STORED.load
 HOUR = 3_600
 
 # When each item is due, in hours, with its attempt and its data.
@@ -25,37 +21,6 @@ WAITING = {
     "postponed": (2, 1, None),
 }
 RUNNING = {"running": (0, 1, [1, 2]), "job0": (0, 1, None)}
-
-
-def wipe(engine):
-    engine.transact(lambda tx: tx.clear_range(b"", b"\xff"))
-
-
-def load(engines=None):
-    """A rig that holds the fixture as it was stored: `upgrade` must follow."""
-    rig = MovingRig(engines)
-    assert rig.clock.now_ms() == HEADER["time_ms"]
-    for each in rig.engines.values():
-        wipe(each)
-    for line in LINES:
-        if "key" in line:
-            row = bytes.fromhex(line["key"]), b64decode(line["value"])
-            rig.engines[line["database"]].transact(lambda tx, row=row: tx.set(*row))
-            continue
-        topic = Topic(*line["topic"])
-        assert rig.log.describe(topic).id.hex() == line["id"]
-        for partition, values in zip(rig.log._topics[topic], line["records"], strict=True):
-            partition.records = [
-                LogRecord(offset, HEADER["time_ms"], b64decode(value))
-                for offset, value in enumerate(values)
-            ]
-    rig.restart()
-    return rig
-
-
-def upgrade(rig, **options):
-    for database in rig.databases.values():
-        migrate(database, **options)
 
 
 def finish_replay(rig):

@@ -1,6 +1,5 @@
 """Today's code opens what format version 1 stored, and refuses a format that it does not know."""
 
-from base64 import b64decode
 from hashlib import sha256
 
 import pytest
@@ -15,17 +14,15 @@ from fairlane.schemas.leases import Result
 from fairlane.schemas.routes import Topic
 from tests.format1.fixture import (
     HEADER,
-    LINES,
     RUNNING,
-    TEXT,
+    STORED,
     WAITING,
     finish_replay,
     load,
     run_to_the_end,
-    upgrade,
-    wipe,
 )
 from tests.support.rig import Rig
+from tests.support.stored import upgrade, wipe
 
 
 @pytest.fixture
@@ -36,14 +33,12 @@ def rig(engine):
 
 
 def test_the_fixture_is_never_changed():
-    assert sha256(TEXT.encode()).hexdigest()[:16] == "5d41caea0ed6bf53"
+    assert sha256(STORED.text.encode()).hexdigest()[:16] == "5d41caea0ed6bf53"
 
 
 def test_it_has_every_kind_of_row_and_record():
-    spaces = {bytes.fromhex(line["key"])[:1].decode() for line in LINES if "key" in line}
-    assert spaces == set("!aefksconidpgxrhuzvwtyj")
-    records = [line["records"] for line in LINES if "topic" in line]
-    log = b"".join(b64decode(value) for topic in records for values in topic for value in values)
+    assert STORED.spaces() == set("!aefksconidpgxrhuzvwtyj")
+    log = STORED.log_bytes()
     kinds = "Parcel Receipt Fence Ended Homed Assigned Progress SnapshotPart SnapshotEnd"
     assert [kind for kind in [*kinds.split(), '{"forward"'] if kind.encode() not in log] == []
 

@@ -24,10 +24,9 @@ from tests.format1.fixture import (
     finish_replay,
     load,
     run_to_the_end,
-    upgrade,
-    wipe,
 )
 from tests.support.moving import Killed, MovingRig, Switch, kill_points
+from tests.support.stored import upgrade, wipe
 
 
 @pytest.fixture(autouse=True)

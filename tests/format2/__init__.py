@@ -1,0 +1,1 @@
+"""A stored installation in format version 2, which every later version must open."""
