@@ -1,13 +1,15 @@
 """Publishes the rows of an application's outbox table, and deletes them. Needs psycopg."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from fairlane.ingest.outbox_table import OutboxTable
+from fairlane.ingest.outbox_table import OutboxTable, event_in
 from fairlane.ingest.publisher import Publisher
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.event_json import parse_event
@@ -27,6 +29,8 @@ _CONNECTION_DEFAULTS = {
     "keepalives_idle": 10,
     "tcp_user_timeout": 30_000,
 }
+
+_Row = tuple[int, UUID, bytes | None]  # its number, id and event
 
 
 class OutboxRelay:
@@ -51,8 +55,7 @@ class OutboxRelay:
         """Relay one batch and return its size. If there is none, wait for a commit."""
         try:
             connection = self._connection or self._connect()
-            with connection.transaction():
-                count = self._relay(connection)
+            count = self._relay(connection)
             # This also empties psycopg's list of the notifications that came meanwhile.
             list(connection.notifies(timeout=0 if count else wait, stop_after=1))
         except psycopg.Error as error:
@@ -61,6 +64,9 @@ class OutboxRelay:
             if isinstance(error, psycopg.ProgrammingError):
                 raise Refused(f"cannot use the table {self._table.quoted}: {reason}") from None
             raise Unavailable(f"PostgreSQL: {reason}") from None
+        except Refused:
+            self.close()
+            raise
         return count
 
     def close(self) -> None:
@@ -69,13 +75,24 @@ class OutboxRelay:
             self._connection = None
 
     def _connect(self) -> psycopg.Connection[Any]:
-        self._connection = connection = psycopg.connect(self._conninfo, autocommit=True)
+        # This cursor sends a statement as one message. The limit on a turn does not run between
+        # the several messages of the usual one.
+        self._connection = connection = psycopg.connect(
+            self._conninfo, autocommit=True, cursor_factory=psycopg.ClientCursor
+        )
         # Whatever the database's default, a turn must see what the last turn deleted.
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
-        connection.execute(f"SET idle_in_transaction_session_timeout = {_TURN_MS}")
+        connection.execute(f"""
+            SET idle_in_transaction_session_timeout = {_TURN_MS};
+            SET tcp_user_timeout = {_TURN_MS};
+            SET synchronous_commit = on;
+            SELECT set_config(
+                'client_encoding', replace(getdatabaseencoding(), 'SQL_ASCII', 'UTF8'), false
+            );
+        """)
         connection.execute(self._table.listen)
-        with connection.transaction():
-            self._take_turn(connection)
+        with self._turn(connection):
+            self._refuse_namesakes(connection)
             # Even with IF NOT EXISTS, creating needs rights that relaying does not.
             found = connection.execute("SELECT to_regclass(%s)", [self._table.quoted]).fetchone()
             if found == (None,):
@@ -84,18 +101,52 @@ class OutboxRelay:
         logger.info("relaying the table %s", self._table.quoted)
         return connection
 
-    def _take_turn(self, connection: psycopg.Connection[Any]) -> None:
-        lock = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(%s))"
-        connection.execute(lock, [self._table.channel])
+    @contextmanager
+    def _turn(self, connection: psycopg.Connection[Any]) -> Iterator[None]:
+        """Replies in a turn must be small: PostgreSQL ends no session that it is sending to."""
+        with connection.transaction():
+            lock = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, hashtext(%s))"
+            connection.execute(lock, [self._table.channel])
+            yield
+
+    def _refuse_namesakes(self, connection: psycopg.Connection[Any]) -> None:
+        """Another schema's table may be the application's, or another installation's."""
+        if self._table.has_schema:
+            return
+        tables = connection.execute(self._table.namesakes).fetchall()
+        if not all(in_use for in_use, _ in tables):
+            choices = " or ".join(f"`--table {name}`" for _, name in tables[:5])
+            raise Refused(
+                f"the application's search_path may lead to another {self._table.quoted} than "
+                f"the relay's; name the table that it writes to, with {choices}"
+            )
 
     def _relay(self, connection: psycopg.Connection[Any]) -> int:
-        self._take_turn(connection)
-        rows = connection.execute(self._table.oldest).fetchall()
+        # A row can be visible before it is durable. Locking it is a write, so this commit waits
+        # for the disk, and the row's own commit lies before this one in PostgreSQL's log.
+        with self._turn(connection):
+            versions = dict(connection.execute(self._table.lock_oldest).fetchall())
+            if not versions:
+                self._refuse_namesakes(connection)  # a migration may have made one since
+                return 0
+        rows = self._read(connection, list(versions))
+        with self._turn(connection):
+            # Between the turns, a row may have been relayed by another relay, or edited.
+            locked = dict(connection.execute(self._table.lock, [list(versions)]).fetchall())
+            self._publish(connection, [x for x in rows if locked.get(x[0]) == versions[x[0]]])
+        return len(versions)
+
+    def _read(self, connection: psycopg.Connection[Any], numbers: list[int]) -> list[_Row]:
+        cursor = psycopg.Cursor[Any](connection)
+        return cursor.execute(self._table.read, [numbers], binary=True).fetchall()
+
+    def _publish(self, connection: psycopg.Connection[Any], rows: list[_Row]) -> None:
         events: dict[int, Enqueue] = {}
-        for number, id, text in rows:
+        encoding = connection.info.encoding
+        for number, id, stored in rows:
             try:
-                events[number] = self._parse(id, text)
-            except InvalidInput as error:
+                events[number] = self._parse(id, stored, encoding)
+            except (InvalidInput, UnicodeDecodeError) as error:
                 # The reason may quote a character that the database's encoding lacks, or a NUL.
                 reason = ascii(str(error))[1:-1][:MAX_ERROR_CHARS]
                 connection.execute(self._table.set_aside, [reason, number])
@@ -103,13 +154,11 @@ class OutboxRelay:
         if events:
             self._publisher.publish(list(events.values()), bulk=False, accepted=True)
             connection.execute(self._table.delete, [list(events)])
-        return len(rows)
 
-    def _parse(self, id: UUID, text: str | bytes | None) -> Enqueue:
-        if text is None:
+    def _parse(self, id: UUID, stored: bytes | None, encoding: str) -> Enqueue:
+        if stored is None:
             raise InvalidInput(f"the event is over {MAX_RECORD_BYTES} bytes")
-        # psycopg gives bytes if the database's encoding is SQL_ASCII.
-        event = parse_event(text.encode() if isinstance(text, str) else text)
+        event = parse_event(event_in(stored.decode(encoding)))
         if not isinstance(event, Enqueue):
             raise InvalidInput("the outbox takes only enqueues, which are safe to publish twice")
         self._publisher.check(event)
