@@ -8,12 +8,11 @@ from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
-from msgspec import Raw
 
 from fairlane.executor.handlers import Fatal, Item
 from fairlane.schemas.errors import InvalidInput
-
-Decoder = Callable[[Raw], Any]
+from fairlane.schemas.typed_values import Decoder as Decoder
+from fairlane.schemas.typed_values import decoder_of
 
 decode_any: Decoder = msgspec.json.Decoder().decode
 
@@ -38,16 +37,7 @@ def decoder_for(handler: Callable[..., Any]) -> Decoder:
     if get_origin(hint) is not Item:
         hint = next(iter(get_args(hint)), None)
     kind = get_args(hint)[0] if get_origin(hint) is Item else Any
-    if kind in (Any, object):
-        return decode_any
-    if _is_pydantic(kind):
-        return _pydantic_decoder(kind)
-    try:
-        if isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType):
-            raise TypeError("use a dataclass, a TypedDict, or a msgspec or pydantic type")
-        return msgspec.json.Decoder(kind, dec_hook=_nested_model).decode
-    except (TypeError, NameError) as error:
-        raise InvalidInput(f"`data` cannot be read as {kind!r}: {error}") from None
+    return decode_any if kind in (Any, object) else decoder_of(kind)
 
 
 def _first_hint(handler: Callable[..., Any]) -> Any:
@@ -71,32 +61,3 @@ def _first_hint(handler: Callable[..., Any]) -> Any:
             f"cannot evaluate the annotation `{annotation}` ({error}); define its types at the "
             "top level of the module, above the handler"
         ) from None
-
-
-def _is_pydantic(kind: Any) -> bool:
-    return hasattr(kind, "__pydantic_validator__") or any(map(_is_pydantic, get_args(kind)))
-
-
-def _pydantic_decoder(kind: Any) -> Decoder:
-    from pydantic import TypeAdapter, ValidationError
-
-    adapter = TypeAdapter(kind)
-
-    def decode(data: Raw) -> Any:
-        try:
-            return adapter.validate_json(bytes(data))
-        except ValidationError as error:
-            # pydantic's own text is long, and quotes the customer's data.
-            faults = (
-                f"{each['msg']} - at `{'.'.join(map(str, ('$', *each['loc'])))}`"
-                for each in error.errors()
-            )
-            raise ValueError("; ".join(faults)) from None
-
-    return decode
-
-
-def _nested_model(kind: Any, value: Any) -> Any:
-    if not hasattr(kind, "model_validate_json"):
-        raise NotImplementedError(f"a field of type {kind!r} cannot be read from JSON")
-    return kind.model_validate_json(msgspec.json.encode(value))

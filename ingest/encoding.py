@@ -13,13 +13,15 @@ from fairlane.schemas.events import Enqueue, Event
 from fairlane.schemas.json_values import to_json
 
 _AT_ONCE = 200
+# orjson then refuses a dataclass, whose own `==` might take the dict that is read back for equal.
+_NO_DATACLASSES = orjson.OPT_PASSTHROUGH_DATACLASS
 
 
 def to_event(fields: Mapping[str, Any]) -> Event:
     # orjson turns NaN into null and a UUID into text without a word. Reading its output back is
     # the quickest way to learn that nothing was changed.
     try:
-        text = orjson.dumps(fields)
+        text = orjson.dumps(fields, None, _NO_DATACLASSES)
         exact = orjson.loads(text) == fields
     except (orjson.JSONEncodeError, orjson.JSONDecodeError):
         exact = False
@@ -46,7 +48,7 @@ def to_events(events: Iterable[Mapping[str, Any]]) -> list[Event]:
 def _plain_enqueues(events: list[Mapping[str, Any]]) -> list[Enqueue]:
     """The common case in three calls, or nothing if any event needs a closer look."""
     with suppress(ValueError, TypeError, msgspec.MsgspecError, RecursionError):
-        text = orjson.dumps(events)
+        text = orjson.dumps(events, None, _NO_DATACLASSES)
         if orjson.loads(text) == events:
             return decode_enqueues(text)
     return []

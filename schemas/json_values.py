@@ -3,20 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import is_dataclass
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from enum import Enum
+from datetime import datetime, timedelta
 from typing import Any
-from uuid import UUID
 
 import msgspec
 import orjson
 
+from fairlane.schemas import typed_values
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.limits import MAX_DATA_DEPTH
 
-_TYPED = (msgspec.Struct, UUID, date, time, Decimal, Enum)
 _DURATIONS = (
     "duration",
     "every",
@@ -68,7 +64,7 @@ def to_json(value: Any, path: str, depth: int) -> Any:
             if not math.isfinite(value):
                 raise _wrong(path, f"is {value}, which JSON cannot hold")
             return float(value)
-        case list() | tuple():
+        case list() | tuple() if type(value) is list or not typed_values.is_typed(value):
             return [to_json(part, f"{path}[{n}]", depth + 1) for n, part in enumerate(value)]
         case Mapping():
             if not all(isinstance(name, str) for name in value):
@@ -83,21 +79,45 @@ def to_json(value: Any, path: str, depth: int) -> Any:
             if value.utcoffset() is None:
                 raise _wrong(path, "has no time zone; give it one, as in datetime.now(UTC)")
             return value.isoformat()
-        case _ if _USERS_VALUE.match(path):
-            if isinstance(value, _TYPED) or is_dataclass(value) or hasattr(value, "model_dump"):
-                try:
-                    plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_dump_model)
-                except (TypeError, ValueError, RecursionError) as error:
-                    raise _wrong(path, f"cannot be written as JSON: {error}") from None
-                return to_json(plain, path, depth)
+        case _ if typed_values.is_typed(value) and _USERS_VALUE.match(path):
+            return _typed_to_json(value, path, depth)
     raise _wrong(path, f"is of type {type(value).__name__}, which JSON cannot hold; convert it")
 
 
-def _dump_model(value: Any) -> Any:
-    """A pydantic model, in the form that its own validation reads back."""
-    if not hasattr(value, "model_dump"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.model_dump(mode="json", by_alias=True, round_trip=True)
+def _typed_to_json(value: Any, path: str, depth: int) -> orjson.Fragment:
+    """Reads the JSON back as a handler of the value's type would, and refuses any change."""
+    try:
+        plain = typed_values.to_builtins(value)
+    except Exception as error:  # a model's own serializer may raise anything
+        place = path + typed_values.unwritable_place(value)
+        raise _wrong(place, f"cannot be written as JSON: {error}") from None
+    text = orjson.dumps(to_json(plain, path, depth))
+    for step, part in _read_back(value, text, path).items():
+        if part is not msgspec.UNSET:
+            to_json(part, path + step, depth + 1)
+    return orjson.Fragment(text)
+
+
+def _read_back(value: Any, text: bytes, path: str) -> dict[str, Any]:
+    """Return the fields that the value's type cannot vouch for. They travel as in a dict."""
+    kind, name = typed_values.type_of(value), type(value).__name__
+    try:
+        decode = typed_values.class_decoder(kind)
+    except InvalidInput:  # no handler can name this type
+        return typed_values.parts(value)
+    try:
+        changes = list(typed_values.changes(value, decode(text)))
+    except Exception as error:  # a validator may raise anything
+        reason = str(error).replace("`$", f"`{path[:200]}")[:400]
+        raise _wrong(path, f"could not be read back as {name}: {reason}") from None
+    if not changes:
+        return {}
+    left_open = typed_values.open_steps(kind)
+    for steps, change in changes:
+        if not left_open.intersection(steps[:1]):
+            remedy = "declare a type that keeps the value, or send a dict"
+            raise _wrong(path + "".join(steps), f"{change}; {remedy}")
+    return {step: part for step, part in typed_values.parts(value).items() if step in left_open}
 
 
 def _wrong(path: str, complaint: str) -> InvalidInput:
