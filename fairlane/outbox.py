@@ -10,6 +10,7 @@ from fairlane.ingest.outbox_table import DEFAULT_TABLE, OutboxTable
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.event_json import encode_event
+from fairlane.schemas.events import Event
 
 __all__ = ["Outbox"]
 
@@ -61,22 +62,22 @@ class Outbox:
         if fields.get("id") is None:
             fields["id"] = secrets.token_hex(16)
         fields.setdefault("traceparent", current_traceparent())
-        event = encode_event(to_event(fields | {"data": data})).decode()
-        written = self._insert(connection, event)
+        written = self._insert(connection, to_event(fields | {"data": data}))
         return _after(written, fields["id"]) if inspect.isawaitable(written) else fields["id"]
 
-    def _insert(self, connection: Any, event: str) -> object:
+    def _insert(self, connection: Any, event: Event) -> object:
+        row = encode_event(event).decode()
         kind = type(connection)
         libraries = {each.__module__.partition(".")[0] for each in kind.__mro__}
         if "sqlalchemy" in libraries and hasattr(connection, "execute"):
             from sqlalchemy import text
 
-            return connection.execute(text(self._table.insert(":event")), {"event": event})
+            return connection.execute(text(self._table.insert(":event")), {"event": row})
         if "psycopg" in libraries and hasattr(connection, "execute"):
-            return connection.execute(self._table.insert("%s"), [event])
+            return connection.execute(self._table.insert("%s"), [row])
         if "django" in libraries and hasattr(connection, "cursor"):
             with connection.cursor() as cursor:
-                return cursor.execute(self._table.insert("%s"), [event])
+                return cursor.execute(self._table.insert("%s"), [row])
         raise InvalidInput(
             f"`connection` is of type {kind.__name__}; give the psycopg 3, SQLAlchemy or Django "
             "connection, or the SQLAlchemy session, that has the transaction"

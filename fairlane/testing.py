@@ -4,27 +4,26 @@ import asyncio
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from random import Random
 from typing import Any, Self
-from unittest.mock import patch
 from weakref import WeakSet
 
 from msgspec.structs import replace
 
+from fairlane._capture import MemoryAdmin, capture
 from fairlane._memory import ExactFullAccounts, MemorySystem, RecordingLog
-from fairlane._operations import Operations
 from fairlane.executor.executor import Executor
 from fairlane.executor.handlers import Item
 from fairlane.executor.jobs import Job
 from fairlane.executor.payloads import decode_any
 from fairlane.executor.stepping import Stepper
 from fairlane.fdb_layer.views.full_accounts import full_accounts
-from fairlane.ingest.producer import AsyncProducer, Producer, _Base
+from fairlane.ingest.producer import AsyncProducer, Producer
 from fairlane.ingest.results import LocalResultReader
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.runtime.config import ConfigSource, load_config
@@ -82,10 +81,10 @@ class MemoryQueue:
         self._system = MemorySystem(settings, self._clock, log=self._log)
         self._log.published.clear()
         _id_sources.add(self._system.backend.rng)
-        self._operations = Operations(self._system.backend)
+        self._admin = MemoryAdmin(self._system, self._pump)
         self._pumping = threading.RLock()  # a handler's thread may be publishing
         self._system.backend.full = ExactFullAccounts([self._full_accounts], self._clock, 0)
-        self._results = LocalResultReader(self.explain)
+        self._results = LocalResultReader(self._explain_exactly)
 
     def producer(self) -> Producer:
         return Producer._on(self._system.backend.publisher(), self._results)
@@ -164,26 +163,15 @@ class MemoryQueue:
 
     @contextmanager
     def capturing(self) -> Iterator[Self]:
-        """Inside the block every producer publishes here, even one that was made before it."""
-        publisher = self._system.backend.publisher()
-
-        def open_nothing(producer: _Base, config: ConfigSource = None) -> None:
-            vars(producer).update(vars(self.producer()))
-
-        with (
-            closing(publisher),
-            patch.object(_Base, "__init__", open_nothing),
-            patch.object(_Base, "_publisher", property(lambda _: publisher)),
-            patch.object(_Base, "_results", self._results),
-        ):
+        """Inside the block every client uses this queue, even one that was made before it."""
+        with capture(self._admin, self.producer):
             yield self
 
     def explain(
         self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
     ) -> Explanation:
         """An item's `state`, why it waits, its attempts and its last error. Raises NotFound."""
-        self._pump()
-        return self._operations.explain(account, function, id, env)
+        return self._admin.explain(account, function, id, env=env)
 
     def items(
         self,
@@ -195,8 +183,7 @@ class MemoryQueue:
         id: str | None = None,
     ) -> list[ItemSummary]:
         """Every item of the account that matches, in the order of `Admin.items`."""
-        self._pump()
-        read = partial(self._operations.account_items, account, function, env, state, id)
+        read = partial(self._admin.items, account, function, env=env, state=state, id=id)
         page = read(limit=MAX_PAGE)
         items = list(page.items)
         while page.next is not None:
@@ -206,16 +193,14 @@ class MemoryQueue:
 
     def group(self, account: str, id: str) -> GroupStatus:
         """How many of a group's members have ended, and how. Raises NotFound."""
-        self._pump()
-        return self._operations.group(account, id)
+        return self._admin.group(account, id)
 
     def dead(self) -> list[DeadLetter]:
         """Every dead letter."""
-        self._pump()
-        page = self._operations.dead()
+        page = self._admin.dead()
         letters = list(page.dead)
         while page.next is not None:
-            page = self._operations.dead(after=page.next)
+            page = self._admin.dead(after=page.next)
             letters += page.dead
         return letters
 
@@ -228,27 +213,23 @@ class MemoryQueue:
         key: str | None = None,
     ) -> None:
         """As `Admin.purge`. It takes 2 ms, so that it comes between the calls around it."""
-        self._between(type="purge", account=account, env=env, function=function, key=key)
+        self._admin.purge(account, env=env, function=function, key=key)
 
     def erase(self, account: str) -> None:
         """As `Admin.erase`, and takes 2 ms too. `enqueued` still lists the account's items."""
-        self._between(type="erase", account=account)
-
-    def _between(self, **event: str | None) -> None:
-        self._clock.advance(0.001)
-        with self.producer() as producer:
-            producer.enqueue_many([event])
-        self._clock.advance(0.001)
+        self._admin.erase(account)
 
     def schedules(self, account: str | None = None) -> list[ScheduleSummary]:
         """Every schedule, or an account's, with its last and next tick."""
-        self._pump()
-        page = self._operations.schedules(account)
+        page = self._admin.schedules(account)
         found = list(page.schedules)
         while page.next is not None:
-            page = self._operations.schedules(account, page.next)
+            page = self._admin.schedules(account, after=page.next)
             found += page.schedules
         return found
+
+    def _explain_exactly(self, account: str, function: str, id: str, env: str) -> Explanation:
+        return self._admin._operations.explain(account, function, id, env)
 
     def _pump(self) -> None:
         with self._pumping, self._log.unrecorded():

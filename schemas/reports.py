@@ -4,7 +4,7 @@ A list that has more to come gives `next`, an opaque cursor to pass as `after`.
 """
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw, Struct, field
 
@@ -14,6 +14,12 @@ from fairlane.schemas.events import NULL, Throttle
 AccountOrder = Literal["name", "queued", "running", "dead", "executor_time", "oldest_wait"]
 State = Literal["queued", "running", "completed", "dead", "cancelled", "skipped"]
 Level = Literal["account", "environment", "function", "key", "total"]
+
+# A user's JSON. It travels as the text that was sent, and `Admin` gives it as a plain value.
+if TYPE_CHECKING:
+    _Value = Any
+else:
+    _Value = Raw
 
 DEFAULT_PAGE = 50
 MAX_PAGE = 1_000
@@ -319,7 +325,7 @@ class ItemSummary(_Report, frozen=True, kw_only=True):
     expiries: int = 0
     error: str | None = None
     history: list[Run] = []
-    progress: Raw = field(default_factory=lambda: NULL)
+    progress: _Value = field(default_factory=lambda: NULL)
 
 
 class AccountItemList(_Report, frozen=True, kw_only=True):
@@ -369,8 +375,8 @@ class Explanation(_Report, frozen=True, kw_only=True):
     priority: int = 0
     start_by: datetime | None = None  # it is skipped unless it has first started by then
     history: list[Run] = []  # its last ten runs, the oldest first
-    progress: Raw = field(default_factory=lambda: NULL)
-    result: Raw = field(default_factory=lambda: NULL)
+    progress: _Value = field(default_factory=lambda: NULL)
+    result: _Value = field(default_factory=lambda: NULL)
     result_error: str | None = None  # why a completed item's result was not kept
     group: str | None = None  # the id of the latest group that it is a member or the `then` of
 
@@ -391,7 +397,7 @@ class FoundList(_Report, frozen=True, kw_only=True):
 
 
 class ItemData(_Report, frozen=True, kw_only=True):
-    data: Raw
+    data: _Value
 
 
 class GroupStatus(_Report, frozen=True, kw_only=True):
@@ -415,7 +421,7 @@ class DeadLetter(_Report, frozen=True, kw_only=True):
     function: str
     id: str
     key: str | None
-    data: Raw
+    data: _Value
     error: str | None
     attempts: int
     expiries: int
@@ -460,7 +466,7 @@ class ScheduleSummary(_Report, frozen=True, kw_only=True):
     cron: str | None
     timezone: str | None
     every: float | None
-    data: Raw
+    data: _Value
     key: str | None
     priority: int
     jitter: float

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
-from msgspec import Raw
-from msgspec.structs import asdict
+from msgspec import Raw, Struct
+from msgspec.structs import asdict, replace
 
 from fairlane._calls import CALLS, read_arguments
 from fairlane._servers import Servers
@@ -61,11 +61,18 @@ class Connection:
         return self._servers.get().operations
 
     def _ask(self, name: str, reply: type[T], /, **values: Any) -> T:
-        call = CALLS[name]
         given = {name: value for name, value in values.items() if value is not None}
-        arguments = read_arguments(call.arguments, given)
+        found: T = self._shown(self._answer(name, read_arguments(CALLS[name].arguments, given)))
+        return found
+
+    def _shown(self, report: Any) -> Any:
+        return _with_plain_values(report)
+
+    def _answer(self, name: str, arguments: Struct) -> Any:
+        call = CALLS[name]
         try:
             if call.method == "GET":
+                given = {key: each for key, each in asdict(arguments).items() if each is not None}
                 path = f"{call.path}?{urlencode(given)}"
                 text = self._service.call("GET", path, timeout=_TIMEOUT_SECONDS)
             else:
@@ -74,10 +81,9 @@ class Connection:
         except Unavailable:
             if not self._embedded:
                 raise
-            found: T = getattr(self._operations, name)(**asdict(arguments))
-            return found
+            return getattr(self._operations, name)(**asdict(arguments))
         try:
-            return msgspec.json.decode(text, type=reply)
+            return msgspec.json.decode(text, type=call.reply)
         except msgspec.MsgspecError as error:
             raise FairlaneError(
                 f"the reply to {call.path} is not Fairlane's ({error}); check `server.url`"
@@ -95,6 +101,28 @@ class Connection:
                 ) from None
             with closing(self._prepared.publisher()) as publisher:
                 publisher.publish(events)
+
+
+def _with_plain_values(report: Any) -> Any:
+    match report:
+        case Raw():
+            try:
+                return msgspec.json.decode(report)
+            except (ValueError, msgspec.MsgspecError):  # 1e999 must not spoil a whole page
+                return bytes(report).decode(errors="replace")
+        case list():
+            return list(map(_with_plain_values, report))
+        case Struct():
+            inner = asdict(report).items()
+            return replace(
+                report,
+                **{
+                    name: _with_plain_values(each)
+                    for name, each in inner
+                    if isinstance(each, Raw | list | Struct)
+                },
+            )
+    return report
 
 
 def item_fields(account: str, env: str, function: str, id: str, **more: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from fairlane._admin.connection import Connection, item_fields
 from fairlane.schemas import reports
+from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import DEFAULT_ENV
 from fairlane.schemas.reports import DEFAULT_PAGE, AccountOrder
 from fairlane.schemas.times import seconds
@@ -61,9 +62,14 @@ class Reading(Connection):
     ) -> reports.AccountItemList:
         """Those that have not ended, and then the others, the newest end first."""
         narrowed = {"account": account, "function": function, "env": env, "state": state, "id": id}
-        return self._ask(
-            "account_items", reports.AccountItemList, **narrowed, after=after, limit=limit
-        )
+        try:
+            return self._ask(
+                "account_items", reports.AccountItemList, **narrowed, after=after, limit=limit
+            )
+        except NotFound as error:
+            if not str(error).startswith("unknown account"):  # the service lacks the route
+                raise
+            return reports.AccountItemList(items=[], next=None)
 
     def group(self, account: str, id: str) -> reports.GroupStatus:
         return self._ask("group", reports.GroupStatus, account=account, id=id)

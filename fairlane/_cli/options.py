@@ -67,13 +67,20 @@ def item(command: Command) -> Command:
     return env(command)
 
 
+class _ExactAdmin(Admin):
+    """Leaves users' JSON as text, so that a command prints each digit that was sent."""
+
+    def _shown(self, report: Any) -> Any:
+        return report
+
+
 def operator(command: Command) -> Command:
     """Adds `--config` and `--json`, and passes an Admin first."""
 
     @wraps(command)
     def run(config: Path | None, **arguments: Any) -> None:
         start_logging("text", "warning")
-        with Admin(config) as admin:
+        with _ExactAdmin(config) as admin:
             command(admin, **arguments)
 
     return config(as_json(run))

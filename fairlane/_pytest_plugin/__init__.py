@@ -19,6 +19,6 @@ def fairlane_queue() -> "MemoryQueue":
 
 @pytest.fixture
 def fairlane_capture(fairlane_queue: "MemoryQueue") -> Iterator["MemoryQueue"]:
-    """`fairlane_queue`, to which every Producer and AsyncProducer publishes during the test."""
+    """`fairlane_queue`, which every client uses during the test, in place of a real queue."""
     with fairlane_queue.capturing():
         yield fairlane_queue

@@ -112,7 +112,7 @@ def test_a_killed_handler_resumes_from_what_it_saved_last():
     queue.producer().enqueue("acme", "export", id="a")
     queue.drain(executor, within=60)
     assert queue.producer().result("acme", "export", "a") == [2, 3]
-    assert bytes(queue.explain("acme", "export", "a").progress) == b"4"
+    assert queue.explain("acme", "export", "a").progress == 4
 
 
 def test_progress_that_cannot_be_kept_is_refused_and_an_item_stays_plain_data():
