@@ -1,6 +1,8 @@
 """Enqueueing inside the application's own PostgreSQL transaction."""
 
 import inspect
+import json
+import re
 import secrets
 from collections.abc import Awaitable, Coroutine
 from typing import Any, Protocol, overload
@@ -13,6 +15,8 @@ from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.events import Event
 
 __all__ = ["Outbox"]
+
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class _AsyncConnection(Protocol):
@@ -66,15 +70,20 @@ class Outbox:
         return _after(written, fields["id"]) if inspect.isawaitable(written) else fields["id"]
 
     def _insert(self, connection: Any, event: Event) -> object:
-        row = encode_event(event).decode()
+        # In ASCII, which a database in any encoding can hold. The relay undoes the escapes.
+        row = _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], encode_event(event).decode())
         kind = type(connection)
         libraries = {each.__module__.partition(".")[0] for each in kind.__mro__}
         if "sqlalchemy" in libraries and hasattr(connection, "execute"):
-            from sqlalchemy import text
-
-            return connection.execute(text(self._table.insert(":event")), {"event": row})
+            if hasattr(connection, "session_factory"):  # a scoped session
+                connection = connection()
+            if hasattr(connection, "run_sync"):
+                return connection.run_sync(self._insert_with_sqlalchemy, row)
+            return self._insert_with_sqlalchemy(connection, row)
         if "psycopg" in libraries and hasattr(connection, "execute"):
-            return connection.execute(self._table.insert("%s"), [row])
+            cursors = getattr(connection, "cursor_factory", kind).__mro__
+            raw = any(each.__name__ in ("RawCursor", "AsyncRawCursor") for each in cursors)
+            return connection.execute(self._table.insert("$1" if raw else "%s"), [row])
         if "django" in libraries and hasattr(connection, "cursor"):
             with connection.cursor() as cursor:
                 return cursor.execute(self._table.insert("%s"), [row])
@@ -82,6 +91,35 @@ class Outbox:
             f"`connection` is of type {kind.__name__}; give the psycopg 3, SQLAlchemy or Django "
             "connection, or the SQLAlchemy session, that has the transaction"
         )
+
+    def _insert_with_sqlalchemy(self, connection: Any, row: str) -> object:
+        from sqlalchemy import exc, text
+
+        statement = text(self._table.insert(":event"))
+        try:
+            return connection.execute(statement, {"event": row})
+        except exc.UnboundExecutionError:
+            bind = {"bind": self._bind(connection)}
+            return connection.execute(statement, {"event": row}, bind_arguments=bind)
+
+    def _bind(self, session: Any) -> object:
+        """For a session with no default bind: its PostgreSQL database that has the table."""
+        from sqlalchemy import func, select
+
+        binds = session.binds if hasattr(session, "binds") else session._Session__binds  # 2.0
+        found = [
+            each for each in dict.fromkeys(binds.values()) if each.dialect.name == "postgresql"
+        ]
+        if len(found) > 1:
+            has_table = select(func.to_regclass(self._table.quoted).is_not(None))
+            found = [x for x in found if session.scalar(has_table, bind_arguments={"bind": x})]
+        if len(found) != 1:
+            raise InvalidInput(
+                f"the session has no default bind, and {len(found)} of its binds have the table "
+                f"{self._table.quoted}; give the connection that has the transaction, as in "
+                '`session.connection(bind_arguments={"mapper": Order})`'
+            )
+        return found[0]
 
 
 async def _after(written: Awaitable[object], id: str) -> str:
