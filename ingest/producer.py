@@ -96,7 +96,8 @@ class Producer(_Base):
     ) -> list[str | None]:
         """Publish events of any type and return their ids, with None for a type that has none.
 
-        More than 1,000, or 4 MiB with no keys, take the bulk lane unless `bulk` says otherwise.
+        With `bulk` they give way to other events, and keep no order with those. It is the default
+        only for a large call that has items for over 64 accounts, none of them with a key.
         """
         return self._publisher.publish(to_events(events), bulk)
 

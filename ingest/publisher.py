@@ -20,6 +20,7 @@ from fairlane.ingest.full_accounts import (
     check_room,
     producer_sources,
 )
+from fairlane.ingest.lanes import CallShape
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
@@ -34,7 +35,7 @@ from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.events import Configure, Enqueue, Event, Schedule
-from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS, MAX_RECORD_BYTES
+from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
 
@@ -55,6 +56,7 @@ _Failures = dict[str, Unavailable]  # by account
 
 class _Call(NamedTuple):
     lane: Lane
+    large: bool
     ids: list[str | None]
     texts: dict[str, list[bytes]]  # each account's events, in order
     tiers: dict[str, str]
@@ -89,10 +91,13 @@ class Publisher:
         # The loop is woken once for a batch, not once for each of its calls.
         self._awaited: dict[Future[_Failures], asyncio.Future[_Failures]] = {}
         self._owned = ExitStack()
-        # One for each lane, so that a small publish never waits behind a large one.
+        # Large calls have their own, so that a small one never waits behind them. A caller's
+        # order still holds, as each of its calls returns only once the log has it.
         lanes: tuple[Lane, ...] = ("events", "bulk")
         self._batchers = {
-            lane: Batcher(partial(self._write, lane), _GATHER_SECONDS) for lane in lanes
+            (lane, large): Batcher(partial(self._write, lane), _GATHER_SECONDS)
+            for lane in lanes
+            for large in (False, True)
         }
 
     @classmethod
@@ -124,7 +129,8 @@ class Publisher:
         call = self._prepare(events, bulk)
         if self._full and not accepted and any(isinstance(event, Enqueue) for event in events):
             check_room(events, self._full.limits())
-        return _conclude(call, self._batchers[call.lane].submit(call, may_block=True).result())
+        written = self._batchers[call.lane, call.large].submit(call, may_block=True)
+        return _conclude(call, written.result())
 
     async def publish_async(
         self, events: Sequence[Event], bulk: bool | None = None
@@ -136,7 +142,7 @@ class Publisher:
                 call = await asyncio.to_thread(self._prepare, events, bulk)
             if self._full and any(isinstance(event, Enqueue) for event in events):
                 check_room(events, await self._full.limits_async())
-            written = self._batchers[call.lane].submit(call)
+            written = self._batchers[call.lane, call.large].submit(call)
             if written not in self._awaited:
                 self._awaited[written] = asyncio.wrap_future(written)
                 self._awaited[written].add_done_callback(lambda _: self._awaited.pop(written))
@@ -155,9 +161,10 @@ class Publisher:
         self._owned.close()
 
     def _prepare(self, events: Sequence[Event], bulk: bool | None) -> _Call:
+        shape = CallShape(events)
         if bulk is None:
-            bulk = len(events) > BULK_EVENTS or _is_large_with_no_keys(events)
-        call = _Call("bulk" if bulk else "events", [], defaultdict(list), {})
+            bulk = shape.suits_bulk
+        call = _Call("bulk" if bulk else "events", shape.large, [], defaultdict(list), {})
         digits = 2 * _ID_BYTES
         fresh = ""
         traceparent = current_traceparent()
@@ -227,12 +234,6 @@ class Publisher:
                 pass
             self._partitions[topic] = (count, self._clock.now_ms() + _PARTITIONS_TTL_MS)
         return count
-
-
-def _is_large_with_no_keys(events: Sequence[Event]) -> bool:
-    items = [event for event in events if isinstance(event, Enqueue)]
-    size = sum(len(item.data) for item in items)
-    return size > BULK_BYTES and all(item.key is None for item in items)
 
 
 def _cut_records(topic: Topic, accounts: list[tuple[str, list[bytes]]]) -> Iterator[Entry]:

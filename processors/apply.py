@@ -29,7 +29,7 @@ from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import Cursor, PartitionCursors, Stamped, partition_id
 
 # A database serves reads in turn, so each read of a small batch waits for those of a bulk one.
-# While there is other traffic, bulk batches are therefore small.
+# While there is other traffic, bulk batches and the turns of floods are therefore small.
 _URGENT_MS = 2_000
 
 _UNREAD = PartitionCursors()
@@ -120,7 +120,8 @@ class Processor:
         place = self._places[topic, partition]
         if place.reached.behind:
             with self._noting_outages():
-                chunk, end = place.floods.read_behind(place.reached)
+                small = self._backend.clock.now_ms() < self._urgent_until_ms
+                chunk, end = place.floods.read_behind(place.reached, small)
                 self._fences.before_storing()
                 try:
                     self._commit([_Step(place, place.stored, chunk, end)])

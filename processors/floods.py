@@ -22,7 +22,7 @@ from fairlane.processors.reading import (
 )
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.event_json import split_record
-from fairlane.schemas.limits import MAX_NAME_BYTES
+from fairlane.schemas.limits import MAX_FLOODING_ACCOUNTS, MAX_NAME_BYTES
 from fairlane.schemas.messages import FORWARD_PREFIX
 from fairlane.schemas.stamps import Cursor, PartitionCursors
 
@@ -32,9 +32,6 @@ _BATCH_BYTES = 256 << 10
 _FLOOD_WEIGHT = 32
 # Unless the whole batch is within this many times that, and so no more work than one of its turns.
 _LIGHT_BATCH_FLOODS = 4
-
-# In a partition. Their cursors share a row, so further accounts are applied at the head.
-_MAX_BEHIND = 64
 
 # What is kept in memory for each of them. The rest is read from the log again.
 _PAGE_BYTES = 2 << 20
@@ -96,7 +93,7 @@ class Floods:
         head, outlined = cursors.head, _outline(records)
         behind, batches = dict(cursors.behind), _batches(outlined)
         for account in chain.from_iterable(map(_floods, batches)):
-            if account not in behind and len(behind) < _MAX_BEHIND:
+            if account not in behind and len(behind) < MAX_FLOODING_ACCOUNTS:
                 behind[account] = head
                 self._pages[account] = _Page(head.offset, head.offset, ())
         for account in behind:
@@ -123,7 +120,7 @@ class Floods:
             page = self._pages[account] = _Page(cursor.offset, records[-1].offset + 1, parts)
         return page
 
-    def read_behind(self, cursors: PartitionCursors) -> tuple[Chunk, PartitionCursors]:
+    def read_behind(self, cursors: PartitionCursors, small: bool) -> tuple[Chunk, PartitionCursors]:
         """One turn of the first account that is behind. It then goes last, or has caught up."""
         (account, cursor), *others = cursors.behind.items()
         head, page = cursors.head, self.load(cursors)
@@ -133,7 +130,7 @@ class Floods:
             if head.index:
                 before = frozenset(range(head.index))
                 parts.append(_Part(record, before if indexes is None else before & indexes))
-        chunk = next(iter(self._chunks(parts, cursor, small=True)), Chunk(cursor))
+        chunk = next(iter(self._chunks(parts, cursor, small)), Chunk(cursor))
         rest = [part for part in page.parts if part.record.offset >= chunk.end.offset]
         read_all = not parts or chunk.end.offset > parts[-1].record.offset
         if read_all and (page.end, 0) >= (head.offset, head.index):
@@ -209,7 +206,7 @@ def _floods(outlined: Sequence[_Outlined]) -> list[str]:
         return []
     return [
         account
-        for account, weight in weights.most_common(_MAX_BEHIND)
+        for account, weight in weights.most_common(MAX_FLOODING_ACCOUNTS)
         if weight > _FLOOD_WEIGHT and 0 < len(account.encode()) <= MAX_NAME_BYTES
     ]
 

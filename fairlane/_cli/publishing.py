@@ -9,13 +9,13 @@ import click
 from fairlane._cli import options
 from fairlane._cli.output import ShowProgress, conclude, counted, print_json, progress_bar, say
 from fairlane.ingest.files import EventFile, FileEntry, open_events
+from fairlane.ingest.lanes import CallShape
 from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import InvalidInput, PublishError, QueueFull
 from fairlane.schemas.event_json import json_schema
-from fairlane.schemas.events import Enqueue, Event
-from fairlane.schemas.limits import BULK_BYTES, BULK_EVENTS
+from fairlane.schemas.events import Event
 
 _CHUNK_EVENTS = 20_000
 _CHUNK_BYTES = 8 << 20
@@ -26,7 +26,7 @@ _PROGRESS_EVENTS = 2_000
 @click.command()
 @click.argument("file")
 @click.option("--skip-invalid", is_flag=True, help="Publish the good events even if some are bad.")
-@click.option("--bulk/--no-bulk", default=None, help="By default, bulk for a large file.")
+@click.option("--bulk/--no-bulk", default=None, help="Give way to other events, in any order.")
 @options.config
 @options.as_json
 def publish(
@@ -39,14 +39,14 @@ def publish(
         open_events(file) as events,
         progress_bar() as progress,
     ):
-        good, bad, keyed = _check(events, publisher, progress)
+        good, bad, shape = _check(events, publisher, progress)
         if bad and not skip_invalid:
             raise InvalidInput(
                 f"nothing was published: {counted(bad, 'bad event')} of {good + bad:,}; "
                 "correct the file, or add --skip-invalid"
             )
         if bulk is None:
-            bulk = good > BULK_EVENTS or (events.size > BULK_BYTES and not keyed)
+            bulk = shape.suits_bulk
         sent = 0
         for line, chunk in _chunks(events, publisher):
             progress("publishing", sent, good)
@@ -85,20 +85,24 @@ def _entries(events: EventFile, publisher: Publisher) -> Iterator[FileEntry]:
         yield entry
 
 
-def _check(events: EventFile, publisher: Publisher, progress: ShowProgress) -> tuple[int, int, int]:
-    """Count the good events, the bad, and the items that have a key."""
-    seen = bad = keyed = 0
+def _check(
+    events: EventFile, publisher: Publisher, progress: ShowProgress
+) -> tuple[int, int, CallShape]:
+    """Count the good events and the bad. The whole file is one call, and takes one lane."""
+    seen = bad = 0
+    shape = CallShape()
     for seen, (line, event) in enumerate(_entries(events, publisher), 1):
         if isinstance(event, InvalidInput):
             bad += 1
             if bad <= _ERRORS_SHOWN:
                 say(f"line {line}: {event}", err=True)
-        keyed += isinstance(event, Enqueue) and event.key is not None
+        else:
+            shape.add([event])
         if not seen % _PROGRESS_EVENTS:
             progress("checking", events.bytes_read, events.size)
     if bad > _ERRORS_SHOWN:
         say(f"... and {bad - _ERRORS_SHOWN:,} more", err=True)
-    return seen - bad, bad, keyed
+    return seen - bad, bad, shape
 
 
 def _chunks(events: EventFile, publisher: Publisher) -> Iterator[tuple[int, list[Event]]]:

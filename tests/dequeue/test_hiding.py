@@ -150,7 +150,7 @@ def test_work_that_another_service_has_taken_does_not_hide_new_work():
 
 def test_a_flood_in_the_log_is_not_ahead_of_a_small_publish():
     rig = Rig()
-    rig.publish(*[{"account": "a", "function": "flood"}] * 1_001)
+    rig.publish(*[{"account": "a", "function": "flood"}] * 1_001, bulk=True)
     rig.publish({"account": "a", "function": "quiet"})
     processor, partitions = rig.processors["free"], rig.backend.partitions("free", ["events"])
     for topic, partition, first, end in partitions.values():

@@ -107,12 +107,23 @@ def test_a_bad_line_stops_the_whole_file_unless_skipped(tmp_path):
     assert logged(site, "events") == ["0", "1"]
 
 
-def test_the_whole_files_size_decides_the_lane(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "accounts", "last", "lane"),
+    [
+        ([], 1, {}, "events"),
+        (["--bulk"], 1, {}, "bulk"),
+        ([], 100, {}, "bulk"),
+        (["--no-bulk"], 100, {}, "events"),
+        ([], 100, {"key": "k"}, "events"),
+    ],
+)
+def test_the_whole_file_decides_the_lane(tmp_path, monkeypatch, flags, accounts, last, lane):
     monkeypatch.setattr(publishing, "_CHUNK_EVENTS", 300)
     site = Site(tmp_path)
-    assert site.run("publish", "-", input=lines(1001)).stdout == "Published 1,001 events.\n"
-    assert logged(site, "bulk") == [str(n) for n in range(1001)]
-    assert logged(site, "events") == []
+    text = "".join(lines(1000 // accounts, account=f"a{n}") for n in range(accounts))
+    result = site.run("publish", "-", *flags, input=text + lines(1, **last))
+    assert result.stdout == "Published 1,001 events.\n"
+    assert len(logged(site, lane)) == len(logged(site, "events") + logged(site, "bulk")) == 1001
 
 
 def test_embedded_commands_need_no_service(tmp_path):

@@ -29,7 +29,7 @@ def test_an_import_on_the_bulk_lane_ends_with_one_summary():
             yield row
 
     producer = queue.producer()
-    ids = producer.enqueue_group("acme", read_file(), id="import-7", then=DONE)
+    ids = producer.enqueue_group("acme", read_file(), id="import-7", then=DONE, bulk=True)
     assert (len(ids), ids[7], queue.group("acme", "import-7").pending) == (
         1_100,
         "import-7/7",

@@ -22,7 +22,7 @@ from fairlane.ingest.routing import Router
 from fairlane.runtime.clock import ManualClock
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import FairlaneError, InvalidInput, PublishError, Unavailable
-from fairlane.schemas.limits import BULK_EVENTS, MAX_DATA_BYTES, MAX_RECORD_BYTES
+from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_RECORD_BYTES
 from fairlane.schemas.routes import LANES, Assignment, Topic
 
 EVENTS, BULK, PRO = Topic("free", "events"), Topic("free", "bulk"), Topic("pro", "events")
@@ -165,20 +165,20 @@ def test_records_are_cut_and_keep_each_accounts_order_and_partition(producer, lo
     ]
     ids = producer.enqueue_many(iter(events))
     assert len(set(ids)) == len(events)
-    assert log.records(EVENTS) == []
-    assert len(log.records(BULK)) < 25
-    for partition, value in log.records(BULK):
+    assert log.records(BULK) == []
+    assert len(log.records()) < 25
+    for partition, value in log.records():
         assert len(value) <= MAX_RECORD_BYTES
         assert len(json.loads(value)) <= RECORD_EVENTS
         assert {partition_of(event["account"], 2) for event in json.loads(value)} == {partition}
-    landed = log.events(BULK)
+    landed = log.events()
     for n in range(7):
         assert [event["id"] for event in landed if event["account"] == f"a{n}"] == ids[n::7]
 
 
 @pytest.mark.parametrize(
     ("count", "bulk", "topic"),
-    [(BULK_EVENTS, None, EVENTS), (BULK_EVENTS + 1, False, EVENTS), (1, True, BULK)],
+    [(1_001, None, EVENTS), (1_001, False, EVENTS), (1, True, BULK)],
 )
 def test_the_lane(producer, log, count, bulk, topic):
     producer.enqueue_many([GOOD] * count, bulk=bulk)
@@ -200,7 +200,7 @@ def test_a_failed_publish_carries_its_ids(producer, log):
 
 def test_threads_share_records_and_do_not_wait_for_bulk(producer, publisher, log):
     def hold(topic):
-        waiting = publisher._batchers["events"]._waiting
+        waiting = publisher._batchers["events", False]._waiting
         while topic == EVENTS and not log.records() and len(waiting) < 20:
             entered.set()
             done.wait(0.01)

@@ -157,7 +157,7 @@ def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
     rng = Random(seed)
     monkeypatch.setattr(reading, "_CHUNK_WEIGHT", 20)
     monkeypatch.setattr(floods, "_PAGE_BYTES", rng.choice((1, 1_500, 1 << 20)))
-    monkeypatch.setattr(floods, "_MAX_BEHIND", rng.choice((1, 2, 64)))
+    monkeypatch.setattr(floods, "MAX_FLOODING_ACCOUNTS", rng.choice((1, 2, 64)))
     odd = [7, {"account": 5}, {"account": "a"}, {"account": "b", "v": 99}, {"account": "c" * 300}]
 
     def entry():
@@ -331,16 +331,6 @@ def test_a_runner_applies_a_quiet_item_between_two_turns_of_a_flood(
                 stop.set()
             running.result()
         assert processor.counts["applied"] == 1_201
-
-
-@pytest.mark.parametrize(
-    ("count", "fields", "lane"),
-    [(7, {}, "events"), (9, {}, "bulk"), (9, {"key": "k"}, "events")],
-)
-def test_a_call_of_many_bytes_takes_the_bulk_lane_unless_it_has_keys(count, fields, lane):
-    rig = MovingRig()
-    rig.publish(*events("acme", range(count), data="x" * 500_000, **fields))
-    assert rig.records("free", lane) == count
 
 
 def read_whole_backlog(rig):

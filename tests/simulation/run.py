@@ -52,7 +52,7 @@ _SIZES = {
     "processors.replay.snapshot.PART_BYTES": 1_000,
     "processors.floods._FLOOD_WEIGHT": 1,
     "processors.floods._LIGHT_BATCH_FLOODS": 1,
-    "processors.floods._MAX_BEHIND": 1,
+    "processors.floods.MAX_FLOODING_ACCOUNTS": 1,
     "processors.floods._PAGE_BYTES": 500,
     "processors.holding._PAGE_ROWS": 2,
     "processors.reading._CHUNK_WEIGHT": 12,
