@@ -20,7 +20,7 @@ def test_an_export_and_an_import_end_properly(engines, request):
         executor = site.work(module=module)
         producer.enqueue("acme", "export", id="e-7", tier="free")
         site.applied()
-        site.until(lambda: bytes(admin.explain("acme", "export", "e-7").progress) == b"4")
+        site.until(lambda: admin.explain("acme", "export", "e-7").progress == 4)
         executor.kill()
 
         with ThreadPoolExecutor() as pool:
