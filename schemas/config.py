@@ -16,7 +16,7 @@ Role = Literal["publish", "execute", "read", "admin"]
 # These become parts of topic names, where Kafka cannot tell `.` from `_`.
 Label = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,59}\Z")]
 
-_CLIENT_SECTIONS = ("security", "sasl", "ssl")
+_CLIENT_SECTIONS = ("security", "sasl", "ssl", "https")
 
 
 class Duration(float):
@@ -50,7 +50,7 @@ class LogConfig(_Section, frozen=True):
     partitions: Annotated[int, Meta(ge=1, le=4096)] = 4
     replication: Annotated[int, Meta(ge=1)] | None = None
     retention: Duration = Duration(7 * 86_400)
-    # librdkafka's `security.*`, `sasl.*` and `ssl.*` settings, gathered from the section itself.
+    # librdkafka's settings that begin with one of _CLIENT_SECTIONS, gathered from the section.
     client: dict[str, Secret] = {}
 
     def __post_init__(self) -> None:
@@ -193,7 +193,7 @@ def _gather_client_settings(section: dict[str, Any], folder: Path) -> dict[str, 
             own[name] = value
         elif isinstance(value, dict):  # TOML reads an unquoted dotted name as nested tables
             pending.extend((f"{name}.{inner}", nested) for inner, nested in value.items())
-        elif name.startswith("ssl.") and name.endswith(".location") and value not in ("probe", ""):
+        elif name.endswith(".location") and value not in ("probe", ""):
             client[name] = str(folder / Path(str(value)).expanduser())
         else:
             client[name] = str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,5 +1,6 @@
 """librdkafka's security settings, in the words of the client that faust uses."""
 
+import os
 import ssl
 from typing import Any
 
@@ -12,7 +13,8 @@ _REMEDY = "use `fairlane process --runner direct`"
 
 def aiokafka_security(log: LogConfig) -> dict[str, Any]:
     """Refuses a setting that it cannot honour, rather than connect without it."""
-    left = {name: value.reveal() for name, value in log.client.items()}
+    # `https.*` is only for fetching OAUTHBEARER's tokens, so other mechanisms lose nothing.
+    left = {name: x.reveal() for name, x in log.client.items() if not name.startswith("https.")}
     protocol = left.pop("security.protocol", "plaintext").upper()
     settings: dict[str, Any] = {"security_protocol": protocol}
     if protocol.startswith("SASL"):
@@ -40,9 +42,11 @@ def aiokafka_security(log: LogConfig) -> dict[str, Any]:
 
 
 def _tls_context(left: dict[str, str]) -> ssl.SSLContext:
-    context = ssl.create_default_context(
-        cafile=left.pop("ssl.ca.location", None), cadata=left.pop("ssl.ca.pem", None)
-    )
+    authorities = left.pop("ssl.ca.location", "probe")
+    place: dict[str, Any] = {"capath" if os.path.isdir(authorities) else "cafile": authorities}
+    if authorities == "probe":  # librdkafka's word for the system's own
+        place = {}
+    context = ssl.create_default_context(cadata=left.pop("ssl.ca.pem", None), **place)
     # From Python 3.13 the default refuses a CA with no key usage, which librdkafka accepts.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if left.pop("ssl.endpoint.identification.algorithm", "https") == "none":

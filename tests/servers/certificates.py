@@ -30,6 +30,13 @@ class Certificates:
         )
         self.bundle.write_text(self.key.read_text() + self.cert.read_text())
 
+    def ca_folder(self, folder):
+        """Make a folder in which OpenSSL finds the authority, and return it."""
+        folder.mkdir()
+        (folder / "ca.pem").write_text(self.ca.read_text())
+        subprocess.run([program("openssl"), "rehash", folder], check=True)
+        return folder
+
     @property
     def fdb_env(self):
         """FoundationDB's client reads these once in a process, when it first connects."""

@@ -34,7 +34,7 @@ def test_an_item_runs_through_faust_on_secured_brokers(cluster, tmp_path, namesp
     if way == "certificate":
         tls = cluster.certificates
         log = {"kafka": cluster.certified_address, "security.protocol": "ssl"}
-        files = {"ca": tls.ca, "certificate": tls.cert, "key": tls.key}
+        files = {"ca": tls.ca_folder(tmp_path / "trusted"), "certificate": tls.cert, "key": tls.key}
         log |= {f"ssl.{name}.location": str(file) for name, file in files.items()}
     brokers = SimpleNamespace(address=log["kafka"])
     with Deployment(tmp_path, kafka=brokers, namespace=namespace, log=log) as site:
