@@ -200,11 +200,12 @@ def _class_of(value: Any) -> Any:
 def _equal(sent: Any, got: Any) -> bool:
     if isinstance(sent, datetime) and isinstance(got, datetime) and sent.tzinfo and got.tzinfo:
         return not sent - got  # `==` is never true across zones in the hour that repeats
-    if type(sent).__eq__ is not object.__eq__:
+    kind: Any = type(sent)
+    if kind.__eq__ is not object.__eq__:
         with suppress(ValueError, ArithmeticError):  # an array's `==` is neither true nor false
             return bool(sent == got)
     if is_dataclass(sent) or isinstance(sent, Struct):  # it has no fields
-        return type(sent) is type(got)
+        return kind is type(got)
     with suppress(Exception):
         return pickle.dumps(sent) == pickle.dumps(got)
     return False
