@@ -1,7 +1,30 @@
-# Example Prometheus rules. Set the thresholds to suit your work.
+# Prometheus rules for one installation. Set the thresholds to suit your work.
 groups:
   - name: fairlane
     rules:
+      # A target is Fairlane's if its job's name says so, or if it has lately had Fairlane's metrics.
+      - alert: FairlaneProcessDown
+        expr: >-
+          up == 0 and on (job, instance)
+          (up{job=~"(?i).*fairlane.*"} or last_over_time(fairlane_http_requests_total[1d]))
+        for: 2m
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.job }} does not answer"
+      - alert: FairlaneNoDequeueService
+        expr: absent(fairlane_leases_total)
+        for: 2m
+        annotations:
+          summary: "No service with the dequeue role answers, so no item can start"
+      - alert: FairlaneNoAdminService
+        expr: absent(fairlane_log_up)
+        for: 2m
+        annotations:
+          summary: "No service with the admin role answers, so most other alerts cannot fire"
+      - alert: FairlaneNoExecutor
+        expr: max by (database, function) (fairlane_unserved) > 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.function }} has work due, and its executors are down or stay full; run fairlane executors"
       - alert: FairlaneDatabaseDown
         expr: min by (database) (fairlane_database_up) == 0
         for: 1m
@@ -17,6 +40,14 @@ groups:
         for: 5m
         annotations:
           summary: "The processors of {{ $labels.database }} are behind or stopped, or one account floods it"
+      # An import may take long, so the other lanes are judged by whether their lag ever shrinks.
+      - alert: FairlaneLogStuck
+        expr: >-
+          max by (database)
+          (fairlane_log_lag_seconds{lane!="events"} > 600 and resets(fairlane_log_lag_records[10m]) == 0)
+        for: 5m
+        annotations:
+          summary: "Imports or moves into {{ $labels.database }} pile up; check its processors"
       - alert: FairlaneLongWaits
         expr: histogram_quantile(0.5, sum by (le) (rate(fairlane_wait_seconds_bucket[5m]))) > 60
         for: 15m
@@ -28,14 +59,18 @@ groups:
         annotations:
           summary: "Executors are dying or freezing"
       - alert: FairlaneDeadLetters
-        expr: delta(sum(max by (shard) (fairlane_items{state="dead"}))[15m:]) > 0
+        expr: sum(delta(max by (shard) (fairlane_items{state="dead"})[15m:]) > 0)
         annotations:
           summary: "There are new dead letters; run fairlane dead"
       - alert: FairlaneRejectedEvents
         expr: sum(increase(fairlane_processed_events_total{result="rejected"}[15m])) > 0
         annotations:
           summary: "A producer sends bad events; run fairlane rejected"
+      # The second half is for a database that is three days old and has never had a snapshot.
       - alert: FairlaneSnapshotOverdue
-        expr: time() - max by (database) (fairlane_last_snapshot_timestamp_seconds) > 3 * 86400
+        expr: >-
+          time() - max by (database) (fairlane_last_snapshot_timestamp_seconds) > 3 * 86400
+          or (max by (database) (fairlane_accounts) and on (database) fairlane_accounts offset 3d
+          unless on (database) fairlane_last_snapshot_timestamp_seconds)
         annotations:
           summary: "Replay of {{ $labels.database }} needs a snapshot within the log's retention"

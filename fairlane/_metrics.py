@@ -1,6 +1,7 @@
 """One process's Prometheus metrics. They are read from its parts at each scrape.
 
-Labels come from the configuration, the defaults and the code, so that they are bounded.
+Labels come from the configuration, the defaults and the code, or are cut to a few, so that they are
+bounded.
 """
 
 import threading
@@ -8,6 +9,7 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -20,6 +22,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.events import NO_LIMIT
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.records import SkipReason
@@ -119,6 +122,7 @@ class Metrics(Collector):
         if self.dequeue is not None:
             up = self.dequeue.available()
             yield from self._leasing(self.dequeue.counts)
+            yield self._unserved(self.dequeue, [name for name, usable in up.items() if usable])
         if self.status is not None:
             yield _counter(
                 "published_events", "Events published over HTTP", [], {(): self.published}
@@ -131,6 +135,17 @@ class Metrics(Collector):
         if up:
             values = {(name,): answers for name, answers in up.items()}
             yield _gauge("database_up", "Whether the database is usable", ["database"], values)
+
+    def _unserved(self, dequeue: "DequeueService", databases: list[str]) -> Metric:
+        from fairlane.dequeue.unserved import unserved_functions  # an executor has no database
+
+        values: dict[tuple[str, str], int] = {}
+        for name in databases:
+            with suppress(Unavailable, Refused):
+                functions = unserved_functions(dequeue.scheduler, self._databases[name])
+                values |= {(name, function): 1 for function in functions}
+        meaning = "The function has items that could start, and no executor asks for them"
+        return _gauge("unserved", meaning, ["database", "function"], values)
 
     def _leasing(self, counts: Counter[tuple[str, str]]) -> Iterator[Metric]:
         for name, what, meaning in (

@@ -50,6 +50,7 @@ class DueIndex:
     def __init__(self, sequential_share: float, service: bytes) -> None:
         self._pools = Pools(sequential_share, service)
         self.pools = self._pools.by_filter
+        self.categories = self._pools.categories
         self.work: dict[bytes, DueWork] = {}  # by place; only the index changes it
         self.totals = TotalQueues(lambda place: self._show(self.work[place]), self._is_blocked)
         self.version = 0
