@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from fairlane.ingest.columns import repeated
 from fairlane.ingest.rows import read_rows
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.event_json import parse_event
@@ -21,13 +22,12 @@ from fairlane.schemas.limits import MAX_DATA_BYTES
 MAX_EVENT_CHARS = 4 * MAX_DATA_BYTES
 
 _TOO_LONG = f"longer than {MAX_EVENT_CHARS} characters; `data` may have {MAX_DATA_BYTES} bytes"
-_NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 _BLANKS = re.compile(r"[ \t\r\n]*")
 
-# Only finds where a value ends, so numbers need not be converted.
-_skip_value = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
+# Only finds an object's names and where a value ends, so numbers need not be converted.
+_scanner = json.JSONDecoder(object_pairs_hook=list, parse_int=str, parse_float=str, strict=False)
 
-_Texts = Iterator[tuple[int, str | InvalidInput]]
+_Texts = Iterator[tuple[int, str | bytes | InvalidInput]]  # bytes are JSON made from a CSV row
 
 
 class FileEntry(NamedTuple):
@@ -59,9 +59,9 @@ class EventFile:
     def __iter__(self) -> Iterator[FileEntry]:
         for line, text in self._texts():
             try:
-                event = parse_event(text.encode()) if isinstance(text, str) else text
+                event = text if isinstance(text, InvalidInput) else _parse(text)
             except UnicodeEncodeError:
-                event = InvalidInput(_NOT_UTF8)
+                event = InvalidInput("not UTF-8 text; save the file as UTF-8")
             except InvalidInput as error:
                 event = error
             yield FileEntry(line, event)
@@ -72,8 +72,6 @@ class EventFile:
         while not head and (chunk := self._text.read(4096)):
             head = chunk.lstrip()
         self._text.seek(0)
-        if "\0" in head[:8]:
-            raise InvalidInput(f"the file is {_NOT_UTF8}")
         if head.startswith("["):
             return _read_array(self._text)
         if head.startswith("{") or self._suffix in (".json", ".jsonl", ".ndjson"):
@@ -96,6 +94,16 @@ def open_events(path: str | Path) -> Iterator[EventFile]:
         except OSError as error:
             raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
         yield EventFile(file, Path(path).suffix.lower())
+
+
+def _parse(text: str | bytes) -> Event:
+    if isinstance(text, bytes):
+        return parse_event(text)
+    event = parse_event(text.encode())
+    # The parser would keep the last value in silence.
+    if twice := repeated([name for name, _ in _scanner.decode(text)]):
+        raise InvalidInput(f"`{twice}` is given twice; remove one")
+    return event
 
 
 def _read_lines(text: IO[str]) -> _Texts:
@@ -152,7 +160,7 @@ class _Window:
         self.peek()
         line, start = self.line, self._at
         try:
-            self._move(_skip_value(self._buffer, start)[1])
+            self._move(_scanner.raw_decode(self._buffer, start)[1])
         except json.JSONDecodeError as error:
             self._move(error.pos)
             cut = error.pos - start >= MAX_EVENT_CHARS or error.msg.startswith("Unterminated")

@@ -87,6 +87,137 @@ def test_csv_cells(read):
     ]
 
 
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Jobs for May",
+        "Account",
+        "Account,acme",
+        'The 5" list; draft',
+        '"Jobs, all",,\nBy Ada,,\n,,',
+    ],
+)
+@pytest.mark.parametrize("separator", ",;\t")
+def test_the_header_may_follow_a_title(read, title, separator):
+    text = f"{title}\n" + "account,function,id\na,f,7\n".replace(",", separator)
+    assert read(text) == [(title.count("\n") + 3, PLAIN | {"id": "7"})]
+
+
+@pytest.mark.parametrize(
+    ("title", "field"),
+    [
+        *[(each, "delay") for each in ("dealy", "Dely", "delai", "dellay", "delays")],
+        *[(each, "priority") for each in ("prority", "priorty", "Prioirty")],
+        *[(each, "max_attempts") for each in ("max_atempts", "maxAttempts", "Max Attempt")],
+        ("debouce", "debounce"),
+        ("singelton", "singleton"),
+        ("start_witin", "start_within"),
+        ("kye", "key"),
+        ("teir", "tier"),
+        ("evn", "env"),
+        ("tpye", "type"),
+        ("dta", "data"),
+    ],
+)
+def test_a_near_miss_of_a_field_is_refused_unless_it_is_marked_as_data(read, title, field):
+    with pytest.raises(InvalidInput, match=f"line 1: .*'{title}'.*`{field}`.*`data.{title}`"):
+        read(f"account,function,{title}\na,f,5\n")
+    assert read(f"account,function,data.{title}\na,f,5\n") == [(2, PLAIN | {"data": {title: "5"}})]
+
+
+def test_ordinary_columns_are_data(read):
+    titles = (
+        "date,email,name,amount,count,day,days,time,timer,title,text,delta,relay,action,bounce,"
+        "single,attempts,account_id,Account Name,discount,uid,idx,en,alt,max_days,data1,key2,group"
+    )
+    text = f"account,function,{titles}\na,f{',x' * len(titles.split(','))}\n"
+    assert read(text) == [(2, PLAIN | {"data": dict.fromkeys(titles.split(","), "x")})]
+
+
+def test_any_name_can_be_data(read):
+    text = (
+        "type,account,function,id,every,delay,data.delay,Data.Type,data.a.b\n"
+        ",a,f,,,5,long,x,\nschedule,a,f,s,60,,,y,z\ncancel,a,f,c,,,,,\ncancel,a,f,c,,,x,,\n"
+    )
+    enqueue, schedule, cancel, wrong = (event for _, event in read(text))
+    assert enqueue == PLAIN | {"delay": 5, "data": {"delay": "long", "Type": "x", "a.b": ""}}
+    assert schedule["data"] == {"delay": "", "Type": "y", "a.b": "z"}
+    assert cancel == PLAIN | {"type": "cancel", "id": "c"}
+    assert "unknown field `data`" in wrong
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
+    [("priority", "+3", 3), ("priority", "-2.0", -2), ("debounce", "5s", 5), ("id", "1E5", "1E5")],
+)
+def test_a_column_is_its_field(read, column, cell, value):
+    assert read(f"account,function,key,{column}\na,f,k,{cell}") == [
+        (2, PLAIN | {"key": "k", column: value})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("priority", "9"),
+        ("priority", "high"),
+        ("priority", "1.5"),
+        ("singleton", "yes"),
+        ("debounce", "TRUE"),
+        ("start_within", "0"),
+        ("delay", "-5"),
+        ("delay", "1.000"),
+        ("delay", "1,500"),
+        ("delay", "1E999"),
+        ("at", "01/02/2030"),
+        ("at", "2030-01-02 03:04:05"),
+        ("type", "invoice"),
+        ("v", "0"),
+        ("id", "1.23457E+15"),
+        ("cron", "@daily"),
+        ("every", "5m"),
+    ],
+)
+def test_a_bad_value_names_its_line_and_column(read, column, cell):
+    ((line, complaint),) = read(f"account;function;key;{column}\na;f;k;{cell}")
+    assert line == 2 and isinstance(complaint, str) and f"`{column}`" in complaint
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
+    [
+        ("delay", "2,5", 2.5),
+        ("delay", "0,125", 0.125),
+        ("delay", "1.5000", 1.5),
+        ("delay", "1.500E+03", 1500),
+        ("max_attempts", "3,00", 3),
+        ("priority", "\N{MINUS SIGN}1", -1),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(read, column, cell, value):
+    assert read(f"account;function;{column}\na;f;{cell}") == [(2, PLAIN | {column: value})]
+
+
+def test_a_limit_can_be_lifted(read):
+    ((_, event),) = read("type,account,concurrency\nconfigure,a,None")
+    assert event == {"type": "configure", "account": "a", "concurrency": "none"}
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+@pytest.mark.parametrize(
+    ("member", "words"),
+    [
+        ('"dealy": 5', "nearest known one is `delay`"),
+        ('"priority": 9', "`priority`"),
+        ('"delay": 60, "delay": 0', "`delay` is given twice"),
+        ('"account": "b"', "`account` is given twice"),
+    ],
+)
+def test_json_means_what_it_says(read, form, member, words):
+    ((line, complaint),) = read(form.format(f"{GOOD[:-1]}, {member}}}"))
+    assert line == 1 and isinstance(complaint, str) and words in complaint
+
+
 def test_csv_of_mixed_types(read):
     text = "type,account,function,to,paused\n,a,f,,\nMove,a,,pro,\nconfigure,a,,,TRUE\n"
     assert [event for _, event in read(text)] == [
@@ -126,10 +257,15 @@ def test_a_bad_row_spares_its_neighbours(read, row, words):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (GOOD.encode("utf-16"), "not UTF-8"),
-        ("account,function".encode("utf-32"), "not UTF-8"),
+        (GOOD.encode("utf-16"), "line 1: expected UTF-8"),
+        ("account,function".encode("utf-32"), "line 1: expected UTF-8"),
+        ("account,function,Email,data.Email\n", "line 1: two columns are named 'Email'"),
+        ("account,function,data.\n", "line 1: .*`data.`"),
+        ("Jobs\nacount,function\n", "line 2: .*'acount'.*`account`"),
+        ("a,f\naccount,function\nb,f\n", "line 2: .*line 1 looks like an event"),
+        ("x\n" * 21 + "account,function\n", "line 1: .*`account` and `function`"),
         ("account,function,ID, id\n", "line 1: two columns are named 'id'"),
-        ("Report\naccount,function\n", "line 1: .*`account` column"),
+        ("\nReport\ncustomer,function\n", "line 2: .*`account` and `function`.*'Report'"),
         ('account,function\na,f\na,"f\na,f\n', "line 3: not CSV"),
         ("account,function\n" + "," * (MAX_EVENT_CHARS + 1), "line 2: the row is longer"),
         ('account,function\na,"' + "x\n" * MAX_EVENT_CHARS, "line 2: the row is longer"),

@@ -4,12 +4,17 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import psycopg
 import pytest
 
 from fairlane import AsyncProducer, Producer
 from fairlane._services import ROLES, running
 from fairlane.ingest.log.partitioning import partition_of
+from fairlane.ingest.outbox_relay import OutboxRelay
+from fairlane.ingest.outbox_table import OutboxTable
+from fairlane.outbox import Outbox
 from fairlane.processors.apply import Processor
 from fairlane.processors.backend import open_backend
 from fairlane.runtime.config import load_config
@@ -76,6 +81,21 @@ def test_an_item_does_not_overtake_a_large_call_of_its_key(log, request, tmp_pat
             results = [{"token": lease["token"], "outcome": "complete"} for lease in leases]
             assert site.post("/v1/results", {"results": results}).status == 200
     assert {way: ids[:3] for way, ids in started.items()} == {way: list("012") for way in ways}
+
+
+def test_an_outbox_row_does_not_overtake_a_large_call_of_its_key(postgres, namespace):
+    rig = Rig()
+    rig.command("configure", "acme", function="f", ordered=True)
+    with (
+        closing(OutboxRelay(postgres.url, OutboxTable(namespace), rig.publisher)) as relay,
+        psycopg.connect(postgres.url, autocommit=True) as connection,
+    ):
+        relay.step(wait=0)
+        rig.publish(*items("acme", key="k"))
+        Outbox(namespace).enqueue(connection, "acme", "f", id="last", key="k")
+        assert relay.step(wait=0) == 1
+    apply(rig.backend, EVENTS)
+    assert [each.id for each in rig.lease(10)] == ["0"]
 
 
 @pytest.mark.parametrize("counts", [(1_001, 1), (1, 1_001)])

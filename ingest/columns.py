@@ -1,0 +1,82 @@
+"""What the title of a CSV column stands for: an event's field, or a member of its `data`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from typing import NamedTuple, get_args
+
+from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.events import Enqueue, Event
+
+# A column named `group` is the user's own, and goes into `data`.
+ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - {"group"}
+FIELDS = ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - {"group"}
+TYPES = [kind.__struct_config__.tag for kind in get_args(Event)]
+
+_DATA_PREFIX = "data."
+# As close to a field's name as a slip is, but more likely meant as they stand.
+_ORDINARY = re.compile(r"decay|delta|en|timer|.*\d")
+
+
+class Column(NamedTuple):
+    field: str  # empty for `data.NAME`, and for a column with no title
+    member: str  # its name in `data`, if it goes there
+
+
+def field_name(title: str) -> str:
+    return re.sub(r"[\s-]+", "_", title.strip().lower())
+
+
+def is_header(titles: list[str]) -> bool:
+    """Even a misspelt one, so that the complaint is about its spelling."""
+    names = {_missed_field(name) or name for name in map(field_name, titles)}
+    return "account" in names and bool(names & {"function", "type"})
+
+
+def read_columns(titles: list[str]) -> list[Column]:
+    columns = [_column(title.strip()) for title in titles]
+    fields = [each.field for each in columns]
+    members = [each.member for each in columns if each.field not in ENQUEUE_FIELDS]
+    for names in (fields, members):
+        if (name := repeated(filter(None, names))) is not None:
+            raise InvalidInput(f"two columns are named {name[:60]!r}; rename or remove one")
+    return columns
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _column(title: str) -> Column:
+    if title.lower().startswith(_DATA_PREFIX):
+        if not (member := title[len(_DATA_PREFIX) :].lstrip()):
+            raise InvalidInput("the column `data.` needs a name after its dot")
+        return Column("", member)
+    if missed := _missed_field(field_name(title)):
+        raise InvalidInput(
+            f"the column {title!r} looks like a misspelling of `{missed}`; "
+            f"correct it, or name it `data.{title}` to send it as data"
+        )
+    return Column(field_name(title), title)
+
+
+def _missed_field(name: str) -> str | None:
+    """Only an enqueue's fields matter. The other events refuse every column that they lack."""
+    if name in FIELDS or _ORDINARY.fullmatch(name):
+        return None
+    return next((field for field in sorted(ENQUEUE_FIELDS) if _is_slip(name, field)), None)
+
+
+def _is_slip(name: str, field: str) -> bool:
+    """Two letters swapped, or about one added, dropped or changed.
+
+    Likeness alone would not do: `amount` is nearly as like `account` as `dealy` is like `delay`.
+    """
+    name, field = name.replace("_", ""), field.replace("_", "")
+    if len(field) < 3 or abs(len(name) - len(field)) > 1:
+        return False
+    likeness = SequenceMatcher(None, name, field).ratio()
+    if sorted(name) == sorted(field):
+        return likeness > 0.65
+    return name[0] == field[0] and likeness >= (0.8 if len(field) <= 5 else 0.85)
