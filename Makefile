@@ -5,6 +5,8 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11; do \
 	&& echo $$name && break; done)
 BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip --quiet --disable-pip-version-check
+# A worker takes a whole file at a time, in the order that tests/parallel.py gives.
+PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 .PHONY: demo test lint servers simulate chaos bench
 
@@ -12,7 +14,7 @@ demo: .venv/.installed
 	"$(BIN)/fairlane" demo $(ARGS)
 
 test: .venv/.installed-dev
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest $(PARALLEL) $(ARGS)
 
 # mypy and import-linter cannot follow the folder mapping in pyproject.toml, so they check an
 # installed copy.

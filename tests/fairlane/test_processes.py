@@ -21,7 +21,7 @@ from fairlane.ingest.log.kafka import connect
 from fairlane.processors.apply import Processor
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import _RateLimit, _TextFormat
-from tests.servers import free_port
+from tests.servers import FdbCluster, free_port
 from tests.support.running_service import Site, error_of, serving, until
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -86,11 +86,12 @@ def test_a_failed_thread_ends_the_process(tmp_path, monkeypatch):
     assert result.exit_code == 1 and "the disk is on fire" in result.stderr
 
 
-def test_it_serves_while_one_database_is_down(tmp_path, fdb_clusters, namespace):
-    site = Site(tmp_path, clusters=fdb_clusters, namespace=namespace)
+def test_it_serves_while_one_database_is_down(tmp_path, fdb_clusters, own_server, namespace):
+    pro = own_server(FdbCluster)
+    site = Site(tmp_path, clusters=[fdb_clusters[0], pro], namespace=namespace)
     with running_dev(site.config):
         site.enqueue("stuck", "f", "1", tier="pro")
-        fdb_clusters[1].pause()
+        pro.pause()
         try:
             with ThreadPoolExecutor(8) as pool:
                 stuck = [pool.submit(site.get, "/v1/accounts/stuck") for _ in range(7)]
@@ -99,7 +100,7 @@ def test_it_serves_while_one_database_is_down(tmp_path, fdb_clusters, namespace)
                 assert [lease["account"] for lease in site.lease("g")] == ["flowing"]
                 assert {error_of(each.result())[:2] for each in stuck} == {(503, "unavailable")}
         finally:
-            fdb_clusters[1].resume()
+            pro.resume()
     assert readiness.result().status == 200
     assert readiness.result().json()["databases"] == {"free": True, "pro": False}
 

@@ -20,7 +20,7 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.routes import Topic
-from tests.servers import free_port
+from tests.servers import Kafka, free_port
 from tests.support.java_producer import send_with_java
 
 EVENTS = Topic("free", "events")
@@ -197,7 +197,11 @@ def test_kafka_topics_get_their_settings(kafka, tmp_path, namespace):
     assert asked.result()["retention.ms"].value == "7200000"
 
 
-def test_a_frozen_broker_is_an_error_and_then_recovers(kafka, tmp_path, namespace, monkeypatch):
+def test_a_frozen_broker_is_an_error_and_then_recovers(
+    own_server, tmp_path, namespace, monkeypatch
+):
+    kafka = own_server(Kafka)
+
     def append(value):
         """A busy machine may need more than the short timeout."""
         assert any(log.send([Entry(EVENTS, "a", value)]).exception() is None for _ in range(10))

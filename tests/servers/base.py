@@ -1,11 +1,15 @@
 """What every test server can do."""
 
+import fcntl
+import os
 import random
 import shutil
 import socket
+import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections import namedtuple
+from contextlib import suppress
 from pathlib import Path
 
 from tests.servers.hosts import docker_answers
@@ -21,24 +25,26 @@ class Missing(Exception):
     """This machine cannot run the server."""
 
 
+# Below the ephemeral range, so that no client takes a port while its server restarts.
+_untried_ports = random.SystemRandom().sample(range(15_000, 32_000), 17_000)
+# A process holds a port by locking that byte of this file, until it ends.
+_PORTS_FILE = Path(tempfile.gettempdir(), f"fairlane-test-ports-{os.getuid()}")
+_port_locks = os.open(_PORTS_FILE, os.O_CREAT | os.O_WRONLY, 0o600)
+
+
 def free_port():
-    """Stay below the ephemeral range, so that no client takes the port during a restart."""
-    for port in random.SystemRandom().sample(range(15_000, 32_000), 100):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
+    """No other test gets the same port, even while nothing listens on it."""
+    while _untried_ports:
+        port = _untried_ports.pop()
+        with socket.socket() as probe, suppress(OSError):
+            fcntl.lockf(_port_locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            probe.bind(("127.0.0.1", port))
+            return port
     raise OSError("no free port on 127.0.0.1")
 
 
 def free_ports(count):
-    """All different, although none is in use yet."""
-    ports = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return list(ports)
+    return [free_port() for _ in range(count)]
 
 
 def program(name):

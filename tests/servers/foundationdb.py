@@ -1,8 +1,10 @@
 """A one-process FoundationDB cluster on the `ssd` engine."""
 
+import functools
 import secrets
 import shutil
 import subprocess
+import threading
 
 from tests.servers.base import Missing, Server, program
 from tests.servers.hosts import Container, Process
@@ -13,6 +15,8 @@ OPTIONS = [
     "--knob-min-available-space-ratio=0.0001",
     "--knob-min-available-space-ratio-safety-buffer=0",
 ]
+
+_loading = threading.Lock()
 
 
 class FdbCluster(Server):
@@ -66,9 +70,18 @@ class FdbCluster(Server):
 
 
 def require_client_library():
+    with _loading:
+        error = _load_client_library()
+    if error:
+        raise Missing(f"no FoundationDB 7.3 client library: {error}")
+
+
+@functools.cache
+def _load_client_library():
+    """Return the first attempt's error: a later one would hide the cause."""
     import fdb
 
     try:
         fdb.api_version(730)
     except Exception as error:  # the binding raises plain Exception
-        raise Missing(f"no FoundationDB 7.3 client library: {error}") from None
+        return error

@@ -4,6 +4,7 @@ import shutil
 from contextlib import closing, contextmanager
 
 from fairlane.ingest.log import open_log
+from tests.servers import FdbCluster
 from tests.support.deployment import Deployment
 
 DATABASES = ("free", "pro")
@@ -62,10 +63,15 @@ class Site(Deployment):
 
 
 @contextmanager
-def site_on(engines, request, **settings):
+def site_on(engines, request, fragile=(), **settings):
+    """`fragile` names the databases that will have an `outage` or a `loss`."""
     fixture = request.getfixturevalue
     settings["namespace"] = fixture("namespace")
     if engines == "servers":
-        settings |= {"clusters": fixture("fdb_clusters"), "kafka": fixture("kafka")}
+        settings["clusters"] = [
+            fixture("own_server")(FdbCluster) if name in fragile else shared
+            for name, shared in zip(DATABASES, fixture("fdb_clusters"), strict=True)
+        ]
+        settings["kafka"] = fixture("kafka")
     with Site(fixture("tmp_path"), **settings) as site, closing(open_log(site.config)) as log:
         yield site.begin(log)

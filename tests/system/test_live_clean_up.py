@@ -28,7 +28,7 @@ def begin_move(site, client, to):
 
 @pytest.mark.parametrize("engines", ["embedded", "servers"])
 def test_an_account_is_purged_erased_and_begun_afresh(engines, request):
-    with site_on(engines, request) as site, ExitStack() as stack:
+    with site_on(engines, request, fragile=["pro"]) as site, ExitStack() as stack:
         admin, client = site.admin, stack.enter_context(LeaseClient(site.config))
         site.publish(jobs("old", 1_200) + jobs("keyed", 300, key=SECRET))
         site.applied()

@@ -122,7 +122,7 @@ def pauses(starts, begin, end):
 
 @pytest.mark.parametrize(("engines", "backlog", "weather"), CASES)
 def test_a_busy_account_goes_there_and_back(engines, backlog, weather, request):
-    with site_on(engines, request) as site:
+    with site_on(engines, request, fragile=DATABASES if weather == "rough" else ()) as site:
         admin = site.admin
         admin.configure("acme", concurrency=LIMIT)
         admin.configure("acme", function="long", concurrency=1)

@@ -56,7 +56,7 @@ def lose_and_replay(site, database):
 @pytest.mark.parametrize("engines", ["embedded", "servers"] if FULL else ["embedded"])
 def test_a_deleted_database_is_replayed(engines, request):
     """It holds the metadata too. The cancelled item is scenario 9."""
-    with site_on(engines, request) as site:
+    with site_on(engines, request, fragile=["free"]) as site:
         events = [{"account": "acme", "function": "f", "id": f"i{n}"} for n in range(BACKLOG)]
         site.admin.configure("acme", concurrency=5_000, weight=2)
         site.publish(
@@ -104,7 +104,7 @@ def test_snapshots_are_taken_without_being_asked_for(engines, request):
 
 @pytest.mark.skipif(not FULL, reason="set FAIRLANE_FULL=1")
 def test_a_lost_cluster_is_replayed_into_the_other_and_then_returns(request):
-    with site_on("servers", request) as site:
+    with site_on("servers", request, fragile=["pro"]) as site:
         events = [{"account": "acme", "function": "f", "id": f"i{n}"} for n in range(3_000)]
         site.publish([each | {"tier": "pro"} for each in events[:2_000]])
         ended = work_off(site, 500, outcome="complete")

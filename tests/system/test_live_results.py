@@ -15,7 +15,7 @@ ROWS = 100_000 if FULL else 1_200
 
 @pytest.mark.parametrize("engines", ["embedded", "servers"])
 def test_an_export_and_an_import_end_properly(engines, request):
-    with site_on(engines, request) as site, Producer(site.config_file) as producer:
+    with site_on(engines, request, fragile=["pro"]) as site, Producer(site.config_file) as producer:
         admin, module = site.admin, Path(exporting.__file__)
         executor = site.work(module=module)
         producer.enqueue("acme", "export", id="e-7", tier="free")

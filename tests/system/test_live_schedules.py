@@ -38,7 +38,7 @@ def await_ticks_of_now(site):
 
 @pytest.mark.parametrize("engines", ["embedded", "servers"])
 def test_each_tick_runs_once_through_a_move_a_kill_and_a_replay(engines, request):
-    with site_on(engines, request) as site, Producer(site.config) as producer:
+    with site_on(engines, request, fragile=["pro"]) as site, Producer(site.config) as producer:
         set_schedules(producer)
         site.admin.pause("acme", function="held", duration=3_600)
         producer.enqueue("acme", "held", {"sleep": 0}, id="held")

@@ -1,0 +1,52 @@
+"""How a run is spread over pytest-xdist's workers."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.deployment import FULL
+
+# These start first, so that no worker is left with one of them when the others have finished.
+LONGEST = [
+    "tests/simulation/test_simulation.py",
+    "tests/system/",
+    "tests/fairlane/dashboard/",
+    "tests/project/",
+    "tests/simulation/",
+    "tests/ingest/",
+    "tests/processors/",
+]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """More workers than cores, since many tests wait. None where tests measure or print."""
+    one_file = len(config.args) == 1 and not Path(config.args[0]).is_dir()
+    if FULL or one_file or config.option.capture == "no":
+        return 0
+    return min(2 * os.cpu_count() + 1, 8)
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        ranks = (n for n, prefix in enumerate(LONGEST) if item.nodeid.startswith(prefix))
+        return next(ranks, len(LONGEST))
+
+    items.sort(key=rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """A lone surrogate in a test's output or error would end the worker that sends it."""
+    return _escaped((yield))
+
+
+def _escaped(value):
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _escaped(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_escaped, value))
+    return value
