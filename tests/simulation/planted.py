@@ -83,8 +83,8 @@ def no_new_revision_after_a_change(monkeypatch):
 def an_account_behind_loses_its_place(monkeypatch):
     read_behind = Floods.read_behind
 
-    def hasty(floods, cursors):
-        chunk, end = read_behind(floods, cursors)
+    def hasty(floods, cursors, small):
+        chunk, end = read_behind(floods, cursors, small)
         return chunk, replace(end, behind={})
 
     monkeypatch.setattr(Floods, "read_behind", hasty)
