@@ -114,7 +114,7 @@ services:
   # The dequeue, metadata and admin roles share the one address that clients are given.
   serve:
     <<: *service
-    entrypoint: [sh, /serve.sh]
+    entrypoint: [tini, --, sh, /serve.sh]
     command: [--listen, "0.0.0.0:7480"]
     ports: ["127.0.0.1:7480:7480"]
     volumes: [config:/etc/fairlane, ./serve.sh:/serve.sh:ro]

@@ -6,6 +6,7 @@ always able to kill the children when the executor has died.
 """
 
 import asyncio
+import gc
 import os
 import select
 import signal
@@ -26,8 +27,10 @@ import msgspec
 from fairlane.executor import signals
 from fairlane.executor.context import TaskFactory
 from fairlane.executor.handlers import Item, error_text, logger, progress_listeners
+from fairlane.executor.inherited import Descriptors
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import Lifespan, LifespanSource
+from fairlane.executor.reconnecting import Clients
 from fairlane.executor.registration import Handler
 from fairlane.schemas.leases import Lease
 
@@ -43,15 +46,59 @@ _PARENT_CHECK_MS = 200
 _decode_leases = msgspec.json.Decoder(list[Lease]).decode
 
 
-def fork(main: Callable[[], None]) -> int:
-    """Return the pid of a child that runs `main` in a process group of its own, and then exits."""
+_CUT_CONNECTIONS = (
+    "a child process cannot use a connection that was opened before the executor started; if "
+    "`%s` comes from such a connection, open it in the lifespan"
+)
+
+
+def start_fork_server(
+    handlers: Mapping[str, Handler], lifespan: LifespanSource | None
+) -> tuple[int, socket.socket]:
+    """Return its pid, and the socket that controls it, once it shares no connection."""
+    control, theirs = _socket_pair()
+    executor_pid, collecting = os.getpid(), gc.isenabled()
+    clients, descriptors = Clients(), Descriptors()
+
+    def main() -> None:
+        control.close()
+        # With no terminal of its own, no child can be stopped for touching the program's.
+        os.setsid()
+        descriptors.cut(clients.pipes)
+        if collecting:
+            gc.enable()
+        theirs.sendall(b"!")
+        _serve_forks(theirs, executor_pid, serve_jobs)
+
+    def serve_jobs(jobs: Connection, cancels: Connection) -> None:
+        descriptors.reopen_files()
+        clients.reconnect()
+        _Child(handlers, jobs, cancels, descriptors).serve(lifespan)
+
+    gc.disable()  # A finalizer in the fork could write to a connection that is not yet cut.
+    try:
+        with theirs:
+            pid = _fork(main)
+    finally:
+        if collecting:
+            gc.enable()
+    control.recv(1)
+    return pid, control
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for each in pair:
+        each.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    return pair
+
+
+def _fork(main: Callable[[], None]) -> int:
+    """Return the pid of a child that runs `main`, and then exits."""
     _flush()  # or the child would write the same buffered text again
     if pid := os.fork():
-        with suppress(OSError):  # It has done so itself, or has died.
-            os.setpgid(pid, pid)
         return pid
     try:
-        os.setpgid(0, 0)
         main()
         _flush()
         os._exit(0)
@@ -67,11 +114,8 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def serve_forks(
-    control: socket.socket,
-    executor_pid: int,
-    handlers: Mapping[str, Handler],
-    lifespan: LifespanSource | None,
+def _serve_forks(
+    control: socket.socket, executor_pid: int, serve_jobs: Callable[[Connection, Connection], None]
 ) -> None:
     asyncio._set_running_loop(None)
     children: set[int] = set()
@@ -79,9 +123,10 @@ def serve_forks(
     poller.register(control, select.POLLIN)
 
     def child_main(ours: list[socket.socket], theirs: list[socket.socket]) -> None:
+        os.setpgid(0, 0)
         for each in (control, *theirs):
             each.close()
-        _Child(handlers, *(Connection(each.detach()) for each in ours)).serve(lifespan)
+        serve_jobs(*(Connection(each.detach()) for each in ours))
 
     # A supervisor may signal every process of a service. The executor decides when these end.
     with signals.handling(signals.STOP_SIGNALS, lambda _: None), suppress(ConnectionError):
@@ -110,9 +155,11 @@ def serve_forks(
 def _fork_child(
     control: socket.socket, main: Callable[[list[socket.socket], list[socket.socket]], None]
 ) -> int:
-    pairs = socket.socketpair(), socket.socketpair()
+    pairs = _socket_pair(), _socket_pair()
     ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    pid = fork(partial(main, ours, theirs))
+    pid = _fork(partial(main, ours, theirs))
+    with suppress(OSError):  # It has done so itself, or has died.
+        os.setpgid(pid, pid)
     with suppress(ConnectionError):  # The executor has died, and the caller must kill this child.
         socket.send_fds(control, [NUMBER.pack(pid)], [each.fileno() for each in theirs])
     for each in ours + theirs:
@@ -123,8 +170,16 @@ def _fork_child(
 class _Child:
     """Runs one job at a time, on its main thread."""
 
-    def __init__(self, handlers: Mapping[str, Handler], jobs: Connection, cancels: Connection):
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        jobs: Connection,
+        cancels: Connection,
+        inherited: Descriptors,
+    ) -> None:
         self._handlers = handlers
+        self._inherited = inherited
+        self._has_failed = False
         self._jobs = jobs
         self._cancels = cancels
         self._members: list[Job] = []
@@ -164,6 +219,11 @@ class _Child:
         job = Batch(members) if handler.batch_size else members[0]
         results = job.results(job.run(self._drive, self._runner.get_loop()))
         self._cancelled.clear()
+        error = next((each.error for each in results if each.error), None)
+        if error and not (self._has_failed or error.startswith(("Retry", "Fatal"))):
+            self._has_failed = True
+            if self._inherited.any_still_cut():
+                logger.warning(_CUT_CONNECTIONS, error)
         _flush()  # A later run may be killed.
         return msgspec.json.encode(results)
 

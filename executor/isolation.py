@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from fairlane.executor.child import FORK, NUMBER, PROGRESS, QUIT, fork, kill_group, serve_forks
+from fairlane.executor.child import FORK, NUMBER, PROGRESS, QUIT, kill_group, start_fork_server
 from fairlane.executor.handlers import Timeout
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import LifespanSource
@@ -51,17 +51,9 @@ class ChildPool:
     """Threads may share it. It forks a child whenever none is idle."""
 
     def __init__(self, handlers: Mapping[str, Handler], lifespan: LifespanSource | None) -> None:
-        self._control, theirs = socket.socketpair()
+        self._server_pid, self._control = start_fork_server(handlers, lifespan)
         self._lock = threading.Lock()
         self._idle: list[_Child] = []
-        executor_pid = os.getpid()
-
-        def main() -> None:
-            self._control.close()
-            serve_forks(theirs, executor_pid, handlers, lifespan)
-
-        with theirs:
-            self._server_pid = fork(main)
 
     def run(self, job: Job) -> Result:
         """Block until the job ends or has a verdict. Raises only if no child can be started."""

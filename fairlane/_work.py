@@ -136,9 +136,12 @@ def stop_with_parent(executor: Executor) -> None:
 
 
 def _start(command: Sequence[str]) -> subprocess.Popen[bytes]:
-    # In a group of its own, or a terminal's Ctrl-C would reach it twice and end its grace period.
+    # In a session of its own, or a terminal's Ctrl-C would reach it twice and end its grace period.
+    # A group of its own would be stopped when a handler touched the terminal.
     environment = os.environ | {_PARENT: str(os.getpid())}
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=0)
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+    )
 
 
 def _next_pause(last: float, lived: float) -> float:

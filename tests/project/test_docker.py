@@ -70,6 +70,13 @@ def test_clients_can_rewrite_their_cluster_files():
     assert "chown -R 10001 ." in SERVICES["fdb-init"]["entrypoint"][-1]
 
 
+def test_an_init_reaps_the_orphans_of_handlers():
+    text = (DOCKER / "Dockerfile").read_text()
+    assert 'ENTRYPOINT ["tini", "--", "fairlane"]' in text
+    assert "install --yes --no-install-recommends tini" in text
+    assert SERVICES["serve"]["entrypoint"][:2] == ["tini", "--"]
+
+
 def test_ports_are_on_loopback_and_no_token_has_a_default():
     for service in SERVICES.values():
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
