@@ -21,6 +21,7 @@ from fairlane.executor.handlers import Item, logger
 from fairlane.executor.lease_renewer import Observer
 from fairlane.executor.lifespan import LifespanSource, checked_lifespan
 from fairlane.executor.registration import (
+    DEFAULT_TIMEOUT_SECONDS,
     Handler,
     Middleware,
     checked_count,
@@ -42,8 +43,8 @@ B = TypeVar("B", bound=Callable[[list[Item]], Any])
 class Executor:
     """Leases items for its functions and runs their handlers, at most `concurrency` at a time.
 
-    Leases last `ttl` and are renewed for as long as a handler runs, which is at most `timeout`.
-    Of those slots, `reserve` go only to accounts with nothing running in this executor.
+    Leases last `ttl` and are renewed for as long as a handler runs, which is at most `timeout`;
+    `math.inf` lifts that. Of the slots, `reserve` go only to accounts with nothing running here.
     `envs` and `shards` narrow what is leased. A stop gives running handlers `grace` to finish.
     `lifespan` is entered once in each process that runs handlers, and what it yields is
     `item.context`. Nothing is read or opened until it runs.
@@ -60,7 +61,7 @@ class Executor:
         shards: Collection[str] | None = None,
         name: str | None = None,
         grace: float | timedelta = 20,
-        timeout: float | timedelta | None = None,
+        timeout: float | timedelta | None = DEFAULT_TIMEOUT_SECONDS,
         lifespan: LifespanSource | None = None,
     ) -> None:
         self._config = config
@@ -124,8 +125,9 @@ class Executor:
     ) -> Callable[[B], B]:
         """Register a handler of up to `size` items of one account, environment, function and key.
 
-        A batch fills for up to `wait`, and runs in one slot. Raising fails all of its items, and
-        returning `{id: exception}` fails those. The other options are those of `function`.
+        A batch fills for up to `wait`, and runs in one slot. Raising fails all of its items.
+        Returning `{id: exception}`, or a list with an entry for each item, fails those that have
+        an exception. The other options are those of `function`.
         """
         if checked_count("size", size) > MAX_LEASES:
             raise InvalidInput(f"`size` must be at most {MAX_LEASES}, not {size}")
@@ -236,7 +238,7 @@ class Executor:
                 raise InvalidInput('give the function a name: `@executor.function("send-email")`')
             if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
                 raise InvalidInput(f"a function's name must be 1 to {MAX_NAME_BYTES} bytes")
-        options["timeout"] = checked_timeout(timeout) or self._timeout
+        options["timeout"] = self._timeout if timeout is None else checked_timeout(timeout)
         if concurrency is not None:
             options["concurrency"] = checked_count("concurrency", concurrency)
 

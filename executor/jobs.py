@@ -3,9 +3,11 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence, ValuesView
 from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
+from types import GeneratorType
 from typing import Any
 
 from msgspec import Raw
@@ -13,6 +15,7 @@ from msgspec.structs import replace
 
 from fairlane.executor.context import TaskFactory, current_lease
 from fairlane.executor.handlers import (
+    Item,
     Retry,
     completion,
     item_of,
@@ -28,6 +31,9 @@ from fairlane.schemas.leases import Lease, Result
 
 # Runs a coroutine to its end for a thread that has no running loop.
 Drive = Callable[[Coroutine[Any, Any, Any]], Any]
+
+# What a batch handler may return with an entry for each of its items.
+_ORDERED = (list, tuple, deque, ValuesView)
 
 
 @contextmanager
@@ -202,12 +208,13 @@ class Job:
 class Batch(Job):
     """Its `item`, which middleware sees, is the first that the handler gets."""
 
-    __slots__ = ("_members", "own_results")
+    __slots__ = ("_items", "_members", "own_results")
 
     def __init__(self, members: Sequence[Job]) -> None:
         super().__init__(members[0].handler, members[0].lease)
         self.item = members[0].item
         self._members = members
+        self._items: list[Item] = []  # the very list that the handler gets, and may sort
         self.own_results: dict[str, Result] = {}  # by token, where one differs from the run's
 
     @property
@@ -227,7 +234,7 @@ class Batch(Job):
         return [each for each in self._members if each.lease.token not in self.own_results]
 
     def _argument(self) -> Any:
-        items = []
+        items = self._items
         for member in self._members:
             try:
                 if member.item.cancelled:
@@ -241,8 +248,12 @@ class Batch(Job):
         return items
 
     def _note(self, returned: Any) -> None:
-        if self.verdict or not isinstance(returned, Mapping):
+        if self.verdict:
             return
+        if isinstance(returned, BaseException):
+            raise returned
+        if not isinstance(returned, Mapping):
+            returned = self._errors_by_id(returned)
         members = {member.lease.id: member for member in self._undecided()}
         for id, error in returned.items():
             if id not in members or not isinstance(error, BaseException):
@@ -252,6 +263,31 @@ class Batch(Job):
                 )
         for id, error in returned.items():
             self.own_results[members[id].lease.token] = members[id].failed(error)
+
+    def _errors_by_id(self, returned: Any) -> dict[str, BaseException]:
+        """For entries in the order of the items, as `asyncio.gather` gives them."""
+        entries = list(returned) if isinstance(returned, GeneratorType) else returned
+        if (first := next(_exceptions_in(entries), None)) is None:
+            return {}
+        if isinstance(entries, _ORDERED) and len(entries) == len(self._items) == len(
+            self._undecided()
+        ):
+            pairs = zip(self._items, entries, strict=True)
+            errors = {item.id: each for item, each in pairs if isinstance(each, BaseException)}
+            if len(errors) == len(list(_exceptions_in(entries))):
+                return errors
+        raise TypeError(
+            f"the batch handler returned {first!r}, but not which item it is for; return "
+            "{id: exception}, or a flat list with an entry for each item"
+        ) from first
+
+
+def _exceptions_in(value: Any) -> Iterator[BaseException]:
+    if isinstance(value, BaseException):
+        yield value
+    elif isinstance(value, (*_ORDERED, set, frozenset)):
+        for each in value:
+            yield from _exceptions_in(each)
 
 
 async def _outcome(awaitable: Any) -> tuple[Any, BaseException | None]:

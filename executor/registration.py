@@ -1,6 +1,7 @@
 """Handlers and middleware as they are registered, with their options checked."""
 
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from fairlane.executor.handlers import Item
 from fairlane.executor.payloads import Decoder, decoder_for
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.times import seconds
+
+DEFAULT_TIMEOUT_SECONDS = 86_400
 
 
 class Middleware(NamedTuple):
@@ -75,7 +78,8 @@ def checked_duration(name: str, value: float | timedelta) -> float:
 
 
 def checked_timeout(value: float | timedelta | None) -> float | None:
-    timeout = None if value is None else checked_duration("timeout", value)
+    """None if there is no limit."""
+    timeout = None if value is None or value == math.inf else checked_duration("timeout", value)
     if timeout == 0:
-        raise InvalidInput("a `timeout` of 0 would fail every run; None means no limit")
+        raise InvalidInput("a `timeout` of 0 would fail every run; `math.inf` means no limit")
     return timeout

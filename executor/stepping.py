@@ -7,6 +7,7 @@ from contextlib import suppress
 from fairlane.executor.admission import BatchKey, batch_key
 from fairlane.executor.executor import Executor
 from fairlane.executor.jobs import Batch, Job
+from fairlane.executor.registration import DEFAULT_TIMEOUT_SECONDS
 from fairlane.executor.runner import Runner
 from fairlane.executor.waiting import TICK_SECONDS, until
 from fairlane.schemas.leases import Lease, Result
@@ -20,6 +21,10 @@ class Stepper:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.handlers = executor._handlers_for_a_run()
+        for handler in self.handlers.values():
+            # No test lasts a day, and only a handler with no timeout can run on the test's thread.
+            if handler.timeout and handler.timeout >= DEFAULT_TIMEOUT_SECONDS:
+                handler.timeout = None
         self._ends: dict[Job, asyncio.Future[Result]] = {}
         self._failure: BaseException | None = None
 
