@@ -1,17 +1,18 @@
 """The dequeue service's HTTP calls: on wire types for the executor, and on items for users."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
-from fairlane.executor.handlers import Item, completion, error_text, item_of, result_of
+from fairlane.executor.handlers import Item, completion, error_text, item_of, logger, result_of
 from fairlane.executor.payloads import UNREADABLE, decode_any, misfit
 from fairlane.runtime.config import ConfigSource, load_config
-from fairlane.runtime.service_client import ServiceClient
+from fairlane.runtime.service_client import ServiceClient, post_list
 from fairlane.schemas.config import Secret, ServerConfig
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, FairlaneError, InvalidInput, Unavailable
@@ -24,17 +25,20 @@ from fairlane.schemas.leases import (
     PauseLevel,
     Result,
     ResultReply,
-    ResultRequest,
     ResultStatus,
+    every_status,
+    invalid,
+    json_of,
+    valid_results,
 )
-from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_REQUEST_BYTES
+from fairlane.schemas.limits import MAX_PROGRESS_BYTES
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30.0
 
-# Apart from its values, even if JSON escapes every character of its error as six bytes.
-_RESULT_BYTES = 6 * MAX_ERROR_CHARS + 1000
+# A value this small is not why a proxy refuses a request.
+_SMALL_BYTES = 200
 
 
 class LeaseCalls:
@@ -42,37 +46,48 @@ class LeaseCalls:
         self._service = ServiceClient(server)
 
     def lease(self, request: LeaseRequest) -> list[Lease]:
-        return self._post("/v1/leases", request, LeaseReply, request.wait + TIMEOUT_SECONDS).leases
+        body, timeout = msgspec.json.encode(request), request.wait + TIMEOUT_SECONDS
+        reply = self._service.call("POST", "/v1/leases", body, timeout=timeout)
+        return _read(reply, LeaseReply, "/v1/leases").leases
 
     def report(self, results: list[Result], timeout: float = TIMEOUT_SECONDS) -> list[ResultStatus]:
-        statuses: list[ResultStatus] = []
-        for request in _requests(results):
-            statuses += self._post("/v1/results", request, ResultReply, timeout).results
-        return statuses
+        path = "/v1/results"
+        replies = post_list(
+            self._service, path, "results", results, timeout=timeout, shrink=_shrunk
+        )
+        return [each for reply in replies for each in _read(reply, ResultReply, path).results]
 
     def close(self) -> None:
         self._service.close()
 
-    def _post(self, path: str, request: object, reply: type[T], timeout: float) -> T:
-        body = self._service.call("POST", path, msgspec.json.encode(request), timeout=timeout)
-        try:
-            return msgspec.json.decode(body, type=reply)
-        except msgspec.MsgspecError as error:
-            raise FairlaneError(
-                f"the reply to {path} is not a dequeue service's ({error}); check `server.url`"
-            ) from None
+
+def _read(body: bytes, reply: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(body, type=reply)
+    except msgspec.MsgspecError as error:
+        raise FairlaneError(
+            f"the reply to {path} is not a dequeue service's ({error}); check `server.url`"
+        ) from None
 
 
-def _requests(results: list[Result]) -> Iterator[ResultRequest]:
-    start = size = 0
-    for place, result in enumerate(results):
-        own = _RESULT_BYTES + (result.values_size if result.has_values else 0)
-        size += own
-        if size > MAX_REQUEST_BYTES:
-            yield ResultRequest(results[start:place])
-            start, size = place, own
-    if results:
-        yield ResultRequest(results[start:])
+def _shrunk(result: Result) -> Result:
+    """Without its largest value, since the item must end as its handler said."""
+    error = result.error or ""
+    sizes = {
+        "result": len(json_of(result.result)),
+        "progress": len(json_of(result.progress)),
+        "error": len(error.encode()),
+    }
+    name = max(sizes, key=sizes.__getitem__)
+    if sizes[name] <= _SMALL_BYTES:
+        raise Unavailable("a proxy answers HTTP 413 even to one small result; raise its limit")
+    why = f"a proxy answered HTTP 413 to its {sizes[name]} bytes; raise that proxy's limit"
+    if name == "error":
+        return replace(result, error=error[: len(error) // 2])
+    logger.warning("sending a result without its `%s`: %s", name, why)
+    if name == "result":
+        return replace(result, result=UNSET, result_error=why)
+    return replace(result, progress=UNSET)
 
 
 class LeaseClient:
@@ -122,8 +137,17 @@ class LeaseClient:
         return items
 
     def report(self, results: Iterable[Mapping[str, Any]]) -> Sequence[ResultStatus]:
-        """Send results such as `{"token": item.token, "outcome": "complete"}`, all at once."""
-        return self._calls.report([checked(Result, _encoded(result)) for result in results])
+        """Send results such as `{"token": item.token, "outcome": "complete"}`, all at once.
+
+        A wrong one has the status `invalid`. If all are wrong, it raises InvalidInput.
+        """
+        entries: list[Result | ResultStatus] = []
+        for result in results:
+            try:
+                entries.append(checked(Result, _encoded(result)))
+            except InvalidInput as error:
+                entries.append(invalid(str(error)))
+        return every_status(entries, self._calls.report(valid_results(entries)))
 
     def complete(self, item: Item, result: Any = None) -> bool:
         return self._report_one(item, "complete", result=result)
@@ -189,8 +213,9 @@ def checked(kind: type[T], fields: Mapping[str, Any]) -> T:
         name: value.total_seconds() if isinstance(value, timedelta) else value
         for name, value in fields.items()
     }
-    if isinstance(error := fields.get("error"), str | BaseException):
-        plain["error"] = error_text(error)
+    for name in ("error", "result_error"):
+        if isinstance(error := fields.get(name), str | BaseException):
+            plain[name] = error_text(error)
     try:
         return msgspec.convert(plain, kind)
     except msgspec.ValidationError as error:

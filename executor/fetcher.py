@@ -16,6 +16,7 @@ from fairlane.executor.registration import Handler
 from fairlane.executor.runner import Runner
 from fairlane.executor.suspects import run_suspects
 from fairlane.executor.waiting import TICK_SECONDS, block_until
+from fairlane.runtime.service_client import Oversized
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.limits import MAX_LEASES
@@ -122,7 +123,7 @@ class Fetcher:
         asked_at = time.monotonic()
         try:
             leases = self._calls.lease(replace(self._request, max=count, wait=wait, **changes))
-        except Unavailable as error:
+        except (Unavailable, Oversized) as error:
             if not self._failures:
                 logger.warning("cannot lease, and will keep trying: %s", error)
             pause = pause_seconds(self._failures, LONGEST_PAUSE_SECONDS, self._random)

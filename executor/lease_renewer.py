@@ -265,7 +265,11 @@ class LeaseRenewer:
 
     def _send(self, results: list[Result], timeout: float) -> list[ResultStatus]:
         try:
-            return self._calls.report(results, timeout)
+            replies = self._calls.report(results, timeout)
         except Unavailable as error:
             logger.info("will send %d results again: %s", len(results), error)
             return [RETRY] * len(results)
+        for reply in replies:
+            if reply.error:
+                logger.error("the service refused a result, so its lease will end: %s", reply.error)
+        return replies

@@ -6,12 +6,10 @@ A wrong answer costs a forward and nothing else, so routing never fails and neve
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-import msgspec
-
 from fairlane.ingest.cache import Cache, LocalCache
 from fairlane.runtime.clock import Clock
-from fairlane.runtime.service_client import ServiceClient
-from fairlane.schemas.assignments import AccountQuery, AssignmentsReply, AssignmentsRequest
+from fairlane.runtime.service_client import ServiceClient, post_list
+from fairlane.schemas.assignments import AccountQuery, AssignmentsReply
 from fairlane.schemas.config import Config
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import FairlaneError, Unavailable
@@ -29,9 +27,12 @@ Lookup = Callable[[Sequence[AccountQuery]], Sequence[Assignment]]
 
 def service_lookup(client: ServiceClient) -> Lookup:
     def lookup(accounts: Sequence[AccountQuery]) -> list[Assignment]:
-        body = msgspec.json.encode(AssignmentsRequest(list(accounts)))
-        reply = client.call("POST", "/v1/assignments", body, timeout=LOOKUP_TIMEOUT_SECONDS)
-        assignments = decode_json(reply, AssignmentsReply).assignments
+        replies = post_list(
+            client, "/v1/assignments", "accounts", accounts, timeout=LOOKUP_TIMEOUT_SECONDS
+        )
+        assignments = [
+            each for reply in replies for each in decode_json(reply, AssignmentsReply).assignments
+        ]
         if len(assignments) != len(accounts):
             raise FairlaneError("the metadata service did not answer for each account")
         return assignments

@@ -3,8 +3,10 @@
 import os
 import re
 import ssl
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -16,11 +18,20 @@ from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.errors import (
     ConfigError,
     FairlaneError,
+    InvalidInput,
     Unavailable,
 )
 
+T = TypeVar("T")
+
 _CONNECT_SECONDS = 5
 _IDLE_CONNECTIONS = 32
+# Under nginx's default limit. A proxy may hang up on a larger body before its 413 can be read.
+_LIST_BYTES = 1_000_000
+
+
+class Oversized(InvalidInput):
+    """The service, or a proxy before it, takes no request that large."""
 
 
 class ServiceClient:
@@ -102,8 +113,14 @@ class ServiceClient:
         )
 
     def _error(self, status: int, body: bytes, path: str) -> FairlaneError:
+        if status == 413:
+            return Oversized(
+                f"{self._url}{path} answered HTTP 413; the request is too large for the service, "
+                "or for a proxy before it"
+            )
         # A load balancer answers in its own words, and a newer service may have new codes.
-        fallback = Unavailable if status >= 500 or status in (408, 429) else FairlaneError
+        # Traefik's words are a 404, for as long as it has no healthy service.
+        fallback = Unavailable if status >= 500 or status in (404, 408, 429) else FairlaneError
         try:
             reply = msgspec.json.decode(body, type=ErrorReply)
         except (msgspec.MsgspecError, ValueError):
@@ -112,6 +129,39 @@ class ServiceClient:
                 "check that `server.url` leads to a running Fairlane service"
             )
         return reply.exception(fallback)
+
+
+def post_list(
+    client: ServiceClient,
+    path: str,
+    name: str,
+    values: Sequence[T],
+    *,
+    timeout: float,
+    shrink: Callable[[T], T] | None = None,
+) -> list[bytes]:
+    """POST `{name: values}` in order, in as many requests as it takes, and return the replies.
+
+    `shrink` gives a smaller stand-in for a value that is too large by itself.
+    """
+    replies = []
+    waiting = [values] if values else []  # the next is last
+    while waiting:
+        part = waiting.pop()
+        body = msgspec.json.encode({name: part})
+        half = len(part) // 2
+        try:
+            if half and len(body) > _LIST_BYTES:
+                raise Oversized
+            replies.append(client.call("POST", path, body, timeout=timeout))
+        except Oversized:
+            if half:
+                waiting += [part[half:], part[:half]]
+            elif shrink:
+                waiting.append([shrink(part[0])])
+            else:
+                raise
+    return replies
 
 
 def _new_pool(authority: Path | None) -> urllib3.PoolManager:

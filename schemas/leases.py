@@ -1,13 +1,16 @@
 """What executors and the dequeue service say to each other."""
 
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from fairlane.schemas.decoding import check_data
+from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Name, Seconds
 from fairlane.schemas.limits import (
+    MAX_ERROR_CHARS,
     MAX_LEASES,
     MAX_PROGRESS_BYTES,
     MAX_RESULTS,
@@ -100,10 +103,6 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     def has_values(self) -> bool:
         return self.progress is not UNSET or self.result is not UNSET or bool(self.result_error)
 
-    @property
-    def values_size(self) -> int:
-        return len(json_of(self.progress)) + len(json_of(self.result))
-
 
 def json_of(value: Raw | UnsetType) -> bytes:
     return b"" if value is UNSET else bytes(value)
@@ -125,11 +124,12 @@ class ResultRequest(Struct, forbid_unknown_fields=True):
 
 
 class ResultStatus(Struct, frozen=True, omit_defaults=True, gc=False):
-    """`status` is `ok`, `lost` or `retry`; the list may grow."""
+    """`status` is `ok`, `lost`, `retry` or `invalid`; the list may grow."""
 
     status: str
     expires_at: datetime | None = None
     cancelled: bool | None = None
+    error: str | None = None  # what is wrong with an `invalid` result
 
 
 class ResultReply(Struct):
@@ -139,3 +139,22 @@ class ResultReply(Struct):
 OK = ResultStatus("ok")
 LOST = ResultStatus("lost")
 RETRY = ResultStatus("retry")
+
+
+def invalid(fault: str) -> ResultStatus:
+    return ResultStatus("invalid", error=fault[:MAX_ERROR_CHARS])
+
+
+def valid_results(entries: Sequence[Result | ResultStatus]) -> list[Result]:
+    """An invalid result has its status in its place. A request with no other is refused."""
+    results = [each for each in entries if isinstance(each, Result)]
+    if entries and not results and isinstance(first := entries[0], ResultStatus):
+        raise InvalidInput(f"results[0]: {first.error}")
+    return results
+
+
+def every_status(
+    entries: Sequence[Result | ResultStatus], of_valid: Iterable[ResultStatus]
+) -> list[ResultStatus]:
+    statuses = iter(of_valid)
+    return [next(statuses) if isinstance(each, Result) else each for each in entries]

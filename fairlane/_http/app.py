@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from aiohttp import web
-from msgspec import Struct
 
 from fairlane._calls import read_arguments
 from fairlane._http.access import Access, Unauthenticated
@@ -105,7 +104,7 @@ class _Endpoint:
             reply if isinstance(reply, web.StreamResponse) else json_response(reply, route.status)
         )
 
-    async def _arguments(self, request: web.Request, held: AsyncExitStack) -> Struct | None:
+    async def _arguments(self, request: web.Request, held: AsyncExitStack) -> object:
         route = self._route
         if route.arguments is None:
             return None
@@ -117,7 +116,8 @@ class _Endpoint:
         if request.query_string:
             raise InvalidInput(f"{route.path} takes a JSON body, and no query")
         body = await self._bodies.read(request, held)
-        decode = partial(decode_body, body, route.arguments, route.listed)
+        read = route.read or partial(decode_body, kind=route.arguments, listed=route.listed)
+        decode = partial(read, body)
         return decode() if len(body) <= SMALL_BYTES else await self._threads.run(decode)
 
 
@@ -126,7 +126,7 @@ def make_app(
 ) -> web.Application:
     async def begin_reply(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
-        connections.waiting(request)
+        connections.waiting(request, replying=True)
 
     app = web.Application()
     for route in routes:

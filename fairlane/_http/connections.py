@@ -12,8 +12,10 @@ from aiohttp import web
 
 logger = logging.getLogger("fairlane.http")
 
-# Above the minute after which most proxies drop an idle connection, so that they close first.
 _PATIENCE_SECONDS = 75.0
+# Between requests. A proxy must close first, or it may send a request just as the connection
+# closes. Google's balancers keep one for ten minutes, and Envoy for an hour.
+IDLE_SECONDS = 3700.0
 _WARN_AGAIN_SECONDS = 60
 _ACCEPT_AGAIN_SECONDS = 0.1
 
@@ -33,25 +35,30 @@ class Connections:
 
     A connection is either served, from a whole request until its reply begins, or waits for its
     client: for a handshake, a request or a body, or to have a reply read. Only the second kind
-    is ever closed, when it has waited too long or a new connection needs its place.
+    is ever closed, when it has waited too long or a new connection needs its place. One whose
+    reply has all been sent is idle, and may wait far longer.
     """
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._open: dict[int, _Socket] = {}  # by file descriptor
         self._waiting_since: dict[int, float] = {}  # the longest wait first
+        self._idle_since: dict[int, float] = {}  # taken from those, once out of patience
+        self._replying: dict[int, asyncio.Transport] = {}  # those whose request has been answered
         self._never_served: dict[int, None] = {}  # the oldest first
         self._warn_at = 0.0
 
     def serving(self, request: web.BaseRequest) -> None:
         descriptor = _descriptor(request)
-        self._waiting_since.pop(descriptor, None)
+        self._end_wait(descriptor)
         self._never_served.pop(descriptor, None)
 
-    def waiting(self, request: web.BaseRequest) -> None:
+    def waiting(self, request: web.BaseRequest, *, replying: bool = False) -> None:
         if (descriptor := _descriptor(request)) in self._open:
-            self._waiting_since.pop(descriptor, None)
+            self._end_wait(descriptor)
             self._waiting_since[descriptor] = time.monotonic()
+            if replying and request.transport:
+                self._replying[descriptor] = request.transport
 
     async def accept(
         self, listener: socket.socket, server: web.Server, tls: ssl.SSLContext | None
@@ -67,7 +74,8 @@ class Connections:
 
         listener.setblocking(False)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._close_overdue())
+            tasks.create_task(_when_overdue(self._waiting_since, _PATIENCE_SECONDS, self._give_up))
+            tasks.create_task(_when_overdue(self._idle_since, IDLE_SECONDS, self._close))
             while True:
                 try:
                     accepted, _ = await loop.sock_accept(listener)
@@ -84,11 +92,11 @@ class Connections:
     def _make_room(self) -> bool:
         if len(self._open) >= self._most:
             self._warn(f"{self._most} connections are open, the most that `ulimit -n` leaves")
-            if not self._waiting_since:
+            if not (waiting := self._idle_since or self._waiting_since):
                 return False
             # A flood of silent connections displaces its own, and not those of working clients.
             flooded = len(self._never_served) > self._most // 4
-            self._close(next(iter(self._never_served if flooded else self._waiting_since)))
+            self._close(next(iter(self._never_served if flooded else waiting)))
         return True
 
     def _adopt(self, accepted: socket.socket) -> _Socket:
@@ -99,14 +107,13 @@ class Connections:
         self._never_served[client.fileno()] = None
         return client
 
-    async def _close_overdue(self) -> None:
-        while True:
-            now = time.monotonic()
-            descriptor, since = next(iter(self._waiting_since.items()), (-1, now))
-            if now - since >= _PATIENCE_SECONDS:
-                self._close(descriptor)
-            else:
-                await asyncio.sleep(since + _PATIENCE_SECONDS - now)
+    def _give_up(self, descriptor: int) -> None:
+        transport = self._replying.get(descriptor)
+        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
+            del self._waiting_since[descriptor]
+            self._idle_since[descriptor] = time.monotonic()
+        else:
+            self._close(descriptor)
 
     def _close(self, descriptor: int) -> None:
         """Its transport then finds it ended, and frees the descriptor."""
@@ -117,12 +124,29 @@ class Connections:
     def _forget(self, descriptor: int) -> None:
         self._open.pop(descriptor, None)
         self._never_served.pop(descriptor, None)
-        self._waiting_since.pop(descriptor, None)
+        self._end_wait(descriptor)
+
+    def _end_wait(self, descriptor: int) -> None:
+        for table in (self._waiting_since, self._idle_since, self._replying):
+            table.pop(descriptor, None)
 
     def _warn(self, message: str) -> None:
         if time.monotonic() >= self._warn_at:
             self._warn_at = time.monotonic() + _WARN_AGAIN_SECONDS
             logger.warning("%s", message)
+
+
+async def _when_overdue(
+    waits: dict[int, float], seconds: float, act: Callable[[int], None]
+) -> None:
+    """`waits` has the longest first, and `act` takes its descriptor out."""
+    while True:
+        now = time.monotonic()
+        descriptor, since = next(iter(waits.items()), (-1, now))
+        if now - since >= seconds:
+            act(descriptor)
+        else:
+            await asyncio.sleep(since + seconds - now)
 
 
 def _descriptor(request: web.BaseRequest) -> int:

@@ -34,7 +34,15 @@ from fairlane.schemas.events import (
     Schedule,
     Unschedule,
 )
-from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
+from fairlane.schemas.leases import (
+    LeaseReply,
+    LeaseRequest,
+    Result,
+    ResultReply,
+    ResultStatus,
+    every_status,
+    valid_results,
+)
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
 
@@ -163,8 +171,9 @@ async def lease(context: Context, body: LeaseRequest) -> web.Response:
     return response
 
 
-async def settle(context: Context, body: ResultRequest) -> ResultReply:
-    return ResultReply(await context.parts.poller.settle(body.results))
+async def settle(context: Context, entries: list[Result | ResultStatus]) -> ResultReply:
+    statuses = await context.parts.poller.settle(valid_results(entries))
+    return ResultReply(every_status(entries, statuses))
 
 
 async def publish(context: Context, body: EventsRequest) -> EventsReply:

@@ -24,4 +24,5 @@ class Route:
     token: Role | None = None
     status: int = 200
     listed: str | None = None  # the body's list of objects
+    read: Callable[[bytes], object] | None = None  # for a body that is not simply `arguments`
     max_bytes: int = MAX_REQUEST_BYTES

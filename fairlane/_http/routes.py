@@ -9,6 +9,7 @@ from fairlane._http import handlers
 from fairlane._http.access import Caller
 from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
+from fairlane._http.results import read_results
 from fairlane._http.route import Route
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.event_json import json_schema
@@ -113,7 +114,7 @@ ROUTES = (
         ResultRequest,
         role="dequeue",
         token="execute",
-        listed="results",
+        read=read_results,
     ),
     *_OPERATOR.values(),
     replace(_OPERATOR["account"], name="account_by_path", path="/v1/accounts/{account}"),

@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 
 from fairlane._http.access import Access
 from fairlane._http.app import logger, make_app
-from fairlane._http.connections import Connections
+from fairlane._http.connections import IDLE_SECONDS, Connections
 from fairlane._http.handlers import Parts
 from fairlane._http.route import Route
 from fairlane.runtime.addresses import Address
@@ -115,6 +115,7 @@ class Listener:
             handler_cancellation=True,  # ends the long poll of a client that has gone
             access_log=None,
             logger=logger,
+            keepalive_timeout=IDLE_SECONDS,
             auto_decompress=False,
             shutdown_timeout=_DRAIN_SECONDS,
         )

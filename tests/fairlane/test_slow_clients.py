@@ -59,11 +59,25 @@ def publish(site, megabytes):
 
 def test_every_silent_connection_is_closed_but_not_a_long_poll(tmp_path, monkeypatch, connect):
     monkeypatch.setattr(connections, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     with serving(tmp_path) as site:
         clients = [connect(site.address, words) for words in LAST_WORDS.values()]
         assert site.lease("f", wait=1.5) == []
         replies = [read_to_end(client) for client in clients]
         assert [bool(reply) for reply in replies] == [w == HEALTH for w in LAST_WORDS.values()]
+
+
+def test_a_connection_between_requests_outlasts_a_balancers(tmp_path, monkeypatch, connect):
+    monkeypatch.setattr(connections, "_PATIENCE_SECONDS", 0.3)
+    with serving(tmp_path) as site:
+        idle, stalled = connect(site.address, HEALTH), connect(site.address, HEALTH)
+        assert idle.recv(12) == stalled.recv(12) == b"HTTP/1.1 200"
+        assert read_to_end(connect(site.address)) == b""  # so the patience has run out
+        stalled.sendall(LAST_WORDS["half a body"])
+        read_to_end(stalled)
+        idle.sendall(HEALTH.replace(b"Host", b"Connection: close\r\nHost"))
+        assert b"HTTP/1.1 200" in read_to_end(idle)
+    assert connections.IDLE_SECONDS > 600  # Google's keep theirs for that long
 
 
 def test_a_reply_that_is_never_read_is_given_up(tmp_path, monkeypatch, connect):
@@ -81,6 +95,7 @@ def test_a_reply_that_is_never_read_is_given_up(tmp_path, monkeypatch, connect):
 
 def test_a_tls_handshake_that_never_ends_is_closed(tmp_path, monkeypatch, connect):
     monkeypatch.setattr(connections, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.5)
     tls = Certificates(tmp_path)
     server = {"tls_cert": str(tls.cert), "tls_key": str(tls.key)}
     with serving(tmp_path, url=f"https://127.0.0.1:{free_port()}", server=server) as site:
