@@ -60,7 +60,7 @@ export function settingsButton(scope, settings, inherited = {}) {
   return action(title, () => ask({
     title,
     body: [
-      h("p", `For ${level} `, nameOf(scope), ". An empty box means the default."),
+      h("p", `For ${level} `, nameOf(scope), ". An empty box takes the default that it shows."),
       settingsFields(level, settings, inherited),
     ],
     verb: "Save",

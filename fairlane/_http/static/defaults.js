@@ -31,7 +31,7 @@ export const defaults = {
             ["For", appliesTo],
             ["Settings", settingsList, "wide"],
             ["All accounts together", totalInUse],
-            ["", (row) => h("div.actions", action("Change", () => edit(row)))])),
+            ["", (row) => h("div.actions", action("Change", () => edit(row, rows)))])),
   ],
 };
 
@@ -67,24 +67,27 @@ function chooseScope(rows, shards) {
     act(values) {
       const scope = { tier: values.tier || null, function: values.function || null };
       if (!scope.tier && !scope.function) throw new Error("Give a tier, a function or both.");
-      const same = (row) => row.tier === scope.tier && row.function === scope.function;
       // After this form has closed and given the focus back.
-      setTimeout(() => edit(rows.find(same) ?? { ...scope, settings: {} }));
+      setTimeout(() => edit(scope, rows));
     },
   });
 }
 
-function edit({ tier, function: name, settings }) {
+function edit({ tier, function: name }, rows) {
   const level = !name ? "account" : tier ? "total" : "function";
+  const settingsOn = (wanted) =>
+    rows.find((row) => row.tier === wanted && row.function === name)?.settings ?? {};
+  const settings = settingsOn(tier);
+  const inherited = level === "total" ? settingsOn(null) : {};
   ask({
     title: "Defaults",
     body: [
       h("p", appliesTo({ tier, function: name }), ". A change reaches items that already wait."),
-      settingsFields(level, settings),
+      settingsFields(level, settings, inherited),
     ],
     verb: "Save",
     async act(values) {
-      const changes = readSettings(level, settings, values);
+      const changes = readSettings(level, settings, values, inherited);
       if (Object.keys(changes).length === 0) return;
       await send("Change", [{ type: "defaults", tier, function: name, ...changes }]);
     },

@@ -1,53 +1,65 @@
-// The form for weights and limits. The service judges the values.
+// The form for weights and limits. It saves what it shows, and the service judges the values.
 
 import { h } from "./dom.js";
 import { count, rate } from "./format.js";
 import { checkbox, field } from "./widgets.js";
 
-const box = (label, placeholder, step = 1) => ({ label, placeholder, step });
-const throttle = (label) => ({
-  limit: box(label, "no limit"),
-  period: box("Every (seconds)", "1", "any"),
-  burst: box("Burst", "1"),
+const NO_LIMIT = "no limit";
+
+// A setting has one box, named as it is, or a box for each part, named `setting.part`.
+// A box with no built-in value is a limit, which "none" lifts.
+const box = (name, label, builtIn, step = 1) => ({ name, label, builtIn, step });
+const single = (name, ...rest) => ({ name, boxes: [box(name, ...rest)] });
+const throttle = (name, label) => ({
+  name,
+  boxes: [
+    box(`${name}.limit`, label),
+    box(`${name}.period`, "Every (seconds)", 1, "any"),
+    box(`${name}.burst`, "Burst", 1),
+  ],
 });
+const isLimit = ({ boxes }) => boxes[0].builtIn === undefined;
 
-// Each row of the form has boxes named `setting`, or `setting.part`.
-const parts = (setting, boxes) =>
-  Object.fromEntries(Object.entries(boxes).map(([part, each]) => [`${setting}.${part}`, each]));
-
-const WEIGHT = { weight: box("Weight", "1", "any") };
+const WEIGHT = single("weight", "Weight", 1, "any");
+const BACKOFF = {
+  name: "backoff",
+  boxes: [
+    box("backoff.base", "First backoff (seconds)", 1, "any"),
+    box("backoff.max", "Longest backoff (seconds)", 3600, "any"),
+  ],
+};
 const FLOW = [
-  { ...WEIGHT, concurrency: box("Concurrency", "no limit") },
-  parts("throttle", throttle("Throttle (starts)")),
+  [WEIGHT, single("concurrency", "Concurrency")],
+  [throttle("throttle", "Throttle (starts)")],
 ];
 const FUNCTION = [
   ...FLOW,
-  { key_concurrency: box("Concurrency of each key", "no limit") },
-  parts("key_throttle", throttle("Throttle of each key")),
-  { max_attempts: box("Attempts", "10"), max_expiries: box("Expired leases", "3") },
-  parts("backoff", {
-    base: box("First backoff (seconds)", "1", "any"),
-    max: box("Longest backoff (seconds)", "3600", "any"),
-  }),
+  [single("key_concurrency", "Concurrency of each key")],
+  [throttle("key_throttle", "Throttle of each key")],
+  [single("max_attempts", "Attempts", 10), single("max_expiries", "Expired leases", 3)],
+  [BACKOFF],
 ];
 const ROWS = {
-  environment: [WEIGHT],
-  account: [...FLOW, { max_queued: box("Most items queued", "no limit") }],
+  environment: [[WEIGHT]],
+  account: [...FLOW, [single("max_queued", "Most items queued")]],
   key: FLOW,
   function: FUNCTION,
   // The defaults of one function on one tier.
   total: [
-    { total_concurrency: box("Total for all accounts, at once", "no limit") },
-    parts("total_throttle", throttle("Total for all accounts (starts)")),
+    [single("total_concurrency", "Total for all accounts, at once")],
+    [throttle("total_throttle", "Total for all accounts (starts)")],
     ...FUNCTION,
   ],
 };
 
-/** A limit that is lifted with "none" has an empty box, and stays lifted while that is empty. */
-function valueAt(settings, name) {
+/** The number that `settings` has for a box, if any. */
+function numberIn(settings, { name }) {
   const value = name.split(".").reduce((at, part) => at?.[part], settings);
   return value === "none" ? undefined : value;
 }
+
+/** What an empty box shows and stands for. Undefined is no limit. */
+const whenEmpty = (inherited, each) => numberIn(inherited, each) ?? each.builtIn;
 
 export function inWords(value) {
   if (value === "none") return "no limit";
@@ -58,14 +70,9 @@ export function inWords(value) {
 
 /** An empty box shows the default in `inherited` that holds for it. */
 export function settingsFields(level, settings, inherited = {}) {
-  const input = ([name, { label, step, placeholder }]) =>
-    field(label, {
-      type: "number", min: 0, name, step,
-      value: valueAt(settings, name),
-      placeholder: valueAt(inherited, name) ?? placeholder,
-    });
+  const fields = (setting) => fieldsOf(setting, settings, inherited);
   return [
-    ROWS[level].map((row) => h("div.fields", Object.entries(row).map(input))),
+    ROWS[level].map((row) => h("div.fields", row.map(fields))),
     ["function", "total"].includes(level) &&
       checkbox("Run each key's items one at a time, in order", {
         name: "ordered",
@@ -74,23 +81,54 @@ export function settingsFields(level, settings, inherited = {}) {
   ];
 }
 
+function fieldsOf(setting, settings, inherited) {
+  const { name, boxes } = setting;
+  const state = (each, lifted) => lifted
+    ? { disabled: true, value: "", placeholder: each === boxes[0] ? NO_LIMIT : "" }
+    : {
+      disabled: false,
+      value: numberIn(settings, each) ?? "",
+      placeholder: whenEmpty(inherited, each) ?? NO_LIMIT,
+    };
+  const onchange = ({ target: { form, checked } }) => {
+    for (const each of boxes) Object.assign(form.elements[each.name], state(each, checked));
+  };
+  const lifted = settings[name] === "none";
+  return [
+    boxes.map((each) => field(each.label,
+      { type: "number", min: 0, name: each.name, step: each.step, ...state(each, lifted) })),
+    isLimit(setting) && checkbox("No limit",
+      { name: `${name}.none`, "aria-description": boxes[0].label, checked: lifted, onchange }),
+  ];
+}
+
 /** Only what was edited, so that another operator's change to the rest is kept. */
 export function readSettings(level, settings, values, inherited = {}) {
-  const typed = {};
-  const edited = new Set();
-  for (const name of ROWS[level].flatMap(Object.keys)) {
-    const [setting, part] = name.split(".");
-    const value = values[name] === "" ? undefined : Number(values[name]);
-    if (value !== valueAt(settings, name)) edited.add(setting);
-    if (value !== undefined) typed[setting] = part ? { ...typed[setting], [part]: value } : value;
+  const changes = {};
+  for (const setting of ROWS[level].flat()) {
+    const { name, boxes } = setting;
+    const lifted = Boolean(values[`${name}.none`]);
+    const typed = boxes.map((each) => (values[each.name] ? Number(values[each.name]) : undefined));
+    const edited = lifted !== (settings[name] === "none") ||
+      boxes.some((each, index) => typed[index] !== numberIn(settings, each));
+    if (edited) changes[name] = lifted ? "none" : valueShown(setting, typed, settings, inherited);
   }
-  for (const name of ["throttle", "key_throttle", "total_throttle"]) {
-    // Emptying the number of starts lifts a throttle, whatever its other boxes still hold.
-    if (settings[name] && values[`${name}.limit`] === "") delete typed[name];
+  if (changes.backoff && changes.backoff.base > changes.backoff.max) {
+    const most = changes.backoff.max;
+    throw new Error(`\`backoff.base\`: give at most the longest backoff, ${most} seconds.`);
   }
-  const changes = Object.fromEntries([...edited].map((name) => [name, typed[name] ?? null]));
   if (Boolean(values.ordered) !== Boolean(settings.ordered ?? inherited.ordered)) {
     changes.ordered = Boolean(values.ordered);
   }
   return changes;
+}
+
+/** A setting is inherited whole or not at all, so its empty parts are saved as they are shown. */
+function valueShown({ name, boxes }, typed, settings, inherited) {
+  if (typed.every((value) => value === undefined)) return null;
+  const shown = boxes.map((each, index) => typed[index] ?? whenEmpty(inherited, each));
+  if (boxes.length === 1) return shown[0];
+  // A throttle whose starts were emptied shows "no limit", whatever its other boxes still hold.
+  if (shown[0] === undefined && settings[name]?.limit) return null;
+  return Object.fromEntries(boxes.map((each, index) => [each.name.split(".")[1], shown[index]]));
 }
