@@ -4,8 +4,12 @@ import asyncio
 import ctypes
 import multiprocessing
 import os
+import re
+import signal
 import sys
 import threading
+import time
+from pathlib import Path
 
 from fairlane import Admin, AsyncProducer, Producer
 
@@ -18,6 +22,36 @@ def use(name, producer, other, admin):
     assert admin.status().databases
 
 
+def other_threads():
+    """What the kernel has counted for each, or None if one is awake. Empty without /proc."""
+    ids = [each.native_id for each in threading.enumerate() if each != threading.current_thread()]
+    files = [path for id in ids for path in Path("/proc/self/task").glob(f"{id}/status")]
+    states = [re.findall(r"State.*|.*ctxt_switches.*", path.read_text()) for path in files]
+    return states if all("sleeping" in state[0] for state in states) else None
+
+
+def fork_from_c():
+    """Fork as a server written in C does, which runs none of Python's fork handlers.
+
+    Nor does it renew the GIL, so CPython hangs in a child that was forked while another thread
+    waited for the GIL. Only a child is kept whose parent's other threads slept throughout.
+    """
+    while True:
+        verdict, tell = os.pipe()
+        before = other_threads()
+        if not (pid := ctypes.PyDLL(None).fork()):
+            os.read(verdict, 1)
+            return 0
+        if before is not None and before == other_threads():
+            os.write(tell, b".")
+            return pid
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        os.close(verdict)
+        os.close(tell)
+        time.sleep(0.01)
+
+
 def fork(work, call=os.fork):
     if not (pid := call()):
         work()
@@ -28,7 +62,7 @@ def fork(work, call=os.fork):
 def main():
     clients = Producer(sys.argv[1]), AsyncProducer(sys.argv[1]), Admin(sys.argv[1])
     use("parent", *clients)
-    fork(lambda: use("from-c", *clients), ctypes.PyDLL(None).fork)
+    fork(lambda: use("from-c", *clients), fork_from_c)
     stop = threading.Event()
 
     def keep_publishing():
