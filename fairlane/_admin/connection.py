@@ -16,7 +16,7 @@ from fairlane.ingest.encoding import to_event
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.per_process import PerProcess
-from fairlane.runtime.service_client import ServiceClient
+from fairlane.runtime.service_client import ServiceClient, post_list
 from fairlane.schemas.errors import FairlaneError, Unavailable
 from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
@@ -91,9 +91,9 @@ class Connection:
 
     def _publish(self, kind: str, fields: Iterable[Mapping[str, Any]]) -> None:
         events = [to_event({**each, "type": kind}) for each in fields]
-        body = msgspec.json.encode({"events": [Raw(encode_event(event)) for event in events]})
+        texts = [Raw(encode_event(event)) for event in events]
         try:
-            self._service.call("POST", "/v1/events", body, timeout=_TIMEOUT_SECONDS)
+            post_list(self._service, "/v1/events", "events", texts, timeout=_TIMEOUT_SECONDS)
         except Unavailable as error:
             if not self._embedded:
                 raise Unavailable(

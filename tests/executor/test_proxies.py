@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fairlane import Executor, LeaseClient
+from fairlane import Admin, Executor, LeaseClient, Unavailable
 from fairlane.ingest.routing import service_lookup
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.assignments import AccountQuery
@@ -73,3 +73,17 @@ def test_lookups_are_split_too(service):
     lookup = service_lookup(ServiceClient(service.config.server))
     found = lookup([AccountQuery(str(number), None) for number in range(200)])
     assert [each.epoch for each in found] == list(range(200))
+
+
+def test_an_admins_events_are_split_in_order_and_a_404_is_an_outage(service, tmp_path):
+    config = tmp_path / "fairlane.toml"
+    config.write_text(f'[server]\nurl = "{service.url}"\n[log]\nkafka = "127.0.0.1:1"')
+    taken = []
+    limit_bodies(service, 1000, lambda path, body: taken.extend(body["events"]) or (202, "{}"))
+    ids = [str(number) for number in range(100)]
+    with Admin(config) as admin:
+        admin._publish("redrive", [{"account": "a", "function": "f", "id": id} for id in ids])
+        assert [event["id"] for event in taken] == ids
+        service.intercept = lambda path, body: NO_BACKEND
+        with pytest.raises(Unavailable, match="HTTP 404"):
+            admin.pause("acme")
