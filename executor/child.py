@@ -64,7 +64,7 @@ def start_fork_server(
         control.close()
         # With no terminal of its own, no child can be stopped for touching the program's.
         os.setsid()
-        descriptors.cut(clients.pipes)
+        descriptors.cut(clients.pipes, [theirs.fileno(), *clients.wakeups])
         if collecting:
             gc.enable()
         theirs.sendall(b"!")

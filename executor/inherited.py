@@ -33,7 +33,7 @@ class Descriptors:
         }
         self._dead: os.stat_result | None = None
 
-    def cut(self, pipes: list[int]) -> None:
+    def cut(self, pipes: list[int], spared: list[int]) -> None:
         """In the fork server: make its connections and `pipes` look closed by their other ends."""
         outputs = [status for number, status in _open_descriptors(True) if number in (1, 2)]
         with _no_default_timeout():
@@ -41,6 +41,7 @@ class Descriptors:
                 number
                 for number, status in _open_descriptors()
                 if stat.S_ISSOCK(status.st_mode)
+                and number not in spared
                 and not any(os.path.samestat(status, each) for each in outputs)
                 and _is_connection(number)
             ]
@@ -88,11 +89,9 @@ def _own_place(number: int) -> int | None:
 
 
 def _is_connection(number: int) -> bool:
-    """Datagrams, as to syslog or statsd, do not mix, and a socket pair is made to be shared."""
+    """Datagrams, as to syslog or statsd, do not mix."""
     with closing(socket.SocketType(fileno=os.dup(number))) as probe, suppress(OSError):
-        if probe.type not in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
-            return False
-        return bool(probe.getsockname() or probe.getpeername())
+        return probe.type in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
     return True
 
 

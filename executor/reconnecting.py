@@ -5,21 +5,14 @@ themselves. Nothing connects until it is used, and no library is imported.
 """
 
 import gc
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+from fairlane.executor import psycopg_sessions
 from fairlane.executor.handlers import logger
-
-# SQL that repeats a session's `SET`s. The two that say who the user is are not in `pg_settings`.
-_SESSION_SETTINGS = b"""
-    select string_agg(format('select set_config(%L, %L, false)', name, current_setting(name)), ';')
-    from unnest(
-        array(select name from pg_settings where source = 'session' and name !~ '^transaction_')
-        || '{session_authorization, role}'
-    ) as name
-"""
 
 
 class Clients:
@@ -35,11 +28,11 @@ class Clients:
             matching = {key for key, kind in kinds.items() if id(base) in map(id, kind.__mro__)}
             return [each for each in objects if id(type(each)) in matching] if matching else []
 
-        self._steps = [(step, each) for path, step in _STEPS for each in instances(path)]
-        for each in instances("psycopg.BaseConnection"):
-            with suppress(Exception):  # It is broken in the program too.
-                if settings := _session_settings(each):
-                    self._steps.append((_reset_when_used, (each, settings)))
+        sessions = psycopg_sessions.read(instances("psycopg.BaseConnection"), objects)
+        self._steps: list[tuple[Callable[[Any], object], Any]] = [
+            *((psycopg_sessions.restore_when_used, each) for each in sessions),
+            *((step, each) for path, step in _STEPS for each in instances(path)),
+        ]
         # A helper process that is asked and answers through pipes is a connection too.
         self.pipes = [
             pipe.fileno()
@@ -47,6 +40,13 @@ class Clients:
             if getattr(each, "stdin", None) and getattr(each, "stdout", None)
             for pipe in (each.stdin, each.stdout)
             if not pipe.closed
+        ]
+        # An event loop's own socket pair is no connection, and must not be reported as one.
+        self.wakeups = [
+            end.fileno()
+            for each in instances("asyncio.selector_events.BaseSelectorEventLoop")
+            for end in (getattr(each, "_ssock", None), getattr(each, "_csock", None))
+            if end
         ]
 
     def reconnect(self) -> None:
@@ -67,7 +67,9 @@ def _all_objects() -> list[Any]:
 
 
 def _invalidate(connection: Any) -> None:
-    if connection.dialect.name != "sqlite" and not connection.closed:
+    if connection.dialect.name == "sqlite" or connection.closed or connection.invalidated:
+        return
+    if not psycopg_sessions.will_restore(connection.connection.driver_connection):
         # There is nothing left to close, and an async driver would log an error for trying.
         connection.dialect.do_terminate = lambda _: None
         try:
@@ -95,7 +97,8 @@ def _replace_pool(engine: Any) -> None:
 def _forget_django_connection(wrapper: Any) -> None:
     if wrapper.vendor != "sqlite":
         getattr(wrapper, "_connection_pools", {}).clear()
-        wrapper.connection, wrapper.in_atomic_block = None, False
+        if wrapper.in_atomic_block or not psycopg_sessions.will_restore(wrapper.connection):
+            wrapper.connection, wrapper.in_atomic_block = None, False
 
 
 def _guard_sqlite_transaction(connection: Any) -> None:
@@ -108,39 +111,27 @@ def _guard_sqlite_transaction(connection: Any) -> None:
                 connection.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
 
 
-def _session_settings(connection: Any) -> bytes | None:
-    """None if the program is in the middle of something on this psycopg connection."""
-    lock, libpq = connection.lock, connection.pgconn
-    is_async = hasattr(lock, "__aenter__")  # and so cannot be taken while this call has its loop
-    if lock.locked() if is_async else not lock.acquire(blocking=False):
-        return None
-    try:
-        if connection.info.transaction_status.name not in ("IDLE", "INTRANS"):
-            return None
-        settings: bytes | None = libpq.exec_(_SESSION_SETTINGS).get_value(0, 0)
-        return settings
-    finally:
-        if not is_async:
-            lock.release()
+def _replace_process_pool(pool: Any) -> None:
+    """Its queues are shared, and every child would number its calls from 0."""
+    given = (pool._max_workers, pool._mp_context, pool._initializer, pool._initargs)
+    base = sys.modules["concurrent.futures.process"].ProcessPoolExecutor
+    base.__init__(pool, *given, max_tasks_per_child=pool._max_tasks_per_child)
 
 
-def _reset_when_used(found: tuple[Any, bytes]) -> None:
-    """In place, since the program's cursors hold on to it. All of its I/O goes through `wait`."""
-    connection, settings = found
+def _guard_shared_position(file: Any) -> None:
+    """Other processes move the position of a file that is written in place. Logs do not mind."""
+    if file.closed or not file.writable() or "a" in file.mode:
+        return
 
-    def wait(*arguments: Any, **options: Any) -> Any:
-        del connection.wait
-        libpq = connection.pgconn
-        libpq.reset()
-        if error := libpq.error_message or libpq.exec_(settings).error_message:
-            libpq.finish()
-            raise connection.OperationalError(error.decode(errors="replace"))
-        libpq.nonblocking = 1
-        connection._prepared.clear()
-        connection._prepared._to_flush.clear()  # or it would deallocate the next statement too
-        return connection.wait(*arguments, **options)
+    def refuse(*_: object) -> NoReturn:
+        raise OSError(f"child processes share the file {file.name!r}; open it in the lifespan")
 
-    connection.wait = wait
+    def seek(offset: int, whence: int = os.SEEK_SET) -> object:
+        stays = not offset and whence != os.SEEK_SET  # or goes to the end
+        return type(file).seek(file, offset, whence) if stays else refuse()
+
+    file.read = file.readall = file.readinto = file.truncate = refuse
+    file.seek = seek
 
 
 # In this order: SQLAlchemy takes up a lost connection again only after a rollback.
@@ -155,5 +146,11 @@ _STEPS: list[tuple[str, Callable[[Any], object]]] = [
     ("http.client.HTTPConnection", lambda each: setattr(each, "sock", None)),
     ("logging.handlers.SocketHandler", lambda each: setattr(each, "sock", None)),
     ("logging.handlers.SysLogHandler", lambda each: setattr(each, "socket", None)),
+    ("io.FileIO", _guard_shared_position),
+    ("concurrent.futures.process.ProcessPoolExecutor", _replace_process_pool),
+    (
+        "multiprocessing.pool.Pool",
+        lambda each: setattr(each, "_state", "CLOSE"),
+    ),  # or it would hang
     ("multiprocessing.util.ForkAwareLocal", lambda each: vars(each).clear()),  # a manager's proxies
 ]

@@ -1,6 +1,7 @@
 """What an isolated child makes of the connections, files and terminal of its program."""
 
 import http.client
+import multiprocessing
 import os
 import pty
 import socket
@@ -317,3 +318,115 @@ def test_a_handler_that_touches_the_terminal_is_not_stopped(service, tmp_path, p
         os.close(keyboard)
         os.close(terminal)
     assert service.outcomes() == {"a": "complete"}
+
+
+# The program has narrowed each connection to one account by hand. A new one would see them all.
+NARROWED_APP = """
+    import django, psycopg, sqlalchemy as sa
+    from django.conf import settings
+    from django.db import connection
+    from fairlane import Executor
+
+    options = psycopg.conninfo.conninfo_to_dict(URL)
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname")}
+    settings.configure(DATABASES={"default": database | {"OPTIONS": options}})
+    django.setup()
+    held = sa.create_engine(URL.replace("postgresql", "postgresql+psycopg")).connect()
+    raw, hidden = psycopg.connect(URL), psycopg.connect(URL)
+
+    def by_django(sql):
+        cursor = connection.cursor()
+        cursor.execute(sql)
+        return cursor
+
+    ways = {"psycopg": raw.execute, "connection": held.exec_driver_sql, "django": by_django}
+    for execute in ways.values():
+        execute("set role pg_read_all_data")
+        for name in ("policy", "view", "function", "query"):
+            execute(f"set app.{name} = 'acme'")
+    hidden.execute("create temp view names as select 'acme' as name")
+    executor = Executor(concurrency=1)
+
+    @executor.function(*ways, isolate=True)
+    def handler(item):
+        for source in ("names", "by_view", "by_function()", "current_setting('app.query', true)"):
+            assert ways[item.function](f"select * from {source}").fetchall() == [("acme",)], source
+
+    @executor.function("hidden", isolate=True)
+    def read_hidden(item):
+        hidden.execute("select * from names")
+
+    executor.run()
+"""
+
+
+def test_a_session_that_was_narrowed_by_hand_stays_so_or_fails(service, tmp_path, postgres):
+    url = postgres.new_database()
+    with psycopg.connect(url) as connection:
+        connection.execute("""
+            create table names as select unnest('{acme, other}'::text[]) as name;
+            alter table names enable row level security;
+            create policy own on names
+                using (name = coalesce(current_setting('app.policy', true), name));
+            create view by_view as select current_setting('app.view', true);
+            create function by_function() returns text language sql
+                as $$ select CURRENT_SETTING( 'app.function', true) $$;
+        """)
+    for function in ("psycopg", "connection", "django", "hidden"):
+        service.offer(function, function=function)
+    with program(service, tmp_path, f"URL = {url!r}\n{textwrap.dedent(NARROWED_APP)}"):
+        eventually(lambda: len(service.ends()) == 4, 90)
+    assert list(errors(service)) == ["hidden"]
+    assert "temporary" in errors(service)["hidden"]["error"]
+
+
+def test_a_child_cannot_ask_through_the_programs_socket_pair(service):
+    ours, helpers = multiprocessing.Pipe()
+    service.offer("a")
+    with ours, helpers, running(executor_of(service, lambda item: ours.send("child"), ISOLATED)):
+        eventually(service.ends)
+        ours.send("program")
+        assert helpers.recv() == "program"
+    assert "BrokenPipeError" in service.ends()["a"]["error"]
+
+
+def test_a_process_pool_made_at_import_gives_each_child_its_own_answers(service, tmp_path):
+    app = """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        from fairlane import Executor
+
+        fork = multiprocessing.get_context("fork")
+        pool, old_style = ProcessPoolExecutor(1, fork), fork.Pool(1)
+        executor = Executor(concurrency=4, timeout=10)
+
+        @executor.function("f", isolate=True)
+        def handler(item):
+            assert pool.submit(str, item.account).result() == item.account
+
+        executor.function("old", isolate=True)(lambda item: old_style.apply(str))
+        executor.run()
+    """
+    offer_to_all(service)
+    service.offer("old", function="old")
+    with program(service, tmp_path, app):
+        eventually(lambda: len(service.ends()) == len(ACCOUNTS) + 1, 60)
+    assert {id: end["error"] for id, end in errors(service).items()} == {
+        "old": "ValueError: Pool not running"
+    }
+
+
+@pytest.mark.parametrize("use", [("read",), ("readline",), ("seek", 2), ("truncate", 0)])
+def test_a_file_whose_position_is_shared_can_only_be_added_to(service, tmp_path, use):
+    with (tmp_path / "scratch").open("w+") as scratch:
+        print("program", file=scratch, flush=True)
+
+        def handler(item):
+            print("child", file=scratch, flush=True)
+            getattr(scratch, use[0])(*use[1:])
+
+        service.offer("a")
+        with running(executor_of(service, handler, ISOLATED)):
+            eventually(service.ends)
+        assert "open it in the lifespan" in errors(service)["a"]["error"]
+    assert (tmp_path / "scratch").read_text() == "program\nchild\n"
