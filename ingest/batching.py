@@ -10,9 +10,11 @@ from fairlane.schemas.errors import FairlaneError, Unavailable
 T = TypeVar("T")
 R = TypeVar("R")
 
+_IDLE_SECONDS = 0.05  # starting a thread costs more than a small write does
+
 
 class Batcher(Generic[T, R]):
-    """Runs `write` on one batch at a time, in order. It has a thread only while work waits.
+    """Runs `write` on one batch at a time, in order. It has a thread only while work comes.
 
     Callers that have just been answered often call again at once. Once there are several, a batch
     waits up to `gather_seconds` for them, so that they share one write and do not take turns.
@@ -25,6 +27,7 @@ class Batcher(Generic[T, R]):
         self._waiting: list[T] = []
         self._written: Future[R]  # shared by all that is waiting
         self._busy = False
+        self._idle = False  # whether a thread is waiting to be given work
         self._closed = False
         self._changed = threading.Condition()
 
@@ -47,8 +50,11 @@ class Batcher(Generic[T, R]):
             if may_block:
                 self._write_waiting()
         finally:
-            if self._stay_busy():
-                threading.Thread(target=self._drain, name="fairlane-batcher").start()
+            with self._changed:
+                if self._stay_busy() and self._idle:
+                    self._idle = False
+                elif self._busy:
+                    threading.Thread(target=self._drain, name="fairlane-batcher").start()
         return future
 
     def close(self) -> None:
@@ -64,12 +70,18 @@ class Batcher(Generic[T, R]):
 
     def _gather(self) -> bool:
         with self._changed:
-            if self._expected > 1:
+            while True:
                 self._changed.wait_for(
                     lambda: self._closed or len(self._waiting) >= self._expected,
                     self._gather_seconds,
                 )
-            return self._stay_busy()
+                if self._stay_busy():
+                    return True
+                self._idle = True
+                self._changed.wait_for(lambda: self._closed or not self._idle, _IDLE_SECONDS)
+                if self._idle:
+                    self._idle = False
+                    return False
 
     def _stay_busy(self) -> bool:
         with self._changed:

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from difflib import SequenceMatcher
 from typing import NamedTuple, get_args
 
@@ -39,13 +38,15 @@ def read_columns(titles: list[str]) -> list[Column]:
     fields = [each.field for each in columns]
     members = [each.member for each in columns if each.field not in ENQUEUE_FIELDS]
     for names in (fields, members):
-        if (name := repeated(filter(None, names))) is not None:
+        if (name := repeated(list(filter(None, names)))) is not None:
             raise InvalidInput(f"two columns are named {name[:60]!r}; rename or remove one")
     return columns
 
 
-def repeated(names: Iterable[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)
+def repeated(names: list[str]) -> str | None:
+    if len(set(names)) == len(names):
+        return None
+    return next(name for name, count in Counter(names).items() if count > 1)
 
 
 def _column(title: str) -> Column:

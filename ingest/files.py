@@ -101,7 +101,7 @@ def _parse(text: str | bytes) -> Event:
         return parse_event(text)
     event = parse_event(text.encode())
     # The parser would keep the last value in silence.
-    if twice := repeated([name for name, _ in _scanner.decode(text)]):
+    if twice := repeated([name for name, _ in _scanner.raw_decode(text.lstrip())[0]]):
         raise InvalidInput(f"`{twice}` is given twice; remove one")
     return event
 

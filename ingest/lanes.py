@@ -13,6 +13,10 @@ _LARGE_EVENTS = 1_000
 _LARGE_BYTES = 4 << 20
 
 
+def is_large(events: int, size: int) -> bool:
+    return events > _LARGE_EVENTS or size > _LARGE_BYTES
+
+
 class CallShape:
     """Takes a call's events in any number of parts, and keeps none of them."""
 
@@ -25,17 +29,15 @@ class CallShape:
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
-            self._count += 1
-            self._data_bytes += len(getattr(event, "data", b""))
-            if not isinstance(event, Enqueue) or event.key is not None:
+            if self._has_order or not isinstance(event, Enqueue) or event.key is not None:
                 self._has_order = True
+                return
+            self._count += 1
+            self._data_bytes += len(event.data)
             if len(self._accounts) <= MAX_FLOODING_ACCOUNTS:
                 self._accounts.add(event.account)
 
     @property
-    def large(self) -> bool:
-        return self._count > _LARGE_EVENTS or self._data_bytes > _LARGE_BYTES
-
-    @property
     def suits_bulk(self) -> bool:
-        return self.large and len(self._accounts) > MAX_FLOODING_ACCOUNTS and not self._has_order
+        wide = len(self._accounts) > MAX_FLOODING_ACCOUNTS
+        return is_large(self._count, self._data_bytes) and wide and not self._has_order

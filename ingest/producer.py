@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, Self, cast
 
-from fairlane.ingest.encoding import to_event, to_events
+from fairlane.ingest.encoding import to_event, to_events, to_events_async
 from fairlane.ingest.groups import group_events
 from fairlane.ingest.publisher import Publisher
 from fairlane.ingest.results import ResultReader
@@ -115,7 +115,8 @@ class Producer(_Base):
         Each is given as in `enqueue_many`, with no `account`. After a PublishError, make the same
         call again: ids that are left out come from the group's, and `then` has the group's own.
         """
-        ids = self._publisher.publish(group_events(account, items, id, then), bulk)
+        events = group_events(account, items, id, then, self._publisher.check)
+        ids = self._publisher.publish_parts(events, bulk)
         return cast(list[str], ids if then is None else ids[:-1])
 
     def cancel_group(self, account: str, id: str) -> None:
@@ -248,7 +249,7 @@ class AsyncProducer(_Base):
         self, events: Iterable[Mapping[str, Any]], *, bulk: bool | None = None
     ) -> list[str | None]:
         """See `Producer.enqueue_many`."""
-        return await self._publisher.publish_async(await asyncio.to_thread(to_events, events), bulk)
+        return await self._publisher.publish_async(await to_events_async(events), bulk)
 
     async def enqueue_group(
         self,
@@ -260,8 +261,8 @@ class AsyncProducer(_Base):
         bulk: bool | None = None,
     ) -> list[str]:
         """See `Producer.enqueue_group`."""
-        events = await asyncio.to_thread(group_events, account, items, id, then)
-        ids = await self._publisher.publish_async(events, bulk)
+        events = group_events(account, items, id, then, self._publisher.check)
+        ids = await self._publisher.publish_parts_async(events, bulk)
         return cast(list[str], ids if then is None else ids[:-1])
 
     async def cancel_group(self, account: str, id: str) -> None:

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import os
+import threading
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 from fairlane.ingest.batching import Batcher
@@ -20,7 +23,7 @@ from fairlane.ingest.full_accounts import (
     check_room,
     producer_sources,
 )
-from fairlane.ingest.lanes import CallShape
+from fairlane.ingest.lanes import CallShape, is_large
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
@@ -48,7 +51,7 @@ _ID_BYTES = 16
 _GATHER_SECONDS = 0.002
 
 # Beyond these, an event loop prepares events on a thread, and callers wait their turn.
-_LOOP_EVENTS = 16
+_LOOP_EVENTS = 200
 _LOOP_CALLS = 10_000
 
 _Failures = dict[str, Unavailable]  # by account
@@ -89,7 +92,9 @@ class Publisher:
         self._partitions: dict[Topic, tuple[int, int]] = {}  # count, and when it goes stale
         self._loop_calls = asyncio.Semaphore(_LOOP_CALLS)
         # The loop is woken once for a batch, not once for each of its calls.
-        self._awaited: dict[Future[_Failures], asyncio.Future[_Failures]] = {}
+        self._awaited: dict[Future[_Failures], asyncio.Event] = {}
+        self._in_parts = 0  # how many calls in parts are under way
+        self._parts_ended = threading.Condition()
         self._owned = ExitStack()
         # Large calls have their own, so that a small one never waits behind them. A caller's
         # order still holds, as each of its calls returns only once the log has it.
@@ -133,20 +138,36 @@ class Publisher:
         return _conclude(call, written.result())
 
     async def publish_async(
-        self, events: Sequence[Event], bulk: bool | None = None
+        self, events: Sequence[Event], bulk: bool | None = None, *, accepted: bool = False
     ) -> list[str | None]:
         async with self._loop_calls:
             if len(events) <= _LOOP_EVENTS:
                 call = self._prepare(events, bulk)
             else:
                 call = await asyncio.to_thread(self._prepare, events, bulk)
-            if self._full and any(isinstance(event, Enqueue) for event in events):
+            if self._full and not accepted and any(isinstance(event, Enqueue) for event in events):
                 check_room(events, await self._full.limits_async())
             written = self._batchers[call.lane, call.large].submit(call)
             if written not in self._awaited:
-                self._awaited[written] = asyncio.wrap_future(written)
-                self._awaited[written].add_done_callback(lambda _: self._awaited.pop(written))
-            return _conclude(call, await asyncio.shield(self._awaited[written]))
+                self._awaited[written] = asyncio.Event()
+                written.add_done_callback(partial(self._wake, asyncio.get_running_loop()))
+            await self._awaited[written].wait()
+            return _conclude(call, written.result())
+
+    def publish_parts(self, events: Iterator[Enqueue], bulk: bool | None) -> list[str | None]:
+        """One call, with only a part in memory. Its events are one account's, and have ids."""
+        with self._call_in_parts(events) as ids:
+            while part := _take_part(events):
+                ids += self.publish(part, bulk, accepted=bool(ids))
+        return ids
+
+    async def publish_parts_async(
+        self, events: Iterator[Enqueue], bulk: bool | None
+    ) -> list[str | None]:
+        with self._call_in_parts(events) as ids:
+            while part := await asyncio.to_thread(_take_part, events):
+                ids += await self.publish_async(part, bulk, accepted=bool(ids))
+        return ids
 
     def check(self, event: Event) -> None:
         """Raise InvalidInput for an unknown tier or shard, or a cron step that is too long."""
@@ -156,55 +177,73 @@ class Publisher:
 
     def close(self) -> None:
         """Wait for the calls under way."""
+        with self._parts_ended:
+            self._parts_ended.wait_for(lambda: not self._in_parts)
         for batcher in self._batchers.values():
             batcher.close()
         self._owned.close()
 
-    def _prepare(self, events: Sequence[Event], bulk: bool | None) -> _Call:
-        shape = CallShape(events)
-        if bulk is None:
-            bulk = shape.suits_bulk
-        call = _Call("bulk" if bulk else "events", shape.large, [], defaultdict(list), {})
-        digits = 2 * _ID_BYTES
-        fresh = ""
-        traceparent = current_traceparent()
-        for index, event in enumerate(events):
-            try:
-                self.check(event)
-            except InvalidInput as error:
-                place = f"events[{index}]: " if len(events) > 1 else ""
-                raise InvalidInput(f"{place}{error}") from None
-            if isinstance(event, Enqueue):
-                if event.id is None:
-                    fresh = fresh or self._random_bytes(_ID_BYTES * len(events)).hex()
-                    event = copy(event)
-                    event.id = fresh[index * digits : (index + 1) * digits]
-                if traceparent and event.traceparent is None:
-                    event = copy(event)
-                    event.traceparent = traceparent
-            elif warning := wildcard_warning(event):
-                logger.warning("%s", warning)
-            if isinstance(event, Enqueue | Configure) and event.tier is not None:
-                call.tiers.setdefault(event.account, event.tier)
-            call.ids.append(getattr(event, "id", None))
-            call.texts[event.account].append(encode_event(event))
-        return call
+    @contextmanager
+    def _call_in_parts(self, rest: Iterator[Enqueue]) -> Iterator[list[str | None]]:
+        ids: list[str | None] = []
+        with self._parts_ended:
+            self._in_parts += 1
+        try:
+            yield ids
+        except PublishError as error:
+            raise PublishError(str(error), [*ids, *error.ids, *(x.id for x in rest)]) from None
+        finally:
+            with self._parts_ended:
+                self._in_parts -= 1
+                self._parts_ended.notify_all()
 
-    def _write(self, lane: Lane, calls: list[_Call]) -> _Failures:
+    def _wake(self, loop: asyncio.AbstractEventLoop, written: Future[_Failures]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lambda: self._awaited.pop(written).set())
+
+    def _prepare(self, events: Sequence[Event], bulk: bool | None) -> _Call:
+        ids: list[str | None] = []
         texts: dict[str, list[bytes]] = defaultdict(list)
         tiers: dict[str, str] = {}
-        for call in calls:
+        size, digits, fresh = 0, 2 * _ID_BYTES, ""
+        traceparent = current_traceparent()
+        for index, event in enumerate(events):
+            if not isinstance(event, Enqueue) or event.tier is not None:
+                try:
+                    self.check(event)
+                except InvalidInput as error:
+                    place = f"events[{index}]: " if len(events) > 1 else ""
+                    raise InvalidInput(f"{place}{error}") from None
+                if warning := wildcard_warning(event):
+                    logger.warning("%s", warning)
+                if isinstance(event, Enqueue | Configure) and event.tier is not None:
+                    tiers.setdefault(event.account, event.tier)
+            if isinstance(event, Enqueue) and (event.id is None or traceparent):
+                event = copy(event)
+                event.traceparent = event.traceparent or traceparent
+                if event.id is None:
+                    fresh = fresh or self._random_bytes(_ID_BYTES * len(events)).hex()
+                    event.id = fresh[index * digits : (index + 1) * digits]
+            ids.append(getattr(event, "id", None))
+            texts[event.account].append(text := encode_event(event))
+            size += len(text)
+        large = is_large(len(events), size)
+        if bulk is None:
+            bulk = large and CallShape(events).suits_bulk
+        return _Call("bulk" if bulk else "events", large, ids, texts, tiers)
+
+    def _write(self, lane: Lane, calls: list[_Call]) -> _Failures:
+        texts, tiers = defaultdict(list, calls[0].texts), calls[0].tiers
+        for call in calls[1:]:
             for account, own in call.texts.items():
                 texts[account] += own
-            for account, tier in call.tiers.items():
-                tiers.setdefault(account, tier)
-        topics: dict[Topic, dict[str, list[bytes]]] = defaultdict(dict)
-        routes = self._router.databases({account: tiers.get(account) for account in texts})
-        for account, database in routes.items():
-            topics[Topic(database, lane)][account] = texts[account]
+            tiers = call.tiers | tiers
+        databases: dict[str, dict[str, list[bytes]]] = defaultdict(dict)
+        for account, database in self._router.databases(dict.fromkeys(texts) | tiers).items():
+            databases[database][account] = texts[account]
 
         failures: _Failures = {}
-        packed = [(list(own), self._pack(topic, own)) for topic, own in topics.items()]
+        packed = [(list(own), self._pack(Topic(x, lane), own)) for x, own in databases.items()]
         if self._one_write and len(packed) > 1:
             packed = [(list(texts), [entry for _, entries in packed for entry in entries])]
         for senders, future in [(names, self._log.send(entries)) for names, entries in packed]:
@@ -217,11 +256,15 @@ class Publisher:
     def _pack(self, topic: Topic, accounts: dict[str, list[bytes]]) -> list[Entry]:
         # Accounts share a record only if it is known that they share a partition.
         partitions = self._count_partitions(topic) if len(accounts) > 1 else None
-        groups: dict[int, list[tuple[str, list[bytes]]]] = defaultdict(list)
-        for number, (account, texts) in enumerate(accounts.items()):
-            group = partition_of(account, partitions) if partitions else number
-            groups[group].append((account, texts))
-        return [entry for group in groups.values() for entry in _cut_records(topic, group)]
+        groups: dict[int, tuple[str, list[bytes]]] = {}
+        for account, texts in accounts.items():
+            number = partition_of(account, partitions) if partitions else len(groups)
+            if number not in groups:
+                groups[number] = account, []
+            groups[number][1].extend(texts)
+        return [
+            Entry(topic, key, record) for key, texts in groups.values() for record in _cut(texts)
+        ]
 
     def _count_partitions(self, topic: Topic) -> int | None:
         count, stale_ms = self._partitions.get(topic, (0, 0))
@@ -236,18 +279,26 @@ class Publisher:
         return count
 
 
-def _cut_records(topic: Topic, accounts: list[tuple[str, list[bytes]]]) -> Iterator[Entry]:
-    held: list[bytes] = []
-    key, size = "", 1
-    for account, texts in accounts:
-        for text in texts:
-            size += len(text) + 1
-            if size > MAX_RECORD_BYTES or len(held) == RECORD_EVENTS:
-                yield Entry(topic, key, b"[%b]" % b",".join(held))
-                held, size = [], len(text) + 2
-            held.append(text)
-            key = account
-    yield Entry(topic, key, b"[%b]" % b",".join(held))
+def _cut(texts: list[bytes]) -> Iterator[bytes]:
+    room = MAX_RECORD_BYTES - RECORD_EVENTS - 1  # less the commas and brackets
+    ends = [0, *accumulate(map(len, texts))]
+    start = 0
+    while start < len(texts):
+        fitting = bisect_right(ends, ends[start] + room) - 1 - start
+        stop = start + max(1, min(fitting, RECORD_EVENTS))
+        yield b"[%b]" % b",".join(texts[start:stop])
+        start = stop
+
+
+def _take_part(events: Iterator[Enqueue]) -> list[Enqueue]:
+    """Just enough to be a large call, which no small one waits behind."""
+    part, size = [], 0
+    for event in events:
+        part.append(event)
+        size += len(event.data)
+        if is_large(len(part), size):
+            break
+    return part
 
 
 def _conclude(call: _Call, failures: _Failures) -> list[str | None]:

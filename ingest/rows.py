@@ -58,7 +58,7 @@ def read_rows(text: IO[str], max_chars: int) -> Iterator[tuple[int, bytes | Inva
         rows = _reader(lines, header.delimiter, strict=True)
         lines.start_row()
         for row in rows:
-            if any(cell.strip() for cell in row):
+            if "".join(row).strip():
                 try:
                     yield lines.row_line, header.event(row)
                 except InvalidInput as error:
@@ -147,7 +147,7 @@ class _Header:
     def event(self, row: list[str]) -> bytes:
         if len(row) < self._width:
             raise InvalidInput(f"the row has {len(row)} cells, but the header has {self._width}")
-        if field_name(row[self._account].lstrip("\ufeff")) == "account" and all(
+        if "account" in row[self._account].lower() and all(
             field_name(cell.lstrip("\ufeff")) == name
             for cell, name in zip(row, self._names, strict=False)
         ):
@@ -197,7 +197,7 @@ class _Header:
 
 
 def _value(field: str, text: str, delimiter: str) -> Any:
-    if field in ("account", "id", "key") and _ROUNDED.fullmatch(text):
+    if "E+" in text and field in ("account", "id", "key") and _ROUNDED.fullmatch(text):
         raise InvalidInput(
             f"`{field}` is {text[:40]!r}, a number that a spreadsheet has rounded; "
             "format the column as text, and fill it in again"

@@ -9,7 +9,11 @@ _UNTRACED = nullcontext()
 
 
 def current_traceparent() -> str | None:
-    if "opentelemetry.trace" not in sys.modules:
+    if not tracing():
+        return None
+    import opentelemetry.trace as trace
+
+    if trace.get_current_span() is trace.INVALID_SPAN:  # libraries such as redis import it too
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

@@ -1,7 +1,6 @@
 """Decoding of users' JSON and TOML, with errors that name the field."""
 
 import re
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,8 +11,8 @@ from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_DATA_DEPTH
 
 T = TypeVar("T")
 
-_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 def decode_json(text: bytes | Raw, kind: type[T]) -> T:
@@ -72,8 +71,17 @@ def check_data(data: bytes, limit: int = MAX_DATA_BYTES) -> None:
             data.decode()  # msgspec checks the syntax of raw JSON, but not its encoding
         except UnicodeDecodeError:
             raise ValueError("`data` is not UTF-8") from None
-    if data.count(b"[") + data.count(b"{") > MAX_DATA_DEPTH:
-        brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
-        depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-        if max(depths, default=0) > MAX_DATA_DEPTH:
+    if data[:1] != b'"' and data.count(b"[") + data.count(b"{") > MAX_DATA_DEPTH:
+        brackets = _brackets(data)
+        for _ in range(MAX_DATA_DEPTH):
+            brackets = brackets.replace(b"[]", b"")  # the innermost level
+        if brackets:
             raise ValueError(f"`data` is nested more than {MAX_DATA_DEPTH} deep")
+
+
+def _brackets(text: bytes) -> bytes:
+    """Those of valid JSON that are outside its strings, all made square."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(_SQUARE, _NOT_MARKS).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2])

@@ -46,7 +46,7 @@ def target_shard(
 
 def check_targets(config: Config, event: Event) -> None:
     """Raise InvalidInput if the event names a tier or shard that the configuration lacks."""
-    if isinstance(event, Enqueue | Configure | Defaults):
+    if isinstance(event, (Enqueue, Configure, Defaults)):
         if event.tier is not None and event.tier not in config.tiers:
             raise InvalidInput(f"`tier`: {unknown_name('tier', event.tier, config.tiers)}")
     elif isinstance(event, Move) and event.to not in (targets := [*config.tiers, *config.shards()]):

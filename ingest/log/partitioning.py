@@ -8,12 +8,12 @@ _SEED = 0x9747B28C
 _MASK = 0xFFFFFFFF
 
 
+@lru_cache(maxsize=65_536)
 def partition_of(key: str, partitions: int) -> int:
     """The choice that Kafka's Java producer makes for this key."""
     return (_murmur2(key) & 0x7FFFFFFF) % partitions
 
 
-@lru_cache(maxsize=65_536)
 def _murmur2(key: str) -> int:
     data = key.encode()
     words, spare = divmod(len(data), 4)

@@ -18,11 +18,11 @@ DAY = 86_400
 
 def group(size, id="g", then=True, **fields):
     items = [{"function": f"row{n % 2}", **fields} for n in range(size)]
-    return group_events("acme", items, id, {"function": "done"} if then else None)
+    return list(group_events("acme", items, id, {"function": "done"} if then else None))
 
 
 def send(rig, events, bulk=None):
-    rig.publisher.publish(events, bulk)
+    rig.publisher.publish(list(events), bulk)
     rig.pump()
 
 
@@ -276,7 +276,7 @@ def test_a_long_cancel_holds_up_no_other_group(large, small, cancelled, monkeypa
     send(rig, group_events(large, [{"function": "row0"}] * 100, "g", None))
     rig.publish({"type": "cancel_group", "account": large, "id": "g"})
     rig.publisher.publish(
-        group_events(small, [{"function": "row1"}] * cancelled, "g", {"function": "done"})
+        list(group_events(small, [{"function": "row1"}] * cancelled, "g", {"function": "done"}))
     )
     if cancelled:
         rig.publish({"type": "cancel_group", "account": small, "id": "g"})

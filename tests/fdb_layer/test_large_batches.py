@@ -124,7 +124,7 @@ def small_events_of_large_records(engine):
     """A group whose members have each failed once, with all the progress that can be saved."""
     rig = MovingRig({"free": engine})
     items = [{"function": "f", "id": f"row{n}"} for n in range(1400)]
-    events = group_events("a", items, "g", {"function": "done"})
+    events = list(group_events("a", items, "g", {"function": "done"}))
     rig.publisher.publish(events)
     rig.pump()
     leases, progress = take(rig, 1400), Raw(f'"{"x" * 4000}"')

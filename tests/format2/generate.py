@@ -127,7 +127,7 @@ def limits(rig):
 def groups(rig):
     def events(id, size, function):
         members = [{"function": function}] * size
-        return group_events("groups", members, id, {"function": "then"})
+        return list(group_events("groups", members, id, {"function": "then"}))
 
     rig.publisher.publish(events("mixed", 4, "member"))
     rig.publisher.publish(events("half", 2, "half-member")[1:])
