@@ -69,9 +69,13 @@ def _setup(connection: Any, query: str) -> bytes | None:
     if lock.locked() if is_async else not lock.acquire(blocking=False):
         return None
     try:
-        if connection.info.transaction_status.name not in ("IDLE", "INTRANS"):
+        libpq, status = connection.pgconn, connection.info.transaction_status.name
+        if status not in ("IDLE", "INTRANS"):
             return None
-        found = connection.pgconn.exec_(query.encode())
+        # Reading a view locks its tables. The program's transaction must keep no lock or error.
+        libpq.exec_(b"begin" if status == "IDLE" else b"savepoint fairlane")
+        found = libpq.exec_(query.encode())
+        libpq.exec_(b"rollback" if status == "IDLE" else b"rollback to fairlane; release fairlane")
         setup: bytes | None = _REFUSAL if found.get_value(0, 1) == b"t" else found.get_value(0, 0)
         return setup
     finally:

@@ -380,6 +380,19 @@ def test_a_session_that_was_narrowed_by_hand_stays_so_or_fails(service, tmp_path
     assert "temporary" in errors(service)["hidden"]["error"]
 
 
+def test_reading_a_sessions_settings_leaves_no_lock_in_its_transaction(service, postgres):
+    with psycopg.connect(postgres.new_database()) as connection:
+        connection.execute("create table names (name text); create view seen as table names")
+        connection.commit()
+        connection.execute("set local app.mark = 'kept'")
+        service.offer("a")
+        with running(executor_of(service, lambda item: None, ISOLATED)):
+            eventually(service.ends)
+        held = "select mode from pg_locks where pid = pg_backend_pid() and relation = %s::regclass"
+        assert connection.execute(held, ["names"]).fetchall() == []
+        assert connection.execute("show app.mark").fetchone() == ("kept",)
+
+
 def test_a_child_cannot_ask_through_the_programs_socket_pair(service):
     ours, helpers = multiprocessing.Pipe()
     service.offer("a")
