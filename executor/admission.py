@@ -1,10 +1,12 @@
 """Decides when leased jobs start, for an executor with batches, a reserve or function limits."""
 
+import math
 import threading
 import time
-from collections import Counter, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.registration import Handler
@@ -25,7 +27,7 @@ def most_leases(handlers: Iterable[Handler], slots: int) -> int:
     return (3 * slots + _LEAST_FILLING) * max(each.batch_size or 1 for each in handlers)
 
 
-class _Filling(NamedTuple):
+class _Filling(Struct):
     deadline: float
     jobs: list[Job]
 
@@ -46,17 +48,17 @@ class Admission:
         self._reserve = reserve  # of those slots
         self._start = start
         self._report = report
-        lock = threading.RLock()
-        self._has_room = threading.Condition(lock)
-        self._has_filling = threading.Condition(lock)
-        self._filling: dict[Handler, dict[BatchKey, _Filling]] = {
-            handler: {} for handler in handlers.values() if handler.batch_size
+        self._lock = threading.RLock()
+        self._has_room = threading.Condition(self._lock)
+        self._has_filling = threading.Condition(self._lock)
+        self._filling: dict[Handler, OrderedDict[BatchKey, _Filling]] = {
+            handler: OrderedDict() for handler in handlers.values() if handler.batch_size
         }
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, float] = {}  # with when each started
-        self._taken: Counter[Handler] = Counter()  # slots in use or waited for
-        self._in_use: Counter[Handler] = Counter()
-        self._accounts: Counter[str] = Counter()  # running jobs, if there is a reserve
+        self._taken: defaultdict[Handler, int] = defaultdict(int)  # slots in use or waited for
+        self._in_use: defaultdict[Handler, int] = defaultdict(int)
+        self._accounts: defaultdict[str, int] = defaultdict(int)  # running jobs, with a reserve
         self._reserved: set[Job] = set()  # those in reserved slots
         self._reserve_freed = False
         self._closed = False
@@ -70,7 +72,7 @@ class Admission:
 
         It counts no reserved slot, but stops waiting when one has been freed.
         """
-        with self._has_room:
+        with self._lock:
             self._has_room.wait_for(
                 lambda: self._reserve_freed or (wanted in self._room() if wanted else self._room()),
                 timeout,
@@ -80,7 +82,7 @@ class Admission:
 
     def reserved_room(self) -> tuple[dict[str, int], list[str]]:
         """Once the shared slots are taken: `room` in the reserve, and the busy accounts."""
-        with self._has_room:
+        with self._lock:
             free = self._reserve - len(self._reserved)
             if not free or self._shared_free() > 0:
                 return {}, []
@@ -97,27 +99,28 @@ class Admission:
 
         No more than they have, since what comes may be of other accounts or keys.
         """
-        with self._has_room:
+        with self._lock:
             sizes = [len(each.jobs) for each in self._filling[handler].values()]
             return min(sum(sizes), handler.batch_size * len(sizes) - sum(sizes))
 
     def add(self, jobs: Iterable[Job]) -> int:
         """Return how many of them joined a batch that was already filling."""
         joined = 0
-        with self._has_room:
+        with self._lock:
+            now = time.monotonic()  # Batches that begin together start, and report, together.
             for job in jobs:
                 if not job.handler.batch_size:
                     self._queue(job)
                 elif job.lease.alone:
                     self._queue(Batch([job]))
                 else:
-                    joined += self._fill(job)
+                    joined += self._fill(job, now)
         self._admit()
         return joined
 
     def finish(self, job: Job, result: Result) -> None:
         """Free the job's slot and report its items. Only a job's first result counts."""
-        with self._has_room:
+        with self._lock:
             began = self._running.pop(job, None)
             if began is None:
                 return
@@ -131,8 +134,9 @@ class Admission:
                 self._reserved.discard(job)
             self._has_room.notify()
         # The members of a batch shared one slot, and their account is charged for one.
-        held = round((time.monotonic() - began) / len(job.members), 6)
-        for member, own in zip(job.members, job.results(result), strict=True):
+        members = job.members
+        held = int((time.monotonic() - began) / len(members) * 1e6 + 0.5) / 1e6  # round() is slow
+        for member, own in zip(members, job.results(result), strict=True):
             own.held = held
             self._report(member, own)
         self._admit()
@@ -140,23 +144,17 @@ class Admission:
     def keep_time(self) -> None:
         """Until `close`, send each batch on when it has waited long enough."""
         while not self._closed:
-            with self._has_filling:
-                oldest = [
-                    (next(iter(batches.values())).deadline, handler)
-                    for handler, batches in self._filling.items()
-                    if batches
-                ]
+            with self._lock:
                 now = time.monotonic()
-                due = [handler for deadline, handler in oldest if deadline <= now]
-                for handler in due:
-                    self._seal_oldest(handler)
-                if not due and not self._closed:
-                    self._has_filling.wait(min((at - now for at, _ in oldest), default=None))
+                first = min(map(self._first_deadline, self._filling), default=math.inf)
+                if first > now and not self._closed:
+                    self._has_filling.wait(min(first - now, threading.TIMEOUT_MAX))
+                self._seal_due(time.monotonic())
             self._admit()
 
     def close(self) -> None:
         """Release all that has not started, now and from now on."""
-        with self._has_filling:
+        with self._lock:
             self._closed = True
             self._has_filling.notify()
         self._admit()
@@ -178,13 +176,14 @@ class Admission:
                 room[name] = free if handler.batch_size else own
         return room
 
-    def _fill(self, job: Job) -> bool:
+    def _fill(self, job: Job, now: float) -> bool:
         handler, key = job.handler, batch_key(job.lease)
         batches = self._filling[handler]
         joined = key in batches
         if not joined:
-            batches[key] = _Filling(time.monotonic() + handler.batch_wait, [])
-            self._has_filling.notify()
+            if not batches:  # Otherwise an older batch is due first.
+                self._has_filling.notify()
+            batches[key] = _Filling(now + handler.batch_wait, [])
         batches[key].jobs.append(job)
         if len(batches[key].jobs) == handler.batch_size:
             self._queue(Batch(batches.pop(key).jobs))
@@ -193,8 +192,16 @@ class Admission:
         return joined
 
     def _seal_oldest(self, handler: Handler) -> None:
+        self._queue(Batch(self._filling[handler].popitem(last=False)[1].jobs))
+
+    def _first_deadline(self, handler: Handler) -> float:
         batches = self._filling[handler]
-        self._queue(Batch(batches.pop(next(iter(batches))).jobs))
+        return batches[next(iter(batches))].deadline if batches else math.inf
+
+    def _seal_due(self, now: float) -> None:
+        for handler, batches in self._filling.items():
+            while batches and self._first_deadline(handler) <= now:
+                self._seal_oldest(handler)
 
     def _queue(self, job: Job) -> None:
         self._taken[job.handler] += 1
@@ -204,8 +211,10 @@ class Admission:
         if self._closed:
             self._release_waiting()
             return
+        if not self._waiting:
+            return
         admitted: list[Job] = []
-        with self._has_room:
+        with self._lock:
             passed_over: list[Job] = []
             while self._waiting and len(self._running) < self._slots:
                 job = self._waiting.popleft()
@@ -229,10 +238,8 @@ class Admission:
         return True
 
     def _release_waiting(self) -> None:
-        with self._has_room:
-            for handler, batches in self._filling.items():
-                while batches:
-                    self._seal_oldest(handler)
+        with self._lock:
+            self._seal_due(math.inf)
             waiting, self._waiting = self._waiting, deque()
         for job in waiting:
             for member in job.members:

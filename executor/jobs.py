@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence, ValuesView
-from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from types import GeneratorType
 from typing import Any
@@ -25,7 +25,7 @@ from fairlane.executor.handlers import (
     unwrapped,
 )
 from fairlane.executor.payloads import UNREADABLE, misfit
-from fairlane.executor.registration import Handler
+from fairlane.executor.registration import Handler, Middleware
 from fairlane.runtime.tracing import handler_span, tracing
 from fairlane.schemas.leases import Lease, Result
 
@@ -51,10 +51,10 @@ def drive_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
 class Job:
     __slots__ = ("completion", "failure", "handler", "item", "lease", "verdict")
 
-    def __init__(self, handler: Handler, lease: Lease) -> None:
+    def __init__(self, handler: Handler, lease: Lease, item: Item | None = None) -> None:
         self.handler = handler
         self.lease = lease
-        self.item = item_of(lease, None, handler.context)
+        self.item = item or item_of(lease, None, handler.context)
         self.verdict: Result | None = None  # set when it is cut short; it outranks the run's result
         self.failure: Result | None = None  # what `run_async` returned, if the handler raised
         self.completion: Result | None = None  # with what the handler returned, if that is kept
@@ -88,7 +88,7 @@ class Job:
         result: Result
         if self.handler.is_async:
             result = drive(self.run_async())
-        elif any(each.is_async for each in self.handler.middleware):
+        elif self.handler.middleware and any(each.is_async for each in self.handler.middleware):
             with nullcontext(own_loop) if own_loop else _new_loop() as loop:
                 result = self._run_in_async_middleware(loop)
         else:
@@ -104,10 +104,11 @@ class Job:
             argument = self._argument()
             if not argument:
                 pass  # a batch with no item left
-            elif not (handler.middleware or handler.batch_size or handler.keep_result or tracing()):
-                await handler.call(argument)
+            elif handler.middleware or tracing():
+                with handler_span(self.lease):
+                    await self._call_async(call or handler.call, argument, handler.middleware)
             else:
-                await self._call_async(call or handler.call, argument)
+                self._note(await handler.call(argument))
         except BaseException as error:
             self.failure = self.verdict or self.failed(error)
             return self.failure
@@ -157,31 +158,35 @@ class Job:
         current_lease.set(self.lease)
         try:
             if argument := self._argument():
-                self._call(argument, drive)
+                with handler_span(self.lease):
+                    self._call(argument, drive, self.handler.middleware)
         except BaseException as error:
             return self.verdict or self.failed(error)
         return self.completion or Result(self.lease.token, "complete")
 
-    def _call(self, argument: Any, drive: Drive) -> None:
-        with handler_span(self.lease), ExitStack() as stack:
-            for middleware in self.handler.middleware:
-                stack.enter_context(middleware.around(self.item))
-            returned = self.handler.call(argument)
-            if returned is not None and inspect.isawaitable(returned):
-                returned, error = drive(_outcome(returned))
-                if error is not None:
-                    raise error
-            self._note(returned)
+    def _call(self, argument: Any, drive: Drive, middleware: Sequence[Middleware]) -> None:
+        if middleware:
+            with middleware[0].around(self.item):
+                self._call(argument, drive, middleware[1:])
+            return
+        returned = self.handler.call(argument)
+        if returned is not None and inspect.isawaitable(returned):
+            returned, error = drive(_outcome(returned))
+            if error is not None:
+                raise error
+        self._note(returned)
 
-    async def _call_async(self, call: Callable[[Any], Any], argument: Any) -> None:
-        async with AsyncExitStack() as stack:
-            stack.enter_context(handler_span(self.lease))
-            for middleware in self.handler.middleware:
-                if middleware.is_async:
-                    await stack.enter_async_context(middleware.around(self.item))
-                else:
-                    stack.enter_context(middleware.around(self.item))
+    async def _call_async(
+        self, call: Callable[[Any], Any], argument: Any, middleware: Sequence[Middleware]
+    ) -> None:
+        if not middleware:
             self._note(await call(argument))
+        elif middleware[0].is_async:
+            async with middleware[0].around(self.item):
+                await self._call_async(call, argument, middleware[1:])
+        else:
+            with middleware[0].around(self.item):
+                await self._call_async(call, argument, middleware[1:])
 
     def _run_in_async_middleware(self, loop: asyncio.AbstractEventLoop) -> Result:
         """The loop stands still while the `def` handler runs, since that may run one of its own."""
@@ -211,8 +216,7 @@ class Batch(Job):
     __slots__ = ("_items", "_members", "own_results")
 
     def __init__(self, members: Sequence[Job]) -> None:
-        super().__init__(members[0].handler, members[0].lease)
-        self.item = members[0].item
+        super().__init__(members[0].handler, members[0].lease, members[0].item)
         self._members = members
         self._items: list[Item] = []  # the very list that the handler gets, and may sort
         self.own_results: dict[str, Result] = {}  # by token, where one differs from the run's
@@ -248,7 +252,7 @@ class Batch(Job):
         return items
 
     def _note(self, returned: Any) -> None:
-        if self.verdict:
+        if self.verdict or returned is None:
             return
         if isinstance(returned, BaseException):
             raise returned

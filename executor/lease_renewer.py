@@ -221,7 +221,7 @@ class LeaseRenewer:
         try:
             self._report(ends)
         finally:
-            if pausing := sum(result.pause is not None for _, result in ends):
+            if pausing := self._pausing and sum(result.pause is not None for _, result in ends):
                 with self._lock:
                     self._pausing -= pausing
                     self._has_room.notify()

@@ -59,7 +59,7 @@ class Runner:
         self._tasks: dict[Job, asyncio.Task[None] | None] = {}  # None until the loop makes it
         self._isolated: set[Job] = set()
         self._thread_jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self._idle_threads = threading.Semaphore(0)
+        self._idle_threads: list[None] = []  # an entry for each; a Semaphore is far slower
         self._interrupted = False
 
     @property
@@ -90,7 +90,9 @@ class Runner:
                 for_loop.append(job)
             else:
                 self._thread_jobs.put(job)
-                if not self._idle_threads.acquire(blocking=False):
+                try:
+                    self._idle_threads.pop()
+                except IndexError:
                     guarded_thread(self._work, self._on_failure).start()
         if for_loop:
             self._tasks.update(dict.fromkeys(for_loop))
@@ -131,7 +133,7 @@ class Runner:
     async def _run_task(self, job: Job) -> None:
         watched = job.handler.timeout or job.handler.interruptible
         if watched:
-            self.watchdog.watch(job, asyncio.current_task())
+            self.watchdog.watch(job, asyncio.current_task(self._loop))
         try:
             if self.stopping or (job.item.cancelled and job.cancelled()):
                 result = job.released()
@@ -149,7 +151,8 @@ class Runner:
     def _work(self) -> None:
         while job := self._thread_jobs.get():
             result = self._run_in_child(job) if job.handler.isolate else self._run_here(job)
-            self._idle_threads.release()  # Before the slot, so that threads never outnumber slots.
+            # Before the slot is freed, so that threads never outnumber slots.
+            self._idle_threads.append(None)
             self._finish(job, result)
             self._isolated.discard(job)
         self._thread_jobs.put(None)  # for the next thread

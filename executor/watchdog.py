@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any
+
+from msgspec import Struct
 
 from fairlane.executor.handlers import Timeout, label, logger
 from fairlane.executor.jobs import Job
@@ -34,8 +35,7 @@ class LoopStuck(FairlaneError):
     """A handler has blocked the event loop for good."""
 
 
-@dataclass(slots=True)
-class _Run:
+class _Run(Struct):
     deadline: float  # of the timeout, and once the job has a verdict, of its unwinding
     thread: int
     task: asyncio.Task[Any] | None
@@ -67,8 +67,7 @@ class Watchdog:
     def watch(self, job: Job, task: asyncio.Task[Any] | None = None) -> None:
         """Called on the job's own thread, as it starts."""
         deadline = time.monotonic() + (job.handler.timeout or math.inf)
-        with self._lock:
-            self._runs[job] = _Run(deadline, threading.get_ident(), task)
+        self._runs[job] = _Run(deadline, threading.get_ident(), task)
 
     def forget(self, job: Job) -> None:
         """After this, it gives the job no verdict."""
@@ -90,7 +89,7 @@ class Watchdog:
         with self._lock:
             due = [
                 (job, run)
-                for job, run in self._runs.items()
+                for job, run in self._runs.copy().items()  # `watch` takes no lock
                 if run.deadline <= now
                 or (job.handler.interruptible and not job.verdict and job.cancelled())
             ]

@@ -1,5 +1,6 @@
 """Hosts and ports."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -31,6 +32,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+@lru_cache(64)  # A service asks about the `Host` of every request.
 def is_loopback(host: str) -> bool:
     """Asks no resolver: what another name resolves to is up to whoever owns it."""
     try:

@@ -1,7 +1,7 @@
 """Reading requests' bodies in bounded time and memory."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from itertools import count
 from types import GenericAlias
 from typing import TypeVar
@@ -48,7 +48,9 @@ class BodyReader:
             raise InvalidInput("`Content-Encoding` is not supported; send the JSON as it is")
         body = bytearray()
         try:
-            async with asyncio.timeout(_READ_SECONDS):
+            # Most bodies come with their headers, and a timer costs more than reading them.
+            arrived = request.content.is_eof() and request.content.total_bytes <= SMALL_BYTES
+            async with nullcontext() if arrived else asyncio.timeout(_READ_SECONDS):
                 await _read_step(request.content, body)
                 if len(body) > SMALL_BYTES:
                     await self._read_rest(request.content, body, held)
