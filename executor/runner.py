@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextvars import copy_context
 from queue import SimpleQueue
@@ -57,6 +58,8 @@ class Runner:
         self._lifespan = Lifespan(lifespan, self._local)
         self._children: ChildPool | None = None
         self._tasks: dict[Job, asyncio.Task[None] | None] = {}  # None until the loop makes it
+        self._for_loop: deque[Job] = deque()
+        self._loop_told = False  # of those. Telling it is a system call, so once serves many.
         self._isolated: set[Job] = set()
         self._thread_jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._idle_threads: list[None] = []  # an entry for each; a Semaphore is far slower
@@ -96,7 +99,10 @@ class Runner:
                     guarded_thread(self._work, self._on_failure).start()
         if for_loop:
             self._tasks.update(dict.fromkeys(for_loop))
-            self._loop.call_soon_threadsafe(self._start_tasks, for_loop, context=self._context)
+            self._for_loop += for_loop
+            if not self._loop_told:
+                self._loop_told = True
+                self._loop.call_soon_threadsafe(self._start_tasks, context=self._context)
 
     async def interrupt(self) -> None:
         """Cancel the tasks and kill the children. Their items are released, however they end."""
@@ -124,8 +130,10 @@ class Runner:
         finally:
             await self._lifespan.close()
 
-    def _start_tasks(self, jobs: list[Job]) -> None:
-        for job in jobs:
+    def _start_tasks(self) -> None:
+        self._loop_told = False
+        for _ in range(len(self._for_loop)):
+            job = self._for_loop.popleft()
             task = self._create_task(self._run_task(job))
             if not task.done():  # A loop may start its tasks eagerly.
                 self._tasks[job] = task
