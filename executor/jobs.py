@@ -10,7 +10,7 @@ from contextvars import copy_context
 from types import GeneratorType
 from typing import Any
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from fairlane.executor.context import TaskFactory, current_lease
@@ -71,6 +71,13 @@ class Job:
     def with_progress(self, result: Result) -> Result:
         """A member's result, with the last progress that its run saved."""
         return replace(result, progress=Raw(self.item._saved)) if self.item._saved else result
+
+    def detach(self) -> None:
+        """Copy the lease's values, which are views that keep their whole reply in memory."""
+        lease = self.lease
+        lease.data = lease.data.copy()
+        if lease.progress is not UNSET:
+            lease.progress = lease.progress.copy()
 
     def cancelled(self) -> bool:
         return all(member.item.cancelled for member in self.members)

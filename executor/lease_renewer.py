@@ -176,6 +176,8 @@ class LeaseRenewer:
         everything = failures or time.monotonic() >= self._next_renewal
         if not everything:
             jobs = [job for job in jobs if job.handler.interruptible]
+        for job in jobs:
+            job.detach()
         renewals = [Result(job.lease.token, "extend", ttl=self._ttl) for job in jobs]
         if any(reply.status == "retry" for reply in self._extend(jobs, renewals)):
             self._renewal_failures = failures + 1

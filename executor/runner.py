@@ -163,6 +163,7 @@ class Runner:
             self._idle_threads.append(None)
             self._finish(job, result)
             self._isolated.discard(job)
+            del job  # An idle thread would keep the whole reply that brought it in memory.
         self._thread_jobs.put(None)  # for the next thread
 
     def _run_here(self, job: Job) -> Result:
