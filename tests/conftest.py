@@ -1,5 +1,6 @@
 """Fixtures for real servers and engines, and the report of which ones a run tested."""
 
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,11 @@ def engine(request, namespace, tmp_path):
         opened = open_engine(DatabaseConfig(cluster_file=cluster.cluster_file), namespace)
     with closing(opened):
         yield opened
+
+
+def pytest_collection_finish():
+    """Else each full collection of garbage walks every test and module, and stalls all threads."""
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

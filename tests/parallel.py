@@ -9,13 +9,21 @@ from tests.support.deployment import FULL
 
 # These start first, so that no worker is left with one of them when the others have finished.
 LONGEST = [
+    "tests/system/test_bad_handlers.py",
     "tests/simulation/test_simulation.py",
+    "tests/processors/test_runners.py",
+    "tests/format1/",
+    "tests/dequeue/test_shares.py",
     "tests/system/",
     "tests/fairlane/dashboard/",
     "tests/project/",
-    "tests/simulation/",
+    "tests/fdb_layer/test_total_limits.py",
     "tests/ingest/",
+    "tests/executor/",
     "tests/processors/",
+    "tests/fdb_layer/",
+    "tests/format2/",
+    "tests/simulation/",
 ]
 
 
