@@ -16,6 +16,11 @@ TYPES = [kind.__struct_config__.tag for kind in get_args(Event)]
 _DATA_PREFIX = "data."
 # As close to a field's name as a slip is, but more likely meant as they stand.
 _ORDINARY = re.compile(r"decay|delta|en|timer|.*\d")
+# As in `Delay (s)` or `delay_minutes`. No cell may be read without the unit that its title gives.
+_WITH_UNIT = re.compile(
+    r"(delay|debounce|max_delay|start_within|priority)_?"
+    r"(?:[(\[].*|(?:in_)?(?:ms|s|secs?|seconds|mins?|minutes|h|hours|days))"
+)
 
 
 class Column(NamedTuple):
@@ -64,6 +69,8 @@ def _column(title: str) -> Column:
 
 def _missed_field(name: str) -> str | None:
     """Only an enqueue's fields matter. The other events refuse every column that they lack."""
+    if with_unit := _WITH_UNIT.fullmatch(name):
+        return with_unit[1]
     if name in FIELDS or _ORDINARY.fullmatch(name):
         return None
     return next((field for field in sorted(ENQUEUE_FIELDS) if _is_slip(name, field)), None)

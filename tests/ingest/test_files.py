@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -109,6 +110,9 @@ def test_the_header_may_follow_a_title(read, title, separator):
         *[(each, "delay") for each in ("dealy", "Dely", "delai", "dellay", "delays")],
         *[(each, "priority") for each in ("prority", "priorty", "Prioirty")],
         *[(each, "max_attempts") for each in ("max_atempts", "maxAttempts", "Max Attempt")],
+        *[(each, "delay") for each in ("Delay (s)", "delay_seconds", "Delay in minutes")],
+        ("Priority [1-5]", "priority"),
+        ("debounceMs", "debounce"),
         ("debouce", "debounce"),
         ("singelton", "singleton"),
         ("start_witin", "start_within"),
@@ -120,7 +124,8 @@ def test_the_header_may_follow_a_title(read, title, separator):
     ],
 )
 def test_a_near_miss_of_a_field_is_refused_unless_it_is_marked_as_data(read, title, field):
-    with pytest.raises(InvalidInput, match=f"line 1: .*'{title}'.*`{field}`.*`data.{title}`"):
+    shown = re.escape(title)
+    with pytest.raises(InvalidInput, match=f"line 1: .*'{shown}'.*`{field}`.*`data.{shown}`"):
         read(f"account,function,{title}\na,f,5\n")
     assert read(f"account,function,data.{title}\na,f,5\n") == [(2, PLAIN | {"data": {title: "5"}})]
 
