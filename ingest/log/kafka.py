@@ -19,7 +19,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
-from fairlane.ingest.log.kafka_topics import create_topics
+from fairlane.ingest.log.kafka_topics import create_topics, safeguard
 from fairlane.ingest.log.seam import (
     Entry,
     LogRecord,
@@ -131,18 +131,22 @@ class KafkaLog:
         self._trouble = ("", 0.0)  # the last connection error, and when
 
     def create(self, topics: Sequence[Topic]) -> None:
+        def look(admin: AdminClient, seconds: float) -> Any:
+            return admin.list_topics(timeout=seconds)
+
         try:
-            cluster = self._persist(lambda admin, seconds: admin.list_topics(timeout=seconds))
-            missing = {topic for topic in topics if self._name(topic) not in cluster.topics}
-            if missing:
+            cluster = self._persist(look)
+            if missing := {topic for topic in topics if self._name(topic) not in cluster.topics}:
                 self._persist(self._reach_controller)
                 names = [self._name(topic) for topic in missing]
                 create_topics(self._admin(), self._config.log, cluster, names)
+                deadline = time.monotonic() + SEND_SECONDS
+                for topic in missing:
+                    self._await_leaders(topic, deadline)
+                cluster = self._persist(look)
+            safeguard(self._admin(), cluster, [self._name(topic) for topic in topics])
         except KafkaException as error:
             raise self._explain(error.args[0]) from None
-        deadline = time.monotonic() + SEND_SECONDS
-        for topic in missing:
-            self._await_leaders(topic, deadline)
 
     def describe(self, topic: Topic) -> TopicInfo:
         name = self._name(topic)

@@ -1,15 +1,26 @@
-"""Creates Kafka topics, with as many replicas as the cluster can hold when it is whole."""
+"""Creates Kafka topics that keep what they confirm, on as many replicas as the cluster holds."""
 
+import logging
 from collections.abc import Collection
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    AlterConfigOpType,
+    ClusterMetadata,
+    ConfigEntry,
+    ConfigResource,
+)
 from confluent_kafka.cimpl import NewTopic
 
 from fairlane.schemas.config import LogConfig
 from fairlane.schemas.errors import Refused
 
+logger = logging.getLogger(__name__)
+
 _REPLICAS = 3
+_LIMIT = {"request_timeout": 10}
+_SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)
 
 
 def least_replicas(settings: LogConfig, cluster: ClusterMetadata) -> int:
@@ -30,6 +41,12 @@ def least_in_sync(replicas: int) -> int:
     return replicas // 2 + 1 if replicas > 2 else 1
 
 
+def _safeguards(replicas: int) -> dict[str, str]:
+    """The settings without which a topic can lose what it has confirmed."""
+    synced = {"flush.messages": "1"} if least_in_sync(replicas) == 1 else {}
+    return {"unclean.leader.election.enable": "false"} | synced
+
+
 def create_topics(
     admin: AdminClient, settings: LogConfig, cluster: ClusterMetadata, names: Collection[str]
 ) -> None:
@@ -47,6 +64,25 @@ def create_topics(
     )
 
 
+def safeguard(admin: AdminClient, cluster: ClusterMetadata, names: Collection[str]) -> None:
+    """Give existing topics the safeguards that they lack, one by one, as far as Kafka allows."""
+    resources = [ConfigResource("topic", name) for name in names if name in cluster.topics]
+    refusals: dict[str, str] = {}
+    for resource, found in admin.describe_configs(resources, **_LIMIT).items() if resources else ():
+        replicas = min(len(x.replicas) for x in cluster.topics[resource.name].partitions.values())
+        for setting, value in _safeguards(replicas).items():
+            entry = ConfigEntry(setting, value, incremental_operation=AlterConfigOpType.SET)
+            change = ConfigResource("topic", resource.name, incremental_configs=[entry])
+            try:
+                present = found.result().get(setting)
+                if present is None or present.value != value:
+                    admin.incremental_alter_configs([change], **_LIMIT)[change].result()
+            except KafkaException as error:
+                refusals[f"{setting}={value}"] = error.args[0].str()
+    for wanted, cause in refusals.items():
+        logger.warning("cannot make sure that the topics have %s: %s", wanted, cause)
+
+
 def _create(admin: AdminClient, settings: LogConfig, names: Collection[str], replicas: int) -> None:
     options = {
         "message.timestamp.type": "LogAppendTime",
@@ -55,6 +91,21 @@ def _create(admin: AdminClient, settings: LogConfig, names: Collection[str], rep
         "retention.bytes": "-1",
         "min.insync.replicas": str(least_in_sync(replicas)),
     }
+    try:
+        _ask(admin, settings, names, replicas, options | _safeguards(replicas))
+    except KafkaException as error:
+        if error.args[0].code() not in _SETTING_REFUSED:
+            raise
+        _ask(admin, settings, names, replicas, options)  # a managed cluster fixes some itself
+
+
+def _ask(
+    admin: AdminClient,
+    settings: LogConfig,
+    names: Collection[str],
+    replicas: int,
+    options: dict[str, str],
+) -> None:
     wanted = [NewTopic(name, settings.partitions, replicas, config=options) for name in names]
     for future in admin.create_topics(wanted, request_timeout=30).values():
         try:
