@@ -35,6 +35,11 @@ groups:
         for: 1m
         annotations:
           summary: "The log does not answer, so nothing can be published"
+      - alert: FairlaneLogWarning
+        expr: max(fairlane_log_warnings) > 0
+        for: 1m
+        annotations:
+          summary: "The log or a database has gone back, or events are at risk; run fairlane doctor"
       - alert: FairlaneLogLag
         expr: max by (database) (fairlane_log_lag_seconds{lane="events"}) > 60
         for: 5m

@@ -175,13 +175,22 @@ def _replicas(config: Config, topics: list[Topic]) -> Iterator[Diagnosis]:
         )
     if behind := {broker for _, each in partitions for broker in {*each.replicas} - {*each.isrs}}:
         yield "warn", f"brokers {sorted(behind)} are down or behind; one more may stop publishes"
-    if replicated := {name for name, each in partitions if len(each.replicas) > 2}:
-        resources = [ConfigResource("topic", name) for name in sorted(replicated)]
-        with suppress(KafkaException):  # the check of the other settings reports it
-            asked = admin.describe_configs(resources, request_timeout=_TIMEOUT_SECONDS)
-            found = {each.name: asked[each].result().get("min.insync.replicas") for each in asked}
-            if weak := ", ".join(name for name, it in found.items() if it and it.value == "1"):
-                yield "fail", f"one broker may confirm alone: set min.insync.replicas=2 on {weak}"
+    replicas = {name: len(each.replicas) for name, each in partitions}
+    resources = [ConfigResource("topic", name) for name in sorted(replicas)]
+    with suppress(KafkaException):  # the check of the other settings reports it
+        asked = admin.describe_configs(resources, request_timeout=_TIMEOUT_SECONDS)
+        found = {each.name: asked[each].result() for each in asked}
+
+        def at_one(setting: str) -> set[str]:
+            return {x for x, own in found.items() if setting in own and own[setting].value == "1"}
+
+        alone = at_one("min.insync.replicas")
+        if weak := ", ".join(x for x in found if x in alone and replicas[x] > 2):
+            yield "fail", f"one broker may confirm alone: set min.insync.replicas=2 on {weak}"
+        alone -= at_one("flush.messages")
+        if unsynced := ", ".join(x for x in found if x in alone and replicas[x] <= 2):
+            remedy = f"run `fairlane init`, or set flush.messages=1 on {unsynced}"
+            yield "fail", f"a power cut can lose events: {remedy}"
 
 
 def _broker_clock(log: Log, topic: Topic) -> Diagnosis:
@@ -255,8 +264,10 @@ def _backlog(config: Config) -> Iterator[Diagnosis]:
 
         def judge(name: str) -> list[Diagnosis]:
             with suppress(FairlaneError):
-                found: list[Diagnosis] = [*log_warnings(backend, *read_places(backend, name))]
-                return found or [("ok", f"no event of `{name}` is near the retention")]
+                places = read_places(backend, name)
+                found: list[Diagnosis] = [*log_warnings(backend, name, *places, thorough=True)]
+                fine = f"no event of `{name}` is near the retention, and it agrees with its log"
+                return found or [("ok", fine)]
             return []
 
         with ThreadPoolExecutor() as pool:

@@ -258,6 +258,9 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         },
     )
     yield _gauge("log_up", "Whether the log answers", [], {(): status.log_error is None})
+    yield _gauge(
+        "log_warnings", "What `status` says of the log", [], {(): len(status.log_warnings)}
+    )
     yield _gauge("moves", "Moves and replays under way", [], {(): len(status.moves)})
 
 

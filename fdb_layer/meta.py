@@ -10,7 +10,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.messages import pack
-from fairlane.schemas.stamps import Cursor, Cursors, PartitionCursors
+from fairlane.schemas.stamps import Cursor, Cursors, Fingerprint, PartitionCursors
 from fairlane.schemas.topology import Topology
 
 _MAX_CURSORS = 100_000
@@ -28,6 +28,12 @@ class Status(Struct, frozen=True, omit_defaults=True):
     snapshot_done_ms: int = 0  # the start of the last one that was finished
     rebuilt_ms: int = 0  # when a replay last filled it
     snapshot_held_ms: int | None = None  # of the oldest held event in a snapshot of format 1
+    setback_ms: int = 0  # when it was last found out of step with its log
+
+    @property
+    def lacks_snapshot(self) -> bool:
+        """Whether the database may have something that a replay would not find in the log."""
+        return self.setback_ms >= max(1, self.snapshot_done_ms)
 
 
 class _Leadership(Struct, array_like=True):
@@ -42,6 +48,7 @@ class _CursorRow(Struct, array_like=True):
     index: int
     time_ms: int
     all: PartitionCursors | None = None  # while accounts are behind
+    last: Fingerprint | None = None
 
 
 _decode_cursor_row = msgspec.msgpack.Decoder(_CursorRow).decode
@@ -133,12 +140,16 @@ def cursor_rows(tx: Transaction) -> list[Row]:
 def read_partitions(tx: Transaction, partitions: Sequence[bytes]) -> list[PartitionCursors]:
     values = tx.get_many([layout.CURSORS + partition for partition in partitions])
     rows = (_decode_cursor_row(value) if value else _CursorRow(0, 0, 0) for value in values)
-    return [row.all or PartitionCursors(Cursor(row.offset, row.index, row.time_ms)) for row in rows]
+    return [
+        row.all or PartitionCursors(Cursor(row.offset, row.index, row.time_ms), last=row.last)
+        for row in rows
+    ]
 
 
 def write_partition(tx: Transaction, partition: bytes, cursors: PartitionCursors) -> None:
     low = cursors.lowest
-    row = _CursorRow(low.offset, low.index, low.time_ms, cursors) if cursors.behind else low
+    whole = cursors if cursors.behind else None
+    row = _CursorRow(low.offset, low.index, low.time_ms, whole, cursors.last)
     tx.set(layout.CURSORS + partition, pack(row))
 
 

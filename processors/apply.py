@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
@@ -21,16 +23,22 @@ from fairlane.processors.halving import in_halves
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Chunk, Reader, transaction_weight
+from fairlane.processors.rewinds import follows_on, is_intact, last_read, rewind
+from fairlane.processors.runners.applier import Rewound
 from fairlane.processors.targets import TargetCheck
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursor, PartitionCursors, Stamped, partition_id
+from fairlane.schemas.stamps import Cursor, Fingerprint, PartitionCursors, Stamped, partition_id
 
 # A database serves reads in turn, so each read of a small batch waits for those of a bulk one.
 # While there is other traffic, bulk batches and the turns of floods are therefore small.
 _URGENT_MS = 2_000
+
+# A log that has lost records and grown back to the same length sends nothing to show it. So one
+# partition in turn is looked at this often.
+_LOOK_MS = 2_000
 
 _UNREAD = PartitionCursors()
 
@@ -73,6 +81,7 @@ class Processor:
         self._check_targets = TargetCheck(self._database)
         self._fences = FenceWatch(backend, self._database)
         self._urgent_until_ms = 0
+        self._looks = self._looked_ms = 0
 
     def position(self, topic: Topic, partition: int) -> int:
         place = partition_id(self._backend.log.describe(topic).id, partition)
@@ -81,9 +90,11 @@ class Processor:
             require_ready(tx, self.database)
             return read_partitions(tx, [place])[0]
 
-        with self._noting_outages():
-            cursors = self._database.engine.read(read)
         reader = Reader(topic, partition, place, self._check_targets)
+        with self._noting_outages():
+            cursors = rewind(
+                self._backend, self._database, reader, self._database.engine.read(read)
+            )
         self._reach(_Place(reader, Floods(self._backend.log, reader), cursors, cursors))
         return cursors.head.offset
 
@@ -122,6 +133,7 @@ class Processor:
             with self._noting_outages():
                 small = self._backend.clock.now_ms() < self._urgent_until_ms
                 chunk, end = place.floods.read_behind(place.reached, small)
+                end = replace(end, last=place.reached.last)
                 self._fences.before_storing()
                 try:
                     self._commit([_Step(place, place.stored, chunk, end)])
@@ -131,6 +143,7 @@ class Processor:
     def maintain(self) -> bool:
         with self._noting_outages():
             self._fences.after_outage()
+            self._look_for_a_loss()
             return self._go_back() | self._held_events.step()
 
     @contextmanager
@@ -140,6 +153,16 @@ class Processor:
         except Unavailable:
             self._fences.interrupted()
             raise
+
+    def _look_for_a_loss(self) -> None:
+        now_ms = self._backend.clock.now_ms()
+        places = [place for place in self._places.copy().values() if place.reached != _UNREAD]
+        if places and abs(now_ms - self._looked_ms) >= _LOOK_MS:
+            self._looks, self._looked_ms = self._looks + 1, now_ms
+            reader, _, _, reached = places[self._looks % len(places)]
+            if not is_intact(self._backend.log, reader.topic, reader.partition, reached):
+                self.position(reader.topic, reader.partition)  # the runner may no longer hold it
+                raise Rewound
 
     def _go_back(self) -> bool:
         """Apply again what a replay has set the cursors back over. A runner does not refetch it.
@@ -157,8 +180,11 @@ class Processor:
             if row != stored and (row.head.offset < goal or (row.behind and not reached.behind)):
                 offset = self.position(topic, partition)
             if offset < goal:
-                self._apply(topic, {partition: self._backend.log.read(topic, partition, offset)})
-                busy = True
+                if records := self._backend.log.read(topic, partition, offset):
+                    self._apply(topic, {partition: records})
+                    busy = True
+                else:  # the log has lost the rest
+                    self._furthest[reader.id] = offset
         return busy
 
     def _reach(self, place: _Place) -> None:
@@ -171,7 +197,7 @@ class Processor:
             if (topic, partition) not in self._places:
                 self.position(topic, partition)
         while True:
-            pending: list[tuple[_Place, Sequence[LogRecord]]] = []
+            pending: list[tuple[_Place, list[LogRecord]]] = []
             offsets = {}
             for partition, records in batches.items():
                 place = self._places[topic, partition]
@@ -180,6 +206,9 @@ class Processor:
                 if fresh := [record for record in records if record.offset >= cursor.offset]:
                     if fresh[0].offset > cursor.offset:
                         fresh = self._backend.log.read(topic, partition, cursor.offset) or fresh
+                    fresh = fresh[:1] if topic.lane == "moves" else fresh
+                    if not follows_on(self._backend.log, place.reader, place.reached, fresh):
+                        raise Rewound
                     pending.append((place, fresh))
             if not pending:
                 return offsets
@@ -194,7 +223,7 @@ class Processor:
                     self.position(topic, place.reader.partition)
 
     def _apply_events(
-        self, topic: Topic, pending: Sequence[tuple[_Place, Sequence[LogRecord]]]
+        self, topic: Topic, pending: Sequence[tuple[_Place, list[LogRecord]]]
     ) -> None:
         """Partitions that have little to apply share a transaction."""
         self._fences.before_storing()
@@ -210,7 +239,8 @@ class Processor:
             else:
                 chunks = place.reader.chunks(records, start.head, small)
                 parts = ((chunk, PartitionCursors(chunk.end)) for chunk in chunks)
-            for chunk, end in parts:
+            for chunk, cursors in parts:
+                end = replace(cursors, last=last_read(place.reached, records, cursors.head))
                 if end.behind and not (chunk.weight or chunk.rejections):
                     self._reach(place._replace(reached=end))
                     continue
@@ -276,7 +306,7 @@ class Processor:
     def _apply_message(self, place: _Place, record: LogRecord) -> None:
         reader, start = place.reader, place.stored
         time_ms = max(start.head.time_ms, record.time_ms)
-        end = PartitionCursors(Cursor(record.offset + 1, 0, time_ms))
+        end = PartitionCursors(Cursor(record.offset + 1, 0, time_ms), last=Fingerprint.of(*record))
         message: MoveMessage | None = None
         try:
             message = read_move_message(self._backend.config, self.database, record.value)

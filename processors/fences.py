@@ -9,8 +9,10 @@ from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors, require_ready
 from fairlane.fdb_layer.moves.destination import take_fence
 from fairlane.fdb_layer.moves.homes import all_homes, in_pages, read_homes
+from fairlane.fdb_layer.setbacks import require_caught_up
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
+from fairlane.processors.reconcile import reconcile
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence
 from fairlane.schemas.placement import read_move_message
@@ -45,6 +47,8 @@ class FenceWatch:
     def before_storing(self) -> None:
         """Call it when the events have already been fetched."""
         now_ms, read = self._backend.clock.now_ms(), self._read
+        if read is None:
+            reconcile(self._backend, self._database, ["moves"])
         if read is None or not 0 <= now_ms - read[0] < _FRESH_MS:
             self._read = now_ms, obey_fences(self._backend, self._database, read[1] if read else {})
 
@@ -74,10 +78,15 @@ def obey_fences(
 
 
 def before_leasing(backend: Backend, database: Database) -> None:
-    """Raises `Unavailable` if the database may still hold an account that a replay has taken."""
+    """Raises `Unavailable` if the database may still hold an account that a replay has taken,
+    or is an older copy that would run finished work again.
+    """
     try:
+        reconcile(backend, database, ["moves"])
         obey_fences(backend, database)
     except Unavailable as error:
+        check = partial(require_caught_up, database=database.name)
+        database.engine.read(check, timeout=_TIMEOUT_SECONDS)
         # A replay reserves an account at its destination before it sends the fence. So while the
         # log is down, the other databases together can show that no fence is waiting there.
         try:

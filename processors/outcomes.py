@@ -4,6 +4,7 @@ An account's results and homes keep their order in one partition. All else goes 
 main partition: assignments, checkpoints and snapshots, and in format 1 everything.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,19 +13,31 @@ from zlib import crc32
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Transaction
-from fairlane.fdb_layer.meta import read_cursors, read_status
+from fairlane.fdb_layer.meta import read_cursors, read_status, require_ready
 from fairlane.fdb_layer.queue.outbox import clear_outbox, read_outbox
+from fairlane.fdb_layer.setbacks import (
+    Serials,
+    ask_for_snapshot,
+    note_setback,
+    read_serials,
+    write_serials,
+)
 from fairlane.ingest.log.partitioning import partition_of
-from fairlane.ingest.log.seam import Entry, Log
+from fairlane.ingest.log.seam import Entry, Log, pages
+from fairlane.processors.rewinds import PAUSE_MS
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import PART_BYTES, Checkpoint, OutcomeMessage, pack
 from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import Cursors
 
+logger = logging.getLogger(__name__)
+
 _PAGE_ROWS = 200
+_TAIL_RECORDS = 8  # more than one, since two publishers' checkpoints may be out of order
 
 # Accounts share this many record keys, so that a record holds the results of many.
 # Changing it would reorder an account's outcomes.
@@ -38,6 +51,14 @@ class _Addressed(Struct, gc=False):
     home: Home | None = None
 
 
+class _Numbered(Struct, gc=False):
+    """As much of any outcome as says whether it is a checkpoint, and which."""
+
+    type: str
+    serial: int = 0
+
+
+_decode_numbered = msgspec.msgpack.Decoder(list[_Numbered]).decode
 _split = msgspec.msgpack.Decoder(list[Raw]).decode
 _decode_addresses = msgspec.msgpack.Decoder(list[_Addressed]).decode
 
@@ -69,21 +90,95 @@ def publish_outbox(log: Log, database: Database, checkpoint: Cursors | None = No
             return [], {}
         return read_outbox(tx, _PAGE_ROWS), read_cursors(tx)
 
+    def clear(rows: list[Row], serial: int, tx: Transaction) -> None:
+        clear_outbox(tx, rows)
+        serials = read_serials(tx)
+        if serials.confirmed < serial <= serials.issued:
+            write_serials(tx, replace(serials, confirmed=serial))
+
     anything = False
     while True:
         rows, cursors = database.engine.read(read)
-        complete = len(rows) < _PAGE_ROWS
+        complete, serial = len(rows) < _PAGE_ROWS, 0
         if rows:
             anything = True
             log.append(list(_entries(database.name, rows)))
-        if complete and cursors and cursors != checkpoint:
+        if complete and (anything or (cursors and cursors != checkpoint)):
             # Only now, since partitions have no order among them.
-            anything = True
-            log.append([outcome_entry(database.name, [Checkpoint(cursors)])])
-        if rows:
-            database.transact(partial(clear_outbox, rows=rows))
+            anything, serial = True, _write_checkpoint(log, database, cursors)
+        if anything:
+            database.transact(partial(clear, rows, serial))
         if complete:
             return Published(anything, cursors)
+
+
+def _write_checkpoint(log: Log, database: Database, cursors: Cursors) -> int:
+    def issue(tx: Transaction) -> Checkpoint:
+        status, serials = require_ready(tx, database.name), read_serials(tx)
+        serial = max(database.clock.now_ms(), serials.issued + 1)
+        write_serials(tx, replace(serials, issued=serial))
+        return Checkpoint(cursors, serial, status.setback_ms)
+
+    # A new serial would hide a loss, which can only have happened in a pause.
+    if abs(database.clock.now_ms() - database.engine.read(read_serials).confirmed) >= PAUSE_MS:
+        compare_serials(log, database)
+    checkpoint = database.transact(issue)
+    log.append([outcome_entry(database.name, [checkpoint])])
+    return checkpoint.serial
+
+
+def compare_serials(log: Log, database: Database) -> int | None:
+    """Note it if the database or its outcomes have gone back. Return an older copy's time."""
+    text = (
+        f"`{database.name}.outcomes` has lost its latest records. The database has kept the "
+        "results that they held"
+    )
+
+    def read(tx: Transaction) -> Serials:
+        require_ready(tx, database.name)
+        return read_serials(tx)
+
+    def note(logged: int, unit: UnitOfWork) -> tuple[Serials, bool]:
+        serials, lost = read(unit.tx), False
+        if logged > serials.issued:
+            copied_ms = serials.confirmed if serials.copied_ms is None else serials.copied_ms
+            serials = Serials(logged, logged, copied_ms)
+            ask_for_snapshot(unit)  # which makes it catch up first
+        elif logged < before.confirmed <= serials.confirmed:
+            serials, lost = replace(serials, confirmed=logged), True
+            note_setback(unit, text)
+        write_serials(unit.tx, serials)
+        return serials, lost
+
+    before = database.engine.read(read)
+    logged = logged_serial(log, database.name)
+    if logged is None or before.confirmed <= logged <= before.issued:
+        return before.copied_ms
+    serials, lost = database.change(partial(note, logged))
+    if lost:
+        logger.warning("%s", text)
+    return serials.copied_ms
+
+
+def logged_serial(log: Log, database: str) -> int | None:
+    """That of the last checkpoint. None if it had none, or if retention may have removed it."""
+    topic = Topic(database, "outcomes")
+    bounds = log.bounds(topic)
+    main = main_partition(database, len(bounds))
+    (first, end), count = bounds[main], _TAIL_RECORDS
+    while end > first:
+        start = max(first, end - count)
+        serials = [
+            each.serial
+            for records in pages(log, topic, main, start, end)
+            for record in records
+            for each in _decode_numbered(record.value or b"")
+            if each.type == Checkpoint.__struct_config__.tag
+        ]
+        if serials:
+            return max(serials) or None
+        end, count = start, 2 * count
+    return None if first else 0
 
 
 def _entries(database: str, rows: list[Row]) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """Creating topics, and preparing or migrating databases."""
 
+import logging
 from collections.abc import Collection, Mapping
 from functools import partial
 
@@ -10,9 +11,12 @@ from fairlane.fdb_layer.moves.erasures import all_erasures, store_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import copy_defaults
+from fairlane.processors.reconcile import reconcile
 from fairlane.processors.removals import FormerTopics, apply_removals
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import LANES, Assignment, Topic
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
@@ -36,6 +40,11 @@ def prepare(backend: Backend, progress: OnProgress = lambda *_: None) -> None:
         if new:
             set_status(database, ready=True, prepared_ms=backend.clock.now_ms())
     restore_directory(backend, backend.databases.values(), {})
+    for database in backend.databases.values():
+        try:
+            reconcile(backend, database)
+        except Unavailable as error:  # such as no right to read the log; the services do it too
+            logger.warning("database `%s` is not checked against its log: %s", database.name, error)
     if backend.guard:
         # Before the services restart, since they then stop keeping markers for these events.
         FormerTopics(backend).step()

@@ -17,6 +17,7 @@ from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import outcome_entry
 from fairlane.processors.reading import Chunk, Reader
 from fairlane.processors.replay.survey import read_outcomes
+from fairlane.processors.rewinds import rewound_cursors
 from fairlane.runtime.retries import repeat
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.events import NO_ACCOUNT
@@ -85,6 +86,7 @@ def _skip_forwarded(backend: Backend, database: Database) -> None:
     Those items may have ended so long ago that no marker would stop a second run.
     """
     progress = read_outcomes(backend, database.name).progress
+    progress = rewound_cursors(backend, database.name, _PRODUCERS_LANES, progress)
     places = backend.partitions(database.name, _PRODUCERS_LANES).keys() & progress.keys()
 
     def advance(tx: Transaction) -> None:
@@ -123,7 +125,8 @@ class FormerTopics:
         partitions = backend.partitions(name, _PRODUCERS_LANES)
         if name not in self._cursors:
             self._cursors[name] = read_outcomes(backend, name).progress
-        cursors = self._cursors[name]
+        cursors = rewound_cursors(backend, name, _PRODUCERS_LANES, self._cursors[name])
+        self._cursors[name] = cursors
         before = dict(cursors)
         for place, (topic, number, first, end) in partitions.items():
             start = max(cursors.get(place, Cursor()), Cursor(first))

@@ -168,6 +168,8 @@ class Checkpoint(_Message, tag="Progress"):
     """All that the database did before these cursors is in the log."""
 
     cursors: Cursors
+    serial: int = 0  # see `fdb_layer/setbacks.py`
+    setback_ms: int = 0  # a snapshot from before this may not be enough for a replay
 
 
 class SnapshotPart(_Message, tag="SnapshotPart"):
@@ -186,6 +188,7 @@ class SnapshotEnd(_Message, tag="SnapshotEnd"):
     started_ms: int
     cursors: Cursors
     outcomes: list[int]
+    parts: int = 0  # how many it wrote, since the log may have lost some meanwhile
 
 
 OutcomeMessage = (

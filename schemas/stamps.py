@@ -1,6 +1,8 @@
 """Stamps: an event's time and its place in the log, as bytes that sort in that order."""
 
 from hashlib import blake2b
+from typing import Self
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -17,16 +19,34 @@ class Cursor(Struct, frozen=True, array_like=True, order=True):
     index: int = 0
     time_ms: int = 0
 
+    @property
+    def reached(self) -> int:
+        """The first offset of which nothing has been read."""
+        return self.offset + bool(self.index)
+
+
+class Fingerprint(Struct, frozen=True, array_like=True):
+    """Tells a record from another that was given the same offset after the log had lost it."""
+
+    offset: int
+    time_ms: int
+    checksum: int
+
+    @classmethod
+    def of(cls, offset: int, time_ms: int, value: bytes | None) -> Self:
+        return cls(offset, time_ms, crc32(value or b""))
+
 
 # Keyed by `partition_id`.
 Cursors = dict[bytes, Cursor]
 
 
-class PartitionCursors(Struct, frozen=True):
+class PartitionCursors(Struct, frozen=True, omit_defaults=True):
     """All before `head` has been applied, except that an account in `behind` has its own cursor."""
 
     head: Cursor = Cursor()
     behind: dict[str, Cursor] = {}  # in the order of their turns
+    last: Fingerprint | None = None  # of the last record that the head has read
 
     @property
     def lowest(self) -> Cursor:

@@ -32,3 +32,8 @@ def seconds(duration: float | timedelta | str) -> float:
     if not 0 <= duration <= MAX_DELAY_SECONDS:
         raise InvalidInput(f"a duration must be between 0 and 100 years, not {duration} s")
     return float(duration)
+
+
+def utc_text(time_ms: int) -> str:
+    """For a message to an operator."""
+    return to_datetime(time_ms).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -18,7 +18,8 @@ from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.reading import Reader
-from fairlane.schemas.errors import Unavailable
+from fairlane.processors.rewinds import rewound_cursor, rewound_cursors
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from fairlane.schemas.stamps import Cursor, stamp_ms
 
@@ -61,6 +62,8 @@ class HorizonSearch:
                 times = (each.time_ms for own in live.values() for each in own.cursors.values())
                 horizon.everyone_ms = min(horizon.everyone_ms, max(times, default=0))
         for name, position in live.items():
+            if rewound_cursors(backend, name, INPUT_LANES, position.cursors) != position.cursors:
+                raise Refused(f"`{name}` has yet to read its log again, which has lost records")
             self._confirm(name, position)
         return horizon
 
@@ -117,6 +120,7 @@ class HorizonSearch:
             if topic.lane == "moves":
                 continue  # an account is not swept while it is in a move
             cursor = position.cursors.get(place, Cursor())
+            cursor = rewound_cursor(self._backend, topic, number, cursor)
             if cursor.offset < first:
                 horizon.everyone_ms = 0  # it may hold events that the log no longer shows
                 continue

@@ -4,7 +4,6 @@ They came by another lane or route, and belong to the name's next account. An er
 by range, whatever wrote them, so those events are read from the log again and held.
 """
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -13,10 +12,9 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import read_partitions
 from fairlane.fdb_layer.moves.erasures import hold_again
-from fairlane.ingest.log.seam import Log, pages
+from fairlane.ingest.log.seam import first_since, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.reading import Reader
-from fairlane.schemas.routes import Topic
 from fairlane.schemas.stamps import Cursor, Stamped, stamp_ms
 
 
@@ -31,8 +29,8 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
     applied = database.engine.read(partial(read_partitions, partitions=list(partitions)))
     for place, cursors in zip(partitions, applied, strict=True):
         topic, number, first, _ = partitions[place]
-        end = cursors.head.offset + bool(cursors.head.index)
-        start = _first_since(backend.log, topic, number, range(first, end), since_ms)
+        end = cursors.head.reached
+        start = first_since(backend.log, topic, number, range(first, end), since_ms)
         reader, cursor = Reader(topic, number, place), Cursor(start)
         for records in pages(backend.log, topic, number, start, end):
             for chunk in reader.chunks(records, cursor):
@@ -45,17 +43,3 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
                     database.change(partial(hold, account, own))
     for account in erased:
         database.change(partial(hold, account, []))
-
-
-def _first_since(log: Log, topic: Topic, partition: int, offsets: range, time_ms: int) -> int:
-    """It is near the end, so the search steps back from there."""
-
-    def is_since(offset: int) -> bool:
-        records = log.read(topic, partition, offset, 1)
-        return not records or records[0].time_ms >= time_ms
-
-    back = 1
-    while back < len(offsets) and is_since(offsets[-back]):
-        back *= 4
-    tail = offsets[-back:]
-    return tail.start + bisect_left(tail, True, key=is_since)

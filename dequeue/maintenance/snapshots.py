@@ -15,5 +15,7 @@ def snapshot_is_due(database: Database) -> bool:
     interval_ms = min(config.snapshot_interval.ms, config.log.retention.ms // 3)
     if status.snapshot_started_ms > status.snapshot_done_ms:
         interval_ms = min(interval_ms, _RETRY_MS)
+    if status.lacks_snapshot and status.setback_ms >= status.snapshot_started_ms:
+        interval_ms = 0
     last_ms = status.snapshot_started_ms or status.prepared_ms
     return now_ms - last_ms >= interval_ms and not left_out(database)

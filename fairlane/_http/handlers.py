@@ -20,6 +20,7 @@ from fairlane._calls import AwaitedItem
 from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
+from fairlane.fdb_layer.setbacks import require_caught_up
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.config import Role
@@ -249,6 +250,7 @@ async def readiness(context: Context, _: None) -> web.Response:
     def probe_database(name: str) -> None:
         engine = backend.databases[name].engine
         engine.read(partial(require_ready, database=name), timeout=_PROBE_SECONDS)
+        engine.read(partial(require_caught_up, database=name), timeout=_PROBE_SECONDS)
         if warning := outdated(engine.read(read_topology, timeout=_PROBE_SECONDS), backend.config):
             warnings.add(warning)
         require_writable_database(engine, backend.config.databases[name], _PROBE_SECONDS)

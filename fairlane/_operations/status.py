@@ -17,6 +17,7 @@ from fairlane.fdb_layer.guard import closed_shards, outdated
 from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import latest_moves
+from fairlane.fdb_layer.setbacks import require_caught_up
 from fairlane.fdb_layer.shard_totals import ShardTotals
 from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.fdb_layer.views.moves import STEPS, ended_moves, unsettled_page
@@ -72,7 +73,8 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
             lags[name] = lag_records(partitions, own.cursors)
             ages[name] = lag_ages.seconds(partitions, own.cursors, backend.clock.now_ms())
             if fanout.statuses[name].ready:
-                warnings += (text for _, text in log_warnings(backend, partitions, own.cursors))
+                found = log_warnings(backend, name, partitions, own.cursors)
+                warnings += (text for _, text in found)
         require_writable_log(backend.log, backend.config)
     except (Unavailable, Refused) as error:
         log_error = str(error)
@@ -150,6 +152,7 @@ def _database_status(
     error = None if status.ready else "it waits for `fairlane replay` to finish"
     engine, place = fanout.backend.databases[name].engine, fanout.backend.config.databases[name]
     try:
+        engine.read(partial(require_caught_up, database=name), timeout=_WRITE_SECONDS)
         require_writable_database(engine, place, _WRITE_SECONDS)
     except (Unavailable, Refused) as failure:
         error = str(failure)

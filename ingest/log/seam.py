@@ -1,5 +1,6 @@
 """The operations that producers, processors and replay need from a log."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -88,6 +89,20 @@ def pages(
     while start < end and (records := log.read(topic, partition, start)):
         yield records
         start = records[-1].offset + 1
+
+
+def first_since(log: Log, topic: Topic, partition: int, offsets: range, time_ms: int) -> int:
+    """The offset from which records are no older. It steps back from the end, which is near."""
+
+    def is_since(offset: int) -> bool:
+        records = log.read(topic, partition, offset, 1)
+        return not records or not 0 < records[0].time_ms < time_ms
+
+    back = 1
+    while back < len(offsets) and is_since(offsets[-back]):
+        back *= 4
+    tail = offsets[-back:]
+    return tail.start + bisect_left(tail, True, key=is_since)
 
 
 def filler(topic: Topic, start: int, end: int) -> list[LogRecord]:

@@ -16,9 +16,11 @@ from fairlane.fdb_layer.moves.erasures import accepts_epoch, all_erasures, store
 from fairlane.fdb_layer.moves.homes import in_pages, left_out, read_homes
 from fairlane.fdb_layer.moves.replays import release
 from fairlane.fdb_layer.queue import held
+from fairlane.fdb_layer.setbacks import Serials, note_setback, write_serials
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.prepare import restore_directory, set_status, status_of
+from fairlane.processors.reconcile import reconcile
 from fairlane.processors.replay.restore import Restorer
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.processors.replay.survey import OnProgress, Survey, survey
@@ -29,12 +31,18 @@ from fairlane.schemas.stamps import Stamped
 
 _PROBE_SECONDS = 3.0
 
+_INCOMPLETE = (
+    "the log of `{}` had lost records since its last snapshot, so the replay lacks what only the "
+    "lost database had; publish the events of that time again"
+)
+
 
 class ReplayReport(Struct):
     accounts: int = 0
     records: int = 0  # events, outcomes and copies merged
     forwarded: int = 0  # events of other databases' accounts that the source had not passed on
     snapshot_ms: int | None = None  # when the snapshot that it started from was taken
+    warning: str | None = None
 
 
 def replay(
@@ -62,6 +70,9 @@ def replay(
             origin.engine.read(partial(require_ready, database=source))
         except Unavailable as error:
             raise Refused(f"{error}. If `{source}` is lost, add --source-lost") from None
+        reconcile(backend, origin)
+        if (status := status_of(origin)) and status.lacks_snapshot:
+            take_snapshot(backend, source, lambda records: progress("snapshot", records, 0))
         publish_outbox(backend.log, origin)
     elif backend.config.metadata_database == source:
         raise Refused(
@@ -140,6 +151,9 @@ def _replace(
         times = {"snapshot_started_ms": started_ms, "snapshot_done_ms": started_ms}
         update_status(unit.tx, name, ready=True, rebuilt_ms=unit.now_ms, **times)
         write_snapshot_horizon(unit.tx, restorer.horizon)
+        write_serials(unit.tx, Serials(issued=max(found.serial, unit.now_ms)))
+        if found.incomplete:
+            note_setback(unit, _INCOMPLETE.format(name))
 
     if empty:
         set_status(database, ready=False)
@@ -220,4 +234,5 @@ def _look(
 def _report(restorer: Restorer, forwarded: int) -> ReplayReport:
     snapshot = restorer.found.snapshot
     started_ms = snapshot.started_ms if snapshot else None
-    return ReplayReport(len(restorer.homes), restorer.records, forwarded, started_ms)
+    warning = _INCOMPLETE.format(restorer.source) if restorer.found.incomplete else None
+    return ReplayReport(len(restorer.homes), restorer.records, forwarded, started_ms, warning)

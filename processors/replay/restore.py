@@ -243,6 +243,7 @@ class Restorer:
     def _take_events(self, reader: Reader, records: list[LogRecord], cursor: Cursor) -> Cursor:
         found = self.found
         applied = found.progress.get(reader.id, Cursor())
+        times = {record.offset: record.time_ms for record in records}
         for chunk in reader.chunks(records, cursor):
             if self.live:
                 applied = self.live.engine.read(partial(read_cursor, partition=reader.id))
@@ -256,7 +257,12 @@ class Restorer:
                     continue
                 elif home := self.homes.get(account):
                     floor = found.floors.get((account, home.since), {}).get(reader.id)
-                    if floor is None or at >= (floor.offset, floor.index):
+                    # A later record below the floor has an offset that the log had lost.
+                    if (
+                        not floor
+                        or at >= (floor.offset, floor.index)
+                        or times[at[0]] > floor.time_ms
+                    ):
                         ours.append(each)
                 elif at >= (applied.offset, applied.index) or self._may_be_held(account):
                     strays.append(each)

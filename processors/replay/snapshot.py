@@ -14,7 +14,8 @@ from fairlane.fdb_layer.meta import Status, read_cursors, require_ready, update_
 from fairlane.fdb_layer.moves.homes import left_out
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import defaults_of
-from fairlane.processors.outcomes import outcome_entry
+from fairlane.processors.outcomes import outcome_entry, publish_outbox
+from fairlane.processors.reconcile import reconcile
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.messages import (
     PART_BYTES,
@@ -45,7 +46,7 @@ def take_snapshot(
 
     def begin(unit: UnitOfWork) -> tuple[int, Cursors, Status]:
         status = require_ready(unit.tx, name)
-        started_ms = max(unit.now_ms, status.snapshot_started_ms + 1)
+        started_ms = max(unit.now_ms, status.snapshot_started_ms + 1, status.setback_ms + 1)
         update_status(unit.tx, name, snapshot_started_ms=started_ms)
         return started_ms, read_cursors(unit.tx), status
 
@@ -54,10 +55,11 @@ def take_snapshot(
         update_status(unit.tx, name, snapshot_done_ms=done_ms)
         write_snapshot_horizon(unit.tx, horizon)
 
+    reconcile(backend, database)  # an older copy's snapshot would undo what has happened since
     outcomes = [last for _, last in log.bounds(Topic(name, "outcomes"))]
     started_ms, cursors, status = database.change(begin)
     snapshot = backend.rng.randbytes(8)
-    records, size = 0, 0
+    records, parts, size = 0, 0, 0
     horizon = Horizon()
     gathered: list[Raw] = []
     for message in chain(
@@ -73,6 +75,7 @@ def take_snapshot(
         gathered.append(Raw(packed))
         size += len(packed)
         if isinstance(message, SnapshotPart):
+            parts += 1
             records += sum(len(part.copies) for part in message.parts)
             for event in message.held:
                 horizon.wait_for_held(event)
@@ -80,8 +83,9 @@ def take_snapshot(
     # A database that was emptied meanwhile would have seemed merely small.
     if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != status.rebuilt_ms:
         raise Refused(f"database `{name}` was rebuilt during the snapshot; take it again")
-    log.append([outcome_entry(name, [SnapshotEnd(snapshot, started_ms, cursors, outcomes)])])
+    log.append([outcome_entry(name, [SnapshotEnd(snapshot, started_ms, cursors, outcomes, parts)])])
     database.change(end)
+    publish_outbox(log, database)  # if the log loses the snapshot, it loses this checkpoint too
     progress(records)
     return records
 

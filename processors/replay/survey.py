@@ -1,6 +1,7 @@
 """What a database's topics say about it, and whether they still cover its state."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,7 +11,8 @@ from fairlane.fdb_layer import layout
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import main_partition
-from fairlane.processors.reading import Reader
+from fairlane.processors.reading import CLOCK_JUMP_MS, Reader
+from fairlane.processors.rewinds import rewound_cursor, rewound_cursors
 from fairlane.schemas.defaults import Default
 from fairlane.schemas.erasures import base_after, erasure_before
 from fairlane.schemas.errors import Refused
@@ -33,7 +35,7 @@ class _Ticked(Struct, tag="Ticked"):
 
 
 class _SnapshotPart(Struct, tag="SnapshotPart"):
-    pass
+    snapshot: bytes
 
 
 _decode = msgspec.msgpack.Decoder(
@@ -61,6 +63,10 @@ class Survey:
     erasures: dict[bytes, bytes] = field(default_factory=dict)  # stamps, by account's digest
     progress: Cursors = field(default_factory=dict)
     snapshot: SnapshotEnd | None = None
+    parts: Counter[bytes] = field(default_factory=Counter)  # that were found, by snapshot
+    serial: int = 0  # the highest of any checkpoint
+    setback_ms: int = 0  # as the last checkpoint has it
+    incomplete: bool = False  # the log has lost records that no snapshot stands for
 
     def start(self, partition: bytes) -> Cursor:
         """Where the replay of an input partition begins."""
@@ -91,7 +97,12 @@ class Survey:
         }
 
 
-def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *_: None) -> Survey:
+def read_outcomes(
+    backend: Backend,
+    source: str,
+    progress: OnProgress = lambda *_: None,
+    starts: Sequence[int] = (),
+) -> Survey:
     """What is left of the `outcomes` topic, whether or not that is enough for a replay."""
     found, topic = Survey(), Topic(source, "outcomes")
     # Fix the main partition's end first, so that the others hold all that its checkpoints cover.
@@ -99,6 +110,8 @@ def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *
     bounds = backend.log.bounds(topic)
     main = main_partition(source, len(earlier))
     bounds[main] = earlier[main]
+    for partition, start in enumerate(starts):
+        bounds[partition] = start, bounds[partition][1]
     done, total = 0, sum(end - first for first, end in bounds)
     for partition, (first, end) in sorted(enumerate(bounds), key=lambda each: each[0] != main):
         for records in pages(backend.log, topic, partition, first, end):
@@ -114,6 +127,7 @@ def read_outcomes(backend: Backend, source: str, progress: OnProgress = lambda *
 def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
     """Raises Refused if retention has removed something that a replay would need."""
     found, topic = read_outcomes(backend, source, progress), Topic(source, "outcomes")
+    _allow_for_losses(backend, source, found)
     for partition, (first, end) in enumerate(backend.log.bounds(topic)):
         _check_covered(found, topic, partition, found.outcomes_start(partition), first, end)
     partitions = backend.partitions(source, INPUT_LANES)
@@ -130,6 +144,21 @@ def survey(backend: Backend, source: str, progress: OnProgress) -> Survey:
             _find_erases(backend, found, Reader(topic, partition, place), end)
     found.forget_erased()
     return found
+
+
+def _allow_for_losses(backend: Backend, source: str, found: Survey) -> None:
+    """Where the log has lost records and used their offsets again, start before the new ones."""
+    snapshot, logged = found.snapshot, found.progress
+    found.progress = rewound_cursors(backend, source, INPUT_LANES, logged)
+    behind = found.setback_ms >= (snapshot.started_ms if snapshot else 1)
+    found.incomplete = behind or found.progress != logged
+    if snapshot:
+        topic, time_ms = Topic(source, "outcomes"), snapshot.started_ms + CLOCK_JUMP_MS
+        snapshot.cursors = rewound_cursors(backend, source, INPUT_LANES, snapshot.cursors)
+        snapshot.outcomes = [
+            rewound_cursor(backend, topic, number, Cursor(offset, 0, time_ms)).offset
+            for number, offset in enumerate(snapshot.outcomes)
+        ]
 
 
 def _find_erases(backend: Backend, found: Survey, reader: Reader, end: int) -> None:
@@ -163,13 +192,22 @@ def _note(found: Survey, message: object, source: str) -> None:
             found.note_erasure(node, stamp)
     elif isinstance(message, Defaulted):
         found.defaults.append(message.default)
-    elif isinstance(message, Checkpoint | SnapshotEnd):
-        for place, cursor in message.cursors.items():
-            found.progress[place] = max(cursor, found.progress.get(place, cursor))
-    if isinstance(message, SnapshotEnd) and (
-        found.snapshot is None or message.started_ms >= found.snapshot.started_ms
-    ):
-        found.snapshot = message
+    elif isinstance(message, _SnapshotPart):
+        found.parts[message.snapshot] += 1
+    elif isinstance(message, Checkpoint):
+        found.serial = max(found.serial, message.serial)
+        if message.serial and message.setback_ms != found.setback_ms:
+            found.setback_ms, found.progress = message.setback_ms, {}  # cursors may have gone back
+        _note_progress(found, message.cursors)
+    elif isinstance(message, SnapshotEnd) and found.parts[message.snapshot] >= message.parts:
+        _note_progress(found, message.cursors)
+        if found.snapshot is None or message.started_ms >= found.snapshot.started_ms:
+            found.snapshot = message
+
+
+def _note_progress(found: Survey, cursors: Cursors) -> None:
+    for place, cursor in cursors.items():
+        found.progress[place] = max(cursor, found.progress.get(place, cursor))
 
 
 def _check_covered(

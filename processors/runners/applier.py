@@ -7,6 +7,10 @@ from fairlane.ingest.log.seam import LogRecord
 from fairlane.schemas.routes import Topic
 
 
+class Rewound(Exception):
+    """The log has lost records that were fetched. The runner must ask for positions again."""
+
+
 class Applier(Protocol):
     """Any call may raise Unavailable, which is retried, or Refused, which stops the runner."""
 

@@ -17,7 +17,6 @@ from fairlane.processors.runners.workers import (
     Feed,
     Workers,
     group_name,
-    outside_log,
 )
 from fairlane.runtime.retries import RetryPacer
 from fairlane.schemas.config import Config
@@ -91,11 +90,13 @@ class GroupMember:
                     self._topics[message.topic()], 0, message.offset()
                 )
             elif error.code() == KafkaError._AUTO_OFFSET_RESET:
-                raise outside_log(f"{message.topic()}[{message.partition()}] ({error.str()})")
+                self._workers.outside_log(self._topics[message.topic()], message.partition())
             else:
                 self._report(error)
-        for (name, partition), records in fetched.items():
-            self._workers.offer(self._topics[name], partition, records)
+        for feed in self._workers.feeds():
+            records = fetched.get((feed.topic.name(self._namespace), feed.partition))
+            if records and feed in self._flowing:  # if not, they were fetched for an earlier feed
+                self._workers.offer(feed.topic, feed.partition, records)
 
     def _steer(self) -> bool:
         """Start, pause and resume partitions. Say whether all are flowing."""

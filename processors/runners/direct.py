@@ -8,11 +8,8 @@ from functools import partial
 from fairlane.ingest.log.seam import LocalLog, Log
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
-from fairlane.processors.runners.workers import (
-    Workers,
-    await_topics,
-    watch_topics,
-)
+from fairlane.processors.runners.topics import await_topics, watch_topics
+from fairlane.processors.runners.workers import Workers
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config

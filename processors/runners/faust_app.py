@@ -27,6 +27,7 @@ from fairlane.ingest.log.seam import LogRecord, filler
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.faust_security import aiokafka_security
+from fairlane.processors.runners.topics import await_topics, watch_topics
 from fairlane.processors.runners.workers import (
     CALL_BYTES,
     COMMIT_SECONDS,
@@ -35,14 +36,11 @@ from fairlane.processors.runners.workers import (
     SESSION_MS,
     Feed,
     Workers,
-    await_topics,
     group_name,
-    outside_log,
-    watch_topics,
 )
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
-from fairlane.schemas.errors import ConfigError, Unavailable
+from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 
 _WATCH_SECONDS = 1.0
 _STOP_SECONDS = 10
@@ -228,8 +226,11 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
         except NoOffsetForPartitionError:
             pass  # it is paused until its stored offset is known
         except OffsetOutOfRangeError as error:
-            places = (f"{topic}[{partition}]" for topic, partition in error.args[0])
-            self.app.threads.fail(outside_log(", ".join(places)))
+            try:
+                for name, partition in error.args[0]:
+                    self.app.workers.outside_log(self.app.inputs[name], partition)
+            except Refused as refusal:
+                self.app.threads.fail(refusal)
         return {}
 
     def _bundle(self, fetched: Mapping[TP, list[Any]]) -> dict[TP, list[Any]]:
@@ -259,8 +260,11 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     def _steer(self) -> None:
         consumer = self._ensure_consumer()
-        held = consumer.assignment()
-        for feed in self.app.workers.feeds():
+        held, feeds = consumer.assignment(), self.app.workers.feeds()
+        for replaced in self._flowing.keys() - feeds:
+            del self._flowing[replaced]
+            consumer.pause(*held & {self._place(replaced)})
+        for feed in feeds:
             place, wants_records = self._place(feed), feed.wants_records
             if place in held and wants_records != self._flowing.get(feed, False):
                 if feed not in self._flowing:

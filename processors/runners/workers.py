@@ -7,13 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from fairlane.ingest.log.seam import Log, LogRecord
+from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.reading import record_size
-from fairlane.processors.runners.applier import Applier
+from fairlane.processors.runners.applier import Applier, Rewound
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
@@ -49,7 +48,6 @@ LANE_BUFFER_BYTES = 32 << 20
 SESSION_MS = 6_000
 HEARTBEAT_MS = 1_500
 COMMIT_SECONDS = 1.0
-WATCH_TOPICS_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -70,6 +68,7 @@ class Feed:
     caught_up_at: float = 0.0  # when `catch_up` last had its turn
     patient_until: float | None = None  # set while `catch_up` waits for one
     head_went_last: bool = False
+    outside: int | None = None  # the offset that the log lacked, if that is why it began again
 
     def catches_up_next(self, now: float) -> bool:
         """The head and the accounts behind alternate, unless the head itself has much to read."""
@@ -122,6 +121,38 @@ class Workers:
                 self._lanes[topic].feeds[number] = Feed(topic, number, pacer)
         self._wake()
 
+    def outside_log(self, topic: Topic, partition: int) -> None:
+        """The log lacks the next offset to fetch. If it has lost its tail, the position goes back.
+
+        Raises Refused if the position has stayed where it was.
+        """
+        with self._lock:
+            feed = self._lanes[topic].feeds.get(partition)
+            if feed is None or feed.position is None:
+                return
+            if feed.fetched == feed.outside:
+                raise Refused(
+                    f"the log no longer holds offset {feed.fetched} of partition {partition} of "
+                    f"`{topic.database}.{topic.lane}`: retention has passed it, or the topic was "
+                    "recreated. Restart for a new topic; else run `fairlane accept-gap`"
+                )
+            self._begin_again(feed).outside = feed.fetched
+
+    def _fetch_again(self) -> None:
+        with self._lock:
+            for lane in self._lanes.values():
+                for feed in list(lane.feeds.values()):
+                    self._begin_again(feed)
+
+    def _begin_again(self, old: Feed) -> Feed:
+        """Drop what was fetched. A runner seeks for a new feed once its position is known."""
+        lane = self._lanes[old.topic]
+        lane.feeds[old.partition] = feed = Feed(old.topic, old.partition, old.pacer)
+        self._active_at = time.monotonic()
+        lane.changed.notify_all()
+        self.on_demand_change()
+        return feed
+
     def feeds(self) -> list[Feed]:
         with self._lock:
             return [feed for lane in self._lanes.values() for feed in lane.feeds.values()]
@@ -144,7 +175,7 @@ class Workers:
                 if record.offset >= feed.fetched:
                     feed.records.append(record)
                     feed.size += record_size(record)
-                    feed.fetched = record.offset + 1
+                    feed.fetched, feed.outside = record.offset + 1, None
             self._weigh(lane, feed)
             if partition not in lane.busy and (not was_waiting or feed.size >= CALL_BYTES):
                 lane.changed.notify()
@@ -167,6 +198,8 @@ class Workers:
             except Unavailable as error:
                 for feed in turn:
                     feed.retry_at = time.monotonic() + feed.pacer.failed(error)
+            except Rewound:
+                self._fetch_again()
             self._end_turn(lane, turn, positions)
 
     def _take_turn(self, lane: _Lane) -> dict[Feed, list[LogRecord]]:
@@ -292,6 +325,9 @@ class Workers:
                     self._may_catch_up.notify()  # it may have found accounts that are behind
             except Unavailable as error:
                 pause = max(MAINTAIN_SECONDS, pacer.failed(error))
+            except Rewound:
+                self._fetch_again()
+                pause = MAINTAIN_SECONDS
 
     def _wake(self) -> None:
         with self._lock:
@@ -303,39 +339,6 @@ class Workers:
 def group_name(config: Config, database: str) -> str:
     """A group for each database, so that one's rebalances do not pause another."""
     return f"{config.namespace}.{database}.processors"
-
-
-def await_topics(
-    log: Log, appliers: Sequence[Applier], stop: threading.Event
-) -> dict[Topic, bytes]:
-    """Each topic's id once the log answers, or none after `stop`. Refused if it lacks one."""
-    topics = [Topic(applier.database, lane) for applier in appliers for lane in INPUT_LANES]
-    pacer = RetryPacer("reaching the log")
-    while not stop.is_set():
-        try:
-            return {topic: log.describe(topic).id for topic in topics}
-        except Unavailable as error:
-            stop.wait(pacer.failed(error))
-    return {}
-
-
-def watch_topics(log: Log, ids: dict[Topic, bytes], halted: threading.Event) -> None:
-    """A consumer knows topics by name, and would read a recreated one from the old offsets."""
-    while not halted.wait(WATCH_TOPICS_SECONDS):
-        with suppress(Unavailable):  # the fetching reports an outage
-            for topic, known in ids.items():
-                if log.describe(topic).id != known:
-                    raise Refused(
-                        f"the `{topic.lane}` topic of database `{topic.database}` was recreated; "
-                        "restart the processor, which then reads the new one from its start"
-                    )
-
-
-def outside_log(place: str) -> Refused:
-    return Refused(
-        f"the log no longer holds the next offset of {place}: retention has passed it, or the "
-        "topic was recreated. Restart for a new topic; else run `fairlane accept-gap`"
-    )
 
 
 def _is_free(lane: _Lane, feed: Feed) -> bool:

@@ -15,7 +15,7 @@ from confluent_kafka.admin import AdminClient
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry
-from fairlane.processors.runners import direct, workers
+from fairlane.processors.runners import direct, topics, workers
 from fairlane.processors.runners.direct import run_direct
 from fairlane.processors.runners.faust_app import run_faust
 from fairlane.processors.runners.workers import Workers, group_name
@@ -175,7 +175,7 @@ def test_a_topic_recreated_under_a_runner_ends_the_run(rig, kafka, monkeypatch):
             return describe(log, topic)
 
     monkeypatch.setattr(type(rig.log), "describe", describe_between_changes)
-    monkeypatch.setattr(workers, "WATCH_TOPICS_SECONDS", 0.1)
+    monkeypatch.setattr(topics, "WATCH_TOPICS_SECONDS", 0.1)
     _, ended = rig.start()
     until(lambda: rig.free.tended)
     admin, name = AdminClient({"bootstrap.servers": kafka.address}), BULK.name(rig.config.namespace)

@@ -14,6 +14,7 @@ from fairlane._metrics import Metrics
 from fairlane._operations import Operations
 from fairlane.processors.replay.snapshot import take_snapshot
 from tests.conftest import IN_CI
+from tests.processors.test_rewinds import lose_five
 from tests.support.rig import Rig
 
 RULES = Path(__file__).parents[2] / "docs" / "alerts.yml"
@@ -284,3 +285,9 @@ def test_a_snapshot_is_old_or_was_never_made(rig, fires):
     overdue = [{"alertname": "FairlaneSnapshotOverdue", "database": x} for x in ("free", "pro")]
     fires(steady(series), seconds=1800)
     fires(steady(series), *overdue, seconds=3600)
+
+
+def test_the_log_has_lost_its_tail(rig, fires):
+    lose_five(rig)
+    rig.drain()
+    fires(steady(scrape(rig)), {"alertname": "FairlaneLogWarning"})

@@ -13,6 +13,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.queue.item_queue import decode_copy
 from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.fdb_layer.setbacks import read_setbacks
 from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.default_copies import defaults_of
@@ -194,6 +195,9 @@ class Run:
         report = Operations(self.backend).check()
         if not report.ok:
             raise Broken(5, f"the audit found {report.problems}")
+        for name, engine in self.world.engines.items():
+            if setbacks := engine.read(read_setbacks):  # nothing here is ever put back
+                raise Broken(1, f"`{name}` has given a false alarm: {setbacks}")
 
     def _drain(self, patient):
         """Complete work until a lease finds none, then see what is left."""

@@ -91,6 +91,7 @@ class ProcessorHost(_Supervised):
         spaces, outages = (layout.HELD, layout.UNSETTLED), world.outages[name]
         while processor.maintain():
             process.sleep(5)
+        world.scheduler.poke()  # as a runner does: it may have found accounts that are behind
         process.sleep(400)
         # A runner does this twice a second. Here it rests while that would find nothing.
         world.scheduler.wait(

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,8 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
     seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
-            Run(seed).play()
+            with suppress(AttributeError):  # a fault may crash one seed, and must break another
+                Run(seed).play()
 
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
