@@ -25,9 +25,11 @@ def _is_target(to: str, shard: str) -> bool:
 class Admin(Reading, Maintenance):
     """Operates an installation through the service at `server.url`, with an admin token.
 
-    `init`, `check`, `snapshot`, `replay`, `accept_gap`, `export_rejected` and those that retire
-    reach the servers themselves. So does every call when all is embedded and no local service
-    answers. A change is an event: its call returns once the log has it, and it takes effect when a
+    `init`, `check`, `snapshot`, `replay`, `backup`, `restore`, `accept_gap`, `export_rejected` and
+    those that retire reach the servers themselves. So does every call when all is embedded and no
+    local service answers.
+
+    A change is an event: its call returns once the log has it, and it takes effect when a
     processor has applied it.
     """
 

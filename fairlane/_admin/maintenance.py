@@ -1,8 +1,10 @@
 """The calls of `Admin` that reach the servers themselves."""
 
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fairlane._admin.connection import Connection, ignore
@@ -59,6 +61,18 @@ class Maintenance(Connection):
         if not report.accounts:
             refuse_gaps(self._backend, into)
         return report
+
+    def backup(self, file: str | PathLike[str]) -> int:
+        """Write an embedded installation to one file, even while it runs. Return its size."""
+        from fairlane._admin.backups import back_up
+
+        return back_up(self._config, Path(file))
+
+    def restore(self, file: str | PathLike[str]) -> datetime:
+        """Put a backup into an empty installation. Return when the backup was made."""
+        from fairlane._admin.backups import restore
+
+        return restore(self._config, Path(file))
 
     def accept_gap(self, database: str | None = None) -> list[reports.LogGap]:
         """Let processors go on past events that retention removed unread, and list them."""

@@ -1,5 +1,7 @@
 """The commands that reach the log and the databases themselves."""
 
+from pathlib import Path
+
 import click
 
 from fairlane._admin import Admin
@@ -55,6 +57,25 @@ def snapshot(admin: Admin, database: str | None, as_json: bool) -> None:
     conclude(as_json, {"records": records}, f"Wrote {each}.")
 
 
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@options.operator
+def backup(admin: Admin, file: Path, as_json: bool) -> None:
+    """Write an embedded installation to one file, even while it runs."""
+    size = admin.backup(file)
+    conclude(as_json, {"bytes": size}, f"Wrote {counted(size, 'byte')} to {file}.")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@options.operator
+def restore(admin: Admin, file: Path, as_json: bool) -> None:
+    """Put a backup into an empty embedded installation."""
+    made_at = admin.restore(file)
+    text = f"Restored the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC. Start the services."
+    conclude(as_json, {"made_at": made_at}, text)
+
+
 @click.command("accept-gap")
 @click.option("--database", help="Only this one.")
 @options.operator
@@ -67,7 +88,7 @@ def accept_gap(admin: Admin, database: str | None, as_json: bool) -> None:
         for gap in gaps:
             say(f"Lost: {describe_gap(gap)}.")
     remedy = "Start the processors, and publish those events again."
-    conclude(as_json, {"gaps": gaps}, remedy if gaps else "There is no gap; nothing was changed.")
+    conclude(as_json, {"gaps": gaps}, remedy if gaps else "Retention has left no gap.")
 
 
 @click.command()
@@ -133,4 +154,6 @@ def replay(
         f"Replayed {counted(report.accounts, 'account')} into {into}: "
         f"{counted(report.records, 'record')}."
     )
+    if report.warning and not as_json:
+        say(f"Warning: {report.warning}.", err=True)
     conclude(as_json, report, text)

@@ -1,5 +1,6 @@
 """One LMDB folder, as this process shares it among its threads and with other processes."""
 
+import fcntl
 import os
 import threading
 import time
@@ -135,6 +136,32 @@ class Environment:
             self._lock.announce_commit()
             if not self._listening:
                 self._note_commit()
+
+    @contextmanager
+    def no_writers(self, deadline: float) -> Iterator[None]:
+        """Keep every thread and process from writing."""
+        self._leave_parent()
+        with ExitStack() as stack:
+            self._lock_writer(stack, deadline)
+            yield
+
+    def copy(self, txn: "lmdb.Transaction[bytes]", folder: Path) -> None:
+        """Write all that an open transaction sees into an empty folder."""
+        self._map().copy(str(folder), compact=True, txn=txn)
+
+    @classmethod
+    def in_use(cls, path: Path) -> bool:
+        """Whether any process has the folder open. Each holds a shared lock on LMDB's lock file."""
+        if path.resolve() in cls._open:  # closing that file here would drop this process's locks
+            return True
+        try:
+            with open(path / "lock.mdb", "r+b") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
 
     def listen(self) -> bool:
         """Start to hear of other processes' commits, and say whether that is possible here."""

@@ -27,6 +27,7 @@ _BOUNDS = struct.Struct(">QQQ")
 _PLACE = struct.Struct(">QH")
 _HEADER = struct.Struct(">QH")
 _WRITES = b"w"
+TOPICS = b"t"
 
 # A row fills one LMDB page. Longer ones need runs of free pages, so the file would keep growing.
 _CHUNK_BYTES = 4_080 - _HEADER.size
@@ -156,7 +157,7 @@ class EmbeddedLog:
 
 
 def _topic_key(topic: Topic) -> bytes:
-    return f"t{topic.database}.{topic.lane}".encode()
+    return TOPICS + f"{topic.database}.{topic.lane}".encode()
 
 
 def _name(info: TopicInfo, partition: int) -> bytes:
