@@ -59,7 +59,7 @@ def follows_on(log: Log, reader: Reader, cursors: PartitionCursors, new: list[Lo
     start, end = min(doubted, default=0), max(doubted, default=-1) + 1
     try:
         for record in chain.from_iterable(pages(log, topic, partition, start, end)):
-            if doubted.pop(record.offset, record) != record:
+            if Fingerprint.of(*doubted.pop(record.offset, record)) != Fingerprint.of(*record):
                 return False
     except Refused:
         return True

@@ -10,6 +10,7 @@ from fairlane.schemas.events import Event
 from fairlane.schemas.routes import Assignment
 
 STAMP_BYTES = 22
+_CHECKED_BYTES = 4_096  # a long record is fingerprinted once for each of its transactions
 
 
 class Cursor(Struct, frozen=True, array_like=True, order=True):
@@ -34,7 +35,7 @@ class Fingerprint(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, offset: int, time_ms: int, value: bytes | None) -> Self:
-        return cls(offset, time_ms, crc32(value or b""))
+        return cls(offset, time_ms, crc32((value or b"")[:_CHECKED_BYTES]))
 
 
 # Keyed by `partition_id`.
