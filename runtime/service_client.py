@@ -5,13 +5,12 @@ import re
 import ssl
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-import urllib3
 
+from fairlane.runtime.http_pool import HttpPool, tls_context
 from fairlane.runtime.per_process import PerProcess
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.error_replies import ErrorReply
@@ -24,8 +23,6 @@ from fairlane.schemas.errors import (
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 5
-_IDLE_CONNECTIONS = 32
 # Under nginx's default limit. A proxy may hang up on a larger body before its 413 can be read.
 _LIST_BYTES = 1_000_000
 
@@ -39,35 +36,32 @@ class ServiceClient:
 
     def __init__(self, server: ServerConfig) -> None:
         self._url = server.url.rstrip("/")
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",
+            "User-Agent": "fairlane",
+        }
         token = server.token.reveal() if server.token else os.environ.get("FAIRLANE_TOKEN")
         if token:
-            # http.client would refuse such a header by quoting it.
             if not re.fullmatch(r"[ -~]+", token):
                 raise ConfigError("the token must be printable ASCII, with no line break")
             self._headers["Authorization"] = f"Bearer {token}"
         self._authority = server.tls_ca
-        self._pool = PerProcess(partial(_new_pool, server.tls_ca), urllib3.PoolManager.clear)
+        self._pool = PerProcess(
+            partial(HttpPool, self._url, self._headers, server.tls_ca), HttpPool.close
+        )
 
     def call(self, method: str, path: str, body: bytes | None = None, *, timeout: float) -> bytes:
         """Return the body of a 2xx reply, or raise the error that the reply names."""
         try:
-            reply = self._pool.get().request(
-                method,
-                self._url + path,
-                body=body,
-                headers=self._headers,
-                timeout=urllib3.Timeout(total=timeout, connect=min(timeout, _CONNECT_SECONDS)),
-                retries=False,
-                redirect=False,
-            )
-        except urllib3.exceptions.SSLError as error:
+            status, reply = self._pool.get().request(method, path, body or b"", timeout)
+        except ssl.SSLError as error:
             raise self._insecure(error) from None
-        except urllib3.exceptions.HTTPError as error:
-            raise self._unanswered(error.__cause__ or error) from None
-        if 200 <= reply.status < 300:
-            return reply.data
-        raise self._error(reply.status, reply.data, urlsplit(path).path)
+        except OSError as error:
+            raise self._unanswered(error) from None
+        if 200 <= status < 300:
+            return reply
+        raise self._error(status, reply, urlsplit(path).path)
 
     async def get_async(self, path: str, *, timeout: float) -> bytes:
         """A GET that holds no thread, for long polls. Each has a connection of its own."""
@@ -79,10 +73,10 @@ class ServiceClient:
                     self._url + path,
                     headers=self._headers,
                     allow_redirects=False,
-                    ssl=self._tls or True,
+                    ssl=tls_context(self._authority) if self._authority else True,
                 )
                 body = await reply.read()
-        except aiohttp.ClientSSLError as error:
+        except (aiohttp.ClientSSLError, ssl.SSLError) as error:
             raise self._insecure(error) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unanswered(str(error) or "timed out") from None
@@ -92,14 +86,6 @@ class ServiceClient:
 
     def close(self) -> None:
         self._pool.close()
-
-    @property
-    def _tls(self) -> ssl.SSLContext | None:
-        if self._authority is None:
-            return None
-        context = _tls_context()
-        context.load_verify_locations(self._authority)
-        return context
 
     def _insecure(self, cause: object) -> Unavailable:
         return Unavailable(
@@ -162,18 +148,3 @@ def post_list(
             else:
                 raise
     return replies
-
-
-def _new_pool(authority: Path | None) -> urllib3.PoolManager:
-    if authority is None:
-        return urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
-    return urllib3.PoolManager(
-        maxsize=_IDLE_CONNECTIONS, ca_certs=str(authority), ssl_context=_tls_context()
-    )
-
-
-def _tls_context() -> ssl.SSLContext:
-    context = urllib3.util.create_urllib3_context()
-    # From Python 3.13 the default refuses a self-made CA that states no key usage.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
