@@ -10,10 +10,10 @@ import time
 from functools import partial
 
 from benchmarks.bench import progress
+from fairlane.dequeue.views.totals import totals_by_shard
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.migrations import migrate
 from fairlane.fdb_layer.queue.items import merge_copies
-from fairlane.fdb_layer.views.totals import totals_by_shard
 from fairlane.processors.backend import open_backend
 from fairlane.processors.prepare import prepare
 from fairlane.runtime.config import load_config

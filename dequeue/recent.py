@@ -4,14 +4,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import nlargest
 from math import exp
 from typing import Literal
 
-from fairlane.dequeue.fairness.pool import PoolFilter
+from fairlane.dequeue.asks import Ask
+from fairlane.dequeue.scheduler.limits import Scope
+from fairlane.dequeue.scheduler.shares.pool import PoolFilter
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, ReachedLimit
-from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.runtime.clock import Clock
 
 _KEPT_MS = 30_000
@@ -22,7 +23,7 @@ _FADE_MS = 2_000  # a limit's use is an average over about this long
 
 @dataclass(slots=True)
 class _Asking:
-    open: int = 0
+    open: set[Ask] = field(default_factory=set)
     asked_ms: int = 0
     spare_ms: int = 0
 
@@ -43,24 +44,26 @@ class RecentPolls:
                 poll.spare_ms = poll.asked_ms
 
     @contextmanager
-    def waiting(self, executor: str, wanted: PoolFilter) -> Iterator[None]:
-        """For as long as a poll is held open for lack of work."""
+    def waiting(self, executor: str, wanted: PoolFilter, ask: Ask) -> Iterator[None]:
+        """For as long as a poll is held open."""
         with self._lock:
             poll = self._polls[executor, wanted]
-            poll.open += 1
+            poll.open.add(ask)
         try:
             yield
         finally:
             with self._lock:
-                poll.open -= 1
-                poll.asked_ms = poll.spare_ms = self._clock.now_ms()
+                poll.open.remove(ask)
+                poll.asked_ms = self._clock.now_ms()
 
     def since(self, since_ms: int) -> list[Poll]:
         with self._lock:
             now_ms = self._clock.now_ms()
             for key, poll in list(self._polls.items()):
                 if poll.open:
-                    poll.asked_ms = poll.spare_ms = now_ms
+                    poll.asked_ms = now_ms
+                    if not all(ask.parts or ask.leases for ask in poll.open):  # for lack of work
+                        poll.spare_ms = now_ms
                 elif poll.asked_ms < now_ms - _KEPT_MS:
                     del self._polls[key]
             return [
@@ -81,15 +84,15 @@ class RecentLimits:
         self._lock = threading.Lock()
         self._limits: dict[tuple[bytes, str], ReachedLimit] = {}
 
-    def add(self, used_up: Iterable[tuple[Scope, int]], job_ms: float) -> None:
-        """`job_ms` is how long each of the items that started is expected to run."""
+    def add(self, used_up: Iterable[tuple[Scope, int, float]], now_ms: int) -> None:
+        """Each has how many items it started, and how long one is expected to run."""
         with self._lock:
-            for scope, starts in used_up:
-                if (throttle := scope.throttle) and scope.next_start_ms() > scope.now_ms:
+            for scope, starts, job_ms in used_up:
+                if (throttle := scope.throttle) and scope.next_start_ms() > now_ms:
                     taken_ms = starts * throttle.period * 1000
-                    self._add(scope, "throttled", throttle.limit, throttle.period, taken_ms)
+                    self._add(scope, "throttled", throttle.limit, throttle.period, taken_ms, now_ms)
                 if scope.concurrency and scope.free_slots() == 0:
-                    self._add(scope, "concurrency", scope.concurrency, 0, starts * job_ms)
+                    self._add(scope, "concurrency", scope.concurrency, 0, starts * job_ms, now_ms)
 
     def most_used(self, now_ms: int) -> list[ReachedLimit]:
         with self._lock:
@@ -103,10 +106,9 @@ class RecentLimits:
         limit: int,
         period: float,
         taken_ms: float,
+        now_ms: int,
     ) -> None:
         use = taken_ms / limit / _FADE_MS
         if old := self._limits.get((scope.id, reason)):
-            use += old.use * exp(min(0, old.at_ms - scope.now_ms) / _FADE_MS)
-        self._limits[scope.id, reason] = ReachedLimit(
-            scope.id, reason, limit, period, scope.now_ms, use
-        )
+            use += old.use * exp(min(0, old.at_ms - now_ms) / _FADE_MS)
+        self._limits[scope.id, reason] = ReachedLimit(scope.id, reason, limit, period, now_ms, use)

@@ -1,80 +1,47 @@
-"""The dequeue service: it chooses fairly among what is due, leases it, and takes the results."""
+"""The dequeue service: it owns databases, and passes lease requests and results to their rounds."""
 
-import time
+import logging
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 
-from msgspec import UNSET, Raw
-from msgspec.structs import replace
-
-from fairlane.dequeue.database_client import DatabaseClient
-from fairlane.dequeue.fairness.keys import favoured_keys, share_among_keys
-from fairlane.dequeue.fairness.pool import Pick, Pool, PoolFilter, database_of
+from fairlane.dequeue.asks import Ask, Asks
+from fairlane.dequeue.owner import Crew, Owner
 from fairlane.dequeue.recent import RecentLimits, RecentPolls
-from fairlane.dequeue.state import SchedulerState
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.inbox.filing import FILED_ITEMS
-from fairlane.fdb_layer.inbox.rows import SharedItem
-from fairlane.fdb_layer.queue.claim import CLAIM_ID_BYTES
-from fairlane.fdb_layer.queue.endings import SERVICE_BYTES
-from fairlane.fdb_layer.queue.grants import Settlement, parse_token, token_prefix
-from fairlane.fdb_layer.queue.queue_claim import MAX_CLAIM_BYTES
-from fairlane.fdb_layer.queue.visits import Candidate, Claim, Visit, Want
+from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.shares.pool import PoolFilter
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.tokens import Settlement, parse_token
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name
-from fairlane.schemas.groups import Ending
-from fairlane.schemas.leases import LOST, GroupCounts, Lease, LeaseRequest, Result, ResultStatus
-from fairlane.schemas.records import Record
-from fairlane.schemas.times import to_datetime
+from fairlane.schemas.leases import LOST, Lease, LeaseRequest, Result, ResultStatus
 
-_ROUND_ITEMS = 2_000
+logger = logging.getLogger(__name__)
 
-# A round can come back short, because of a limit or a pointer that was out of date.
-_MAX_ROUNDS = 30
-_FILLING_MS = 10  # short, since the leases already granted wait for the further rounds
-
-_SET_ASIDE = 1_000  # functions that one round may leave waiting for a total limit
-
-_CATCH_UP_SCANS = 200
-
-# A lock that is taken again at once never reaches the threads that wait for it.
-_HANDOVER_SECONDS = 0.0002
+_CATCH_UP_ROUNDS = 10_000
 
 
 @dataclass
 class Delivery:
     leases: list[Lease] = field(default_factory=list)
-    size: int = 0
-    claims: list[tuple[str, bytes, list[bytes]]] = field(default_factory=list)
-    limited: set[bytes] = field(default_factory=set)  # accounts whose limits cut it short
-
-
-@dataclass
-class _Round:
-    """One claim's picks and what it needs for them, each by function."""
-
-    picks: dict[bytes, Pick] = field(default_factory=dict)
-    wants: list[Want] = field(default_factory=list)
-    keys: dict[bytes, Sequence[Candidate]] = field(default_factory=dict)  # chosen among
-    to_file: list[SharedItem] = field(default_factory=list)
 
 
 class DequeueService:
-    """Safe to share between threads. It never waits for work, and has no thread of its own."""
+    """Safe to share between threads. It has none of its own, and its calls run the rounds they need."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, address: str = "") -> None:
         self.backend = backend
         self.id = backend.rng.randbytes(8)
-        self.scheduler = SchedulerState(backend.clock, backend.config.sequential_share, self.id)
-        self.counts = self.scheduler.counts
+        self.shares = Shares(backend.config.sequential_share, self.id, threading.Lock())
+        self.asks = Asks(self.shares, self._wake)
+        self.crew = Crew(self.id.hex(), self.shares, self.asks, address, on_round=self._count)
+        self.owners = {name: Owner(backend, x, self.crew) for name, x in backend.databases.items()}
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.skips: Counter[tuple[str, str]] = Counter()  # by database and reason
         self.on_waits: Callable[[str, list[float]], object] | None = None
-        self.clients = {
-            name: DatabaseClient(backend, database, self.scheduler)
-            for name, database in backend.databases.items()
-        }
         self.polls = RecentPolls(backend.clock)
         self.limits = {name: RecentLimits() for name in backend.databases}
         self._shards = backend.config.shards()
@@ -86,252 +53,134 @@ class DequeueService:
         lists = (request.functions, request.envs, request.shards)
         return PoolFilter(*(None if names is None else frozenset(names) for names in lists))
 
-    def outlook(self, wanted: PoolFilter, busy: Container[bytes] = ()) -> tuple[bool, int | None]:
-        """Whether a lease is worth trying, and if not, in how many milliseconds it may be."""
-        with self.scheduler.locked() as now_ms:
-            next_ms = self.scheduler.due_index.next_ms()
-            pool = self.scheduler.due_index.pool(wanted)
-            return pool.has_work(busy) or not pool.filled, next_ms and next_ms - now_ms
+    def ask(self, request: LeaseRequest) -> Ask:
+        """Open a request. It is answered once there are leases for it, or it is closed."""
+        ask = Ask(request, self.filter_of(request))
+        self.polls.asked(request.executor, ask.wanted)
+        self.asks.post(ask)
+        return ask
+
+    def answered(self, ask: Ask) -> Delivery:
+        """Note whether its executor was left with slots to spare."""
+        if ask.busy is None and len(ask.leases) < ask.request.max:
+            with self.shares.lock:
+                # A fast throttle has room again by now, but it was still why slots stay empty.
+                in_vain = not self.shares.pool(ask.wanted).has_work(ask.limited)
+            self.polls.asked(ask.request.executor, ask.wanted, in_vain=in_vain)
+        return Delivery(ask.leases)
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:
-        """With `rescan`, it looks at the databases itself before it says that nothing is due."""
-        wanted, delivery = self.filter_of(request), Delivery()
-        busy = busy_accounts(request)
-        self.polls.asked(request.executor, wanted)
-        self._fill_pool(wanted)
-        deadline_ms = self.backend.clock.now_ms() + _FILLING_MS
-        for _ in range(_MAX_ROUNDS):
-            with self.scheduler.locked() as now_ms:
-                self.scheduler.accounting.tick(now_ms)
-                pool = self.scheduler.due_index.pool(wanted)
-                late = bool(delivery.leases) and now_ms > deadline_ms
-                count = min(request.max - len(delivery.leases), _ROUND_ITEMS)
-                done = late or delivery.size >= MAX_CLAIM_BYTES
-                picks = [] if done else self._pick(pool, count, now_ms, busy)
-                rounds = self._plan([pick for pick in picks if pick.items], now_ms)
-            if not picks:
-                if delivery.leases or not rescan:
-                    break
+        """It never waits for work. With `rescan`, it reads the arrivals before it says that there is none."""
+        now_ms = self.backend.clock.now_ms()
+        self._step(
+            owner for owner in self.owners.values() if owner.state and owner.next_ms <= now_ms
+        )
+        ask = self.ask(request)
+        while not ask.answer.done():
+            with self.shares.lock:
+                in_hand, has_work = ask.parts > 0, self.asks.has_work(ask)
+            if in_hand or has_work:
+                owners = self.owners.items()
+                self._step((x for name, x in owners if x.leasing or self.crew.handed[name]), ask)
+            elif rescan:
                 rescan = False
-                self.scan(only_answering=True)
-            for database, own in rounds.items():
-                self._claim(self.clients[database], request, pool, own, delivery)
-            if busy is not None:
-                busy.update(layout.account_id(lease.account) for lease in delivery.leases)
-        if busy is None and len(delivery.leases) < request.max:
-            with self.scheduler.locked():
-                # A fast throttle has room again by now, but it was still why slots stay empty.
-                in_vain = not pool.has_work(delivery.limited)
-            self.polls.asked(request.executor, wanted, in_vain=in_vain)
-        return delivery
+                self._step((x for x in self.owners.values() if x.state), ask, look=True)
+            else:
+                self.asks.close(ask)
+        return self.answered(ask)
 
     def undelivered(self, delivery: Delivery) -> None:
         """Take back leases whose reply is known not to have arrived."""
-        self.settle([Result(lease.token, "release") for lease in delivery.leases])
-        for database, claim_id, functions in delivery.claims:
-            if not self.clients[database].answering:
-                self.clients[database].abandon(claim_id, functions)
+        results = [Result(lease.token, "release") for lease in delivery.leases]
+        for database, (_, settlements) in self._by_database(results).items():
+            self.owners[database].take_back(settlements)
 
-    def settle(self, results: Sequence[Result]) -> list[ResultStatus]:
+    def report(
+        self, results: Sequence[Result]
+    ) -> dict[str, tuple[list[int], Future[list[ResultStatus]]]]:
+        """Hand results to their owners. By database: their places, and their statuses to come."""
+        return {
+            database: (places, self.owners[database].settle(settlements))
+            for database, (places, settlements) in self._by_database(results).items()
+        }
+
+    def statuses(
+        self,
+        results: Sequence[Result],
+        reports: Mapping[str, tuple[list[int], Future[list[ResultStatus]]]],
+    ) -> list[ResultStatus]:
+        """Once each of `report`'s has come."""
         statuses = [LOST] * len(results)
-        groups: dict[str, tuple[list[int], list[Settlement]]] = defaultdict(lambda: ([], []))
-        for place, result in enumerate(results):
-            token = parse_token(result.token)
-            if token and token[0] in self.clients:
-                places, settlements = groups[token[0]]
-                places.append(place)
-                settlements.append(Settlement(token[1], token[2], result))
-        for database, (places, settlements) in groups.items():
+        for database, (places, answer) in reports.items():
             counts: Counter[str] = Counter()
-            for place, status in zip(
-                places, self.clients[database].settle(settlements), strict=True
-            ):
+            for place, status in zip(places, answer.result(), strict=True):
                 statuses[place] = status
                 counts[results[place].outcome if status.status == "ok" else status.status] += 1
-            with self.scheduler.locked():
+            with self.shares.lock:
                 self.counts.update({(database, what): count for what, count in counts.items()})
         return statuses
 
-    def scan(self, *, only_answering: bool = False) -> None:
-        """Bring the due index up to date with each database that answers."""
-        for client in self.clients.values():
-            with suppress(Unavailable):
-                for _ in range(_CATCH_UP_SCANS):
-                    if (only_answering and not client.answering) or not client.scan().behind:
-                        break
+    def settle(self, results: Sequence[Result]) -> list[ResultStatus]:
+        reports = self.report(results)
+        for database, (_, answer) in reports.items():
+            self.owners[database].wait(answer)
+        return self.statuses(results, reports)
+
+    def scan(self) -> bool:
+        """Run the rounds of each database that answers until it has caught up. Say if any had not."""
+        return any([self.catch_up(name) for name in self.owners])
+
+    def catch_up(self, database: str) -> bool:
+        owner, rounds = self.owners[database], 0
+        with suppress(Unavailable):
+            while rounds < _CATCH_UP_ROUNDS and owner.step():
+                rounds += 1
+        return rounds > 0
 
     def available(self) -> dict[str, bool]:
-        return {name: client.leasing for name, client in self.clients.items()}
+        return {name: owner.leasing for name, owner in self.owners.items()}
 
-    def _fill_pool(self, wanted: PoolFilter) -> None:
-        """Picking from a pool that is partly filled would favour the accounts that came first."""
-        while True:
-            with self.scheduler.locked():
-                if self.scheduler.due_index.pool(wanted).filled:
-                    return
-            time.sleep(_HANDOVER_SECONDS)
+    def close(self) -> None:
+        for owner in self.owners.values():
+            owner.release()
 
-    def _pick(self, pool: Pool, count: int, now_ms: int, busy: set[bytes] | None) -> list[Pick]:
-        """Holding the lock: pick, and cut each pick to the room under its total limit, if any."""
-        index, set_aside = self.scheduler.due_index, 0
-        while True:
-            picks = pool.pick(count, now_ms, index.has_pointer, busy)
-            for pick in picks if index.totals.lines else ():
-                items = index.totals.admit(pick, index.work[pick.leaf.id].category, now_ms)
-                if items < pick.items:
-                    rest = replace(pick, items=pick.items - items)
-                    self.scheduler.accounting.refund(pool, rest, now_ms)
-                    pick.items, pick.oldest = items, min(items, pick.oldest)
-                    self.scheduler.changed()  # other polls must learn when its turn comes
-            set_aside += len(picks)
-            if not picks or any(pick.items for pick in picks) or set_aside >= _SET_ASIDE:
-                return picks
+    def _step(self, owners: Iterable[Owner], ask: Ask | None = None, look: bool = False) -> None:
+        for owner in owners:
+            with suppress(Unavailable):
+                owner.step(look, ask.answer.done if ask else bool)
 
-    def _plan(self, picks: list[Pick], now_ms: int) -> dict[str, _Round]:
-        """Holding the lock: serve each pick from the inbox or from its function's queues."""
-        inbox, work = self.scheduler.inbox, self.scheduler.due_index.work
-        rounds: dict[str, _Round] = defaultdict(_Round)
-        for pick in picks:
-            place = pick.leaf.id
-            function, own = place[: layout.FUNCTION_BYTES], rounds[database_of(place)]
-            own.picks[function] = pick
-            if pick.leaf.ranking:
-                pick.favoured = favoured_keys(pick.leaf, pick.leaf.ranking, pick.items)
-            entries: Sequence[SharedItem] = ()
-            if inbox.has(place) and not work[place].stored(now_ms):
-                entries, own.keys[function] = inbox.take(pick)
-            elif inbox.has(place) and len(own.to_file) < FILED_ITEMS:
-                # Its queues have due work too. Only there can the two be put in one order.
-                own.to_file += inbox.take_front(place, FILED_ITEMS - len(own.to_file))
-            favoured, more = pick.favoured, inbox.has(place)
-            own.wants.append(Want(function, pick.items, pick.oldest, favoured, entries, more))
-        return rounds
+    def _by_database(
+        self, results: Sequence[Result]
+    ) -> dict[str, tuple[list[int], list[Settlement]]]:
+        groups: dict[str, tuple[list[int], list[Settlement]]] = defaultdict(lambda: ([], []))
+        for place, result in enumerate(results):
+            token = parse_token(result.token)
+            if token and token[0] in self.owners:
+                places, settlements = groups[token[0]]
+                places.append(place)
+                settlements.append(Settlement(token[1], token[2], result))
+        return groups
 
-    def _claim(
-        self,
-        client: DatabaseClient,
-        request: LeaseRequest,
-        pool: Pool,
-        plan: _Round,
-        delivery: Delivery,
-    ) -> None:
-        scheduler, database = self.scheduler, client.database.name
+    def _wake(self) -> None:
+        for owner in self.owners.values():
+            if owner.leasing and owner.state and owner.state.accounts:
+                owner.woken.set()
 
-        def choose(want: Want, candidates: list[Candidate], count: int) -> dict[bytes, int]:
-            if favoured := set(want.favoured):
-                candidates = [x._replace(favoured=x.queue in favoured) for x in candidates]
-            plan.keys[want.function] = candidates
-            with scheduler.locked():
-                leaf = plan.picks[want.function].leaf
-                return share_among_keys(leaf, candidates, count, want.oldest)
-
-        claim = Claim(
-            scheduler.claim_prefix + self.backend.rng.randbytes(CLAIM_ID_BYTES - SERVICE_BYTES),
-            self.id,
-            request.executor,
-            max(1, round(request.ttl * 1000)),
-            pool.filter.shards,
-            plan.wants,
-            choose,
-            request.runs_alone,
-        )
-        visits: dict[bytes, Visit] = {}
-        with client.turn:
-            version = scheduler.due_index.version
-            try:
-                if plan.to_file:
-                    client.file(plan.to_file)
-                    version = scheduler.due_index.version
-                visits = {visit.function: visit for visit in client.claim(claim)}
-            finally:
-                with scheduler.locked() as now_ms:
-                    totals = scheduler.due_index.totals
-                    for first in islice(visits.values(), 1):
-                        totals.learn(database, first.totals, now_ms)
-                    for want in plan.wants:
-                        function, pick = want.function, plan.picks[want.function]
-                        visit = visits.get(function) or Visit(
-                            function, untouched=True, unused=want.entries
-                        )
-                        if want.entries:
-                            self._took_from_inbox(client, pick, visit)
-                        else:
-                            scheduler.due_index.visited(database, pick, visit, version)
-                        totals.finish(pick, visit, now_ms)
-                        keys = plan.keys.get(function, ())
-                        scheduler.accounting.open(pool, pick, database, visit, keys, now_ms)
-        scheduler.changed()
-        for function, visit in visits.items():
-            if visit.used_up:
-                delivery.limited.add(function[: layout.ACCOUNT_BYTES])
-                self.limits[database].add(visit.used_up, plan.picks[function].estimate_ms)
-        waits = [wait for visit in visits.values() for wait in _deliver(database, visit, delivery)]
-        if waits:
-            delivery.claims.append((database, claim.id, list(plan.picks)))
-            with scheduler.locked():
-                self.counts[database, "leased"] += len(waits)
-            if self.on_waits:
-                self.on_waits(database, waits)
-
-    def _took_from_inbox(self, client: DatabaseClient, pick: Pick, visit: Visit) -> None:
-        scheduler, database = self.scheduler, client.database.name
-        if visit.name is not None:
-            scheduler.due_index.weigh(pick.leaf, visit.account_weight, visit.environment_weight)
-        if visit.pointer and client.leasing:
-            scheduler.due_index.see(database, visit.pointer)
-        if visit.unused:
-            scheduler.inbox.put_back(database, visit.unused)
-
-
-def busy_accounts(request: LeaseRequest) -> set[bytes] | None:
-    return None if request.busy is None else set(map(layout.account_id, request.busy))
-
-
-def _counts_for(record: Record) -> GroupCounts | None:
-    place = record.follows
-    if place is None or place.release is None:
-        return None
-    counts = place.release.counts
-    ends = (Ending.COMPLETED, Ending.DEAD, Ending.CANCELLED, Ending.SKIPPED)
-    return GroupCounts(place.group, sum(counts), *(counts[ending] for ending in ends))
-
-
-def _deliver(database: str, visit: Visit, delivery: Delivery) -> list[float]:
-    """Add a visit's leases to the reply, and return how long each had been due."""
-    waits: list[float] = []
-    if visit.name is None:
-        return waits
-    account, env, function = visit.name
-    for reference, grant in visit.grants.items():
-        prefix, expires_at = token_prefix(database, reference), to_datetime(grant.expires_ms)
-        last_ms, due_at = -1, expires_at
-        for digest, leased in grant.leases.items():
-            record, item = leased.record, leased.item
-            due_ms = record.due_ms(item)
-            if due_ms != last_ms:
-                last_ms, due_at = due_ms, to_datetime(due_ms)
-            history = record.history and record.own_history
-            progress = history.progress if history else b""
-            delivery.size += item.size + len(progress)
-            delivery.leases.append(
-                Lease(
-                    prefix + digest.hex(),
-                    account,
-                    env,
-                    function,
-                    record.id,
-                    item.key,
-                    Raw(leased.data or b"null"),
-                    item.attempts + 1,
-                    due_at,
-                    expires_at,
-                    item.traceparent,
-                    item.expiries,
-                    0 < grant.alone_from <= item.expiries,
-                    item.attempts + 1 >= (item.max_attempts or visit.max_attempts),
-                    progress=Raw(progress) if progress else UNSET,
-                    group=_counts_for(record) if record.groups else None,
-                )
+    def _count(self, state: State) -> None:
+        database = state.database
+        counts = {"leased": len(state.waits), "expired": state.expired}
+        counts |= {"ended": state.leases_ended, "spent_ms": state.spent_ms}
+        with self.shares.lock:
+            self.counts.update({(database, what): count for what, count in counts.items() if count})
+            self.skips.update((database, reason) for reason in state.skips)
+        if state.used_up:
+            self.limits[database].add(state.used_up, state.now_ms)
+        if state.waits and self.on_waits:
+            self.on_waits(database, state.waits)
+        for function, id in state.deaths:
+            logger.error(
+                "item %r of %r/%r/%r is a dead letter: its lease expired too often",
+                id,
+                *function,
+                extra={"item": function._asdict() | {"id": id}},
             )
-            waits.append((grant.started_ms - due_ms) / 1000)
-    return waits

@@ -3,12 +3,11 @@
 from functools import partial
 from itertools import chain, islice, zip_longest
 
-from fairlane.dequeue.fairness.pool import PoolFilter
-from fairlane.dequeue.state import SchedulerState
+from fairlane.dequeue.scheduler.shares.pool import PoolFilter
+from fairlane.dequeue.views.startable import startable_names
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.activity import read_polls
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.views.startable import startable_names
 
 _ASKED_MS = 60_000  # an executor whose slots are all taken asks only as its jobs end
 _MOST_NAMES = 50  # producers choose the names, and each becomes a metric's label

@@ -10,16 +10,16 @@ from functools import partial
 from random import Random
 from typing import IO
 
+from fairlane.dequeue.commands import apply_arrivals
 from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.dequeue.scheduler.readiness import next_wake_ms
+from fairlane.dequeue.scheduler.usage import write_all_usage
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Engine
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
-from fairlane.fdb_layer.queue.scan import found_pointer
-from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.ingest.cache import LocalCache
 from fairlane.ingest.full_accounts import FullAccounts
 from fairlane.ingest.log.memory import MemoryLog
@@ -114,15 +114,17 @@ class MemorySystem:
         cache = LocalCache(clock)
         self.backend = Backend(config, self.log, cache, self.engines, clock, Random(seed))
         self.databases = self.backend.databases
+        self.backend.apply_arrivals = self._apply_arrivals
         prepare(self.backend)
         self.restart()
 
     def restart(self) -> None:
         """Replace every process with a fresh one."""
         self.service = DequeueService(self.backend)
+        self.service.crew.has_ended = lambda _: True
         self.processors = {name: Processor(self.backend, name) for name in self.databases}
         self.relays = {name: Relay(self.log, each) for name, each in self.databases.items()}
-        self.timers = {name: TimerRunner(each) for name, each in self.databases.items()}
+        self.timers = {name: TimerRunner(each) for name, each in self.service.owners.items()}
         self.movers = {
             name: Mover(self.backend, each, self.relays[name])
             for name, each in self.databases.items()
@@ -149,6 +151,7 @@ class MemorySystem:
         for name in self.databases:
             turns: tuple[Callable[[], bool], ...] = (
                 partial(self.apply, name),
+                partial(self.service.catch_up, name),
                 self.timers[name].step,
                 self.movers[name].step,
                 self.relays[name].drain,
@@ -163,24 +166,19 @@ class MemorySystem:
         idle = 0
         while idle < 2:
             idle = 0 if self.step() else idle + 1
-        self.service.scan()
+        for owner in self.service.owners.values():
+            if owner.state and owner.state.unbilled:
+                with suppress(Unavailable):
+                    owner.run(write_all_usage)
 
     def next_wake_ms(self) -> int | None:
         """When a delay, a backoff or a throttle next ends, or a timer is next due."""
-        wakes = [
-            wake_ms
-            for shard, database in self.config.shards().items()
-            for wake_ms in self.databases[database].view(partial(_wakes_ms, shard=shard))
-        ]
-        wakes += filter(None, (runner.first_ms() for runner in self.timers.values()))
-        with self.service.scheduler.locked():
-            wakes += filter(None, [self.service.scheduler.due_index.totals.next_ms])
-        return min((each for each in wakes if each > self.clock.now_ms()), default=None)
+        states = filter(None, (owner.state for owner in self.service.owners.values()))
+        wakes = [*map(next_wake_ms, states), self.service.shares.totals.next_ms]
+        wakes += (runner.first_ms() for runner in self.timers.values())
+        return min((x for x in wakes if x and x > self.clock.now_ms()), default=None)
 
-
-def _wakes_ms(unit: UnitOfWork, shard: str) -> list[int]:
-    rows = unit.tx.scan(layout.under(layout.shard_prefix(shard), UNLIMITED))
-    return [
-        max(seen.due_ms, unit.account(seen.function[: layout.ACCOUNT_BYTES]).next_start_ms())
-        for seen in (found_pointer(shard, row) for row in rows)
-    ]
+    def _apply_arrivals(self, database: Database) -> None:
+        if self.service.owners[database.name].state:
+            self.service.catch_up(database.name)
+        apply_arrivals(self.backend, database, has_ended=lambda _: True)

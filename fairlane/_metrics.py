@@ -100,10 +100,10 @@ class Metrics(Collector):
         for what, meaning in _ENGINE_STATS.items() if stats else ():
             values = {(name,): each[what] for name, each in stats.items()}
             yield _counter(f"database_{what}", meaning, ["database"], values)
-        if self._databases:
+        if self.dequeue is not None:
             skips = {
-                (name, reason): each.skips[reason]
-                for name, each in self._databases.items()
+                (name, reason): self.dequeue.skips[name, reason]
+                for name in self._databases
                 for reason in get_args(SkipReason)
             }
             yield _counter("skipped_items", "Items ended as skipped", ["database", "reason"], skips)

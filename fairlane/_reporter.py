@@ -49,16 +49,16 @@ class Reporter:
         self._polls_ms = now_ms
 
     def _work(self) -> Work:
-        metrics, database, name = self._metrics, self._database, self._database.name
+        metrics, name = self._metrics, self._database.name
         work = Work(
-            applied=sum(x.counts["applied"] for x in metrics.processors if x.database == name),
-            ended=database.leases["ended"],
-            spent_ms=database.leases["spent_ms"],
+            applied=sum(x.counts["applied"] for x in metrics.processors if x.database == name)
         )
         if metrics.dequeue is None:
             return work
         counts, (waits, seconds) = metrics.dequeue.counts, metrics.waits[name].read()
         return work._replace(
+            ended=counts[name, "ended"],
+            spent_ms=counts[name, "spent_ms"],
             completed=counts[name, "complete"],
             failed=counts[name, "fail"] + counts[name, "expired"],
             waited_ms=max(self._reported.waited_ms, round(seconds * 1000)),

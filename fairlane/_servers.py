@@ -1,7 +1,7 @@
 """An operator's own connections to the log and the databases, opened when first needed."""
 
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from fairlane.schemas.config import Config
@@ -19,9 +19,12 @@ class Servers:
 
     @cached_property
     def backend(self) -> "Backend":
+        from fairlane.dequeue.commands import apply_arrivals
         from fairlane.processors.backend import open_backend
 
-        return self._owned.enter_context(open_backend(self._config))
+        backend = self._owned.enter_context(open_backend(self._config))
+        backend.apply_arrivals = partial(apply_arrivals, backend)
+        return backend
 
     @cached_property
     def prepared(self) -> "Backend":

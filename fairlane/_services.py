@@ -11,6 +11,7 @@ from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
 from fairlane._reporter import Reporter
+from fairlane.dequeue.commands import apply_arrivals
 from fairlane.fdb_layer.topology import Mismatch
 from fairlane.processors.backend import Backend, open_backend
 from fairlane.processors.prepare import prepare
@@ -60,6 +61,7 @@ def running(
         listener = own(closing(Listener.for_services(config.server, listen))) if roles else None
         probes = own(closing(Listener(config.server, metrics))) if metrics else None
         backend = own(open_backend(config))
+        backend.apply_arrivals = partial(apply_arrivals, backend)
         parts = Parts(Metrics(backend), frozenset(roles))
         parts.backend = backend
         parts.publisher = own(closing(backend.publisher()))

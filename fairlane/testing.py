@@ -22,7 +22,7 @@ from fairlane.executor.handlers import Item
 from fairlane.executor.jobs import Job
 from fairlane.executor.payloads import decode_any
 from fairlane.executor.stepping import Stepper
-from fairlane.fdb_layer.views.full_accounts import full_accounts
+from fairlane.fdb_layer.full_accounts import full_accounts
 from fairlane.ingest.producer import AsyncProducer, Producer
 from fairlane.ingest.results import LocalResultReader
 from fairlane.runtime.clock import ManualClock, SystemClock
@@ -269,13 +269,10 @@ class MemoryQueue:
         service = self._system.service
         request = executor._lease_request(ttl=MAX_TTL_SECONDS)
         until_ms = self._clock.now_ms() + round(seconds(within) * 1000)
-        wanted = service.filter_of(request)
         runs = 0
         while True:
             self._pump()
-            while service.outlook(wanted)[0]:
-                if not (leases := service.lease(request).leases):
-                    continue
+            while leases := service.lease(request).leases:
                 function = leases[0].function
                 if runs >= max_runs:
                     service.settle([Result(leases[0].token, "release")])

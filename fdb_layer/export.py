@@ -1,21 +1,17 @@
 """Reading a database's live state for a snapshot, a page at a time."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves.erasures import all_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.function import decode_name
-from fairlane.fdb_layer.queue.grants import grants_under
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import decode_record, fill_payloads, waiting_key
-from fairlane.fdb_layer.queue.schedules import decode_schedule
-from fairlane.fdb_layer.queue.scope import rules_in
+from fairlane.fdb_layer.queues import decode_name, waiting_key
+from fairlane.fdb_layer.records import decode_copy, decode_schedule, fill_payloads
+from fairlane.fdb_layer.rosters import listed_under
+from fairlane.fdb_layer.settings import rules_in
 from fairlane.schemas.messages import PART_BYTES, Erased, Homed, OutcomeMessage, Part, SnapshotPart
 from fairlane.schemas.records import Copy, merge
 
@@ -75,13 +71,10 @@ _SCOPES = {
 
 def _schedules_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
     rows = unit.tx.scan(layout.under(layout.SCHEDULES, _SCHEDULE_ROWS, begin), snapshot=True)
-    unit.load_functions({layout.function_of(key): 0 for key, _ in rows})
     parts = []
     for key, value in rows:
-        function = unit.functions[layout.function_of(key)]
-        home = function.account.known_home
-        part = Part(function.info.name, schedules=[decode_schedule(value)])
-        parts.append(SnapshotPart(snapshot, home.account, home.since, parts=[part]))
+        parts.append(_new_part(unit, snapshot, layout.function_of(key)))
+        parts[-1].parts[0].schedules = [decode_schedule(value)]
     return parts, layout.after(rows[-1][0]) if len(rows) == _SCHEDULE_ROWS else None
 
 
@@ -92,42 +85,46 @@ def _records_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
     copies: list[tuple[bytes, Copy]] = []
     room = PART_BYTES
     for key, value in rows:
-        stored = decode_record(value)
+        row = decode_copy(value)
+        stored = row.record
         room -= len(value) + _RECORD_BYTES + stored.data_size
         if room < 0:
             following = key
             break
         if not stored.lacks_payload:
             # The merge drops a running item that has been cancelled.
-            copies.append((layout.function_of(key), Copy(merge(stored, stored))))
-    live = [
-        (node, copy, waiting_key(node, copy.record, item))
-        for node, copy in copies
-        if (item := copy.record.item)
-    ]
-    running: dict[bytes, dict[str, Copy]] = defaultdict(dict)
-    values = tx.get_many([key for _, _, key in live], snapshot=True)
-    for (node, copy, _), body in zip(live, values, strict=True):
-        if body is not None:
-            copy.data = decode_copy(body).data
-        elif entry := unit.inbox.find(node + layout.digest(copy.record.id)):
-            copy.data = entry.data
-        else:
-            running[node][copy.record.id] = copy
-    for node, wanted in running.items():
-        for _, grant in grants_under(unit, node):
-            for lease in grant.leases.values():
-                if lease.record.id in wanted:
-                    wanted.pop(lease.record.id).data = lease.data
-    # What is neither waiting nor running has been handed to another database.
-    copies = [(node, copy) for node, copy in copies if copy.record.id not in running.get(node, ())]
+            record = merge(stored, stored)
+            copies.append(
+                (layout.function_of(key), Copy(record, row.data if record.item else None))
+            )
+    copies = _placed(unit, copies)
     fill_payloads(tx, copies)
-    unit.load_accounts(node[: layout.ACCOUNT_BYTES] for node, _ in copies)
     parts = []
     for node, own in groupby(copies, lambda pair: pair[0]):
         parts.append(_new_part(unit, snapshot, node))
         parts[-1].parts[0].copies = [copy for _, copy in own]
     return parts, following
+
+
+def _placed(unit: UnitOfWork, copies: list[tuple[bytes, Copy]]) -> list[tuple[bytes, Copy]]:
+    """Without the items that have no place here.
+
+    One has been handed to another database, or its arrival is still to come, and a replay finds
+    it among the events.
+    """
+    tx = unit.tx
+    unit.load_accounts(node[: layout.ACCOUNT_BYTES] for node, _ in copies)
+    live = {
+        node + layout.digest(copy.record.id): waiting_key(node, copy.record, item)
+        for node, copy in copies
+        if (item := copy.record.item)
+    }
+    rows = tx.get_many(list(live.values()), snapshot=True)
+    unplaced = {identity for identity, row in zip(live, rows, strict=True) if row is None}
+    for space in (layout.LEASES, layout.PENDING):
+        if unplaced:
+            unplaced.difference_update(listed_under(tx, space))
+    return [(x, copy) for x, copy in copies if x + layout.digest(copy.record.id) not in unplaced]
 
 
 def _new_part(unit: UnitOfWork, snapshot: bytes, node: bytes) -> SnapshotPart:

@@ -5,10 +5,9 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors, require_ready
-from fairlane.fdb_layer.queue import held
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import LAST_MS

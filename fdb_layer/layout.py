@@ -1,4 +1,4 @@
-"""Every key, in format version 2. Names appear as digests, and times as six bytes of milliseconds.
+"""Every key, in format version 3. Names appear as digests, and times as six bytes of milliseconds.
 
 Ids nest, so that one prefix covers an account, a function or a key queue in any space:
 
@@ -17,12 +17,13 @@ from fairlane.fdb_layer.engines.seam import Span
 from fairlane.schemas.limits import MAX_PRIORITY
 from fairlane.schemas.records import FunctionName
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 ACCOUNT_BYTES = 12
 ENVIRONMENT_BYTES = 18
 FUNCTION_BYTES = 26
 KEY_QUEUE_BYTES = 38
+IDENTITY_BYTES = 38  # a function, and the digest of an item's id
 TOTAL_BYTES = 16
 SCHEDULE_BYTES = 38
 TIME_BYTES = 6
@@ -62,40 +63,35 @@ FUNCTIONS = _space(b"f", Owner.FUNCTION)  # a function's own queue has the items
 KEY_QUEUES = _space(b"k", Owner.FUNCTION)
 
 NAMES = _space(b"n", Owner.FUNCTION)  # function -> FunctionName
-RECORDS = _space(b"i", Owner.FUNCTION)  # function + 12 bytes of item id -> Record
+RECORDS = _space(b"i", Owner.FUNCTION)  # identity -> Copy, with a small payload
 DEAD = _space(b"d", Owner.FUNCTION)  # function + time of death + stamp -> Copy
 PAYLOADS = _space(b"p", Owner.FUNCTION)  # function + stamp + chunk -> part of a large payload
-CHILDREN = _space(b"c", Owner.FUNCTION)  # function + band + due + key's digest + nonce -> Child
+KEY_POINTERS = _space(b"c", Owner.FUNCTION)  # function + band + time + key's digest -> nothing
 ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless the stamp's time
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
 SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
 PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> nothing; it has no timer for now
-GRANTS = _space(b"g", Owner.FUNCTION, kept=True)  # function + grant id -> Grant: running items
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only
 UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a move or a replay
-NEAR_FULL = _space(b"N", Owner.ACCOUNT)  # account -> nothing; see `queue/backlog_watch.py`
+FULL = _space(b"N", Owner.ACCOUNT)  # account -> its name, and the `max_queued` that it has reached
 TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
-ARRIVALS = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
+LAST_BATCH = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
-CARRIED = _space(b"T", Owner.ACCOUNT, kept=True)  # account + shard left -> see `shard_totals.py`
 PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
 ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
 GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups/rows.py`
 
-POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + due + function + nonce -> Pointer
-EXPIRIES = _space(b"x", Owner.DATABASE)  # earliest expiry + function + grant id -> lease length
+POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + time + function -> FunctionName
 CURSORS = _space(b"R", Owner.DATABASE)  # partition id -> Cursor
-# The next two pairs hold items of many accounts; see `inbox/`. A move first takes its own out.
-INBOX = _space(b"l", Owner.DATABASE)  # time + nonce + number + size -> tags of the waiting items
-INBOX_BODIES = _space(b"b", Owner.DATABASE)  # the same -> Body
-SHARED_GRANTS = _space(b"L", Owner.DATABASE)  # grant id -> tags of the running items
-SHARED_GRANT_BODIES = _space(b"B", Owner.DATABASE)  # grant id -> Body
-COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row that scanners have no need to read
+ARRIVALS = _space(b"1", Owner.DATABASE)  # sequence + nonce + number + chunk -> part of an Arrival
+NOTICES = _space(b"2", Owner.DATABASE)  # account + nonce -> nothing; its home has changed
+PENDING = _space(b"3", Owner.DATABASE)  # roster id + field: waiting items that are not filed
+LEASES = _space(b"4", Owner.DATABASE)  # grant id + field: running items
+COUNTERS = _space(b"q", Owner.DATABASE)  # a word -> a row of counters
 SHARD_TOTALS = _space(b"S", Owner.DATABASE)  # shard -> counters; see `shard_totals.py`
 OUTBOX = _space(b"u", Owner.DATABASE)  # time + nonce + number -> a record for `outcomes`
-ENDINGS = _space(b"F", Owner.DATABASE)  # service + time + nonce -> leases that ended at another
 SWEEP_INDEX = _space(b"m", Owner.DATABASE)  # time + nonce + number -> keys that may expire by then
 WAITS = _space(b"A", Owner.DATABASE)  # time + nonce + number -> queues; see `wait_index.py`
 POLLS = _space(b"X", Owner.DATABASE)  # digest of an executor and its filter -> activity.Poll
@@ -114,33 +110,29 @@ GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 FORMAT = GENERAL + b"format"  # the version, as decimal text
 # Next to FORMAT, so that the one read with which every change begins gets both.
 DEFAULTS_VERSION = FORMAT + b"+defaults"  # random bytes, new with each change of the defaults
-DEFAULTS_REVIEW = GENERAL + b"review"  # how far it has come; see `queue/defaults.py`
+REVIEWED = GENERAL + b"reviewed"  # the tiers' `max_queued` that FULL allows for
 MIGRATION = GENERAL + b"migration"  # how far an unfinished migration has come
 STATUS = GENERAL + b"status"  # meta.Status
 SERIALS = GENERAL + b"serials"  # of checkpoints; see `setbacks.py`
 SETBACKS = GENERAL + b"setbacks"  # the last times that the database or its log went back
-LEADER = GENERAL + b"duty"  # which dequeue service runs the maintenance
-WORK_SIGNAL = GENERAL + b"work"  # + digit; one changes when there may be more to lease
+OWNER = GENERAL + b"owner"  # owners.Ownership
+OWNER_SIGNAL = GENERAL + b"vacancy"  # changes when an owner gives the database up
+SEQUENCE = GENERAL + b"sequence"  # rises with each transaction that writes arrivals
+HOMES_VERSION = GENERAL + b"homes"  # changes when a settled account's home does
 MOVE_SIGNAL = GENERAL + b"move"  # changes when the mover has something to do
 TIMER_SIGNAL = GENERAL + b"timer"  # changes when a timer is set that is due soon
-NOTICES = GENERAL + b"notices"  # counters that tell scanners which accounts to look at again
 REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
-REVISIONS = COUNTERS + b"revisions"  # see `inbox/revisions.py`
 WORK_DONE = COUNTERS + b"work"  # activity.Work, summed over all processes
-MAX_QUEUED_USED = COUNTERS + b"max_queued"  # there once any account has had that limit
-INBOX_SIZE = COUNTERS + b"inbox"  # the sum of the sizes of the inbox's rows
 
 # The fields of a scope. A queue's items come last, so that one range read gets both.
 SETTINGS = b"\x00"  # Configured
 INFO = b"\x01"  # an account's Home, or a function's Info
-BUCKET = b"\x02"  # Bucket; leases under a limit conflict on this key, stored or not
-REVISED = b"\x02\x01"  # never stored; a change of an account's revision aborts its readers
-LOAD = b"\x03"  # three counters: running, leases ended, executor milliseconds
-BACKLOG = b"\x04"  # two counters: queued, dead
-POINTER_LEASE = b"\x05"  # which service may claim from a function that several want
+BUCKET = b"\x02"  # Bucket
+USAGE = b"\x03"  # two counters: leases ended, executor milliseconds
+BACKLOG = b"\x04"  # two counters: filed items, dead letters
+BOOKED = b"\x05"  # of an account: the shard whose totals have its BACKLOG
 ASKED_TIER = b"\x07"  # of an account: a tier that an event named, but that it was not on
-UNCOUNTED = b"\x06"  # of a total limit: leases from before it was set are still being counted
-FILED = b"\x08"  # + nonce -> the key of one of this queue's pointers
+POINTER = b"\x08"  # of a function, its pointer's key; of a key, its pointers' times by priority
 ERASED = b"\x09"  # of an account: the stamp of its last erase, which is all that stays of it
 ITEMS = b"\x10"  # + band + due + stamp -> Copy
 
@@ -172,7 +164,7 @@ def environment_id(account: str, env: str) -> bytes:
     return account_id(account) + digest(env, 6)
 
 
-@lru_cache(maxsize=1 << 13)
+@lru_cache(maxsize=1 << 17)
 def function_id(name: FunctionName) -> bytes:
     both = f"{len(name.env)}:{name.env}{name.function}"
     return environment_id(name.account, name.env) + digest(both, 8)
@@ -275,17 +267,6 @@ def function_of(key: bytes) -> bytes:
 
 def key_queue_of(key: bytes) -> bytes:
     return key[1 : 1 + KEY_QUEUE_BYTES]
-
-
-def split_child(key: bytes) -> tuple[int, bytes, bytes]:
-    """Of a key of CHILDREN: when it is due, the key queue that it points to, and its nonce."""
-    due = 1 + FUNCTION_BYTES + (key[1 + FUNCTION_BYTES] >= _FIRST_BAND)
-    nonce = due + TIME_BYTES + KEY_QUEUE_BYTES - FUNCTION_BYTES
-    return time_at(key, due), function_of(key) + key[due + TIME_BYTES : nonce], key[nonce:]
-
-
-def key_queue_of_child(key: bytes) -> bytes:
-    return split_child(key)[1]
 
 
 def is_item(key: bytes) -> bool:

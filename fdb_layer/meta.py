@@ -1,4 +1,4 @@
-"""Rows about the database as a whole: its format, its status, its cursors and its leader."""
+"""Rows about the database as a whole: its format, its status and its cursors."""
 
 from collections.abc import Sequence
 
@@ -36,11 +36,6 @@ class Status(Struct, frozen=True, omit_defaults=True):
         return self.setback_ms >= max(1, self.snapshot_done_ms)
 
 
-class _Leadership(Struct, array_like=True):
-    holder: bytes
-    until_ms: int
-
-
 class _CursorRow(Struct, array_like=True):
     """It begins as a `Cursor` does, so whoever needs only the lowest reads it as one."""
 
@@ -53,7 +48,6 @@ class _CursorRow(Struct, array_like=True):
 
 _decode_cursor_row = msgspec.msgpack.Decoder(_CursorRow).decode
 _decode_status = msgspec.msgpack.Decoder(Status).decode
-_decode_leadership = msgspec.msgpack.Decoder(_Leadership).decode
 _decode_topology = msgspec.msgpack.Decoder(Topology).decode
 decode_cursor = msgspec.msgpack.Decoder(Cursor).decode
 
@@ -151,13 +145,3 @@ def write_partition(tx: Transaction, partition: bytes, cursors: PartitionCursors
     whole = cursors if cursors.behind else None
     row = _CursorRow(low.offset, low.index, low.time_ms, whole, cursors.last)
     tx.set(layout.CURSORS + partition, pack(row))
-
-
-def take_leadership(tx: Transaction, holder: bytes, now_ms: int, length_ms: int) -> bool:
-    """Maintenance jobs are safe to run twice at once; this only saves doing so."""
-    value = tx.get(layout.LEADER)
-    leadership = _decode_leadership(value) if value else None
-    if leadership and leadership.holder != holder and leadership.until_ms > now_ms:
-        return False
-    tx.set(layout.LEADER, pack(_Leadership(holder, now_ms + length_ms)))
-    return True

@@ -12,7 +12,6 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
-from fairlane.fdb_layer.queue.item_queue import Queue
 from fairlane.schemas.messages import pack
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
@@ -45,11 +44,6 @@ class WaitIndex:
         since_ms = ready_ms(key)
         if since_ms <= self._entries.get(line, since_ms):
             self._entries[line] = since_ms
-
-    def add_new_items(self, queue: Queue) -> None:
-        for priority, front in queue.fronts.items():
-            if front.added:
-                self._entries[queue.id, priority] = min(map(ready_ms, front.added))
 
     def write(self, tx: Transaction, nonce: bytes) -> None:
         write_rows(tx, in_rows(self._entries), nonce)

@@ -14,7 +14,7 @@ from random import Random
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
-from fairlane.fdb_layer.views.full_accounts import full_accounts
+from fairlane.fdb_layer.full_accounts import full_accounts
 from fairlane.runtime.clock import Clock
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.assignments import FullAccountsReply

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fairlane.fdb_layer import held
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
+from fairlane.fdb_layer.intake import Routing, take_in
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.intake import Routing, take_in
 from fairlane.ingest.log.seam import Entry, LogRecord
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.queue.defaults import store_defaults
+from fairlane.fdb_layer.defaults import store_defaults
 from fairlane.schemas.defaults import Default
 from fairlane.schemas.errors import Unavailable
 

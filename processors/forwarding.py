@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.queue.intake import Routing, RoutingNeeded
+from fairlane.fdb_layer.intake import Routing, RoutingNeeded
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import outcome_entry

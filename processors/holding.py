@@ -6,12 +6,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.intake import Routing, owning_state, take_in, unhold
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import read_homes
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.intake import Routing, owning_state, take_in, unhold
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.halving import in_halves
 from fairlane.schemas.errors import InvalidInput, NewerEvent

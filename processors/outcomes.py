@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.fdb_layer.meta import read_cursors, read_status, require_ready
-from fairlane.fdb_layer.queue.outbox import clear_outbox, read_outbox
+from fairlane.fdb_layer.outbox import clear_outbox, read_outbox
 from fairlane.fdb_layer.setbacks import (
     Serials,
     ask_for_snapshot,

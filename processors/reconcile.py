@@ -11,14 +11,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.intake import owning_state
 from fairlane.fdb_layer.meta import read_cursor, read_cursors, write_cursor
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, store_erasures
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.homes import all_homes, in_pages
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.intake import owning_state
 from fairlane.fdb_layer.setbacks import note_setback, read_serials, write_serials
 from fairlane.ingest.log.seam import first_since
 from fairlane.processors.backend import Backend

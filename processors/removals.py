@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 
 from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.defaults import copies_for
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.guard import Guard, read_stored
 from fairlane.fdb_layer.meta import read_cursor, read_topology, write_cursor
-from fairlane.fdb_layer.queue.defaults import copies_for
 from fairlane.fdb_layer.topology import check_accounts, update_topology, would_strand
 from fairlane.ingest.log.seam import Entry, pages
 from fairlane.processors.backend import Backend

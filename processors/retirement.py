@@ -9,9 +9,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from fairlane.fdb_layer.assignments import all_assignments
+from fairlane.fdb_layer.held import has_held
 from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
-from fairlane.fdb_layer.queue.held import has_held
 from fairlane.fdb_layer.topology import update_topology
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox

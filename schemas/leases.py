@@ -103,6 +103,10 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     def has_values(self) -> bool:
         return self.progress is not UNSET or self.result is not UNSET or bool(self.result_error)
 
+    @property
+    def values_size(self) -> int:
+        return len(json_of(self.progress)) + len(json_of(self.result))
+
 
 def json_of(value: Raw | UnsetType) -> bytes:
     return b"" if value is UNSET else bytes(value)

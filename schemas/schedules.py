@@ -198,8 +198,7 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
             priority=self.rule.priority,
         )
         stamp = due_ms.to_bytes(6) + _digest(STAMP_BYTES - 6, self.stamp.hex(), self.id)
-        # As bulk, so that a crowd of ticks leaves room in the inbox for other items.
-        return Stamped(stamp, event, bulk=True)
+        return Stamped(stamp, event)
 
     def as_replayed(
         self, name: FunctionName, times: list[int]

@@ -3,13 +3,13 @@
 from contextlib import suppress
 from functools import partial
 
+from fairlane.dequeue.views.executors import holdings
+from fairlane.dequeue.views.totals import totals_by_shard
+from fairlane.dequeue.views.waits import longest_waits
 from fairlane.fdb_layer.activity import read_polls, read_reports, read_work
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.history import Sample, write_sample
-from fairlane.fdb_layer.views.executors import holdings
-from fairlane.fdb_layer.views.totals import totals_by_shard
-from fairlane.fdb_layer.views.waits import longest_waits
 from fairlane.processors.backend import Backend
 from fairlane.processors.gaps import read_places
 from fairlane.processors.lag import lag_records

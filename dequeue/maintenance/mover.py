@@ -5,6 +5,7 @@ from functools import partial
 from fairlane.dequeue.maintenance.later_events import keep_later_events
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves import source
 from fairlane.fdb_layer.moves.homes import unsettled_homes
@@ -12,6 +13,7 @@ from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import obey_fences
 from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.homes import Home, HomeState
 from fairlane.schemas.messages import pack
 from fairlane.schemas.routes import Assignment, Topic
 
@@ -22,16 +24,22 @@ _DIRECTORY_REST_MS = 5_000
 _FENCES_MS = 1_000
 
 
+_Stage = tuple[HomeState, Assignment]
+
+
 class Mover:
     """Safe to run twice at once, and to stop at any point."""
 
     def __init__(self, backend: Backend, database: Database, relay: Relay) -> None:
         self.active = False  # whether the last step found a move under way
+        self.awaits_owner = False  # whether one of them waits for a round
         self._backend = backend
         self._database = database
         self._relay = relay
         self._resting_until_ms = 0
         self._fences_due_ms = 0
+        # By account: where its move stood, and the arrivals' sequence number from just after that.
+        self._seen: dict[str, tuple[_Stage, int]] = {}
 
     def step(self) -> bool:
         """Take each move one step on, and say whether another step would do more right now."""
@@ -42,15 +50,31 @@ class Mover:
             obey_fences(self._backend, self._database)
             self._fences_due_ms = now_ms + _FENCES_MS
         erased: dict[str, bytes] = {}
-        busy = [self._advance(home.account, erased) for home in homes]
+        busy = [self._advance(home, erased) for home in self._known_to_owner(homes)]
         if erased:
             keep_later_events(self._backend, self._database, erased)
         return any(busy)
 
-    def _advance(self, name: str, erased: dict[str, bytes]) -> bool:
+    def _known_to_owner(self, homes: list[Home]) -> list[Home]:
+        """Those whose stage the owner has learned of, with all that was handed to it before."""
+        if not homes:
+            self._seen, self.awaits_owner = {}, False
+            return []
+        sequence, applied = self._database.engine.read(
+            lambda tx: (read_sequence(tx), read_applied(tx))
+        )
+        seen, self._seen = self._seen, {}
+        for home in homes:
+            stage, since = seen.get(home.account, (None, 0))
+            self._seen[home.account] = _stage(home), since if stage == _stage(home) else sequence
+        known = [home for home in homes if self._seen[home.account][1] <= applied]
+        self.awaits_owner = len(known) < len(homes)
+        return known
+
+    def _advance(self, home: Home, erased: dict[str, bytes]) -> bool:
         """Adds the account to `erased` if its erase now needs the log to be read."""
-        account = layout.account_id(name)
-        step = self._database.change(partial(_advance, account))
+        name, account = home.account, layout.account_id(home.account)
+        step = self._database.change(partial(_advance, account, _stage(home)))
         if step.later_than:
             erased[name] = step.later_than
         if step.erased:
@@ -83,6 +107,12 @@ class Mover:
         return True
 
 
-def _advance(account: bytes, unit: UnitOfWork) -> source.Step:
-    # The database may have been emptied since its moves were listed.
-    return source.advance(unit, account) if unit.account(account).home else source.Step()
+def _stage(home: Home) -> _Stage:
+    return home.state, home.at
+
+
+def _advance(account: bytes, stage: _Stage, unit: UnitOfWork) -> source.Step:
+    home = unit.account(account).home
+    if home is None:  # the database has been emptied since its moves were listed
+        return source.Step()
+    return source.advance(unit, account) if _stage(home) == stage else source.Step(busy=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from fairlane.dequeue.views.totals import account_totals
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.moves.homes import in_pages
 from fairlane.fdb_layer.moves.requests import may_rebalance, request_planned_moves
-from fairlane.fdb_layer.views.totals import account_totals
 from fairlane.processors.backend import Backend
 from fairlane.schemas.config import Config
 from fairlane.schemas.reports import PlannedMove, ShardLoad

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from fairlane.dequeue.maintenance.horizon import HorizonSearch
+from fairlane.dequeue.owner import Owner
+from fairlane.dequeue.scheduler.sweeping import next_set_aside, sweep
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors
-from fairlane.fdb_layer.queue.endings import sweep_endings
-from fairlane.fdb_layer.sweeping import next_set_aside, sweep
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Refused, Unavailable
@@ -32,9 +32,10 @@ _STRAGGLER_MS = 60_000
 class Sweeper:
     """A pass finds a horizon, and then empties the index up to it. A restart loses no progress."""
 
-    def __init__(self, backend: Backend, database: Database) -> None:
+    def __init__(self, backend: Backend, owner: Owner) -> None:
         self._log = backend.log
-        self._database = database
+        self._owner = owner
+        self._database = database = owner.database
         self._search = HorizonSearch(backend, database)
         rest_ms = backend.config.dedupe_window.ms // _PASSES_PER_WINDOW
         self._rest_ms = max(_LEAST_REST_MS, min(_MOST_REST_MS, rest_ms))
@@ -58,15 +59,17 @@ class Sweeper:
 
     def _run_pass(self) -> Iterator[bool]:
         database = self._database
-        while database.change(sweep_endings):
-            yield True
         if database.engine.read(self._ticks_without_events):
             self._log.append([Entry(Topic(database.name, "events"), database.name, b"[]")])
         horizon = yield from self._search.run()
+        # Events that the processors have passed may still be among the arrivals.
+        sequence = database.engine.read(read_sequence)
+        while database.engine.read(read_applied) < sequence:
+            yield self._owner.step()
         work = partial(sweep, horizon=horizon, margin_ms=_STRAGGLER_MS, limit=_PAGE_ROWS)
         account: bytes | None = b""  # first the index itself
         while account is not None:
-            while database.change(partial(work, account=account)):
+            while self._owner.run(partial(work, account=account)):
                 yield True
             account = database.engine.read(partial(next_set_aside, after=account))
             yield True

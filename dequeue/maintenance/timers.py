@@ -3,10 +3,11 @@
 from collections import Counter
 from functools import partial
 
+from fairlane.dequeue.owner import Owner
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.timers import HANDLERS, fire
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Span, Transaction
-from fairlane.fdb_layer.timer_handlers import HANDLERS, fire
 from fairlane.fdb_layer.timers import Timer
 
 # For each kind, a step fires the oldest timers, and some of other accounts from further back.
@@ -23,9 +24,10 @@ _BREAK_MS = 10_000
 class TimerRunner:
     """Safe to run twice at once, and to stop at any point."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, owner: Owner) -> None:
         self.next_ms: int | None = None  # when the first timer is due, as the last step saw it
-        self._database = database
+        self._owner = owner
+        self._database = owner.database
         self._cursors: dict[bytes, bytes] = {}  # by kind, where the search for others goes on
         self._busy_since_ms = self._last_busy_ms = 0
 
@@ -33,7 +35,7 @@ class TimerRunner:
         """Fire some of the due timers, and say whether there were any."""
         batches = self._database.engine.read(self._choose)
         for timers in batches:
-            self._database.change(partial(self._fire, timers))
+            self._owner.run(partial(self._fire, timers))
             self._last_busy_ms = self._database.clock.now_ms()
         if not batches:
             self._last_busy_ms = 0
@@ -42,10 +44,10 @@ class TimerRunner:
     def first_ms(self) -> int | None:
         return min((timer.due_ms for timer in self._database.engine.read(_firsts)), default=None)
 
-    def _fire(self, timers: list[Timer], unit: UnitOfWork) -> None:
-        if unit.now_ms > self._last_busy_ms + _BREAK_MS:
-            self._busy_since_ms = unit.now_ms
-        fire(unit, timers, self._busy_since_ms)
+    def _fire(self, timers: list[Timer], state: State) -> None:
+        if state.now_ms > self._last_busy_ms + _BREAK_MS:
+            self._busy_since_ms = state.now_ms
+        fire(state, timers, self._busy_since_ms)
 
     def _choose(self, tx: Transaction) -> list[list[Timer]]:
         now_ms = self._database.clock.now_ms()

@@ -20,7 +20,7 @@ from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import check_limit, check_names
 from fairlane._operations.status import list_moves, system_status
 from fairlane.dequeue.maintenance.rebalancer import Meter, plan, shard_loads, start_moves
-from fairlane.fdb_layer.views.groups import view_group
+from fairlane.dequeue.views.groups import view_group
 from fairlane.processors.backend import Backend
 from fairlane.processors.lag import LagAges
 from fairlane.schemas import reports

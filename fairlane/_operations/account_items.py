@@ -13,9 +13,9 @@ from typing import NamedTuple, get_args
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts, scope_node
 from fairlane._operations.paging import read_cursor, write_cursor
+from fairlane.dequeue.views import history
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.views import history
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput, Refused, unknown_name
 from fairlane.schemas.events import LAST_MS

@@ -11,8 +11,8 @@ from fairlane._operations.fanout import Fanout
 from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane._operations.waits import waiting_since
+from fairlane.dequeue.views.totals import Totals, account_totals
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.views.totals import Totals, account_totals
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.reports import AccountList, AccountOrder
 

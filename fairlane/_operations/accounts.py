@@ -9,13 +9,13 @@ from fairlane._operations.fanout import unknown_account
 from fairlane._operations.holdups import Holdups
 from fairlane._operations.status import leading_view
 from fairlane._operations.waits import waiting_since, with_waits
+from fairlane.dequeue.views.items import held_page
+from fairlane.dequeue.views.moves import ended_moves, move_status
+from fairlane.dequeue.views.totals import Totals, totals_of
+from fairlane.dequeue.views.usage import account_limits, counts_of, environment_settings
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.queue.purging import is_clearing
-from fairlane.fdb_layer.views.items import held_page
-from fairlane.fdb_layer.views.moves import ended_moves, move_status
-from fairlane.fdb_layer.views.totals import Totals, totals_of
-from fairlane.fdb_layer.views.usage import account_limits, counts_of, environment_settings
 from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.homes import KEPT_MOVES, Home

@@ -4,9 +4,9 @@ from collections import defaultdict
 from functools import partial
 
 from fairlane._operations.fanout import Fanout
+from fairlane.dequeue.audit import MESSAGES, Audit
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
-from fairlane.fdb_layer.audit import MESSAGES, Audit
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import all_homes

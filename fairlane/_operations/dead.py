@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import scope_node
 from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane.fdb_layer.views.dead import Death, deaths
+from fairlane.dequeue.views.dead import Death, deaths
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.events import Discard, Redrive

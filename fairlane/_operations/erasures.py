@@ -1,9 +1,8 @@
 """How far an account's erase has come in each database."""
 
 from fairlane._operations.fanout import Fanout
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue import held
 from fairlane.schemas.reports import ErasureStatus
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime

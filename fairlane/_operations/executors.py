@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import read_cursor, write_cursor
+from fairlane.dequeue.views.executors import Holding, holdings
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, read_polls
-from fairlane.fdb_layer.views.executors import Holding, holdings
 from fairlane.schemas.reports import ExecutorList, ExecutorSummary
 from fairlane.schemas.times import to_datetime
 

@@ -3,10 +3,10 @@
 from functools import partial, reduce
 
 from fairlane._operations.holdups import Holdups
+from fairlane.dequeue.views.explain import ItemView, view_item
+from fairlane.dequeue.views.items import held_page
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.views.explain import ItemView, view_item
-from fairlane.fdb_layer.views.items import held_page
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.records import FunctionName, merge

@@ -11,10 +11,10 @@ from msgspec import Raw
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts
 from fairlane._operations.paging import read_cursor, write_cursor
+from fairlane.dequeue.views.history import function_names, records_with_id
+from fairlane.dequeue.views.payloads import payload_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.views.history import function_names, records_with_id
-from fairlane.fdb_layer.views.payloads import payload_of
 from fairlane.schemas import reports
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.records import FunctionName, own_function

@@ -8,11 +8,11 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout
-from fairlane.dequeue.fairness.pool import PoolFilter
+from fairlane.dequeue.scheduler.shares.pool import PoolFilter
+from fairlane.dequeue.views.executors import holdings
+from fairlane.dequeue.views.explain import IN_LINE, ItemView
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, ReachedLimit, read_polls, read_reports
-from fairlane.fdb_layer.views.executors import holdings
-from fairlane.fdb_layer.views.explain import IN_LINE, ItemView
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import Explanation, Level
 from fairlane.schemas.times import to_datetime

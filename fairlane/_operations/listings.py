@@ -12,12 +12,12 @@ from fairlane._operations.fanout import Fanout, unknown_account
 from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane._operations.waits import with_waits
+from fairlane.dequeue.views.items import Listed, dead_page, running_items, waiting_items
+from fairlane.dequeue.views.schedules import FoundSchedule, schedule_page
+from fairlane.dequeue.views.usage import function_page, key_page, one_key
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.function import Function
-from fairlane.fdb_layer.views.items import Listed, dead_page, running_items, waiting_items
-from fairlane.fdb_layer.views.schedules import FoundSchedule, schedule_page
-from fairlane.fdb_layer.views.usage import function_page, key_page, one_key
 from fairlane.ingest.log import seam
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports

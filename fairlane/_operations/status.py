@@ -11,22 +11,22 @@ from msgspec.structs import replace
 from fairlane._operations.defaults import read_defaults
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.history import DRAIN_WINDOW_MS, drain_seconds
+from fairlane.dequeue.views.moves import STEPS, ended_moves, unsettled_page
+from fairlane.dequeue.views.totals import (
+    Depths,
+    read_depths,
+    totals_by_shard,
+)
+from fairlane.dequeue.views.waits import longest_waits
 from fairlane.fdb_layer.activity import Work, read_work
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.full_accounts import full_accounts
 from fairlane.fdb_layer.guard import closed_shards, outdated
 from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import latest_moves
 from fairlane.fdb_layer.setbacks import require_caught_up
 from fairlane.fdb_layer.shard_totals import ShardTotals
-from fairlane.fdb_layer.views.full_accounts import full_accounts
-from fairlane.fdb_layer.views.moves import STEPS, ended_moves, unsettled_page
-from fairlane.fdb_layer.views.totals import (
-    Depths,
-    read_depths,
-    totals_by_shard,
-)
-from fairlane.fdb_layer.views.waits import longest_waits
 from fairlane.processors.gaps import log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.processors.lag import LagAges, lag_records

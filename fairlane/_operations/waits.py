@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.holdups import Holdups
+from fairlane.dequeue.views.explain import ItemView, view_item
+from fairlane.dequeue.views.totals import totals_of
+from fairlane.dequeue.views.waits import longest_waits
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queue.scope import UNLIMITED
-from fairlane.fdb_layer.views.explain import ItemView, view_item
-from fairlane.fdb_layer.views.totals import totals_of
-from fairlane.fdb_layer.views.waits import longest_waits
 from fairlane.schemas.reports import Usage
 
 U = TypeVar("U", bound=Usage)

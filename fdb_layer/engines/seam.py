@@ -74,9 +74,6 @@ class Transaction(Protocol):
     def add(self, key: bytes, delta: int, width: int = 8) -> None:
         """Add, without reading, to a little-endian integer of `width` bytes. It wraps around."""
 
-    def clear_if_zero(self, key: bytes, width: int = 8) -> None:
-        """Clear, without reading, a value of `width` zero bytes."""
-
     def conflict(self, begin: bytes, end: bytes | None = None) -> None:
         """Treat a key, or [begin, end), as read. Keys already set or cleared are left out."""
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fairlane.fdb_layer import layout, shard_totals
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.queue.items import decode_record
-from fairlane.fdb_layer.queue.scope import rules_in
+from fairlane.fdb_layer.records import decode_record
+from fairlane.fdb_layer.settings import rules_in
 
 _PAGE_ROWS = 1_000
 _MAX_CURSORS = 100_000

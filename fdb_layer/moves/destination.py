@@ -1,15 +1,14 @@
 """The destination's side of a move: applying the messages on the `moves` topic."""
 
-from collections.abc import Collection
-
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.intake import arrive, owning_state
+from fairlane.fdb_layer.landing import hand_over
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import read_transfer, write_transfer
-from fairlane.fdb_layer.queue.intake import arrive, merge_parts, owning_state
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Fence, MoveBatch, Receipt
 
@@ -26,14 +25,14 @@ def take_move_batch(unit: UnitOfWork, batch: MoveBatch) -> Receipt | None:
         if batch.switched:
             home = arrive(unit, batch.account, batch.to)
         else:
-            merge_parts(unit, [], batch.parts)
+            hand_over(unit, [], batch.parts)
     elif home.state == "replaying":
         return None
     arriving = home.state == "incoming" and home.at == batch.to
     if arriving and not batch.switched:
         # These markers were sent before the switch. After a replay they can arrive later than the
         # forwarded event that made the account `incoming`.
-        merge_parts(unit, [], batch.parts)
+        hand_over(unit, [], batch.parts)
     elif arriving and _is_next(unit, batch):
         _unpack(unit, home, batch)
     return Receipt(batch.account, batch.transfer, batch.sequence, arriving and home.force)
@@ -70,15 +69,8 @@ def take_fence(unit: UnitOfWork, fence: Fence) -> None:
         )
 
 
-def mark_copying(unit: UnitOfWork, functions: Collection[bytes], copying: bool) -> None:
-    unit.load_functions(dict.fromkeys(functions, 0))
-    for function in map(unit.function, functions):
-        if function.exists and function.info.copying != copying:
-            function.update(copying=copying)
-
-
 def _is_next(unit: UnitOfWork, batch: MoveBatch) -> bool:
-    key = layout.ARRIVALS + layout.account_id(batch.account)
+    key = layout.LAST_BATCH + layout.account_id(batch.account)
     last, this = unit.tx.get(key) or b"", batch.transfer + batch.sequence.to_bytes(8)
     if last.startswith(batch.transfer) and last >= this:
         return False
@@ -90,8 +82,9 @@ def _is_next(unit: UnitOfWork, batch: MoveBatch) -> bool:
 
 
 def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
-    if batch.awaited is not None:
-        mark_copying(unit, sorted({*(home.awaited or ())} - {*batch.awaited}), False)
+    done = () if batch.awaited is None else sorted({*(home.awaited or ())} - {*batch.awaited})
+    copying = dict.fromkeys(done, False)
+    copying |= {layout.function_id(part.name): not part.last for part in batch.parts}
     if batch.last_move > home.last_move:
         home = replace(home.without_request("replaced", unit.now_ms), last_move=batch.last_move)
     home = replace(home, running_at_source=batch.running)
@@ -101,8 +94,4 @@ def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
         set_home_and_index(unit, replace(home, state=state, source=None, awaited=None))
     else:
         unit.set_home(replace(home, source=batch.origin.database, awaited=batch.awaited))
-    merge_parts(unit, batch.rules, batch.parts)
-    for part in batch.parts:
-        function = unit.named(part.name)
-        if function.info.copying == part.last:
-            function.update(copying=not part.last)
+    hand_over(unit, batch.rules, batch.parts, copying=copying)

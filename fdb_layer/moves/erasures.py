@@ -11,21 +11,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
-from fairlane.fdb_layer.inbox.rows import drop_departed_entries
 from fairlane.fdb_layer.moves.homes import in_pages
-from fairlane.fdb_layer.queue import held
 from fairlane.schemas.erasures import base_after, erasure_before
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Erased, pack
 from fairlane.schemas.stamps import Stamped
 
-_PAGE_BODIES = 40
-
-# The first two may already be a later account's of the same name. The totals clear the third.
-_SPARED = (layout.ASSIGNMENTS, layout.HELD, layout.CARRIED)
+# These may already be a later account's of the same name.
+_SPARED = (layout.ASSIGNMENTS, layout.HELD)
 
 
 class Erasure(Struct, omit_defaults=True):
@@ -33,7 +29,6 @@ class Erasure(Struct, omit_defaults=True):
 
     # Until they have been held again: the stamp after which the account may have taken in events.
     later_than: bytes = b""
-    cursor: bytes = b""  # among the bodies of shared rows
     successor: Home | None = None  # where a replay has taken the name's next account
 
 
@@ -44,10 +39,7 @@ def note_erasure(unit: UnitOfWork, node: bytes, stamp: bytes) -> None:
     account, tx = unit.account(node), unit.tx
     if stamp <= account.erased:
         return
-    account.erased = stamp
-    tx.set(account.prefix + layout.ERASED, stamp)
-    tx.abort_readers(account.prefix + layout.INFO)
-    unit.revise(node)
+    unit.set_erased(account, stamp)
     unit.outbox.add(Erased({node: stamp}))
     assignment = tx.get(layout.ASSIGNMENTS + node)
     if assignment and decode_assignment(assignment)[1].epoch < base_after(stamp):
@@ -88,25 +80,16 @@ def hold_again(
             _write(unit, node, replace(erasure, later_than=b""))
 
 
-def remove_rest(unit: UnitOfWork, node: bytes) -> bool:
-    """For an erased account that has no function left. Say whether it has now gone."""
+def remove_rest(unit: UnitOfWork, node: bytes) -> None:
+    """For an erased account that has no function left."""
     account, erasure, tx = unit.account(node), _read(unit, node), unit.tx
-    for space in (layout.SHARED_GRANT_BODIES, layout.INBOX_BODIES):  # in the order of their keys
-        if erasure.cursor < layout.end_of(space):
-            rows = tx.scan(layout.under(space, _PAGE_BODIES, erasure.cursor), snapshot=True)
-            drop_departed_entries(tx, rows, node)
-            if len(rows) == _PAGE_BODIES:
-                _write(unit, node, replace(erasure, cursor=layout.after(rows[-1][0])))
-                return False
     for space, owner, _ in layout.SPACES.values():
         if owner is not layout.Owner.DATABASE and space not in _SPARED:
             tx.clear_range(space + node, layout.end_of(space + node))
-    tx.set(account.prefix + layout.ERASED, account.erased)
-    account.home = replace(account.known_home, state="gone")  # for the totals; it is not stored
-    unit.revise(node)
+    unit.set_erased(account, account.erased)
+    account.home = replace(account.known_home, state="gone")  # it is not stored
     if erasure.successor and erasure.successor.at.epoch >= base_after(account.erased):
         unit.set_home(replace(erasure.successor, state="gone"))
-    return True
 
 
 def all_erasures(database: Database) -> Iterator[dict[bytes, bytes]]:

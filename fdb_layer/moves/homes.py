@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
-from fairlane.fdb_layer.queue.account import decode_home
+from fairlane.fdb_layer.homes import decode_home
 from fairlane.schemas.homes import Home
 
 T = TypeVar("T")

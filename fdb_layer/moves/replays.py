@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.moves.destination import mark_copying
+from fairlane.fdb_layer.intake import owning_state
+from fairlane.fdb_layer.landing import hand_over
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
-from fairlane.fdb_layer.queue.intake import owning_state
 from fairlane.schemas.erasures import base_of
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
@@ -82,4 +82,5 @@ def release(unit: UnitOfWork, homes: Sequence[Home]) -> None:
         if home.state == "owner":
             home = replace(home, state=owning_state(unit, home.account))
         set_home_and_index(unit, home)
-        mark_copying(unit, home.awaited or (), True)
+        if home.awaited:
+            hand_over(unit, [], [], copying=dict.fromkeys(home.awaited, True))

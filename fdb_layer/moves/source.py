@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.inbox.filing import file_some
 from fairlane.fdb_layer.moves import erasures, transfers
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import Transfer
-from fairlane.fdb_layer.queue.grants import grants_under
-from fairlane.fdb_layer.queue.settle import first_grants, revoke
+from fairlane.fdb_layer.rosters import listed_under
+from fairlane.fdb_layer.settings import rules_of
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import MoveBatch, pack
 from fairlane.schemas.routes import Assignment
@@ -34,12 +33,8 @@ class Step(NamedTuple):
 
 
 def advance(unit: UnitOfWork, account: bytes) -> Step:
+    """Only once the owner has learned of the home as it stands."""
     home = unit.account(account).known_home
-    # Nothing of an unsettled account enters a shared row, and the steps below look in none.
-    if (home.state == "fenced" or (home.request and home.state == "owner")) and file_some(
-        unit, account
-    ):
-        return Step(busy=True)
     if home.request and home.state in ("owner", "preparing"):
         database = unit.database.config.shards().get(home.request.shard)
         if database is None:  # the shard has left the configuration
@@ -54,12 +49,12 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
         else:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
+    if home.departed and listed_under(unit.tx, layout.PENDING, account):
+        return Step()  # the owner is still filing its items
     if home.state == "fenced":
         return _remove(unit, home)
     if home.state not in ("rehoming", "leaving"):
         return Step()
-    if home.state == "leaving" and home.force and revoke_some(unit, account):
-        return Step(busy=True)
     return _with_transfer(unit, home, home.at, _rehome if home.state == "rehoming" else _leave)
 
 
@@ -75,13 +70,6 @@ def resend_now(unit: UnitOfWork, account: bytes) -> None:
     if transfer := transfers.read_transfer(unit, account):
         transfer.resend_ms = 0
         transfers.write_transfer(unit, account, transfer)
-
-
-def revoke_some(unit: UnitOfWork, node: bytes) -> bool:
-    """Of an account or a function."""
-    references = first_grants(grants_under(unit, node))
-    revoke(unit, references)
-    return bool(references)
 
 
 def _with_transfer(
@@ -107,21 +95,9 @@ def _switch(unit: UnitOfWork, home: Home, to: Assignment) -> None:
 
 
 def _rehome(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
-    account = layout.account_id(home.account)
-    functions, following = transfers.function_page(unit, account, transfer.cursor)
-    for function in functions:
-        if function.info.shard != home.at.shard:
-            if home.force and function.running and revoke_some(unit, function.id):
-                return Step(busy=True)
-            # Refreshing its pointer re-homes it. If it is busy, its last result will.
-            function.stale = function.running == 0 or bool(function.filed)
-            transfer.lagging |= function.running > 0
-    transfer.cursor = following
-    if following:
-        return Step(busy=True)
-    if transfer.announced and not transfer.lagging:
+    """One owner has both shards, so nothing is left to do but to tell the metadata."""
+    if transfer.announced:
         set_home_and_index(unit, replace(home.arrived(unit.now_ms), state="owner"))
-    transfer.lagging = False
     return Step()
 
 
@@ -154,13 +130,16 @@ def _leave(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
         return Step()
     batch = _empty_batch(unit, home, transfer)
-    batch.switched, batch.running, batch.last_move = True, account.running, home.last_move
+    running = listed_under(unit.tx, layout.LEASES, account.id)
+    batch.switched, batch.running, batch.last_move = True, len(running), home.last_move
     if not transfer.passed:
         transfers.pack_rules(unit, account.id, transfer, batch)
         return _send(unit, transfer, batch)
-    if account.timed_pauses():  # an item that the move waited for may have asked for it
-        batch.rules = [account.rules()]
-    transfers.pack_functions(unit, account.id, transfer, batch)
+    rules = rules_of(account.id, account.fields)
+    if rules.configured and rules.configured.timed_pauses():
+        batch.rules = [rules]  # an item that the move waited for may have asked for it
+    busy = {identity[: layout.FUNCTION_BYTES] for identity in running}
+    transfers.pack_functions(unit, account.id, transfer, batch, busy)
     if batch.final:
         batch.history = home.history
     news = batch.parts or batch.final or batch.running != transfer.running
@@ -196,15 +175,17 @@ def _act_on_receipt(unit: UnitOfWork, transfer: Transfer) -> None:
 
 def _remove(unit: UnitOfWork, home: Home) -> Step:
     account = layout.account_id(home.account)
-    if not revoke_some(unit, account):
-        functions, following = transfers.function_page(unit, account, b"")
-        for function in functions:
-            transfers.remove_function(unit, function)
-        if not unit.account(account).being_erased:
-            if not following:
-                unit.set_home(replace(home, state="gone"))
-        elif not functions:
-            if later_than := erasures.awaited_events(unit, account):
-                return Step(busy=True, later_than=later_than)
-            return Step(busy=True, erased=erasures.remove_rest(unit, account))
+    if listed_under(unit.tx, layout.LEASES, account):
+        return Step()  # the owner is still revoking them
+    functions, following = transfers.function_page(unit, account, b"")
+    for function in functions:
+        transfers.remove_function(unit, function.id)
+    if not unit.account(account).being_erased:
+        if not following:
+            unit.set_home(replace(home, state="gone"))
+    elif not functions:
+        if later_than := erasures.awaited_events(unit, account):
+            return Step(busy=True, later_than=later_than)
+        erasures.remove_rest(unit, account)
+        return Step(busy=True, erased=True)
     return Step(busy=True)

@@ -6,6 +6,7 @@ each batch takes from the front of what is left, and from the key queues that ar
 
 from collections import defaultdict
 from itertools import chain, islice
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -13,11 +14,24 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.queue.function import Function, decode_name
-from fairlane.fdb_layer.queue.item_queue import SCOPE_ROWS, decode_copy
-from fairlane.fdb_layer.queue.items import decode_record, fill_payloads
-from fairlane.fdb_layer.queue.schedules import decode_schedule
-from fairlane.fdb_layer.queue.scope import rules_in
+from fairlane.fdb_layer.queues import (
+    Info,
+    decode_info,
+    decode_name,
+    key_pointer,
+    key_pointers,
+    split_key_pointer,
+)
+from fairlane.fdb_layer.records import decode_copy, decode_record, decode_schedule, fill_payloads
+from fairlane.fdb_layer.settings import (
+    SCOPE_ROWS,
+    Fields,
+    add_backlog,
+    fields_in,
+    rules_in,
+    rules_of,
+)
+from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 from fairlane.schemas.messages import PART_BYTES, PART_FUNCTIONS, MoveBatch, Part, pack
 from fairlane.schemas.records import Copy
 from fairlane.schemas.routes import Assignment
@@ -28,6 +42,12 @@ _MAX_AWAITED = 500
 _DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them
 _DUE_ROWS = 2 * SCOPE_ROWS  # of one of them
 _NOT_URGENT = (layout.DEAD, layout.NEW_MARKERS, layout.SCHEDULES)  # the order is stored
+
+
+class StoredFunction(NamedTuple):
+    id: bytes
+    info: Info
+    fields: Fields
 
 
 class Covered(Struct, array_like=True):
@@ -47,7 +67,6 @@ class Transfer(Struct, omit_defaults=True):
     sequence: int = 0
     cursor: bytes = b""  # where the pass over markers, environments or functions goes on
     passed: bool = False  # the pass over markers, or after the switch environments, is over
-    lagging: bool = False  # within a database: this pass has met a function that is still busy
     announced: bool = False
     copied: int = 0
     # About the last batch:
@@ -73,13 +92,25 @@ def write_transfer(unit: UnitOfWork, account: bytes, transfer: Transfer) -> None
     unit.tx.set(layout.TRANSFERS + account, pack(transfer))
 
 
-def function_page(unit: UnitOfWork, account: bytes, begin: bytes) -> tuple[list[Function], bytes]:
+def function_page(
+    unit: UnitOfWork, account: bytes, begin: bytes
+) -> tuple[list[StoredFunction], bytes]:
     """Some of an account's functions, and where the next page begins: nowhere after the last."""
     rows = unit.tx.scan(layout.under(layout.NAMES + account, PART_FUNCTIONS, begin), snapshot=True)
-    nodes = {key[len(layout.NAMES) :]: 0 for key, _ in rows}
-    unit.load_functions(nodes)
+    nodes = [key[len(layout.NAMES) :] for key, _ in rows]
     following = layout.after(rows[-1][0]) if len(rows) == PART_FUNCTIONS else b""
-    return [unit.functions[node] for node in nodes], following
+    return _read_functions(unit, nodes), following
+
+
+def _read_functions(unit: UnitOfWork, nodes: list[bytes]) -> list[StoredFunction]:
+    spans = [
+        Span(layout.FUNCTIONS + x, layout.FUNCTIONS + x + layout.ITEMS, SCOPE_ROWS) for x in nodes
+    ]
+    fields = map(fields_in, nodes, unit.tx.scan_many(spans))
+    return [
+        StoredFunction(x, decode_info(own[layout.INFO]), own)
+        for x, own in zip(nodes, fields, strict=True)
+    ]
 
 
 def pack_markers(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch) -> None:
@@ -109,13 +140,18 @@ def pack_rules(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: Move
     span = layout.under(layout.ENVIRONMENTS + account, _BATCH_ROWS, transfer.cursor)
     rows = unit.tx.scan(span, snapshot=True)
     transfer.next_cursor = _following(rows, span)
-    batch.rules = [unit.account(account).rules(), *filter(None, map(rules_in, rows))]
+    batch.rules = [
+        rules_of(account, unit.account(account).fields),
+        *filter(None, map(rules_in, rows)),
+    ]
 
 
-def pack_functions(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch) -> None:
+def pack_functions(
+    unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch, busy: set[bytes]
+) -> None:
     """Give each idle function a share of the batch, so that none waits for another's backlog."""
     functions, transfer.next_cursor = function_page(unit, account, transfer.cursor)
-    idle = [function for function in functions if function.running == 0]
+    idle = [function for function in functions if function.id not in busy]
     quota = max(_LEAST_ROWS, _BATCH_ROWS // max(1, len(idle)))
     spans = [Span(*space, quota) for function in idle for space in _spaces(function)]
     pages = iter(unit.tx.scan_many(spans, snapshot=True))
@@ -125,7 +161,7 @@ def pack_functions(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: 
             transfer.next_cursor = layout.NAMES + function.id
             break
         own = [next(pages) for _ in _spaces(function)]
-        due = _due_key_queues(function, own[1], quota, max(1, _DUE_KEY_QUEUES // len(idle)))
+        due = _due_key_queues(unit, function, own[1], quota, max(1, _DUE_KEY_QUEUES // len(idle)))
         part, covered, room = _take_front(function, own, due, quota, room)
         batch.parts.append(part)
         transfer.covered.append(covered)
@@ -143,9 +179,8 @@ def pack_functions(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: 
 
 def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
     """Remove what the destination has committed."""
-    unit.load_functions({covered.function: 0 for covered in transfer.covered})
-    for covered in transfer.covered:
-        function = unit.functions[covered.function]
+    functions = _read_functions(unit, [covered.function for covered in transfer.covered])
+    for function, covered in zip(functions, transfer.covered, strict=True):
         if covered.ends:
             # A batch that format 1 sent has ends for only the first four.
             for (begin, _), end in zip(_spaces(function), covered.ends, strict=False):
@@ -156,66 +191,84 @@ def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
                 )
             for key in covered.children:
                 unit.tx.clear(key)
-            function.count(-covered.queued, -covered.dead)
+            _uncount(unit, function.id, covered.queued, covered.dead)
         else:
-            remove_function(unit, function)
+            remove_function(unit, function.id)
 
 
-def remove_function(unit: UnitOfWork, function: Function) -> None:
-    queued, dead = layout.read_counters(function.fields.get(layout.BACKLOG), 2)
-    function.account.count(-queued, -dead)
-    function.unfile()
-    unit.revise(function.account.id)
+def remove_function(unit: UnitOfWork, function: bytes) -> None:
+    prefix = layout.FUNCTIONS + function
+    backlog, pointer = unit.tx.get_many([prefix + layout.BACKLOG, prefix + layout.POINTER])
+    _uncount(unit, function, *layout.read_counters(backlog, 2))
+    if pointer:
+        unit.tx.clear(pointer)
     for space in layout.spaces_to_clear(layout.Owner.FUNCTION):
-        unit.tx.clear_range(space + function.id, layout.end_of(space + function.id))
-    del unit.functions[function.id]
+        unit.tx.clear_range(space + function, layout.end_of(space + function))
+
+
+def _uncount(unit: UnitOfWork, function: bytes, filed: int, dead: int) -> None:
+    if filed or dead:
+        account = unit.account(function[: layout.ACCOUNT_BYTES])
+        for node in (function, account.id):
+            add_backlog(unit.tx, node, -filed, -dead)
+        shard = account.fields.get(layout.BOOKED, b"").decode()
+        add_to_shard(unit.tx, shard, ShardTotals(-filed, -dead))
 
 
 def _following(rows: list[Row], span: Span) -> bytes | None:
     return layout.after(rows[-1][0]) if len(rows) == span.limit else None
 
 
-def _spaces(function: Function) -> list[tuple[bytes, bytes]]:
+def _spaces(function: StoredFunction) -> list[tuple[bytes, bytes]]:
     """Ranges, each copied from its front. A key queue's settings sort before its items.
 
     Each priority of its own queue is one, or its due items would wait behind far-off plain ones.
     """
+    items = layout.FUNCTIONS + function.id + layout.ITEMS
     prefixes = [each + function.id for each in (layout.KEY_QUEUES, *_NOT_URGENT)]
-    plain, *ranked = (layout.band_range(function.items, x) for x in (0, *function.info.priorities))
+    plain, *ranked = (layout.band_range(items, x) for x in (0, *function.info.priorities))
     return [plain, *((prefix, layout.end_of(prefix)) for prefix in prefixes), *ranked]
 
 
 def _due_key_queues(
-    function: Function, front: list[Row], quota: int, limit: int
+    unit: UnitOfWork, function: StoredFunction, front: list[Row], quota: int, limit: int
 ) -> dict[bytes, list[Row]]:
     """By pointer, the first rows of key queues that have due work but lie beyond `front`."""
     if len(front) < quota:
         return {}
-    priorities = sorted(function.fronts, reverse=True)
-    spans = [function.children(limit, function.now_ms, priority=each) for each in priorities]
+    spans = [
+        key_pointers(function.id, each, b"", limit)._replace(
+            end=key_pointer(function.id, each, unit.now_ms + 1)
+        )
+        for each in sorted((0, *function.info.priorities), reverse=True)
+    ]
     scopes: dict[bytes, bytes] = {}
-    for key, _ in islice(chain(*function.tx.scan_many(spans, snapshot=True)), limit):
-        scopes.setdefault(layout.scope_prefix(layout.key_queue_of_child(key)), key)
+    for key, _ in islice(chain(*unit.tx.scan_many(spans, snapshot=True)), limit):
+        scopes.setdefault(layout.scope_prefix(split_key_pointer(key)[1]), key)
     # Those before `front` are gone, and have no rows: only their pointers are left to remove.
     first, last = (
         layout.scope_prefix(layout.key_queue_of(key)) for key, _ in (front[0], front[-1])
     )
     children = {scope: key for scope, key in scopes.items() if not first <= scope <= last}
-    due = layout.ITEMS + layout.time(function.now_ms + 1)
+    due = layout.ITEMS + layout.time(unit.now_ms + 1)
     spans = [
         # Items with a priority sort last, and only the front of a key queue can be taken.
         layout.under(scope, _DUE_ROWS)
-        if layout.priority_at(child, len(layout.CHILDREN + function.id))
+        if layout.priority_at(child, len(layout.KEY_POINTERS + function.id))
         else Span(scope, scope + due, _DUE_ROWS)
         for scope, child in children.items()
     ]
-    return dict(zip(children.values(), function.tx.scan_many(spans, snapshot=True), strict=True))
+    return dict(zip(children.values(), unit.tx.scan_many(spans, snapshot=True), strict=True))
 
 
 def _take_front(
-    function: Function, pages: list[list[Row]], due: dict[bytes, list[Row]], quota: int, room: int
+    function: StoredFunction,
+    pages: list[list[Row]],
+    due: dict[bytes, list[Row]],
+    quota: int,
+    room: int,
 ) -> tuple[Part, Covered, int]:
-    part = Part(function.info.name, [function.rules()])
+    part = Part(function.info.name, [rules_of(function.id, function.fields)])
     covered = Covered(function.id, [begin for begin, _ in _spaces(function)])
     ahead: dict[bytes, bytes] = {}
     # The queues take turns, since any may have the work that is due.

@@ -8,14 +8,13 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.horizons import write_snapshot_horizon
 from fairlane.fdb_layer.meta import require_ready, update_status, write_cursor
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, all_erasures, store_erasures
 from fairlane.fdb_layer.moves.homes import in_pages, left_out, read_homes
 from fairlane.fdb_layer.moves.replays import release
-from fairlane.fdb_layer.queue import held
 from fairlane.fdb_layer.setbacks import Serials, note_setback, write_serials
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
@@ -107,7 +106,7 @@ def _takes_writes(database: Database) -> bool:
 
     def write(unit: UnitOfWork) -> None:
         require_ready(unit.tx, database.name)
-        unit.wake_scanners = True
+        unit.tx.add(layout.MOVE_SIGNAL, 1)
 
     try:
         database.change(write, _PROBE_SECONDS)

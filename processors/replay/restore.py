@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.defaults import copies_for, defaults_in
 from fairlane.fdb_layer.horizons import Horizon
+from fairlane.fdb_layer.intake import hold_undecided, unhold
+from fairlane.fdb_layer.landing import hand_over, land
 from fairlane.fdb_layer.meta import read_cursor
 from fairlane.fdb_layer.moves.erasures import note_erasure
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.defaults import copies_for, defaults_in
-from fairlane.fdb_layer.queue.intake import land, merge_parts, unhold
 from fairlane.ingest.log.seam import LogRecord, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import copy_defaults, store_all
@@ -101,6 +101,7 @@ class Restorer:
         ]
         for phase, lanes in phases:
             for _ in self._read(phase, lanes):
+                self.backend.apply_arrivals(self.into)
                 self.into.transact(lambda tx: tx.set(key, pack((job, self._places))))
         self.into.transact(lambda tx: tx.clear(key))
 
@@ -192,7 +193,7 @@ class Restorer:
             unit.load_accounts(each.account for each in states)
             kept = [x for x in states if x.since >= base_after(unit.account(x.account).erased)]
             parts = [part for each in kept for part in each.parts]
-            merge_parts(unit, [x for each in kept for x in each.rules], parts, replaying=True)
+            hand_over(unit, [x for each in kept for x in each.rules], parts, replaying=True)
             return sum(len(part.copies) for part in parts)
 
         def commit(states: Sequence[_State]) -> None:
@@ -301,7 +302,7 @@ class Restorer:
                     held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk))
                 elif each.stamp > erased:
                     kept.append(each)
-            land(unit, kept, replaying=True)
+            land(unit, hold_undecided(unit, kept), replaying=True)
 
         def hold(unit: UnitOfWork) -> None:
             for each in waiting:
@@ -310,6 +311,8 @@ class Restorer:
                 held.write_held(unit.tx, held.NEWER, event)
 
         if landing:
+            if any(self.homes[each.event.account].will_leave for each in landing):
+                self.backend.apply_arrivals(self.into)  # `hold_undecided` reads their records
             in_halves(landing, lambda part: self.into.change(partial(work, part)))
             self.records += len(landing)
         if waiting or newer:

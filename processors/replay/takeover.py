@@ -3,16 +3,20 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import count
 
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import Arrival
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_topology
-from fairlane.fdb_layer.moves import replays, source
+from fairlane.fdb_layer.moves import replays
 from fairlane.fdb_layer.moves.destination import take_fence
 from fairlane.fdb_layer.moves.homes import in_pages
+from fairlane.fdb_layer.rosters import listed_under
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FENCE_WAIT_SECONDS
@@ -147,17 +151,17 @@ class Takeover:
         return replace(home, state="gone", at=at, source=self.source.name, force=False)
 
     def _quiesce(self, accounts: list[bytes]) -> None:
-        for step in range(_PATIENCE_STEPS + 1):
-            accounts = [
-                account
-                for page in in_pages(accounts)
-                for account in self.source.view(partial(_running, page))
-            ]
-            if accounts and step < _PATIENCE_STEPS:
-                self.pause(_STEP_SECONDS)
-        for account in accounts:
-            while self.source.change(partial(source.revoke_some, node=account)):
-                pass
+        def revoke(unit: UnitOfWork) -> None:
+            unit.arrivals += [Arrival(revoked=list(page)) for page in in_pages(accounts)]
+
+        for step in count():
+            self.backend.apply_arrivals(self.source)  # first of all, the news of the fence
+            running = self.source.engine.read(_running_accounts)
+            if not (accounts := [each for each in accounts if each in running]):
+                break
+            if step >= _PATIENCE_STEPS:
+                self.source.change(revoke)
+            self.pause(_STEP_SECONDS)
         publish_outbox(self.backend.log, self.source)
 
 
@@ -166,9 +170,8 @@ def _unmet(account: str, at: Assignment) -> Home:
     return Home(account, "owner" if counted_epoch(at.epoch) == 1 else "incoming", at, at.epoch)
 
 
-def _running(accounts: list[bytes], unit: UnitOfWork) -> list[bytes]:
-    unit.load_accounts(accounts)
-    return [account for account in accounts if unit.accounts[account].running]
+def _running_accounts(tx: Transaction) -> set[bytes]:
+    return {identity[: layout.ACCOUNT_BYTES] for identity in listed_under(tx, layout.LEASES)}
 
 
 def _fence(homes: list[Home], unit: UnitOfWork) -> None:

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import pytest
 
-from fairlane.dequeue.fairness.accounting import LeaseAccounting
-from fairlane.dequeue.fairness.due_index import DueIndex
-from fairlane.dequeue.fairness.pool import Pool, PoolFilter, place_of
-from fairlane.dequeue.fairness.pools import FORGET_MS, STEP
-from fairlane.dequeue.fairness.shares import Node
+from fairlane.dequeue.scheduler.shares.accounting import LeaseAccounting
+from fairlane.dequeue.scheduler.shares.due_index import DueIndex
+from fairlane.dequeue.scheduler.shares.pool import Pool, PoolFilter, place_of
+from fairlane.dequeue.scheduler.shares.pools import FORGET_MS, STEP
+from fairlane.dequeue.scheduler.shares.tree import Node
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queue.function import FoundPointer, Pointer
 from fairlane.fdb_layer.queue.grants import Settlement

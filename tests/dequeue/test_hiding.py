@@ -163,7 +163,7 @@ def test_a_flood_in_the_log_is_not_ahead_of_a_small_publish():
 def test_a_pointer_left_by_a_dead_service_is_waited_for_once():
     rig, pauses = Rig(), []
     rig.enqueue("acme")
-    rig.file_inbox()
+    rig.file_pending()
     rig.service.clients["free"].pause = pauses.append
     function = layout.function_id(FunctionName("acme", "default", "f"))
     lease_pointers(rig.databases["free"], b"dead", [function])

@@ -67,7 +67,7 @@ def test_shares_hold_through_a_round_robin_proxy(level, filed):
         for _ in range(count // 50):  # calls that are small enough for the inbox
             load(rig, count=50, data=length_ms, **place(level, name))
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     pool = ExecutorPool(rig, 12, services=2, proxy=True)
     pool.run(1)
     shares = pool.shares(5, level)
@@ -170,7 +170,7 @@ def test_short_jobs_keep_their_share_among_many_keys_and_a_new_key_is_not_hidden
     load(rig, "a", 400, key=lambda n: f"long-{n % 40}", data=1000)
     load(rig, "a", 2000, key=lambda n: f"short-{n % 40}", data=50)
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     pool = ExecutorPool(rig, 20)
     pool.run(3)
     assert by_kind(pool.shares(4, "key")) == approx({"long": 0.5, "short": 0.5}, abs=0.03)

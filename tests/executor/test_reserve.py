@@ -91,7 +91,7 @@ def test_the_service_leases_one_item_to_each_account_that_is_not_busy(filed):
     for account in ("big", "paused", "a", "b", "c"):
         load(rig, account, 6, function=lambda n: f"f{n % 2}", key=lambda n: f"k{n % 3}")
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     assert sorted(lease.account for lease in rig.lease(10, busy=["big", "c"])) == ["a", "b"]
     assert [lease.account for lease in rig.lease(1, busy=["big"])] == ["c"]  # it has had least
     assert rig.lease(10, busy=["big", "a", "b", "c"]) == []

@@ -6,7 +6,7 @@ import pytest
 
 from fairlane import NotFound
 from fairlane._operations import finding
-from fairlane.fdb_layer.views import history
+from fairlane.dequeue.views import history
 from tests.support.moving import LARGE, MovingRig, rig_on
 from tests.support.running_service import serving
 

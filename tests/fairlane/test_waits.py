@@ -102,11 +102,11 @@ def test_neither_priority_nor_a_due_time_in_the_past_hides_an_older_item():
     rig = Rig()
     rig.enqueue("ranked", priority=-3)
     rig.enqueue("backdated")
-    rig.file_inbox()
+    rig.file_pending()
     rig.advance(100)
     rig.enqueue("ranked", priority=2)
     rig.enqueue("backdated", at=to_datetime(rig.clock.now_ms() - 1_000_000).isoformat())
-    rig.file_inbox()
+    rig.file_pending()
     clean(rig)
     assert sorted(waits(rig)) == [("backdated", 100), ("ranked", 100)]
 
@@ -116,7 +116,7 @@ def test_a_wait_outlasts(how, engine):
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", key="k", tier="pro" if how == "move" else "free")
     rig.enqueue("other")
-    rig.file_inbox()
+    rig.file_pending()
     began_ms = rig.clock.now_ms()
     rig.advance(50)
     if how == "move":
@@ -136,7 +136,7 @@ def test_a_wait_outlasts(how, engine):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_waits_are_those_of_the_items_whatever_has_happened(seed, monkeypatch):
     monkeypatch.setattr(wait_index, "ROW_ENTRIES", 3)
-    monkeypatch.setattr("fairlane.fdb_layer.views.waits._PAGE_ROWS", 2)
+    monkeypatch.setattr("fairlane.dequeue.views.waits._PAGE_ROWS", 2)
     monkeypatch.setattr("fairlane.dequeue.maintenance.wait_index._PAGE_ENTRIES", 4)
     rig, draw, ready, running = Rig(seed=seed), Random(seed), {}, []
     cleaner = WaitIndexCleaner(rig.databases["free"])

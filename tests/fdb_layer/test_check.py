@@ -5,8 +5,8 @@ from random import Random
 import pytest
 
 from fairlane._operations import Operations
+from fairlane.dequeue.audit import counters
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.audit import counters
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
 from fairlane.processors.replay.rebuild import replay
 from fairlane.schemas.homes import Home
@@ -33,7 +33,7 @@ def populated(**engines):
     rig.enqueue("acme", "plain", id="large", data="x" * 100_000)
     rig.enqueue("acme", "keyed", 2, key="k")
     rig.enqueue("acme", "keyed", key="k", delay=5)
-    rig.file_inbox()
+    rig.file_pending()
     return rig
 
 
@@ -228,14 +228,14 @@ def test_a_large_function_is_verified_only_while_it_is_quiet(restless, paused):
     rig, operations = restless, Operations(restless.backend)
     rig.command("configure", "acme", function="plain", paused=paused)
     ids = rig.enqueue("acme", "plain", 60, id="n")
-    rig.file_inbox()
+    rig.file_pending()
     rig.engines["free"].transact(add(PLAIN, layout.BACKLOG, 1, 16))
     rig.engines["free"].transact(add(ACCOUNT, layout.BACKLOG, 1, 16))
 
     def swap():  # leaves every counter as it was
         rig.command("cancel", "acme", function="plain", id=ids.pop(0))
         ids.extend(rig.enqueue("acme", "plain"))
-        rig.file_inbox()
+        rig.file_pending()
 
     Restless.between = swap
     busy = operations.check()

@@ -63,7 +63,7 @@ def test_a_default_reaches_a_backlog_and_its_removal_wakes_it(rig, limit, filed,
     for account in "abcde":
         rig.enqueue(account, count=5, key="k")
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     set_defaults(rig, **limit)
     assert by_account(lease_all(rig)) == dict.fromkeys("abcde", 2)
     set_defaults(rig, **unset(limit))

@@ -119,7 +119,7 @@ def test_a_member_that_is_a_duplicate_ends_with_the_item_that_it_meets(engine, s
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", "row0", id="a")
     if state in ("queue", "grant"):
-        rig.file_inbox()
+        rig.file_pending()
     leases = members(rig) if state not in ("inbox", "queue") else []
     if state == "completed":
         rig.settle(leases)

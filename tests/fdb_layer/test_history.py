@@ -4,8 +4,8 @@ import pytest
 
 from fairlane import InvalidInput
 from fairlane._operations import account_items
+from fairlane.dequeue.views import history
 from fairlane.fdb_layer.queue import settle
-from fairlane.fdb_layer.views import history
 from fairlane.schemas.errors import Refused
 from tests.support.moving import MovingRig
 

@@ -32,7 +32,7 @@ def test_a_move_within_a_database_writes_no_item_and_costs_the_same_for_any_back
         keys = (f"{more}-{n}" for n in range(more // 2))
         rig.publish(*({"account": "acme", "function": "keyed", "key": key} for key in keys))
         rig.pump()
-        rig.file_inbox()
+        rig.file_pending()
         to, before = neighbour(rig), rig.contents("free")
         stats = rig.engines["free"].stats
         writes, reads, rows = stats.writes, stats.reads, stats.rows

@@ -59,7 +59,7 @@ def test_it_cancels_its_scope_and_nothing_else(rig, scope, left, filed):
         rig.enqueue("acme", id=id, **fields)
     rig.enqueue("other", id="other")
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     purge(rig, **scope)
     early = rig.lease(50) + rig.lease(50)
     rig.settle(early)

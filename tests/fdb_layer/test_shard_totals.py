@@ -33,7 +33,7 @@ def test_items_count_in_shared_rows_and_in_their_own(engine):
     assert totals(rig) == ShardTotals(queued=4, running=3, accounts=2)
     rig.settle(leases[:1])
     rig.settle(leases[1:2], "fail", fatal=True)
-    rig.file_inbox()
+    rig.file_pending()
     rig.lease()
     assert totals(rig) == ShardTotals(queued=3, dead=1, running=2, accounts=2)
 
@@ -76,7 +76,7 @@ def test_they_follow_an_account(engine, then):
 def test_a_result_during_the_switch_does_not_abort_it_and_is_counted(monkeypatch, to):
     rig, follow, attempts = MovingRig(), shard_totals._follow_home, []
     rig.enqueue("acme", count=4)
-    rig.file_inbox()
+    rig.file_pending()
     leases = rig.lease(2)
 
     def interrupted(account, *rest):

@@ -38,7 +38,7 @@ def fill(rig, accounts="abcd", count=2, filed=False, **fields):
     for account in accounts:
         rig.enqueue(account, count=count, **fields)
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
 
 
 @each_total
@@ -222,7 +222,7 @@ def test_accounts_that_wait_for_a_total_cost_no_reads_and_hide_no_other_work():
     set_total(rig, total_concurrency=1)
     rig.publish(*({"account": f"a{n}", "function": "f"} for n in range(1_200)))
     rig.pump()
-    rig.file_inbox()
+    rig.file_pending()
     held = rig.lease(1)
     rig.enqueue("z", "other")
     stats = rig.engines["free"].stats

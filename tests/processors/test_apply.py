@@ -7,7 +7,7 @@ import pytest
 
 from fairlane import Refused, Unavailable
 from fairlane.fdb_layer.engines.simulated import Faults
-from fairlane.fdb_layer.queue.held import read_held
+from fairlane.fdb_layer.held import read_held
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.processors.apply import Processor
 from fairlane.schemas.routes import Topic

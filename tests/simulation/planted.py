@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from fairlane.dequeue import database_client
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.groups.rows import Standing
+from fairlane.fdb_layer.groups import Standing
 from fairlane.fdb_layer.groups.tally import Tally
 from fairlane.fdb_layer.inbox import leasing, revisions
 from fairlane.fdb_layer.moves import source

@@ -11,10 +11,9 @@ import msgspec
 from fairlane._operations import Operations
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.fdb_layer.full_accounts import full_accounts
+from fairlane.fdb_layer.records import decode_copy, fill_payloads
 from fairlane.fdb_layer.setbacks import read_setbacks
-from fairlane.fdb_layer.views.full_accounts import full_accounts
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.prepare import prepare

@@ -7,11 +7,12 @@ from pathlib import Path
 from fairlane._memory import MemorySystem
 from fairlane._metrics import Metrics
 from fairlane._reporter import Reporter
-from fairlane.fdb_layer.inbox.filing import file_rows
+from fairlane.dequeue.scheduler.filing import file_pending
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.event_json import parse_event
+from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 
@@ -61,12 +62,12 @@ class Rig(MemorySystem):
         self.publish({"type": kind, "account": account, **fields})
         self.pump()
 
-    def file_inbox(self):
-        """Put the inbox's items into their queues, as a long wait would."""
-        for database in self.databases.values():
-            for row in database.view(lambda unit: unit.inbox.load_all()):
-                database.change(partial(file_rows, rows=[row]))
+    def file_pending(self):
+        """Put the items that wait in memory into their queues, as a long wait would."""
         self.service.scan()
+        for owner in self.service.owners.values():
+            while owner.state and owner.state.pending:
+                owner.run(partial(file_pending, until_ms=LAST_MS, most=1_000))
 
     def advance(self, seconds):
         self.clock.advance(seconds)

@@ -1,1 +1,0 @@
-"""Choosing whose work runs next. All of it is in memory."""

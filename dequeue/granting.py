@@ -1,0 +1,111 @@
+"""A round's part in answering lease requests. The share tree may pick work of any database."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+
+from fairlane.dequeue.asks import Ask, Asks
+from fairlane.dequeue.scheduler.leasing import Grant
+from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.shares.pool import Pick, Pool, database_of
+from fairlane.dequeue.scheduler.state import State
+from fairlane.fdb_layer import layout
+
+# A pass can come back short, because of a limit or an offer that was too high.
+_MOST_PASSES = 30
+_ROUND_ITEMS = 2_000
+
+Handed = tuple[Ask, Pool, list[Pick]]
+
+
+class Granting:
+    """`handed` has each database's picks that other owners have made."""
+
+    def __init__(
+        self,
+        database: str,
+        shares: Shares,
+        asks: Asks,
+        handed: Mapping[str, deque[Handed]],
+        wake: Callable[[str], object],
+    ) -> None:
+        self.grants: dict[Ask, Grant] = {}
+        self._parts: Counter[Ask] = Counter()
+        self._database = database
+        self._shares = shares
+        self._asks = asks
+        self._handed = handed
+        self._wake = wake
+
+    def run(self, state: State) -> None:
+        own = self._handed[self._database]
+        while own:
+            ask, pool, picks = own.popleft()
+            self._parts[ask] += 1
+            self._grant(state, ask, pool, picks)
+        with self._shares.lock:
+            asks = [*self._parts, *self._asks.waiting] if self._shares.offers else []
+        for ask in asks:
+            while (room := _ROUND_ITEMS - len(state.waits)) > 0 and (mine := self._pick(ask, room)):
+                self._grant(state, *mine)
+
+    def answer(self, committed: bool) -> None:
+        """If the round has failed, picks that still wait for this database are given up too."""
+        own = self._handed[self._database]
+        while own and not committed:
+            ask, pool, picks = own.popleft()
+            self._parts[ask] += 1
+            self._give_up(pool, picks)
+        for ask, parts in self._parts.items():
+            grant = self.grants.get(ask) if committed else None
+            self._asks.end_parts(ask, parts, grant.leases if grant else [])
+        self._parts.clear()
+
+    def _pick(self, ask: Ask, most: int) -> Handed | None:
+        """Hand other databases their picks, and return this one's."""
+        shares = self._shares
+        with shares.lock:
+            if ask not in self._parts and ask not in self._asks.waiting:
+                return None  # another owner has taken it up
+            pool = shares.pool(ask.wanted)
+            # Picking from a pool that is partly filled would favour the accounts that came first.
+            if not (pool.filled and ask.room and ask.bytes_left > 0) or ask.passes == _MOST_PASSES:
+                return None
+            by_database = defaultdict(list)
+            for pick in shares.pick(pool, min(ask.room, most), ask.busy):
+                by_database[database_of(pick.leaf.id)].append(pick)
+                ask.room -= pick.items
+                if ask.busy is not None:
+                    ask.busy.add(pick.leaf.id[: layout.ACCOUNT_BYTES])
+            if not by_database:
+                return None
+            self._asks.waiting.pop(ask, None)
+            ask.passes += 1
+            ask.parts += len(by_database)
+            mine = by_database.pop(self._database, None)
+            for database, picks in by_database.items():
+                self._handed[database].append((ask, pool, picks))
+                self._wake(database)
+        if mine is None:
+            return None
+        self._parts[ask] += 1
+        return ask, pool, mine
+
+    def _grant(self, state: State, ask: Ask, pool: Pool, picks: list[Pick]) -> None:
+        if (grant := self.grants.get(ask)) is None:
+            grant = self.grants[ask] = Grant(state, ask.request)
+        promised, before = sum(pick.items for pick in picks), len(grant.leases)
+        grant.bytes_left = most_bytes = ask.bytes_left
+        try:
+            grant.add(self._shares, pool, picks)
+        except BaseException:
+            self._give_up(pool, picks)
+            raise
+        with self._shares.lock:
+            ask.room += promised - (len(grant.leases) - before)
+            ask.bytes_left -= most_bytes - grant.bytes_left
+            ask.limited |= grant.limited
+
+    def _give_up(self, pool: Pool, picks: list[Pick]) -> None:
+        with self._shares.lock:
+            for pick in picks:
+                self._shares.started(pool, pick, 0, self._shares.now_ms)

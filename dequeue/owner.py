@@ -1,0 +1,378 @@
+"""A database's owner: it schedules from memory, and commits one round at a time.
+
+Nothing is answered before its round is committed. If a round fails for any reason, memory is
+thrown away and loaded again under a new epoch, which also fences a commit that is still on its way.
+"""
+
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from fairlane.dequeue.asks import Asks
+from fairlane.dequeue.granting import Granting, Handed
+from fairlane.dequeue.reaper import Reaper
+from fairlane.dequeue.scheduler import rounds
+from fairlane.dequeue.scheduler.recovery import recover
+from fairlane.dequeue.scheduler.results import RELEASED, settle
+from fairlane.dequeue.scheduler.settings import use_defaults
+from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.tokens import Settlement, parse_token
+from fairlane.dequeue.scheduler.usage import write_all_usage
+from fairlane.fdb_layer.arrivals import Front, read_front
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
+from fairlane.fdb_layer.meta import read_status, require_ready
+from fairlane.fdb_layer.owners import (
+    Ownership,
+    commit_round,
+    read_owner,
+    release_ownership,
+    take_ownership,
+)
+from fairlane.fdb_layer.round_rows import RoundRows
+from fairlane.processors.backend import Backend
+from fairlane.processors.fences import before_leasing
+from fairlane.schemas.defaults import DefaultsTable
+from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.leases import RETRY, ResultStatus
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Another process may take over this long after the last commit.
+TERM_MS = 4_000
+RENEW_MS = 1_500
+_LOADING_MS = 5_000  # added to the first term
+
+# Short, since a request that is waiting on one database is not served by the others.
+_TIMEOUT_SECONDS = 3.0
+
+# A round takes no more arrivals, results or jobs once they have this much each to write.
+_ROUND_BYTES = 700_000
+_STEP_RESULTS = 100
+_STEP_VALUE_BYTES = 500_000
+
+
+@dataclass
+class Crew:
+    """What the owners of one process share."""
+
+    process: str
+    shares: Shares
+    asks: Asks
+    address: str = ""
+    # Whether an owner whose term has not run out is known to have ended all the same.
+    has_ended: Callable[[Ownership], bool] = lambda _: False
+    owners: dict[str, "Owner"] = field(default_factory=dict)
+    handed: dict[str, deque[Handed]] = field(default_factory=lambda: defaultdict(deque))
+    # Told of each round once it is committed, before anyone is answered.
+    on_round: Callable[[State], object] = lambda _: None
+
+
+@dataclass
+class _Report:
+    settlements: Sequence[Settlement]
+    answer: Future[list[ResultStatus]] = field(default_factory=Future)
+    statuses: list[ResultStatus] = field(default_factory=list)
+    committed: int = 0  # how many of those are
+
+
+class Owner:
+    """Safe to share between threads. Whoever calls `step` does the work that all have handed in.
+
+    With `serves` false it is a command's: it applies arrivals, and neither grants nor expires leases.
+    """
+
+    def __init__(
+        self, backend: Backend, database: Database, crew: Crew, serves: bool = True
+    ) -> None:
+        self.database = database
+        self.state: State | None = None  # None while this process does not own the database
+        self.holder: Ownership | None = None  # as last seen
+        self.leasing = False  # only once no replay can have taken its accounts
+        self.sequence = 0  # of the arrivals, when they were last read
+        self.next_ms = 0  # when another round is due, unless something is handed in before
+        self.turn: AbstractContextManager[object] = threading.Lock()
+        self.woken = threading.Event()
+        self.reaper = Reaper()
+        self._backend = backend
+        self._crew = crew
+        self._serves = serves
+        self._shares = crew.shares
+        self._defaults = b""
+        self._unread = False  # whether arrivals are known to be left
+        self._round_bytes = _ROUND_BYTES
+        self._reports: deque[_Report] = deque()
+        self._jobs: deque[tuple[Callable[[State], Any], Future[Any]]] = deque()
+        self._undelivered: list[Settlement] = []
+        crew.owners[database.name] = self
+
+    def settle(self, settlements: Sequence[Settlement]) -> Future[list[ResultStatus]]:
+        """They are answered RETRY unless this process owns the database."""
+        self._reports.append(report := _Report(settlements))
+        report.answer.set_running_or_notify_cancel()
+        self.woken.set()
+        return report.answer
+
+    def take_back(self, settlements: Iterable[Settlement]) -> None:
+        """Leases that no executor has been given. It is tried until it is committed."""
+        self._undelivered += [each._replace(result=RELEASED) for each in settlements]
+        self.woken.set()
+
+    def run(self, work: Callable[[State], T]) -> T:
+        """Have `work` be part of a round, and return once that is committed."""
+        answer: Future[T] = Future()
+        self._jobs.append((work, answer))
+        return self.wait(answer)
+
+    def wait(self, answer: Future[T]) -> T:
+        """For something that has been handed in, running the rounds that it takes."""
+        while not answer.done():
+            with suppress(Unavailable):  # `answer` has been told
+                self.step(look=False, unless=answer.done)
+        self.woken.set()  # the thread that runs the rounds may have a new time to wait for
+        return answer.result()
+
+    def step(self, look: bool = True, unless: Callable[[], bool] = bool) -> bool:
+        """Run a round, first taking the database if it has no owner. Say whether it did anything.
+
+        With `look`, the round reads the arrivals.
+        """
+        with self.turn:
+            if unless():
+                return False
+            self.woken.clear()
+            granting = self._granting()
+            try:
+                if state := self.state or self._take():
+                    return self._round(state, granting, look)
+                self._give_up(granting, Unavailable(f"another process owns `{self.database.name}`"))
+            except TransactionTooLarge as error:
+                self._round_bytes = 0  # one thing at a time
+                self._give_up(granting, Unavailable(str(error)))
+                raise Unavailable(f"a round of `{self.database.name}` was too large") from error
+            except BaseException as error:
+                self._give_up(granting, error)
+                raise
+            return False
+
+    def refuse(self) -> None:
+        """Answer all that has been handed in, with no new try at a database that has just failed."""
+        with self.turn:
+            self.woken.clear()
+            if self.state is None:
+                self._give_up(
+                    self._granting(), Unavailable(f"`{self.database.name}` is not answering")
+                )
+
+    def check_fences(self) -> None:
+        """Begin to lease, if that had to wait because the log could not be read."""
+        if self._serves and self.state and not self.leasing and self._may_lease():
+            self.forget()
+
+    def forget(self) -> None:
+        """Have the next round load the database again."""
+        with self.turn:
+            self._forget()
+        self.woken.set()
+
+    def release(self) -> None:
+        """Let another process take over at once."""
+        with suppress(Unavailable):
+            if self.state and self.state.unbilled:
+                self.run(write_all_usage)
+        with self.turn, suppress(Unavailable):
+            owned = self.holder is not None and self.holder.process == self._crew.process
+            self._forget()
+            if owned:
+                work = partial(release_ownership, process=self._crew.process)
+                self.database.transact(work, _TIMEOUT_SECONDS)
+
+    def _take(self) -> State | None:
+        database, crew = self.database, self._crew
+
+        def is_gone(holder: Ownership) -> bool:
+            return holder.until_ms <= database.clock.now_ms() or crew.has_ended(holder)
+
+        def read(tx: Transaction) -> Ownership | None:
+            # A command may own a database that a replay is filling, but none owns an empty one.
+            if self._serves or read_status(tx, database.name) is None:
+                require_ready(tx, database.name)
+            return read_owner(tx)
+
+        def take(tx: Transaction) -> Ownership:
+            read(tx)
+            return take_ownership(tx, mine, is_gone)
+
+        self.holder = None
+        holder = database.engine.read(read, timeout=_TIMEOUT_SECONDS)
+        if holder is None or holder.process == crew.process or is_gone(holder):
+            leasing = self._serves and self._may_lease()
+            until_ms = database.clock.now_ms() + TERM_MS + _LOADING_MS
+            mine = Ownership(database.rng.randbytes(8), crew.process, crew.address, until_ms)
+            if (holder := database.transact(take, _TIMEOUT_SECONDS)) == mine:
+                self.holder = holder
+                return self._load(leasing)
+        self.holder, self.next_ms = holder, holder.until_ms
+        return None
+
+    def _load(self, leasing: bool) -> State:
+        database = self.database
+        self._shares = self._crew.shares if leasing else Shares(0, b"", nullcontext())
+        self._unread, self._defaults = True, b"?"
+        self.reaper.answered(database.clock.now_ms())
+        self.state, self.leasing = State(database.name, database.config, database.rng), leasing
+        return self.state
+
+    def _may_lease(self) -> bool:
+        try:
+            before_leasing(self._backend, self.database)
+        except Unavailable as error:
+            name = self.database.name
+            logger.warning("not leasing from `%s` until its fences are read: %s", name, error)
+            return False
+        return True
+
+    def _round(self, state: State, granting: Granting, look: bool) -> bool:
+        database, shares, holder = self.database, self._shares, self.holder
+        assert holder is not None
+        front = self._read_front() if look or self._unread else None
+        rows = RoundRows(database.engine, _TIMEOUT_SECONDS)
+        state.begin(rows, database.clock.now_ms())
+
+        def room_for_more() -> Callable[[], bool]:
+            most = rows.size + self._round_bytes
+            return lambda: rows.size <= most
+
+        if front and front[1]:
+            use_defaults(state, front[1])
+            with shares.lock:
+                shares.totals.forget(database.name)
+        if holder.round == 0:
+            recover(state)
+        # Each has room of its own, so that a flood of arrivals holds up no result.
+        if front:
+            self._unread = rounds.take_in(state, front[0], room_for_more())
+        undelivered = self._undelivered[:_STEP_RESULTS]
+        if undelivered:
+            settle(state, undelivered)
+        reports = self._settle(state, room_for_more())
+        jobs = self._run_jobs(state, room_for_more())
+        rounds.catch_up(state, shares, self.reaper.deadline_ms if self.leasing else None)
+        if self.leasing and not (front and front[0].more_notices):
+            granting.run(state)
+        rounds.finish(state, shares)
+
+        worked = bool(rows.size or reports or jobs or undelivered)
+        renewed = holder.round > 0 and 0 <= state.now_ms - (holder.until_ms - TERM_MS) < RENEW_MS
+        if worked or not renewed:
+            holder = replace(
+                holder, round=holder.round + 1, until_ms=database.clock.now_ms() + TERM_MS
+            )
+            commit = partial(commit_round, database=database.name, mine=holder, rows=rows)
+            database.engine.transact(commit, timeout=_TIMEOUT_SECONDS)
+            self.holder = holder
+            self.reaper.answered(state.now_ms)
+        self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
+        del self._undelivered[: len(undelivered)]
+        self._crew.on_round(state)
+        granting.answer(committed=True)
+        self._answer(reports, jobs)
+        behind = self._plan(state, holder)
+        return worked or behind
+
+    def _read_front(self) -> tuple[Front, DefaultsTable | None]:
+        """With the defaults, if they have changed."""
+
+        def read(tx: Transaction) -> tuple[Front, DefaultsTable | None]:
+            front = read_front(tx)
+            changed = front.defaults != self._defaults
+            return front, self.database.defaults.at(front.defaults, tx) if changed else None
+
+        front, defaults = self.database.engine.read(read, timeout=_TIMEOUT_SECONDS)
+        self.sequence, self._defaults = front.sequence, front.defaults
+        return front, defaults
+
+    def _settle(self, state: State, has_room: Callable[[], bool]) -> int:
+        """Return how many reports it has got on with."""
+        reports = list(self._reports)
+        for number, report in enumerate(reports):
+            while (done := len(report.statuses)) < len(report.settlements):
+                if not has_room():
+                    return number + (done > report.committed)
+                report.statuses += settle(state, _step(report.settlements, done))
+        return len(reports)
+
+    def _run_jobs(self, state: State, has_room: Callable[[], bool]) -> list[Any]:
+        values = []
+        for work, _ in list(self._jobs):
+            if not has_room():
+                break
+            values.append(work(state))
+            state.groups.flush(state.timers, state.sweep_index)
+        return values
+
+    def _answer(self, reports: int, jobs: list[Any]) -> None:
+        for _ in range(reports):
+            report = self._reports[0]
+            report.committed = len(report.statuses)
+            if report.committed == len(report.settlements):
+                self._reports.popleft().answer.set_result(report.statuses)
+        for value in jobs:
+            self._jobs.popleft()[1].set_result(value)
+
+    def _plan(self, state: State, holder: Ownership) -> bool:
+        """Work out when the next round is due, and say whether that is at once."""
+        crew = self._crew
+        behind = bool(self._unread or self._reports or self._jobs or self._undelivered)
+        behind = behind or rounds.is_behind(state) or (self.leasing and crew.asks.any_has_work())
+        times = [holder.until_ms - TERM_MS + RENEW_MS, rounds.next_round_ms(state, self.leasing)]
+        times.append(self._shares.totals.next_ms)
+        self.next_ms = state.now_ms if behind else min(each for each in times if each is not None)
+        return self.next_ms <= state.now_ms
+
+    def _give_up(self, granting: Granting, error: BaseException) -> None:
+        if self.state:  # its commit may have landed
+            tokens = (parse_token(x.token) for y in granting.grants.values() for x in y.leases)
+            self._undelivered += [Settlement(x[1], x[2], RELEASED) for x in tokens if x]
+        self._forget()
+        granting.answer(committed=False)
+        while self._reports:
+            report = self._reports.popleft()
+            retries = [RETRY] * (len(report.settlements) - report.committed)
+            report.answer.set_result(report.statuses[: report.committed] + retries)
+        while self._jobs:
+            self._jobs.popleft()[1].set_exception(error)
+
+    def _forget(self) -> None:
+        if self.state:
+            self.state, self.leasing, self.next_ms = None, False, 0
+            self.reaper.interrupted()
+            with self._shares.lock:
+                self._shares.forget(self.database.name)
+
+    def _granting(self) -> Granting:
+        crew = self._crew
+        return Granting(self.database.name, crew.shares, crew.asks, crew.handed, self._wake)
+
+    def _wake(self, database: str) -> None:
+        self._crew.owners[database].woken.set()
+
+
+def _step(settlements: Sequence[Settlement], start: int) -> Sequence[Settlement]:
+    """As many from `start` on as are sure to fit a round."""
+    step, size = settlements[start : start + _STEP_RESULTS], 0
+    for number, (_, _, result) in enumerate(step):
+        if result and result.has_values and (size := size + result.values_size) > _STEP_VALUE_BYTES:
+            return step[: number + 1]
+    return step

@@ -1,0 +1,189 @@
+"""Applying debounce and singleton to the keys that a round has placed items in.
+
+A key's queue lists its exclusive items. The newest that it has taken under each rule is also kept
+as a record of its own, which outlasts the item and is logged, moved and swept as a marker is. So
+an older event that comes late is still dropped, and a replay knows what had been decided.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from msgspec.structs import replace
+
+from fairlane.dequeue.scheduler.exclusives import Exclusives
+from fairlane.dequeue.scheduler.items import current_copies, merge_copies
+from fairlane.dequeue.scheduler.loading import indexed_item
+from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.scheduler.queues import Queue
+from fairlane.dequeue.scheduler.scopes import Function
+from fairlane.dequeue.scheduler.skipping import Dropped, skip_items
+from fairlane.dequeue.scheduler.state import State
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import Span
+from fairlane.fdb_layer.queues import line_prefix, queue_id
+from fairlane.fdb_layer.records import decode_copy
+from fairlane.fdb_layer.timers import Timer
+from fairlane.schemas.exclusion import Decision, Rival, decide
+from fairlane.schemas.records import Copy, FunctionName, Newest, Record, Rule
+from fairlane.schemas.stamps import stamp_ms
+
+REPLACE_TIMER = b"x"
+
+# About how many plain items one round replaces. A timer comes back for the rest.
+_MOST_REPLACED = 200
+
+
+@dataclass(eq=False)
+class _Key:
+    function: Function
+    queue: Queue
+    exclusives: Exclusives
+    rivals: dict[str, Rival] = field(default_factory=dict)
+    newest: dict[Rule, Newest] = field(default_factory=dict)
+    running: int = 0  # of its exclusive items
+
+    def newest_id(self, rule: Rule) -> str:
+        return f"\0{rule} {self.queue.id[layout.FUNCTION_BYTES :].hex()}"
+
+    def singletons(self) -> list[bytes]:
+        """The stamps of those whose decision depends on the key's plain items."""
+        return [
+            each.item.stamp
+            for each in self.rivals.values()
+            if each.item.rule == "replace" or (each.item.rule == "skip" and each.new)
+        ]
+
+
+def resolve_keys(state: State, *, from_events: bool = False, replaying: bool = False) -> None:
+    """Only an item `from_events` is new to its key. One that a move brings was let in before."""
+    keys = [
+        _Key(queue.function, queue, queue.exclusives)
+        for queue in state.exclusive
+        if queue.exclusives and queue.exclusives.contested
+    ]
+    if not keys:
+        return
+    _read_newest(state, keys)
+    _read_exclusive(state, keys, from_events, replaying)
+    if singletons := [key for key in keys if key.singletons()]:
+        _read_others(state, singletons, replaying)
+    _carry_out(state, {key: decide(list(key.rivals.values()), key.newest) for key in keys})
+    for key in keys:
+        key.exclusives.joined.clear()
+        key.exclusives.contested = False
+
+
+def go_on_replacing(state: State, timers: list[Timer]) -> None:
+    state.load_functions(timer.subject[: layout.FUNCTION_BYTES] for timer in timers)
+    state.load_queues(timer.subject for timer in timers)
+    for timer in timers:
+        queue = state.functions[timer.subject[: layout.FUNCTION_BYTES]].queues.get(timer.subject)
+        if queue and queue.exclusives:
+            queue.exclusives.contested, state.exclusive[queue] = True, None
+    resolve_keys(state)
+
+
+def _records(state: State, wanted: Iterable[tuple[_Key, str]]) -> list[tuple[_Key, Record]]:
+    keys = {key.function.id + layout.digest(item_id): key for key, item_id in wanted}
+    found = current_copies(state, keys)
+    return [
+        (x, with_purge(state, x.function, found[y].record)) for y, x in keys.items() if y in found
+    ]
+
+
+def _read_newest(state: State, keys: list[_Key]) -> None:
+    rules: dict[tuple[_Key, str], Rule] = {
+        (key, key.newest_id(each.rule)): each.rule
+        for key in keys
+        for each in key.exclusives.listed.values()
+    }
+    for key, record in _records(state, rules):
+        if record.newest:
+            key.newest[rules[key, record.id]] = record.newest
+
+
+def _read_exclusive(state: State, keys: list[_Key], from_events: bool, replaying: bool) -> None:
+    listed = ((key, each.id) for key in keys for each in key.exclusives.listed.values())
+    found = [(key, record, record.item) for key, record in _records(state, listed) if record.item]
+    for key, record, item in found:
+        running = key.function.id + layout.digest(record.id) in key.function.leases
+        key.running += running
+        new = from_events and item.stamp in key.exclusives.joined
+        if replaying and (admitted := key.newest.get("skip")):  # the log has the decision
+            new &= admitted.id != record.id
+        if not record.closes(item):
+            key.rivals[record.id] = Rival(record.id, item, running, new)
+
+
+def _read_others(state: State, keys: list[_Key], replaying: bool) -> None:
+    """Add the items that are not listed, which only a singleton has to know of."""
+    wanted = [*_older_waiting(state, keys), *_running(keys)]
+    if replaying:  # the one that was let in may not have been filed again yet
+        wanted += [(key, key.newest["skip"].id) for key in keys if "skip" in key.newest]
+    unknown = dict.fromkeys(each for each in wanted if each[1] not in each[0].rivals)
+    for key, record in _records(state, unknown):
+        if record.item and not record.closes(record.item) and _is_of(key, record):
+            key.rivals[record.id] = Rival(record.id, record.item)
+
+
+def _older_waiting(state: State, keys: list[_Key]) -> Iterator[tuple[_Key, str]]:
+    """Some that wait in the key's queue, and came before its last singleton."""
+    spans, filed = [], []
+    for key in keys:
+        queue, stamp, replaces = key.queue, max(key.singletons()), key.exclusives.has("replace")
+        limit = len(key.exclusives.listed) + 1 + replaces * _MOST_REPLACED // len(keys)
+        entries = (entry for line in queue.lines.values() for entry in line.entries)
+        older = list(islice((x for x in entries if x.item.stamp < stamp), limit))
+        yield from ((key, entry.record.id) for entry in older)
+        if len(older) == limit and replaces:
+            state.timers.set(REPLACE_TIMER, state.now_ms, queue.id)
+        if queue.partly_read:
+            # Those that are on time lie in the order of their stamps. The others are indexed so.
+            line, order = line_prefix(queue.id, 0), layout.ORDER + queue.id
+            on_time = stamp[: layout.TIME_BYTES] + stamp
+            spans += [Span(line, line + on_time, limit), Span(order, order + stamp, limit)]
+            filed.append(key)
+    pages = state.tx.scan_many(spans)
+    indexed = []
+    for key, span, rows, index in zip(filed, spans[::2], pages[::2], pages[1::2], strict=True):
+        yield from ((key, decode_copy(value).record.id) for _, value in rows)
+        indexed += [(key, indexed_item(key.queue.id, row)) for row in index]
+        if span.limit in (len(rows), len(index)) and key.exclusives.has("replace"):
+            state.timers.set(REPLACE_TIMER, state.now_ms, key.queue.id)
+    values = state.tx.get_many([place for _, place in indexed])
+    for (key, _), value in zip(indexed, values, strict=True):
+        if value:
+            yield key, decode_copy(value).record.id
+
+
+def _running(keys: list[_Key]) -> Iterator[tuple[_Key, str]]:
+    """Those that run, if any is not listed."""
+    for key in keys:
+        for lease in key.function.leases.values() if key.queue.running > key.running else ():
+            if lease.entry.queue == key.queue.id:
+                yield key, lease.entry.record.id
+
+
+def _is_of(key: _Key, record: Record) -> bool:
+    return record.item is not None and queue_id(key.function.id, record.item) == key.queue.id
+
+
+def _carry_out(state: State, decisions: dict[_Key, Decision]) -> None:
+    copies: dict[FunctionName, list[Copy]] = defaultdict(list)
+    dropped = []
+    for key, decision in decisions.items():
+        name = key.function.info.name
+        dropped += [Dropped(name, x.id, x.item.stamp, why, by) for x, why, by in decision.drops]
+        for rule, newest in decision.newest.items():
+            kept = replace(newest, until_ms=stamp_ms(newest.stamp) + state.window_ms)
+            copies[name].append(Copy(Record(key.newest_id(rule), newest=kept)))
+        if hastened := decision.hastened:
+            copies[name].append(Copy(Record(hastened.id, hastened.item)))
+        # A replay meets outcomes before events, and so learns of these before any rival.
+        if told := [Record(x.id, x.item) for x in (hastened, decision.admitted) if x]:
+            state.outbox.add_records(name, key.function.account.known_home.since, told)
+    if copies:
+        merge_copies(state, copies)
+    skip_items(state, dropped)

@@ -1,0 +1,115 @@
+"""Shares a function's time among its keys. Its items with no key count as one more.
+
+Of the queues that have due work of the highest priority, the next lease goes to the one that has
+used the least time for its weight, or by the sequential scan to the one with the oldest work.
+"""
+
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+from fairlane.dequeue.scheduler.queues import Queue
+from fairlane.dequeue.scheduler.scopes import Function, Running
+from fairlane.dequeue.scheduler.shares.tree import QUANTUM_MS
+
+_CHARGE_MS = 20
+_CHARGE_MS_PER_LEASE = 0.2  # keeps charging to a small part of a core, however many leases run
+_SPARE_TICKETS = 64
+
+_tickets = count(1)
+
+
+def enlist(queue: Queue, priority: int, due_ms: int) -> None:
+    """It could start an item now."""
+    function, share = queue.function, queue.share
+    ready = function.ready
+    if queue not in ready:
+        ready[queue] = None
+        # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
+        least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
+        share.used, queue.owed = max(share.used, least), False
+    queue.priority, queue.due_ms = priority, due_ms
+    if len(ready) == 1:
+        return
+    if not 0 < len(function.by_age) < 3 * len(ready) + _SPARE_TICKETS > len(function.by_share):
+        function.by_share, function.by_age = [], []
+        for each in sorted(ready, key=attrgetter("ticket")):
+            _rank(each)
+    else:
+        _rank(queue)
+
+
+def delist(queue: Queue) -> None:
+    function = queue.function
+    if queue in function.ready:
+        del function.ready[queue]
+        queue.ticket, queue.owed = 0, bool(queue.running and queue.lines)
+        if len(function.ready) < 2 and function.by_age:
+            function.by_share, function.by_age = [], []
+
+
+def oldest_queue(function: Function) -> Queue:
+    return _first(function, function.by_age)
+
+
+def choose(function: Function, by_age: bool) -> Queue:
+    """Of a function that has a queue ready."""
+    queue = _first(function, function.by_age if by_age else function.by_share)
+    if by_age and len(function.ready) > 1:
+        queue.share.forgive(function.clock)
+    elif queue.share.used > function.clock:
+        function.clock = queue.share.used
+    return queue
+
+
+def prepay(queue: Queue, lease: Running) -> None:
+    lease.ahead_ms = max(1.0, queue.share.estimate_ms)
+    queue.share.prepaid_ms += lease.ahead_ms
+
+
+def charge_running(function: Function, now_ms: int) -> Iterable[Queue]:
+    """For the time that its leases have run so far. Returns the queues that must be ranked again."""
+    if now_ms - function.charged_ms < max(_CHARGE_MS, _CHARGE_MS_PER_LEASE * function.running):
+        return ()
+    function.charged_ms, charged = now_ms, dict[Queue, None]()
+    for lease in function.leases.values():
+        if (elapsed_ms := now_ms - lease.holder.started_ms - lease.charged_ms) >= _CHARGE_MS:
+            queue, spent_ms = function.queues[lease.entry.queue], min(lease.ahead_ms, elapsed_ms)
+            lease.charged_ms += elapsed_ms
+            lease.ahead_ms -= spent_ms
+            queue.share.prepaid_ms -= spent_ms
+            queue.share.used += elapsed_ms / queue.share.weight
+            charged[queue] = None
+    return charged
+
+
+def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
+    function, share = queue.function, queue.share
+    used = (max(1.0, lasted_ms) - lease.charged_ms) / share.weight
+    share.used += used
+    if used < 0 and share.used < function.clock:  # the clock had followed what is being refunded
+        function.clock = max(share.used, function.clock + used)
+    elif not function.ready and share.used > function.clock:  # lone use is no debt
+        function.clock = share.used
+    share.prepaid_ms = share.prepaid_ms - lease.ahead_ms if queue.running else 0.0
+    share.learn(lasted_ms, 1)
+    function.estimate_ms = share.estimate_ms
+
+
+def _rank(queue: Queue) -> None:
+    """An entry whose ticket is out of date stays in its heap until it is at the top."""
+    function, share = queue.function, queue.share
+    queue.ticket = ticket = next(_tickets)
+    order = share.used + share.prepaid_ms / share.weight
+    heappush(function.by_share, (-queue.priority, order, ticket, queue))
+    heappush(function.by_age, (-queue.priority, queue.due_ms, ticket, queue))
+
+
+def _first(function: Function, heap: list[tuple[int, Any, int, Queue]]) -> Queue:
+    if not heap:
+        return next(iter(function.ready))
+    while heap[0][2] != heap[0][3].ticket:
+        heappop(heap)
+    return heap[0][3]

@@ -1,0 +1,45 @@
+"""`max_queued`: the list of full accounts, from which producers learn whom to refuse."""
+
+from fairlane.dequeue.scheduler.state import State
+from fairlane.fdb_layer import layout
+from fairlane.schemas.messages import pack
+
+_PAGE_ROWS = 2_000
+
+
+def list_full_accounts(state: State) -> None:
+    """As a round ends, for the accounts whose backlog or limit it has changed."""
+    for account in state.recounted:
+        limit = account.settings.max_queued
+        if limit and account.queued >= limit and not account.away:
+            if state.full.get(account.id) != limit:
+                state.full[account.id] = limit
+                state.tx.set(layout.FULL + account.id, pack((account.known_home.account, limit)))
+        elif state.full.pop(account.id, None):
+            state.tx.clear(layout.FULL + account.id)
+    state.recounted = {}
+
+
+def start_review(state: State) -> None:
+    """If a tier's limit has changed, the accounts that are not in memory must be looked at."""
+    if (state.tx.get(layout.REVIEWED) or pack({})) != _limits(state) or state.full_review:
+        state.tx.set(layout.REVIEWED, b"?")
+        state.full_review = layout.ACCOUNTS
+
+
+def review_accounts(state: State) -> None:
+    if state.full_review is None:
+        return
+    rows = state.tx.scan(layout.under(layout.ACCOUNTS, _PAGE_ROWS, state.full_review))
+    backlogs = (row for row in rows if row[0].endswith(layout.BACKLOG))
+    nodes = [key[1:-1] for key, value in backlogs if layout.read_counters(value, 1)[0]]
+    state.load_accounts(nodes)
+    state.recounted |= dict.fromkeys(map(state.account, nodes))
+    state.full_review = layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
+    if state.full_review is None:
+        state.tx.set(layout.REVIEWED, _limits(state))
+
+
+def _limits(state: State) -> bytes:
+    tiers = sorted(state.defaults.tiers.items())
+    return pack({tier: own.max_queued for tier, own in tiers if own.max_queued})

@@ -1,0 +1,63 @@
+"""Loading what an earlier owner had in memory. Everything else is read when it is needed."""
+
+from collections.abc import Sequence
+from heapq import heappush
+
+from fairlane.dequeue.scheduler.filing import enqueue
+from fairlane.dequeue.scheduler.leasing import first_terms
+from fairlane.dequeue.scheduler.max_queued import start_review
+from fairlane.dequeue.scheduler.queues import Entry, new_entry
+from fairlane.dequeue.scheduler.scopes import Function, Running
+from fairlane.dequeue.scheduler.state import State
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.full_accounts import read_full
+from fairlane.fdb_layer.queues import pointer_prefixes
+from fairlane.fdb_layer.records import read_copies
+from fairlane.fdb_layer.rosters import Roster, read_rosters
+from fairlane.schemas.defaults import TierFunction
+
+_PAGE_ITEMS = 2_000
+
+
+def recover(state: State) -> None:
+    tx = state.tx
+    restore(state, read_rosters(tx, layout.LEASES) + read_rosters(tx, layout.PENDING))
+    state.unread = dict.fromkeys(pointer_prefixes(tx), b"")
+    state.full = {node: limit for node, (_, limit) in read_full(tx).items()}
+    state.tidied_ms = state.now_ms
+    start_review(state)
+
+
+def restore(state: State, rosters: Sequence[Roster], prefix: bytes = b"") -> None:
+    """Put these rosters' items, or those of one account or function, in memory. Writes nothing."""
+    members = [(roster, *member) for roster in rosters for member in roster.present(prefix)]
+    for start in range(0, len(members), _PAGE_ITEMS):
+        page = members[start : start + _PAGE_ITEMS]
+        copies = read_copies(state.tx, [identity for _, _, identity in page])
+        entries = {x: new_entry(x, copy.record, copy.data) for x, copy in copies.items()}
+        state.load_functions(identity[: layout.FUNCTION_BYTES] for identity in entries)
+        state.load_queues(entry.queue for entry in entries.values())
+        for roster, slot, identity in page:
+            function, entry = state.functions[identity[: layout.FUNCTION_BYTES]], entries[identity]
+            if roster.holder:
+                _restore_lease(state, function, entry, roster, slot)
+            else:
+                entry.roster, entry.slot = roster, slot
+                state.pending[roster] = state.now_ms
+                enqueue(state, function, entry)
+
+
+def _restore_lease(
+    state: State, function: Function, entry: Entry, grant: Roster, slot: int
+) -> None:
+    assert grant.holder is not None
+    terms = grant.terms.get(slot) or first_terms(grant.holder, entry.record, entry.item)
+    total = TierFunction(grant.tiers[slot], function.info.name.function)
+    entry.waits = False
+    function.leases[entry.identity] = Running(entry, grant, slot, grant.holder, terms, total)
+    for scope in (state.queue(function, entry.queue), function, function.account):
+        scope.running += 1
+    state.running[total] += 1
+    if grant.id not in state.grants:
+        state.grants[grant.id] = grant
+        heappush(state.expiries, (0, grant.id))

@@ -1,0 +1,242 @@
+"""Ending and extending leases: results, retries, dead letters and revocation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from heapq import heappush
+from random import Random
+
+from msgspec.structs import replace
+
+from fairlane.dequeue.scheduler.deadlines import handed_back
+from fairlane.dequeue.scheduler.exclusion import resolve_keys
+from fairlane.dequeue.scheduler.items import (
+    current_copies,
+    drop_item,
+    place_item,
+    store_terms,
+    write_record,
+    write_result,
+)
+from fairlane.dequeue.scheduler.keys import charge_end
+from fairlane.dequeue.scheduler.pauses import pause_for_handler
+from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.scheduler.scopes import Function, Running
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.tokens import Settlement
+from fairlane.fdb_layer import layout
+from fairlane.schemas.history import History, new_run
+from fairlane.schemas.leases import LOST, OK, Result, ResultStatus, fault_in, json_of
+from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RESULT_BYTES
+from fairlane.schemas.messages import Ended, pack
+from fairlane.schemas.records import (
+    Copy,
+    Record,
+    completed,
+    ending_mark,
+    history_after,
+    stopped,
+    with_endings,
+    with_progress,
+)
+from fairlane.schemas.settings import Settings
+from fairlane.schemas.times import to_datetime
+
+RELEASED = Result("", "release")
+REVOKED = Result("", "release")  # told apart by identity: its handler may have begun
+
+_LONGEST_SPREAD_MS = 30_000
+
+
+def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+    functions, leases = state.functions, []
+    for identity, grant, _ in settlements:
+        function = functions.get(identity[: layout.FUNCTION_BYTES])
+        lease = function.leases.get(identity) if function else None
+        leases.append(lease if lease and lease.grant.id == grant else None)
+    gone = [each.identity for each, lease in zip(settlements, leases, strict=True) if not lease]
+    stored = current_copies(state, gone) if gone else {}
+    ended: dict[Function, list[Record]] = defaultdict(list)
+    statuses = []
+    for (identity, grant, result), lease in zip(settlements, leases, strict=True):
+        receipt = b""
+        if result and result is not RELEASED and result is not REVOKED:
+            receipt = grant + result.outcome[0].encode()  # the outcomes' first letters differ
+        if lease is None or lease.grant.gone[lease.slot]:
+            copy = Copy(lease.entry.record) if lease else stored.get(identity)
+            statuses.append(OK if copy and copy.record.receipt == receipt else LOST)
+            continue
+        function = functions[identity[: layout.FUNCTION_BYTES]]
+        if result and result.outcome == "extend":
+            statuses.append(_extend(state, function, lease, result))
+            continue
+        record = _end(state, function, lease, result, receipt)
+        if result and record.history and record.history.result_size:
+            value = json_of(result.result)
+            write_result(state, function.id, record, value)
+            since = function.account.known_home.since
+            state.outbox.add(Ended(function.info.name, since, [record], result=value))
+        else:
+            ended[function].append(record)
+        statuses.append(OK)
+    for function, records in ended.items():
+        state.outbox.add_records(function.info.name, function.account.known_home.since, records)
+    resolve_keys(state)
+    return statuses
+
+
+def end_leases(state: State, leases: Iterable[Running], result: Result | None) -> None:
+    settle(state, [Settlement(each.entry.identity, each.grant.id, result) for each in leases])
+
+
+def backoff_ms(settings: Settings, failures: int, rng: Random) -> int:
+    backoff = settings.backoff
+    ceiling = min(backoff.max, backoff.base * 2.0 ** min(failures - 1, 60))
+    return round(1000 * ceiling * rng.uniform(0.5, 1))
+
+
+def _extend(state: State, function: Function, lease: Running, result: Result) -> ResultStatus:
+    entry, terms = lease.entry, lease.terms
+    if result.ttl is not None:
+        terms.ttl_ms = round(result.ttl * 1000)
+    if result.alone is not None:
+        terms.alone = result.alone
+    if state.now_ms + terms.ttl_ms < terms.expires_ms:
+        heappush(state.expiries, (state.now_ms + terms.ttl_ms, lease.grant.id))
+    terms.expires_ms = state.now_ms + terms.ttl_ms
+    store_terms(state, lease)
+    if progress := json_of(result.progress):
+        entry.record = with_progress(entry.record, entry.item, progress, state.now_ms)
+        state.tx.set(layout.RECORDS + entry.identity, pack(Copy(entry.record, entry.data)))
+    cancelled = with_purge(state, function, entry.record).closes(entry.item)
+    return ResultStatus("ok", to_datetime(terms.expires_ms), cancelled)
+
+
+def _end(
+    state: State, function: Function, lease: Running, result: Result | None, receipt: bytes
+) -> Record:
+    entry, holder, now_ms = lease.entry, lease.holder, state.now_ms
+    item, before = entry.item, entry.record
+    outcome = result.outcome if result else "expired"
+    if outcome == "complete":  # it wins over whatever happened during its lease
+        record = completed(before, ending_mark(item, now_ms, state.window_ms), receipt)
+    else:
+        before = replace(with_purge(state, function, before), receipt=receipt)
+        record = _unfinished(state, function, before, lease, result)
+    error = (result.error or "failed") if result and outcome == "fail" else ""
+    run = new_run(holder.started_ms, now_ms, holder.executor, outcome, error)
+    history = history_after(before, item, run)
+    record = replace(record, history=_with_values(history, result) if result else history)
+    if record.groups:
+        record = with_endings(record)
+    entry.record = record
+    _free_slots(state, function, lease, result)
+    write_record(state, function, entry.identity, record, entry.data)
+    if record.item:
+        place_item(state, function, entry.identity, record, entry.data)
+        if record.item.dead and result is None:
+            state.deaths.append((function.info.name, record.id))
+    else:
+        drop_item(state, function, item)
+    if result and result.pause:
+        until_ms = now_ms + round((result.delay or 0) * 1000)
+        pause_for_handler(state, function, item.key, result.pause, until_ms)
+    return record
+
+
+def _free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
+    account, queue, grant = function.account, function.queues[lease.entry.queue], lease.grant
+    del function.leases[lease.entry.identity]
+    grant.remove(lease.slot)
+    state.rosters[grant] = None
+    if not grant.left:
+        del state.grants[grant.id]
+    queue.running -= 1
+    function.running -= 1
+    account.running -= 1
+    state.running[lease.total] -= 1
+    if not state.running[lease.total]:
+        del state.running[lease.total]
+    if state.totals and lease.total in state.totals:
+        state.totals[lease.total].running -= 1
+    if queue.keyed or len(function.ready) > 1:
+        state.touched_queues[queue] = None
+    elif function.concurrency is not None:
+        state.touched_functions[function] = None
+    if account.blocked:
+        state.touched_accounts[account] = None
+    spent_ms = max(0, state.now_ms - lease.holder.started_ms)
+    # Round trips would otherwise weigh on short jobs.
+    lasted_ms = (
+        min(spent_ms, 1000 * result.held) if result and result.held is not None else spent_ms
+    )
+    charge_end(queue, lease, lasted_ms)
+    if lease.charge:
+        state.ended[lease.charge].append(lasted_ms)
+    function.ended += 1
+    function.spent_ms += spent_ms
+    function.seen_ms = state.now_ms
+    state.unbilled.setdefault(function, state.now_ms)
+    state.leases_ended += 1
+    state.spent_ms += spent_ms
+
+
+def _with_values(history: History, result: Result) -> History:
+    """Add what an executor has sent. A value that cannot be kept never undoes a completion."""
+    if not result.has_values:
+        return history
+    progress = json_of(result.progress)
+    if progress and not fault_in("progress", progress, MAX_PROGRESS_BYTES):
+        history = replace(history, progress=progress)
+    if result.outcome != "complete":
+        return history
+    value = json_of(result.result)
+    error = result.result_error or fault_in("result", value, MAX_RESULT_BYTES)
+    size = 0 if error else len(value)
+    return replace(history, result_size=size, result_error=error[:MAX_ERROR_CHARS])
+
+
+def _unfinished(
+    state: State, function: Function, record: Record, lease: Running, result: Result | None
+) -> Record:
+    """The record after a lease that ended in anything but completion."""
+    item, terms, now_ms, settings = lease.entry.item, lease.terms, state.now_ms, function.settings
+    if record.closes(item):
+        state.count_skip(record)
+        return stopped(record, ending_mark(item, now_ms, state.window_ms))
+    if result and result.outcome == "release" and not (result.held or result is REVOKED):
+        item = handed_back(item)
+    actions = (record.redrive, record.discard)
+    item = replace(
+        item,
+        revision=item.revision + 1,
+        due_ms=terms.due_ms,
+        scheduled=terms.scheduled,
+        acted_on=max((action.stamp for action in actions if action), default=item.acted_on),
+        death=None,
+    )
+    dead = False
+    if result is None:
+        expiries, executor = item.expiries + 1, lease.holder.executor
+        error = f"lease expired (expiry {expiries}): executor `{executor}` stopped or froze"
+        item = replace(item, expiries=expiries, error=error)
+        dead = expiries >= settings.max_expiries
+        if lease.holder.runs_alone and not terms.alone and settings.max_expiries > 1:
+            # Another item may have killed the executor. So this one gets another run, at a
+            # random time, or the two would be leased together again.
+            spread_ms = state.rng.randrange(min(terms.ttl_ms, _LONGEST_SPREAD_MS))
+            item, dead = replace(item, due_ms=now_ms + spread_ms), False
+    elif result.outcome == "fail":
+        attempts = item.attempts + 1
+        delay_ms = (
+            backoff_ms(settings, attempts, state.rng)
+            if result.delay is None
+            else round(result.delay * 1000)
+        )
+        error = (result.error or "failed")[:MAX_ERROR_CHARS]
+        item = replace(item, attempts=attempts, error=error, due_ms=now_ms + delay_ms)
+        dead = result.fatal or attempts >= (item.max_attempts or settings.max_attempts)
+    elif result.outcome == "snooze":
+        item = replace(item, due_ms=now_ms + round((result.delay or 0) * 1000))
+    if dead:
+        item = replace(item, dead=True, death=lease.grant.id.hex(), died_ms=now_ms)
+    return replace(record, item=item)

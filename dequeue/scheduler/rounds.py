@@ -1,0 +1,120 @@
+"""The steps of a round, in their order.
+
+An owner calls `take_in` with the arrivals, `results.settle`, `catch_up`, then grants leases, and
+calls `finish`. It commits the round's rows, and only then answers anyone.
+"""
+
+from collections.abc import Callable
+
+from fairlane.dequeue.scheduler.arrivals import apply_arrival
+from fairlane.dequeue.scheduler.evicting import tidy
+from fairlane.dequeue.scheduler.expiry import Deadline, expire, next_expiry_ms, revoke_some
+from fairlane.dequeue.scheduler.filing import (
+    file_old_items,
+    keep_new_items,
+    next_filing_ms,
+    write_backlogs,
+)
+from fairlane.dequeue.scheduler.loading import find_due_functions, review_keys
+from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
+from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, let_go
+from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
+from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.usage import next_usage_ms, write_old_usage
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import Arrival, Front, arrival_in, sequence_of
+from fairlane.fdb_layer.engines.seam import Row
+
+_MOST_ITEMS = 2_000  # of one round's arrivals
+
+
+def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
+    """Say whether more is left."""
+    tx, items = state.tx, 0
+    state.unsure.read(front.sequence)
+    if front.notices:
+        follow_homes(
+            state, list({key[1 : 1 + layout.ACCOUNT_BYTES]: None for key in front.notices})
+        )
+        for key in front.notices:
+            tx.clear(key)
+    arrivals, applied = list[tuple[Arrival, list[Row]]](), 0
+    for rows in front.arrivals:
+        if items >= _MOST_ITEMS:
+            break
+        arrivals.append((arrival := arrival_in(rows), rows))
+        items += len(arrival.created) + 2 * len(arrival.rules) + 2 * len(arrival.parts)
+        items += sum(len(part.copies) for part in arrival.parts)
+    # One round trip for all, since many small arrivals may each name an account that is new.
+    state.load_functions(
+        x.identity[: layout.FUNCTION_BYTES] for y, _ in arrivals for x in y.created
+    )
+    for arrival, rows in arrivals:
+        if applied and not has_room():
+            break
+        apply_arrival(state, arrival)
+        state.groups.flush(state.timers, state.sweep_index)
+        for key, _ in rows:
+            tx.clear(key)
+        applied += 1
+    if applied < len(front.arrivals):
+        sequence = sequence_of(front.arrivals[applied][0][0])
+    elif front.more:
+        sequence = sequence_of(front.arrivals[-1][0][0]) if front.arrivals else 0
+    else:
+        sequence = front.sequence
+    state.unsure.applied(sequence)
+    return front.more or applied < len(front.arrivals)
+
+
+def catch_up(state: State, shares: Shares, deadline: Deadline | None) -> None:
+    """Do what the time calls for. With no `deadline`, no lease expires."""
+    if deadline:
+        expire(state, deadline)
+    hand_back(state)
+    revoke_some(state)
+    wake_due(state)
+    find_due_functions(state)
+    review_keys(state)
+    review_accounts(state)
+    update(state, shares)
+
+
+def finish(state: State, shares: Shares) -> None:
+    """Write all that the round has gathered."""
+    tx = state.tx
+    keep_new_items(state)
+    file_old_items(state)
+    update_queues(state)
+    for queue in state.exclusive:
+        if queue.exclusives:
+            queue.exclusives.write(tx)
+    write_backlogs(state)
+    list_full_accounts(state)
+    write_old_usage(state)
+    tidy(state)
+    let_go(state)
+    update(state, shares)
+    for roster in state.rosters:
+        roster.write(tx)
+    state.groups.flush(state.timers, state.sweep_index)
+    nonce = state.rng.randbytes(8)
+    state.sweep_index.write(tx, nonce)
+    state.wait_index.write(tx, nonce)
+    state.outbox.write(tx, layout.time(state.now_ms) + nonce)
+
+
+def is_behind(state: State) -> bool:
+    """Whether another round would do more, with no time passing."""
+    return bool(
+        state.revoking
+        or state.reviews
+        or state.full_review is not None
+        or any(account.unfiled for account in state.away)
+    )
+
+
+def next_round_ms(state: State, expiring: bool) -> int | None:
+    times = [next_wake_ms, next_filing_ms, next_usage_ms, *([next_expiry_ms] if expiring else [])]
+    return min((at_ms for each in times if (at_ms := each(state)) is not None), default=None)

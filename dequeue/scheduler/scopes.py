@@ -1,0 +1,179 @@
+"""Accounts, their functions, and the items that run: what the owner has in memory of each."""
+
+from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fairlane.dequeue.scheduler.limits import UNLIMITED, Scope
+from fairlane.dequeue.scheduler.queues import Entry, Queue
+from fairlane.dequeue.scheduler.shares.charges import Charge
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.homes import Residence
+from fairlane.fdb_layer.queues import Info, decode_info
+from fairlane.fdb_layer.rosters import Holder, Roster, Terms
+from fairlane.fdb_layer.settings import Fields, decode_configured
+from fairlane.schemas.defaults import DefaultsTable, TierFunction
+from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import pack
+from fairlane.schemas.records import FunctionName
+
+_FIRST_ESTIMATE_MS = 100.0
+
+
+class Running(Struct, gc=False, eq=False):
+    """A leased item. Its entry has the item as it was leased, and the record as it is now."""
+
+    entry: Entry
+    grant: Roster
+    slot: int
+    holder: Holder
+    terms: Terms
+    total: TierFunction  # where it counts until it ends, whatever moves meanwhile
+    charge: Charge | None = None  # None if an earlier owner granted it
+    # Of its key's share: how much of its time has been charged, and how much is still prepaid.
+    charged_ms: int = 0
+    ahead_ms: float = 0
+
+
+class Account(Scope):
+    __slots__ = (
+        *("blocked", "booked", "environments", "erased", "filed", "functions", "home"),
+        *("purged_within", "seen_ms", "unfiled", "unloaded"),
+    )
+
+    def __init__(self, node: bytes, fields: Fields) -> None:
+        self.purged_within = b""  # the stamp of the latest purge of it, or of any part of it
+        super().__init__(node, fields)
+        self.environments: dict[bytes, Scope] = {}  # those that have settings
+        self.functions: dict[bytes, Function] = {}
+        # Functions that are due and known only by their pointers, each with that one's time.
+        self.unloaded: dict[bytes, tuple[FunctionName, int]] = {}
+        self.unfiled = self.seen_ms = 0
+        self.blocked = False  # as the share tree has it
+        self.read_home(fields)
+
+    def read_home(self, fields: Fields) -> None:
+        """With the fields that a move changes."""
+        residence = Residence(self.id, fields)
+        self.home, self.erased = residence.home, residence.erased
+        self.filed = layout.read_counters(fields.get(layout.BACKLOG), 1)[0]
+        self.booked = fields[layout.BOOKED].decode() if layout.BOOKED in fields else None
+
+    def configure(self, stored: bytes | None) -> None:
+        self.stored = stored
+        self.purged, self.purged_within = (
+            decode_configured(stored).purges() if stored else (b"", b"")
+        )
+
+    def inherit(self, defaults: DefaultsTable) -> None:
+        """From the tier that its home names."""
+        self.inherited = defaults.inherited(self.shard)
+        self.resolve()
+
+    @property
+    def known_home(self) -> Home:
+        if self.home is None:
+            raise LookupError(f"account {self.id.hex()} has data but no home")
+        return self.home
+
+    @property
+    def shard(self) -> str:
+        return self.home.at.shard if self.home else ""
+
+    @property
+    def away(self) -> bool:
+        """Whether it does not live here, so that its rows are the mover's to take."""
+        return self.home is None or self.home.departed
+
+    @property
+    def queued(self) -> int:
+        return self.filed + self.unfiled
+
+    def free_slots(self) -> int:
+        if self.concurrency is None:
+            return UNLIMITED
+        return max(0, self.concurrency - self.running - self.known_home.running_at_source)
+
+    def room(self, now_ms: int) -> int:
+        home = self.home
+        if home is None or (home.state != "owner" and (home.departed or home.state == "replaying")):
+            return 0
+        return Scope.room(self, now_ms)
+
+
+class Function(Scope):
+    __slots__ = (
+        *("account", "by_age", "by_share", "charged_ms", "clock", "dead", "ended", "estimate_ms"),
+        *("exists", "filed", "info", "leases", "pointer", "queues", "ready", "seen_ms"),
+        *("resting_until_ms", "spent_ms", "total", "unfiled", "unread", "waiting"),
+    )
+
+    info: Info  # only if it exists
+    total: TierFunction
+
+    def __init__(self, account: Account, node: bytes, fields: Fields) -> None:
+        super().__init__(node, fields)
+        self.account = account
+        self.exists = layout.INFO in fields
+        if self.exists:
+            self.info = decode_info(fields[layout.INFO])
+        self.filed, self.dead = layout.read_counters(fields.get(layout.BACKLOG), 2)
+        self.pointer = fields.get(layout.POINTER)
+        self.unfiled = self.seen_ms = 0
+        self.resting_until_ms = 0  # set while its items wait to be cleared by a purge
+        self.ended = self.spent_ms = 0  # of leases, since its counters were last written
+        self.waiting: dict[bytes, Entry] = {}  # those in memory, by identity
+        self.leases: dict[bytes, Running] = {}
+        self.queues: dict[bytes, Queue] = {}
+        # By priority, where its keys' pointers that have not been read begin, if there are any.
+        self.unread: dict[int, bytes] = {}
+        # The queues that could start an item now, and their order; see `keys.py`.
+        self.ready: dict[Queue, None] = {}
+        self.by_share: list[tuple[int, float, int, Queue]] = []
+        self.by_age: list[tuple[int, int, int, Queue]] = []
+        self.clock, self.estimate_ms, self.charged_ms = 0.0, _FIRST_ESTIMATE_MS, 0
+
+    def inherit(self, defaults: DefaultsTable) -> None:
+        """From its name, and from its account's tier."""
+        if self.exists:
+            shard, name = self.account.shard, self.info.name.function
+            self.inherited, self.total = defaults.inherited(shard, name), _total(shard, name)
+            self.resolve()
+
+    def update(self, tx: Transaction, **changes: object) -> None:
+        self.info = replace(self.info, **changes)
+        tx.set(layout.FUNCTIONS + self.id + layout.INFO, pack(self.info))
+
+    @property
+    def queued(self) -> int:
+        return self.filed + self.unfiled
+
+    @property
+    def environment(self) -> Scope | None:
+        """None if it has no settings."""
+        environments = self.account.environments
+        return environments.get(self.id[: layout.ENVIRONMENT_BYTES]) if environments else None
+
+    def room(self, now_ms: int) -> int:
+        return 0 if now_ms < self.resting_until_ms else Scope.room(self, now_ms)
+
+    def next_start_ms(self) -> int:
+        return max(Scope.next_start_ms(self), self.resting_until_ms)
+
+    @property
+    def key_rules(self) -> bytes:
+        """The settings that say when its keys can start an item."""
+        settings = self.settings
+        return pack((settings.key_concurrency, settings.key_throttle, settings.ordered))
+
+    def unread_ms(self) -> int:
+        """When the first of the keys that are not in memory is due."""
+        if self.info.copying and self.settings.ordered:
+            return LAST_MS
+        return min((layout.time_at(each, 0) for each in self.unread.values()), default=LAST_MS)
+
+
+_total = lru_cache(maxsize=1 << 12)(TierFunction.on)

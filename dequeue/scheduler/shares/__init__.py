@@ -1,0 +1,1 @@
+"""Shares: choosing whose work runs next, among accounts, environments and functions."""

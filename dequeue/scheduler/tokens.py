@@ -1,0 +1,30 @@
+"""A lease's token names its database, its function, its grant and its item."""
+
+from typing import NamedTuple
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.rosters import ID_BYTES
+from fairlane.schemas.leases import Result
+
+
+class Settlement(NamedTuple):
+    identity: bytes
+    grant: bytes
+    result: Result | None  # None for an expiry
+
+
+def token_of(database: str, identity: bytes, grant: bytes) -> str:
+    function, item = identity[: layout.FUNCTION_BYTES], identity[layout.FUNCTION_BYTES :]
+    return f"{database}.{function.hex()}{grant.hex()}.{item.hex()}"
+
+
+def parse_token(token: str) -> tuple[str, bytes, bytes] | None:
+    """The database, the identity and the grant."""
+    try:
+        database, first, last = token.split(".")
+        both, item = bytes.fromhex(first), bytes.fromhex(last)
+    except ValueError:
+        return None
+    identity, grant = both[: layout.FUNCTION_BYTES] + item, both[layout.FUNCTION_BYTES :]
+    whole = len(identity) == layout.IDENTITY_BYTES and len(grant) == ID_BYTES
+    return (database, identity, grant) if whole else None

@@ -1,1 +1,0 @@
-"""The transactions on items: storing, leasing and settling them."""

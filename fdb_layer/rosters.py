@@ -1,0 +1,128 @@
+"""Rosters: the lists by which an owner finds again the items that it holds only in memory.
+
+A round writes one for the waiting items that it has not filed, and one for each grant of leases.
+The list of identities never changes. A second, small row says which of them have gone since.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.schemas.messages import pack
+
+ID_BYTES = 14
+MOST_MEMBERS = 500
+
+_MEMBERS, _CHANGES = b"\x00", b"\x01"
+_ALL_ROWS = 1 << 30
+
+
+class Holder(Struct, frozen=True, array_like=True, gc=False):
+    """Whom a grant's leases went to."""
+
+    executor: str
+    started_ms: int
+    ttl_ms: int
+    runs_alone: bool  # whether it heeds a lease's `alone`
+
+
+class Terms(Struct, array_like=True, gc=False):
+    """A lease as it stands. It is stored only once it differs from what its grant implies."""
+
+    expires_ms: int
+    ttl_ms: int
+    due_ms: int  # when it was leased; a reschedule since then is for its next run
+    scheduled: bytes
+    alone: bool = False  # its holder has said that it runs nothing else
+
+
+class _Members(Struct, array_like=True):
+    identities: bytes
+    holder: Holder | None
+    tiers: list[str]
+
+
+class _Changes(Struct, array_like=True):
+    gone: bytearray
+    terms: dict[int, Terms]
+
+
+_decode_members = msgspec.msgpack.Decoder(_Members).decode
+_decode_changes = msgspec.msgpack.Decoder(_Changes).decode
+
+
+class Roster:
+    """With a `holder` it is a grant, and has the tier on which each lease began."""
+
+    __slots__ = ("gone", "holder", "id", "left", "members", "stored", "terms", "tiers")
+
+    def __init__(self, id: bytes, holder: Holder | None = None) -> None:
+        self.id = id
+        self.holder = holder
+        self.members: list[bytes] = []
+        self.tiers: list[str] = []
+        self.gone = bytearray()
+        self.terms: dict[int, Terms] = {}
+        self.left = 0
+        self.stored = False
+
+    def add(self, identity: bytes) -> int:
+        """Until it is stored. Returns the member's slot."""
+        self.members.append(identity)
+        self.gone.append(0)
+        self.left += 1
+        return len(self.gone) - 1
+
+    def remove(self, slot: int) -> None:
+        self.gone[slot] = 1
+        self.left -= 1
+        self.terms.pop(slot, None)
+
+    def present(self, prefix: bytes = b"") -> list[tuple[int, bytes]]:
+        """The slots and identities of those that have not gone."""
+        return [
+            (slot, identity)
+            for slot, identity in enumerate(self.members)
+            if not self.gone[slot] and identity.startswith(prefix)
+        ]
+
+    def write(self, tx: Transaction) -> None:
+        prefix = (layout.LEASES if self.holder else layout.PENDING) + self.id
+        if not self.left:
+            if self.stored:
+                tx.clear_range(prefix, layout.end_of(prefix))
+            return
+        if not self.stored:
+            members = _Members(b"".join(self.members), self.holder, self.tiers)
+            tx.set(prefix + _MEMBERS, pack(members))
+        if self.stored or self.terms or self.left < len(self.gone):
+            tx.set(prefix + _CHANGES, pack(_Changes(self.gone, self.terms)))
+        self.stored = True
+
+
+def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Roster]:
+    """Of PENDING or LEASES. With a `prefix`, at least those that have members under it."""
+    rosters: list[Roster] = []
+    size = layout.IDENTITY_BYTES
+    for key, value in tx.scan(layout.under(space, _ALL_ROWS), snapshot=True):
+        if key.endswith(_MEMBERS) and prefix in value:
+            members = _decode_members(value)
+            roster, packed = Roster(key[1:-1], members.holder), members.identities
+            roster.members = [packed[at : at + size] for at in range(0, len(packed), size)]
+            roster.tiers, roster.left, roster.stored = members.tiers, len(roster.members), True
+            roster.gone = bytearray(roster.left)
+            rosters.append(roster)
+        elif key.endswith(_CHANGES) and rosters and rosters[-1].id == key[1:-1]:
+            changes, roster = _decode_changes(value), rosters[-1]
+            roster.gone, roster.terms, roster.left = (
+                changes.gone,
+                changes.terms,
+                changes.gone.count(0),
+            )
+    return rosters
+
+
+def listed_under(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[bytes]:
+    """The identities of an account's or a function's pending items, or of its running ones."""
+    return [x for roster in read_rosters(tx, space, prefix) for _, x in roster.present(prefix)]

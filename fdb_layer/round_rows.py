@@ -1,0 +1,131 @@
+"""A round's view of its database: the stored rows, under the writes that it has yet to commit."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, islice
+
+from fairlane.fdb_layer.engines.checked import added
+from fairlane.fdb_layer.engines.mvcc import Ranges
+from fairlane.fdb_layer.engines.seam import Engine, Row, Span, Transaction
+
+_WRITE_BYTES = 220  # what the engines charge for a typical key
+
+
+class RoundRows:
+    """Implements `Transaction`, for rows that no other process writes.
+
+    So its reads need no conflicts and no common snapshot, and a commit that must be tried again
+    repeats only the writes, and none of the decisions.
+    """
+
+    attempt = 0
+    maybe_committed = False
+
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        self.size = 0  # about what the writes count towards a transaction's limit
+        self._read = partial(engine.read, timeout=timeout)
+        self._values: dict[bytes, bytes | None] = {}
+        self._added: dict[bytes, tuple[int, int]] = {}  # to values that have not been read
+        self._cleared = Ranges()
+        self._sorted: list[bytes] = []  # the first so many keys of `_values`
+
+    def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
+        return self.get_many([key])[0]
+
+    def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:
+        values, cleared = self._values, self._cleared
+        unknown = [key for key in keys if self._needs_read(key) and key not in cleared]
+        found = self._read(lambda tx: tx.get_many(unknown, snapshot=True)) if unknown else []
+        stored = dict(zip(unknown, found, strict=True))
+        return [
+            self._value(key, stored.get(key)) if key in values else stored.get(key) for key in keys
+        ]
+
+    def scan(self, span: Span, *, snapshot: bool = False) -> list[Row]:
+        return self.scan_many([span])[0]
+
+    def scan_many(self, spans: Sequence[Span], *, snapshot: bool = False) -> list[list[Row]]:
+        written = [self._written(span.begin, span.end) for span in spans]
+        parts = [
+            [
+                Span(begin, end, span.limit + len(own), span.reverse)
+                for begin, end in self._cleared.gaps(span.begin, span.end)
+            ]
+            if span.begin < span.end
+            else []
+            for span, own in zip(spans, written, strict=True)
+        ]
+        wanted = list(chain.from_iterable(parts))
+        pages = iter(self._read(lambda tx: tx.scan_many(wanted, snapshot=True)) if wanted else ())
+        results = []
+        for span, own, gaps in zip(spans, written, parts, strict=True):
+            rows = [row for _ in gaps for row in next(pages)]
+            if own or len(gaps) > 1:
+                stored = dict(rows)
+                merged = stored | {key: self._value(key, stored.get(key)) for key in own}
+                rows = sorted(
+                    ((k, v) for k, v in merged.items() if v is not None), reverse=span.reverse
+                )
+            results.append(rows[: span.limit])
+        return results
+
+    def set(self, key: bytes, value: bytes) -> None:
+        self._values[key] = value
+        self.size += _WRITE_BYTES + len(value)
+        if self._added:
+            self._added.pop(key, None)
+
+    def clear(self, key: bytes) -> None:
+        self._values[key] = None
+        self.size += _WRITE_BYTES
+        self._added.pop(key, None)
+
+    def clear_range(self, begin: bytes, end: bytes) -> None:
+        if begin < end:
+            for key in self._written(begin, end):
+                self.clear(key)
+            self._cleared.add(begin, end)
+            self.size += _WRITE_BYTES
+
+    def add(self, key: bytes, delta: int, width: int = 8) -> None:
+        if self._needs_read(key) and key not in self._cleared:
+            self._values[key] = None
+            self._added[key] = self._added.get(key, (0, 0))[0] + delta, width
+            self.size += _WRITE_BYTES
+        else:
+            self.set(key, _sum(self._values.get(key), delta, width))
+
+    def conflict(self, begin: bytes, end: bytes | None = None) -> None:
+        """The fence stands for every conflict."""
+
+    def abort_readers(self, key: bytes) -> None:
+        """Likewise."""
+
+    def apply(self, tx: Transaction) -> None:
+        for begin, end in self._cleared:
+            tx.clear_range(begin, end)
+        for key, value in self._values.items():
+            if value is not None:
+                tx.set(key, value)
+            elif key in self._added:
+                tx.add(key, *self._added[key])
+            else:
+                tx.clear(key)
+
+    def _needs_read(self, key: bytes) -> bool:
+        return key not in self._values or key in self._added
+
+    def _value(self, key: bytes, stored: bytes | None) -> bytes | None:
+        return _sum(stored, *self._added[key]) if key in self._added else self._values[key]
+
+    def _written(self, begin: bytes, end: bytes) -> list[bytes]:
+        keys = self._sorted
+        if new := len(self._values) - len(keys):
+            keys += islice(reversed(self._values), new)
+            keys.sort()
+        return keys[bisect_left(keys, begin) : bisect_left(keys, end)]
+
+
+def _sum(value: bytes | None, delta: int, width: int) -> bytes:
+    return added(value, (delta % (1 << 8 * width)).to_bytes(width, "little"))
