@@ -8,17 +8,17 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from fairlane._operations import Operations
+from fairlane.dequeue.scheduler.queues import new_entry
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.engines.seam import Span
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import decode_record, waiting_key
+from fairlane.fdb_layer.queues import waiting_key
+from fairlane.fdb_layer.records import decode_copy
+from fairlane.fdb_layer.rosters import listed_under
 from fairlane.ingest.log import open_log
 from fairlane.processors.backend import Backend
 from fairlane.processors.replay.rebuild import replay
 from fairlane.schemas.config import DatabaseConfig, parse_config
-from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from tests.support.deployment import FULL, new_namespace
 from tests.support.rig import Rig
@@ -43,9 +43,8 @@ _ITEM_SPACES = (layout.RECORDS, layout.DEAD, layout.PAYLOADS, layout.ORDER)
 def _decoded(key, value):
     """Without the receipt of the last result, which stays where the lease was."""
     space = key[:1]
-    if space == layout.RECORDS:
-        return replace(decode_record(value), receipt=b"")
-    if space == layout.DEAD or (space in _SCOPE_BYTES and _field(key) == layout.ITEMS):
+    queued = space in _SCOPE_BYTES and _field(key) == layout.ITEMS
+    if queued or space in (layout.RECORDS, layout.DEAD):
         copy = decode_copy(value)
         return replace(copy.record, receipt=b""), copy.data
     return msgpack.decode(value) if space in _SCOPE_BYTES else value
@@ -53,6 +52,17 @@ def _decoded(key, value):
 
 def _field(key):
     return key[1 + _SCOPE_BYTES[key[:1]] :][:1]
+
+
+def _as_filed(identity, value):
+    """The rows that an item which waits in a roster would have in its queue."""
+    copy = decode_copy(value)
+    entry = new_entry(identity, copy.record, copy.data)
+    rows = {waiting_key(identity[: layout.FUNCTION_BYTES], copy.record, entry.item): value}
+    if entry.off_time:
+        place = layout.band(entry.item.priority) + entry.position[: layout.TIME_BYTES]
+        rows[layout.ORDER + entry.queue + entry.item.stamp] = place
+    return rows
 
 
 class Killed(BaseException):
@@ -150,13 +160,9 @@ class MovingRig(Rig):
                 return _field(key) in (layout.ITEMS, *fields)
             return space in _ITEM_SPACES
 
-        def as_queued(unit):
-            return {
-                waiting_key(x.function, x.record, x.item): pack(Copy(x.record, x.data))
-                for x in unit.inbox.entries(unit.inbox.listed_under(node))
-            }
-
-        rows = self.rows(database) | self.databases[database].view(as_queued)
+        rows = self.rows(database)
+        for identity in self.engines[database].read(lambda tx: listed_under(tx, layout.PENDING)):
+            rows |= _as_filed(identity, rows[layout.RECORDS + identity])
         return {
             key: _decoded(key, value)
             for key, value in rows.items()
