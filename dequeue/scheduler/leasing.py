@@ -68,8 +68,8 @@ class Grant:
                 states = map(TotalState.of, state.totals.values())
                 shares.totals.learn(state.database, states, state.now_ms)
             for pick, leases in zip(picks, taken, strict=True):
-                charge = shares.started(pool, pick, len(leases), state.now_ms)
-                for lease in leases:
+                charges = shares.started(pool, pick, len(leases), state.now_ms)
+                for lease, charge in zip(leases, charges, strict=True):
                     lease.charge = charge
         fill_payloads(state.tx, ((function, copy) for function, copy, _ in self._large))
         for _, copy, large in self._large:

@@ -2,11 +2,7 @@
 
 import pytest
 
-from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.pointer_leases import lease_pointers
 from fairlane.schemas.leases import LeaseRequest
-from fairlane.schemas.records import FunctionName
 from tests.support.deployment import FULL
 from tests.support.executor_pool import load
 from tests.support.rig import Rig
@@ -38,6 +34,7 @@ def test_due_pointers_do_not_hide_a_newer_one(restarted):
     rig.lease(10)
     rig.enqueue("new")
     if restarted:
+        rig.file_pending()
         rig.restart()
     # It may lose a tie, and then a turn to the sequential scan.
     assert "new" in [rig.lease()[0].account for _ in range(3)]
@@ -63,22 +60,25 @@ def test_pointers_that_are_nearly_due_do_not_hide_one_that_is():
     rig.advance(5)
     rig.publish(*({"account": "wide", "function": f"f{n}", "delay": 1} for n in range(1_100)))
     rig.apply("free")
-    client = rig.service.clients["free"]
-    assert client.scan().behind
+    rig.file_pending()
+    rig.restart()
     rig.publish({"account": "new", "function": "f"})
     rig.apply("free")
-    rig.clock.advance(0.3)
-    client.scan(), client.scan()
+    rig.advance(0.3)
     assert [lease.account for lease in rig.service.lease(LeaseRequest("e", 5)).leases] == ["new"]
 
 
+@pytest.mark.parametrize("restarted", [False, True])
 @pytest.mark.parametrize("each", [1, 2])
-def test_due_keys_do_not_hide_a_newer_one(each):
+def test_due_keys_do_not_hide_a_newer_one(each, restarted):
     rig = Rig()
     load(rig, "a", KEYS, key=lambda n: f"k{n // each}")
     rig.advance(1)
     rig.lease(60)
     rig.enqueue("a", key="new")
+    if restarted:
+        rig.file_pending()
+        rig.restart()
     assert "new" in [rig.lease()[0].key for _ in range(3)]
 
 
@@ -134,20 +134,6 @@ def test_a_throttled_backlog_does_not_slow_a_free_item(level, blocked):
     assert among[0] <= alone[0] + 2 and among[1] <= 2 * alone[1]
 
 
-def test_work_that_another_service_has_taken_does_not_hide_new_work():
-    rig = Rig()
-    other = DequeueService(rig.backend)
-    load(rig, "a", 300, function=lambda n: f"f{n}")
-    other.scan()
-    assert rig.lease(1, service=other)
-    assert len(rig.drain()) == 299
-    rig.enqueue("a", "new")
-    other.scan()
-    transactions = rig.engines["free"].stats.transactions
-    assert [lease.function for lease in rig.lease(service=other)] == ["new"]
-    assert rig.engines["free"].stats.transactions == transactions + 1
-
-
 def test_a_flood_in_the_log_is_not_ahead_of_a_small_publish():
     rig = Rig()
     rig.publish(*[{"account": "a", "function": "flood"}] * 1_001, bulk=True)
@@ -158,18 +144,3 @@ def test_a_flood_in_the_log_is_not_ahead_of_a_small_publish():
             processor.apply(topic, partition, rig.log.read(topic, partition, first))
     assert [lease.function for lease in rig.lease(10)] == ["quiet"]
     assert len(rig.drain()) == 1_001
-
-
-def test_a_pointer_left_by_a_dead_service_is_waited_for_once():
-    rig, pauses = Rig(), []
-    rig.enqueue("acme")
-    rig.file_pending()
-    rig.service.clients["free"].pause = pauses.append
-    function = layout.function_id(FunctionName("acme", "default", "f"))
-    lease_pointers(rig.databases["free"], b"dead", [function])
-    for _ in range(5):
-        assert rig.lease() == []
-        rig.advance(0.04)
-    assert len(pauses) == 3
-    rig.advance(1)
-    assert len(rig.lease()) == 1

@@ -13,8 +13,8 @@ POOLS = {
     "4 slots": {"slots": 4},
     "12 slots, one a request": {"slots": 12, "batch": 1},
     "60 slots": {"slots": 60},
-    "two services": {"slots": 20, "batch": 5, "services": 2},
-    "results on the other service": {"slots": 20, "services": 2, "crossed": True},
+    "20 slots, five a request": {"slots": 20, "batch": 5},
+    "20 slots": {"slots": 20},
 }
 SCALE = 4 if FULL else 1
 
@@ -60,18 +60,17 @@ def test_long_jobs_buy_no_more_time_within_an_account(level):
 
 @each_level
 @pytest.mark.parametrize("filed", [False, True])
-def test_shares_hold_through_a_round_robin_proxy(level, filed):
+def test_shares_hold_when_results_come_late(level, filed):
     """Neither a function's average nor a look at what still runs tells these jobs' lengths."""
     rig = Rig()
     for name, count, length_ms in (("long", 300, 200), ("short", 1500, 30)):
-        for _ in range(count // 50):  # calls that are small enough for the inbox
-            load(rig, count=50, data=length_ms, **place(level, name))
+        load(rig, count=count, data=length_ms, **place(level, name))
     if filed:
         rig.file_pending()
-    pool = ExecutorPool(rig, 12, services=2, proxy=True)
+    pool = ExecutorPool(rig, 12, late=True)
     pool.run(1)
     shares = pool.shares(5, level)
-    show(f"200 ms against 30 ms by {level}, through a proxy", shares)
+    show(f"200 ms against 30 ms by {level}, with late results", shares)
     assert shares == approx({"long": 0.5, "short": 0.5}, abs=0.02)
 
 
@@ -132,7 +131,9 @@ def by_kind(shares):
     return kinds
 
 
-@pytest.mark.parametrize("shape", ["60 slots", "two services"] if FULL else ["60 slots"])
+@pytest.mark.parametrize(
+    "shape", ["60 slots", "20 slots, five a request"] if FULL else ["60 slots"]
+)
 @pytest.mark.parametrize(
     "kinds",
     [
@@ -144,18 +145,18 @@ def by_kind(shares):
 def test_weights_hold_among_a_thousand_keys(kinds, shape):
     """Each kind has a number of keys and their weight.
 
-    In a round, each service gives each key as many jobs as its weight. The light keys get theirs
+    In a round, each key gets as many jobs as its weight. The light keys get theirs
     at about the same time, so the round that is measured begins between two such times.
     """
-    rig, services = Rig(), POOLS[shape].get("services", 1)
+    rig = Rig()
     keys = {f"{kind}-{n}": weight for kind, (count, weight) in kinds.items() for n in range(count)}
     setting = {"type": "configure", "account": "a", "function": "f"}
     rig.publish(*(setting | {"key": key, "weight": w} for key, w in keys.items() if w != 1))
-    items = [key for key, weight in keys.items() for _ in range(3 * services * weight)]
+    items = [key for key, weight in keys.items() for _ in range(3 * weight)]
     load(rig, "a", len(items), key=items.__getitem__, data=100)
     pool = ExecutorPool(rig, **POOLS[shape])
     total = sum(keys.values())
-    round_seconds = services * total * 0.1 / pool.slots
+    round_seconds = total * 0.1 / pool.slots
     pool.run(0.75 * round_seconds)
     shares = by_kind(pool.shares(round_seconds, "key"))
     show(f"1,000 keys, {shape}", shares)

@@ -111,7 +111,7 @@ def test_a_throttle_is_kept_and_reached(level, burst):
     rig = Rig()
     load(rig, "a", 100, key="k", data=10)
     limit(rig, level, throttle={"limit": 5, "period": 1, "burst": burst})
-    pool = ExecutorPool(rig, 10, services=2)
+    pool = ExecutorPool(rig, 10)
     pool.run(4.05)
     starts = pool.starts()
     assert max(sum(first <= at <= first + 1000 for at in starts) for first in starts) <= 5 + burst

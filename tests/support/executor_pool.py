@@ -2,12 +2,10 @@
 
 import heapq
 from collections import Counter, deque
-from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from fairlane.dequeue.service import DequeueService
-from fairlane.schemas.leases import Lease, LeaseRequest, Result
+from fairlane.schemas.leases import Lease, Result
 
 _SCAN_MS = 100
 _TRIP_MS = 20
@@ -23,22 +21,18 @@ class Run(NamedTuple):
 class ExecutorPool:
     """An item's `data` is how long it runs in milliseconds, give or take a fifth.
 
-    Requests for at most `batch` go to each service in turn. With `crossed`, a result goes to a
-    service that did not grant its lease. With `proxy`, results take their turns with the requests,
-    arrive a little after their slots have been filled again, and say how long they held them.
+    Each request is for at most `batch`. With `late`, results arrive a little after their slots
+    have been filled again, and say how long they held them.
     """
 
-    def __init__(self, rig, slots, batch=None, services=1, crossed=False, proxy=False):
+    def __init__(self, rig, slots, batch=None, late=False):
         self.rig = rig
         self.slots = slots
         self.batch = batch or slots
-        self.services = [rig.service, *(DequeueService(rig.backend) for _ in range(services - 1))]
-        self.crossed = crossed
-        self.proxy = proxy
+        self.late = late
         self.runs = []
         self._unreported = deque()
         self._running = []
-        self._turns = count()
         self._random = Random(1)
 
     def run(self, seconds):
@@ -50,8 +44,7 @@ class ExecutorPool:
             self._finish(now_ms)
             if now_ms >= scan_ms:
                 scan_ms = now_ms + _SCAN_MS
-                for service in self.services:
-                    service.scan()
+                self.rig.service.scan()
             self._fill(now_ms)
             next_ms = min(scan_ms, until_ms, *(each[0] for each in self._running[:1]))
             clock.advance((next_ms - now_ms) / 1000)
@@ -75,34 +68,24 @@ class ExecutorPool:
 
     def _fill(self, now_ms):
         while free := self.slots - len(self._running):
-            turn = next(self._turns) % len(self.services)
-            request = LeaseRequest("pool", min(free, self.batch), ttl=3600)
-            leases = self.services[turn].lease(request, rescan=True).leases
+            leases = self.rig.lease(min(free, self.batch), executor="pool", ttl=3600)
             if not leases:
                 return
             for lease in leases:
                 length_ms = int(bytes(lease.data)) * self._random.uniform(0.8, 1.2)
                 end_ms = now_ms + _GRAIN_MS * max(1, round(length_ms / _GRAIN_MS))
-                heapq.heappush(self._running, (end_ms, len(self.runs), turn))
+                heapq.heappush(self._running, (end_ms, len(self.runs)))
                 self.runs.append(Run(lease, now_ms, end_ms))
 
     def _finish(self, now_ms):
-        ended = [[] for _ in self.services]
         while self._running and self._running[0][0] <= now_ms:
-            _, number, turn = heapq.heappop(self._running)
-            if self.proxy:
-                self._unreported.append(self.runs[number])
-            else:
-                ended[(turn + self.crossed) % len(ended)].append(self.runs[number].lease)
-        for service, leases in zip(self.services, ended, strict=True):
-            assert set(self.rig.settle(leases, service=service)) <= {"ok"}
+            self._unreported.append(self.runs[heapq.heappop(self._running)[1]])
         results = []
-        while self._unreported and self._unreported[0].end_ms + _TRIP_MS <= now_ms:
+        while self._unreported and self._unreported[0].end_ms + _TRIP_MS * self.late <= now_ms:
             lease, start_ms, end_ms = self._unreported.popleft()
-            results.append(Result(lease.token, "complete", held=(end_ms - start_ms) / 1000))
-        if results:
-            service = self.services[next(self._turns) % len(self.services)]
-            assert {each.status for each in service.settle(results)} == {"ok"}
+            held = (end_ms - start_ms) / 1000 if self.late else None
+            results.append(Result(lease.token, "complete", held=held))
+        assert {each.status for each in self.rig.service.settle(results)} <= {"ok"}
 
 
 def load(rig, account, count, **fields):

@@ -23,9 +23,9 @@ class Charge(Struct, gc=False, eq=False):
 
 def refund(pool: Pool, pick: Pick, now_ms: int) -> None:
     """Give back the prepayment for what is left of a pick."""
-    items, pick.items, pick.oldest = pick.items, 0, 0
-    prepaid_ms = pick.estimate_ms * items
-    pick.leaf.charge(0.0, -prepaid_ms, -items, pick.by_age, pool.sequential_share, now_ms)
+    items, by_age = pick.items, (*pick.by_age, pick.oldest / pick.items)
+    pick.items = pick.oldest = 0
+    pick.leaf.charge(0.0, -pick.estimate_ms * items, -items, by_age, pool.sequential_share, now_ms)
 
 
 class Charges:
@@ -33,9 +33,11 @@ class Charges:
         self._open: dict[Charge, None] = {}
         self._ticked_ms = 0
 
-    def start(self, pool: Pool, pick: Pick, count: int, now_ms: int) -> Charge:
+    def start(self, pool: Pool, pick: Pick, count: int, aged: bool, now_ms: int) -> Charge:
         """Take some leases out of a pick, with their prepayment."""
-        charge = Charge(pool, pick.leaf, pick.by_age, now_ms, now_ms, pick.estimate_ms, count)
+        by_age = (*pick.by_age, float(aged))
+        charge = Charge(pool, pick.leaf, by_age, now_ms, now_ms, pick.estimate_ms, count)
+        pick.oldest -= count * aged
         self._open[charge] = None
         pick.items -= count
         return charge

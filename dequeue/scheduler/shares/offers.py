@@ -110,21 +110,29 @@ class Shares:
             for pick in picks:
                 items = self.totals.admit(pick, self.offers[pick.leaf.id].category, now_ms)
                 if items < pick.items:
-                    refund(pool, replace(pick, items=pick.items - items), now_ms)
-                    pick.items, pick.oldest = items, min(items, pick.oldest)
+                    oldest = min(items, pick.oldest)
+                    rest = replace(pick, items=pick.items - items, oldest=pick.oldest - oldest)
+                    refund(pool, rest, now_ms)
+                    pick.items, pick.oldest = items, oldest
             set_aside += len(picks)
             if not picks or any(pick.items for pick in picks) or set_aside >= _SET_ASIDE:
                 return [pick for pick in picks if pick.items]
             self.totals.tick(now_ms)
 
-    def started(self, pool: Pool, pick: Pick, count: int, now_ms: int) -> Charge | None:
-        """Say how many of a pick's items were leased. Its function must then be offered anew."""
+    def started(self, pool: Pool, pick: Pick, count: int, now_ms: int) -> list[Charge]:
+        """Say how many of a pick's items were leased, and get the charge of each.
+
+        Its function must then be offered anew.
+        """
         if self.totals.lines:
             self.totals.finish(pick, count, now_ms)
-        charge = self.charges.start(pool, pick, count, now_ms) if count else None
+        charges, oldest = [], min(count, pick.oldest)
+        for leases, aged in ((oldest, True), (count - oldest, False)):
+            if leases:
+                charges += [self.charges.start(pool, pick, leases, aged, now_ms)] * leases
         if pick.items:
             refund(pool, pick, now_ms)
-        return charge
+        return charges
 
     def _show_to(self, place: bytes, pool: Pool) -> None:
         self._show(self.offers[place], [pool])

@@ -14,7 +14,6 @@ from fairlane.dequeue.scheduler.shares.tree import (
     LOT,
     QUANTUM_MS,
     ROOT,
-    ByAge,
     Node,
     new_root,
 )
@@ -47,7 +46,7 @@ class Pick(Struct, gc=False, eq=False):
     estimate_ms: float
     items: int
     oldest: int  # how many are to go to its oldest keys
-    by_age: ByAge
+    by_age: tuple[float, float, float]  # as `ByAge`, above the function
 
 
 def place_of(database: str, function: bytes) -> bytes:
@@ -140,13 +139,13 @@ class Pool:
                 items = max(1, min(count, most, items, int(QUANTUM_MS / estimate_ms)))
             owed = (node.sequential_ms + share * items * estimate_ms + _ROUNDING_MS) / estimate_ms
             oldest = 0 if owed < 1 else min(items, int(owed))
-            by_age = (parts[0], parts[1], parts[2], oldest / items)
+            by_age = (parts[0], parts[1], parts[2])
             if node.id in picks:
                 _add(picks[node.id], items, oldest, by_age)
             else:
                 picks[node.id] = Pick(node, estimate_ms, items, oldest, by_age)
             node.ready -= items
-            node.charge(0.0, estimate_ms * items, items, by_age, share, now_ms)
+            node.charge(0.0, estimate_ms * items, items, (*by_age, oldest / items), share, now_ms)
             count -= items
         return list(picks.values())
 
@@ -155,12 +154,12 @@ def _account_of(node: Node) -> bytes:
     return node.id[: layout.ACCOUNT_BYTES]
 
 
-def _add(pick: Pick, items: int, oldest: int, by_age: ByAge) -> None:
+def _add(pick: Pick, items: int, oldest: int, by_age: tuple[float, float, float]) -> None:
     total = pick.items + items
-    root, account, env, function = (
+    root, account, env = (
         (old * pick.items + new * items) / total
         for old, new in zip(pick.by_age, by_age, strict=True)
     )
-    pick.by_age = (root, account, env, function)
+    pick.by_age = (root, account, env)
     pick.items = total
     pick.oldest += oldest

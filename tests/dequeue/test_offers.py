@@ -1,20 +1,17 @@
-"""The due index and its pools, with no database. Work is counted, not timed."""
+"""Offers and the pools that choose among them, with no database. Work is counted, not timed."""
 
 import gc
 from collections import Counter
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
 
-from fairlane.dequeue.scheduler.shares.accounting import LeaseAccounting
-from fairlane.dequeue.scheduler.shares.due_index import DueIndex
+from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import Pool, PoolFilter, place_of
 from fairlane.dequeue.scheduler.shares.pools import FORGET_MS, STEP
 from fairlane.dequeue.scheduler.shares.tree import Node
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.function import FoundPointer, Pointer
-from fairlane.fdb_layer.queue.grants import Settlement
-from fairlane.fdb_layer.queue.visits import Block, Visit
 from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.records import FunctionName
 from tests.support.rig import Rig
@@ -28,28 +25,20 @@ def only(*functions):
 
 
 def new_index(sequential_share=0.1):
-    index = DueIndex(sequential_share, b"service")
+    index = Shares(sequential_share, b"service", nullcontext())
     index.tick(NOW)
     return index
 
 
-def see(index, account, function="f", env="default", ready=1, shard="s"):
+def see(index, account, function="f", env="default", ready=1, shard="s", weight=1.0):
     name = FunctionName(account, env, function)
-    id = layout.function_id(name)
-    pointer = Pointer(name, NOW, ready, 1.0)
-    index.see("db", FoundPointer(shard.encode() + id, id, shard, NOW, pointer))
-    return place_of("db", id)
-
-
-def offer(index, account, items, function="f"):
-    name = FunctionName(account, "default", function)
     place = place_of("db", layout.function_id(name))
-    index.offer("db", place, name, "s", len(items), NOW)
+    index.offer("db", place, name, shard, ready, NOW, (1.0, weight, 1.0, 1.0))
     return place
 
 
 def picked(pool):
-    return {pick.leaf.id: pick.items for pick in pool.pick(100_000, NOW, lambda _: False)}
+    return {pick.leaf.id: pick.items for pick in pool.pick(100_000, NOW)}
 
 
 def size(node):
@@ -68,13 +57,12 @@ def shown(monkeypatch):
 
 def test_a_new_pool_is_filled_in_steps_and_misses_no_change_in_between(shown):
     index = new_index()
-    for number in range(3 * STEP):
-        see(index, f"gone{number}")
-    version = index.version
+    gone = [see(index, f"gone{number}") for number in range(3 * STEP)]
     due = {see(index, f"a{number}", f"f{number % 3}") for number in range(3 * STEP)}
     index.pool(ANY)
     assert len(shown) == STEP
-    index.swept("s", version)
+    for place in gone:
+        index.withdraw(place)
     due |= {see(index, "late", function) for function in ("f", "f2", "new")}
     while True:
         shown.clear()
@@ -112,8 +100,8 @@ def test_filters_that_never_come_again_do_not_pile_up():
     for number in range(1_000):
         index.tick(NOW + 100 * number)
         index.pool(only("f", f"other{number}"))
-    assert len(index.pools) <= 201
-    assert len(next(iter(index.work.values())).category.pools) <= 202
+    assert len(index.pools.by_filter) <= 201
+    assert len(next(iter(index.offers.values())).category.pools) <= 202
 
 
 def test_a_poll_takes_one_step_and_a_lease_waits_for_the_whole_pool(shown):
@@ -123,7 +111,7 @@ def test_a_poll_takes_one_step_and_a_lease_waits_for_the_whole_pool(shown):
     rig.service.scan()
     request = LeaseRequest("e", functions=["f"])
     shown.clear()
-    assert rig.service.outlook(rig.service.filter_of(request))[0]
+    rig.service.asks.close(rig.service.ask(request))
     assert len(shown) == STEP
     assert len(rig.service.lease(request).leases) == 1
     assert len(set(shown)) == 2 * STEP + 1
@@ -133,8 +121,7 @@ def test_idle_nodes_are_forgotten_in_steps():
     index = new_index()
     pool = index.pool(ANY)
     for number in range(2 * STEP):
-        see(index, f"a{number // 2}", f"f{number % 2}")
-    index.swept("s", index.version)
+        index.withdraw(see(index, f"a{number // 2}", f"f{number % 2}"))
     kept = see(index, "a0", "f0")
     sizes = [size(pool.root)]
     for step in range(1, 6):
@@ -146,70 +133,58 @@ def test_idle_nodes_are_forgotten_in_steps():
 
 
 def test_an_account_with_one_function_is_one_node_and_keeps_its_debt_when_it_gains_another():
-    index, accounting = new_index(sequential_share=0), LeaseAccounting()
+    index = new_index(sequential_share=0)
     pool = index.pool(ANY)
     see(index, "a", ready=100)
     (pick,) = pool.pick(1, NOW)
-    accounting.start(pool, pick, "db", b"grant", [b"item"], NOW)
+    (charge,) = index.started(pool, pick, 1, NOW)
     other = see(index, "b", ready=100)
     assert size(pool.root) == 2
-    accounting.tick(NOW + 500)
+    index.tick(NOW + 500)
     see(index, "a", "g", ready=100), see(index, "a", env="test", ready=100)
-    accounting.close("db", [Settlement(b"grant", b"item", None)], NOW + 1_050)
+    index.charges.end(charge, 1, 1_050, NOW + 1_050)
     # The other's leases are prepaid at 100 ms each.
     assert [pool.pick(1, NOW)[0].leaf.id == other for _ in range(12)] == [True] * 11 + [False]
 
 
 @pytest.mark.parametrize("blocked_first", [False, True])
-@pytest.mark.parametrize("level", ["account", "env"])
-def test_a_block_holds_exactly_its_own_work_as_nodes_are_split(level, blocked_first):
+def test_a_block_holds_exactly_its_own_work_as_nodes_are_split(blocked_first):
     index = new_index()
     pool = index.pool(ANY)
-    node = layout.account_id("a") if level == "account" else layout.environment_id("a", "default")
-    block = Block(node, None, bytes(1024))
+    node = layout.account_id("a")
     if blocked_first:
-        index.block("db", block)
+        index.block("db", node, True)
     held = {see(index, "a")}
     if not blocked_first:
-        index.block("db", block)
+        index.block("db", node, True)
     held.add(see(index, "a", "g"))
     free = {see(index, "b")}
-    (held if level == "account" else free).add(see(index, "a", env="test"))
+    held.add(see(index, "a", env="test"))
     assert picked(pool).keys() == free
-    index.unblock(node)
+    index.block("db", node, False)
     assert picked(pool).keys() == held
 
 
-def test_items_in_memory_and_behind_a_pointer_add_up_and_leave_apart():
+def test_an_owner_that_is_deposed_leaves_no_offer_block_or_prepayment():
     index = new_index()
     pool = index.pool(ANY)
-    place = offer(index, "a", ["x", "y"])
-    assert see(index, "a", ready=3) == place
-    (pick,) = pool.pick(100, NOW)
-    assert (pick.items, index.work[place].stored(NOW)) == (5, 3)
-    index.visited("db", pick, Visit(place[: layout.FUNCTION_BYTES]), index.version)
-    index.swept("s", index.version)
-    assert picked(pool) == {place: 2}
-    see(index, "a", ready=3)
-    index.left(place)
-    assert picked(pool) == {place: 3}
-    offer(index, "a", ["z"])
+    leaf = pool.find(see(index, "a", ready=3))
+    index.started(pool, pool.pick(1, NOW)[0], 1, NOW)
+    index.block("db", layout.account_id("a"), True)
     index.forget("db")
-    assert not index.work and not picked(pool)
+    assert not index.offers and not picked(pool)
+    assert (leaf.running, leaf.prepaid_ms, leaf.blocked) == (0, 0, 0)
 
 
-def test_items_in_memory_get_time_by_weight():
-    index, accounting, served = new_index(sequential_share=0), LeaseAccounting(), Counter()
+def test_offers_get_time_by_weight():
+    index, served = new_index(sequential_share=0), Counter()
     pool = index.pool(ANY)
-    accounts = {offer(index, account, range(9)): account for account in ("a", "b")}
-    index.reweigh({layout.account_id("a"): 3})
-    for turn in range(200):
-        now_ms = NOW + 100 * turn
+    for now_ms in range(NOW, NOW + 20_000, 100):
+        accounts = {see(index, "a", ready=9, weight=3): "a", see(index, "b", ready=9): "b"}
         (pick,) = pool.pick(1, now_ms)
         served[accounts[pick.leaf.id]] += 1
-        accounting.start(pool, pick, "db", b"grant", [b"item"], now_ms)
-        index.left(pick.leaf.id, 9, NOW)
-        accounting.close("db", [Settlement(b"grant", b"item", None)], now_ms + 100)
+        (charge,) = index.started(pool, pick, 1, now_ms)
+        index.charges.end(charge, 1, 100, now_ms + 100)
     assert served == pytest.approx({"a": 150, "b": 50}, abs=1)
 
 
@@ -218,7 +193,6 @@ def test_a_function_that_changes_shard_changes_pools():
     old, new = (index.pool(PoolFilter(None, None, frozenset([shard]))) for shard in "st")
     place = see(index, "a")
     see(index, "a", shard="t")
-    index.swept("s", index.version)
     assert (picked(old), picked(new)) == ({}, {place: 1})
 
 
@@ -237,9 +211,9 @@ def test_ranks_that_are_out_of_date_do_not_pile_up():
     index = new_index(sequential_share=0)
     pool = index.pool(ANY)
     for number in range(2_000):
-        offer(index, f"a{number}", ["item"])
+        see(index, f"a{number}")
         if number >= 10:
             (pick,) = pool.pick(1, NOW)
-            index.left(pick.leaf.id)
-    assert len(pool.root.line) == len(index.work) == 10
+            index.withdraw(pick.leaf.id)
+    assert len(pool.root.line) == len(index.offers) == 10
     assert len(pool.root.line_heap) + len(pool.root.age_heap) < 80
