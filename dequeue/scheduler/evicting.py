@@ -40,9 +40,9 @@ def tidy(state: State) -> None:
         if function.seen_ms < before_ms and not function.account.away:
             evict_function(state, function)
     for account in _in_turn(state.accounts, looks):
-        if account.seen_ms < before_ms and not (account.functions or account.unloaded):
-            if not (account.blocked or account in state.touched_accounts or account.away):
-                del state.accounts[account.id]
+        needed = account.functions or account.unloaded or account.blocked or account.away
+        if account.seen_ms < before_ms and not needed and account not in state.touched_accounts:
+            del state.accounts[account.id]
 
 
 def evict_queue(state: State, queue: Queue) -> bool:
@@ -83,15 +83,13 @@ def evict_function(state: State, function: Function) -> None:
         return
     if function.filed:
         keys = [queue for queue in function.queues.values() if queue.keyed]
-        if not all([evict_queue(state, queue) for queue in keys[:_MOST_LOOKS]]):
+        if sum(evict_queue(state, queue) for queue in keys[:_MOST_LOOKS]) < len(keys):
             return
         own = function.queues.get(function.id)
         times = [line.first_ms() for line in own.lines.values()] if own else []
         time_ms = min(
             [*times, *(layout.time_at(x, 0) for x in function.unread.values())], default=0
         )
-        if len(keys) > _MOST_LOOKS:
-            return
         if time_ms <= state.now_ms and function.room(state.now_ms):
             function.account.unloaded[function.id] = function.info.name, time_ms
         elif time_ms <= state.now_ms or function.info.key_rules:
@@ -117,7 +115,7 @@ def forget_function(state: State, function: Function) -> None:
     state.crowded.pop(function, None)
     state.unoffered.append((account, function.id))
     function.queues.clear()  # they refer to it, and the collector seldom runs
-    function.ready, function.by_share, function.by_age = {}, [], []
+    function.ready, function.by_share, function.by_age, function.newcomers = {}, [], [], []
 
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 Of the queues that have due work of the highest priority, the next lease goes to the one that has
 used the least time for its weight, or by the sequential scan to the one with the oldest work.
+Among equals the first and the last to come take turns, so that a crowd cannot hide a new key.
 """
 
 from collections.abc import Iterable
@@ -30,11 +31,13 @@ def enlist(queue: Queue, priority: int, due_ms: int) -> None:
         # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
         least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
         share.used, queue.owed = max(share.used, least), False
+        function.newcomers.append(queue)
     queue.priority, queue.due_ms = priority, due_ms
     if len(ready) == 1:
         return
     if not 0 < len(function.by_age) < 3 * len(ready) + _SPARE_TICKETS > len(function.by_share):
         function.by_share, function.by_age = [], []
+        del function.newcomers[:-_SPARE_TICKETS]
         for each in sorted(ready, key=attrgetter("ticket")):
             _rank(each)
     else:
@@ -46,8 +49,8 @@ def delist(queue: Queue) -> None:
     if queue in function.ready:
         del function.ready[queue]
         queue.ticket, queue.owed = 0, bool(queue.running and queue.lines)
-        if len(function.ready) < 2 and function.by_age:
-            function.by_share, function.by_age = [], []
+        if len(function.ready) < 2:
+            function.by_share, function.by_age, function.newcomers = [], [], []
 
 
 def oldest_queue(function: Function) -> Queue:
@@ -59,8 +62,14 @@ def choose(function: Function, by_age: bool) -> Queue:
     queue = _first(function, function.by_age if by_age else function.by_share)
     if by_age and len(function.ready) > 1:
         queue.share.forgive(function.clock)
-    elif queue.share.used > function.clock:
-        function.clock = queue.share.used
+        return queue
+    function.clock = max(function.clock, queue.share.used)
+    if function.by_share:
+        function.newest_next = not function.newest_next
+        while function.newest_next and function.newcomers:
+            newest = function.newcomers.pop()
+            if newest in function.ready and _standing(newest) <= _standing(queue):
+                return newest
     return queue
 
 
@@ -70,7 +79,7 @@ def prepay(queue: Queue, lease: Running) -> None:
 
 
 def charge_running(function: Function, now_ms: int) -> Iterable[Queue]:
-    """For the time that its leases have run so far. Returns the queues that must be ranked again."""
+    """For the time that its leases have run so far. Returns the queues to rank again."""
     if now_ms - function.charged_ms < max(_CHARGE_MS, _CHARGE_MS_PER_LEASE * function.running):
         return ()
     function.charged_ms, charged = now_ms, dict[Queue, None]()
@@ -100,11 +109,15 @@ def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
 
 def _rank(queue: Queue) -> None:
     """An entry whose ticket is out of date stays in its heap until it is at the top."""
-    function, share = queue.function, queue.share
+    function = queue.function
     queue.ticket = ticket = next(_tickets)
-    order = share.used + share.prepaid_ms / share.weight
-    heappush(function.by_share, (-queue.priority, order, ticket, queue))
+    heappush(function.by_share, (*_standing(queue), ticket, queue))
     heappush(function.by_age, (-queue.priority, queue.due_ms, ticket, queue))
+
+
+def _standing(queue: Queue) -> tuple[int, float]:
+    share = queue.share
+    return -queue.priority, share.used + share.prepaid_ms / share.weight
 
 
 def _first(function: Function, heap: list[tuple[int, Any, int, Queue]]) -> Queue:

@@ -7,13 +7,14 @@ from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.state import State, key_position
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Row
+from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.queues import decode_name, key_pointers, pointer_ms, split_key_pointer
 from fairlane.schemas.stamps import STAMP_BYTES
 
 _POINTER_ROWS = 1_000
 _LEAST_KEYS = 32
 _MOST_KEYS = 1_000
+_NEWEST_KEYS = 4
 _LEAST_ITEMS = 4
 _FUNCTION_ITEMS = 2_000  # about how many a function reads ahead, over all its queues
 _DRY_QUEUES = 200
@@ -53,15 +54,22 @@ def find_due_keys(state: State, wanted: Iterable[tuple[Function, int]]) -> None:
     spans = [
         key_pointers(x.id, priority, x.unread.pop(priority), n + 1) for x, priority, n in lines
     ]
-    found = []
+    found, newest = [], []
     for (function, priority, count), rows in zip(lines, state.tx.scan_many(spans), strict=True):
         state.touched_functions[function] = None
         for number, (key, _) in enumerate(rows):
             time_ms, queue = split_key_pointer(key)
             if number == count or time_ms > state.now_ms:
                 function.unread[priority] = key_position(key)
+                if time_ms <= state.now_ms:
+                    end = key_pointers(
+                        function.id, priority, layout.time(state.now_ms + 1), 1
+                    ).begin
+                    newest.append(Span(key, end, _NEWEST_KEYS, reverse=True))
                 break
             found.append(queue)
+    for rows in state.tx.scan_many(newest):  # a crowd must not hide these
+        found += [split_key_pointer(key)[1] for key, _ in reversed(rows)]
     state.load_queues(found)
 
 

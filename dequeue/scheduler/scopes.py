@@ -109,6 +109,7 @@ class Function(Scope):
         *("account", "by_age", "by_share", "charged_ms", "clock", "dead", "ended", "estimate_ms"),
         *("exists", "filed", "info", "leases", "pointer", "queues", "ready", "seen_ms"),
         *("resting_until_ms", "spent_ms", "total", "unfiled", "unread", "waiting"),
+        *("newcomers", "newest_next"),
     )
 
     info: Info  # only if it exists
@@ -134,6 +135,8 @@ class Function(Scope):
         self.ready: dict[Queue, None] = {}
         self.by_share: list[tuple[int, float, int, Queue]] = []
         self.by_age: list[tuple[int, int, int, Queue]] = []
+        self.newcomers: list[Queue] = []
+        self.newest_next = False
         self.clock, self.estimate_ms, self.charged_ms = 0.0, _FIRST_ESTIMATE_MS, 0
 
     def inherit(self, defaults: DefaultsTable) -> None:

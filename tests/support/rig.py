@@ -75,7 +75,11 @@ class Rig(MemorySystem):
 
     def lease(self, count=1, service=None, executor="e1", **fields):
         request = LeaseRequest(executor, count, **fields)
-        return (service or self.service).lease(request, rescan=True).leases
+        service = service or self.service
+        for name, owner in service.owners.items():
+            if owner.state is None:
+                service.catch_up(name)
+        return service.lease(request, rescan=True).leases
 
     def settle(self, leases, outcome="complete", service=None, **fields):
         """Return each lease's status."""
