@@ -111,7 +111,7 @@ def _rank(queue: Queue) -> None:
     """An entry whose ticket is out of date stays in its heap until it is at the top."""
     function = queue.function
     queue.ticket = ticket = next(_tickets)
-    heappush(function.by_share, (*_standing(queue), ticket, queue))
+    heappush(function.by_share, (*_standing(queue), queue.due_ms, ticket, queue))
     heappush(function.by_age, (-queue.priority, queue.due_ms, ticket, queue))
 
 
@@ -120,9 +120,10 @@ def _standing(queue: Queue) -> tuple[int, float]:
     return -queue.priority, share.used + share.prepaid_ms / share.weight
 
 
-def _first(function: Function, heap: list[tuple[int, Any, int, Queue]]) -> Queue:
+def _first(function: Function, heap: list[Any]) -> Queue:
     if not heap:
         return next(iter(function.ready))
-    while heap[0][2] != heap[0][3].ticket:
+    while heap[0][-2] != heap[0][-1].ticket:
         heappop(heap)
-    return heap[0][3]
+    first: Queue = heap[0][-1]
+    return first

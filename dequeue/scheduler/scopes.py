@@ -133,7 +133,7 @@ class Function(Scope):
         self.unread: dict[int, bytes] = {}
         # The queues that could start an item now, and their order; see `keys.py`.
         self.ready: dict[Queue, None] = {}
-        self.by_share: list[tuple[int, float, int, Queue]] = []
+        self.by_share: list[tuple[int, float, int, int, Queue]] = []
         self.by_age: list[tuple[int, int, int, Queue]] = []
         self.newcomers: list[Queue] = []
         self.newest_next = False
