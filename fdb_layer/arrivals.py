@@ -61,6 +61,7 @@ _decode = msgspec.msgpack.Decoder(Arrival).decode
 
 
 def write_arrivals(tx: Transaction, arrivals: Sequence[Arrival], nonce: bytes) -> None:
+    """The nonce begins with the time."""
     prefix = layout.ARRIVALS + read_sequence(tx).to_bytes(_SEQUENCE_BYTES) + nonce
     tx.add(layout.SEQUENCE, 1)
     for number, arrival in enumerate(arrivals):
@@ -102,6 +103,15 @@ def sequence_of(key: bytes) -> int:
 def read_sequence(tx: Transaction) -> int:
     """Every arrival that has been committed has a lower one."""
     return layout.read_counters(tx.get(layout.SEQUENCE, snapshot=True), 1)[0]
+
+
+def read_unapplied(tx: Transaction) -> tuple[int, int | None]:
+    """At most how many transactions' arrivals wait for the owner, and since when."""
+    rows = tx.scan(layout.under(layout.ARRIVALS, 1), snapshot=True)
+    if not rows:
+        return 0, None
+    key = rows[0][0]
+    return read_sequence(tx) - sequence_of(key), layout.time_at(key, 1 + _SEQUENCE_BYTES)
 
 
 def read_applied(tx: Transaction) -> int:

@@ -148,13 +148,13 @@ class UnitOfWork:
 
     def flush(self) -> None:
         """Nothing may change afterwards."""
-        nonce = self.database.rng.randbytes(8)
+        nonce = layout.time(self.now_ms) + self.database.rng.randbytes(8)
         for account in self._noticed:
             self.tx.set(layout.NOTICES + account + nonce, b"")
         if self.arrivals or self._noticed:
             # Even an empty one, so that whoever waits for the arrivals waits for the notices too.
             write_arrivals(self.tx, self.arrivals or [Arrival()], nonce)
-        self.outbox.write(self.tx, layout.time(self.now_ms) + nonce)
+        self.outbox.write(self.tx, nonce)
 
     def committed(self) -> None:
         if self._settled is not None:

@@ -41,6 +41,7 @@ class _Members(Struct, array_like=True):
     identities: bytes
     holder: Holder | None
     tiers: list[str]
+    ready: list[int] = []
 
 
 class _Changes(Struct, array_like=True):
@@ -55,13 +56,14 @@ _decode_changes = msgspec.msgpack.Decoder(_Changes).decode
 class Roster:
     """With a `holder` it is a grant, and has the tier on which each lease began."""
 
-    __slots__ = ("gone", "holder", "id", "left", "members", "stored", "terms", "tiers")
+    __slots__ = ("gone", "holder", "id", "left", "members", "ready", "stored", "terms", "tiers")
 
     def __init__(self, id: bytes, holder: Holder | None = None) -> None:
         self.id = id
         self.holder = holder
         self.members: list[bytes] = []
         self.tiers: list[str] = []
+        self.ready: list[int] = []  # since when each waiting member has been due, for reports
         self.gone = bytearray()
         self.terms: dict[int, Terms] = {}
         self.left = 0
@@ -94,7 +96,7 @@ class Roster:
                 tx.clear_range(prefix, layout.end_of(prefix))
             return
         if not self.stored:
-            members = _Members(b"".join(self.members), self.holder, self.tiers)
+            members = _Members(b"".join(self.members), self.holder, self.tiers, self.ready)
             tx.set(prefix + _MEMBERS, pack(members))
         if self.stored or self.terms or self.left < len(self.gone):
             tx.set(prefix + _CHANGES, pack(_Changes(self.gone, self.terms)))
@@ -111,7 +113,7 @@ def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Ros
             roster, packed = Roster(key[1:-1], members.holder), members.identities
             roster.members = [packed[at : at + size] for at in range(0, len(packed), size)]
             roster.tiers, roster.left, roster.stored = members.tiers, len(roster.members), True
-            roster.gone = bytearray(roster.left)
+            roster.gone, roster.ready = bytearray(roster.left), members.ready
             rosters.append(roster)
         elif key.endswith(_CHANGES) and rosters and rosters[-1].id == key[1:-1]:
             changes, roster = _decode_changes(value), rosters[-1]

@@ -19,6 +19,7 @@ from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy
+from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
@@ -99,6 +100,7 @@ def keep_new_items(state: State) -> None:
             roster = Roster(state.rng.randbytes(ID_BYTES))
             state.pending[roster], state.rosters[roster] = state.now_ms, None
         entry.roster, entry.slot = roster, roster.add(entry.identity)
+        roster.ready.append(max(entry.due_ms, stamp_ms(entry.item.stamp)))
     state.new = []
     file_items(state, to_file)
 
