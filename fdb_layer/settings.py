@@ -47,10 +47,8 @@ def rules_in(row: Row) -> Rules | None:
 
 
 def add_backlog(tx: Transaction, node: bytes, filed: int, dead: int) -> None:
-    """To an account's or a function's counters."""
-    tx.add(layout.scope_prefix(node) + layout.BACKLOG, layout.counters(filed, dead), 16)
-
-
+    """To an account's or a function's counters. The third counts changes, for the audit."""
+    tx.add(layout.scope_prefix(node) + layout.BACKLOG, layout.counters(filed, dead, 1), 24)
 
 
 def rules_of(node: bytes, fields: Fields) -> Rules:

@@ -1,7 +1,7 @@
 """Each shard's totals, so that a metrics scrape need not read every account.
 
 A row counts the shard's accounts, and their filed items and dead letters. Whoever reads it adds
-the items in the rosters.
+the items in the rosters. A last counter rises with each change, for the audit.
 """
 
 from typing import NamedTuple
@@ -25,4 +25,4 @@ def read_shard_totals(tx: Transaction) -> dict[str, ShardTotals]:
 
 def add_to_shard(tx: Transaction, shard: str, change: ShardTotals) -> None:
     if shard and any(change):
-        tx.add(layout.SHARD_TOTALS + shard.encode(), layout.counters(*change), 24)
+        tx.add(layout.SHARD_TOTALS + shard.encode(), layout.counters(*change, 1), 32)

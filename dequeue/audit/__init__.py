@@ -5,59 +5,51 @@ fault is a state that was really committed, whatever else is going on.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby, islice
 from typing import NamedTuple
 
-from fairlane.dequeue.audit import counters, exclusives, items, pointers, schedules, shared
-from fairlane.dequeue.audit.page import Check, Fault, Page
-from fairlane.dequeue.audit.total_limits import check_total_limits
-from fairlane.dequeue.audit.totals import check_totals
+from fairlane.dequeue.audit import counters, exclusives, items, pointers, schedules
+from fairlane.dequeue.audit.page import Check, Fault, Page, begin_repair
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import arrival_in, read_sequence, sequence_of
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.schemas.errors import Unavailable
 
 MESSAGES = {
     "ownerless": "items are stored for an account or a function that does not live here",
-    "lost_item": "an item has a record, but is neither waiting, dead nor leased",
+    "lost_item": "an item is neither waiting, dead nor leased, or has lost its only record",
     "lost_payload": "an item's payload is missing or cut short",
     "no_record": "an item has no record, so events cannot find it",
     "wrong_record": "an item disagrees with its record",
-    "leased_twice": "a leased item is also waiting or in another lease",
-    "no_expiry": "a lease has no expiry entry, so it would never come back",
-    "stray_expiry": "an expiry entry has no lease",
+    "leased_twice": "an item is in two places at once, so it could run twice",
+    "stray_member": "an item that is not stored is listed as running or pending",
     "no_name": "a function is missing from its account's list",
-    "no_pointer": "a function has work and room, but no pointer leads to it in time",
-    "no_child_pointer": "a key has work and room, but no pointer leads to it in time",
+    "no_pointer": "a function has work, but no pointer leads to it in time",
+    "no_child_pointer": "a key has work, but no pointer leads to it in time",
     "stray_pointer": "a pointer is unknown to its queue, so it would never be cleared",
     "wrong_order": "the index that keeps a key in order disagrees with its items",
     "wrong_exclusive": "a key's list of debounced and singleton items disagrees with its items",
     "no_timer": "a schedule has no timer, so it would never tick again",
     "stalled_move": "a move is missing from the mover's list",
-    "wrong_running": "a count of running items disagrees with the leases",
-    "wrong_total_running": "the count under a `total_concurrency` disagrees with the leases",
-    "wrong_inbox_size": "the inbox's size disagrees with its rows",
     "wrong_count": "the counters disagree with the items or functions that they count",
     "wrong_totals": "a shard's totals, which metrics show, disagree with its accounts",
 }
 
 # Each space with its page size. What a later check relies on is repaired by an earlier one.
 _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
-    (layout.FUNCTIONS, 500, [items.check_names, items.check_waiting]),
-    (layout.DEAD, 500, [items.check_waiting]),
-    (layout.GRANTS, 10, [items.check_grants]),
-    (layout.INBOX, 4, [shared.check_inbox]),
-    (layout.SHARED_GRANTS, 4, [shared.check_shared_grants]),
-    (layout.COUNTERS, 10, [shared.check_inbox_size]),
-    (layout.TOTAL_LIMITS, 1_000, [check_total_limits]),
-    (layout.EXPIRIES, 100, [items.check_expiries]),
-    (layout.RECORDS, 200, [items.check_records]),
-    (layout.SCHEDULES, 200, [schedules.check_timers]),
-    (layout.POINTERS, 500, [pointers.check_strays]),
-    (layout.CHILDREN, 500, [pointers.check_strays]),
+    (layout.POINTERS, 500, [pointers.check_stray_functions]),
+    (layout.KEY_POINTERS, 500, [pointers.check_stray_keys]),
     (layout.ORDER, 500, [pointers.check_order_index]),
+    (
+        layout.FUNCTIONS,
+        500,
+        [items.check_names, items.check_waiting, pointers.check_function_pointers],
+    ),
+    (layout.DEAD, 500, [items.check_waiting]),
     (
         layout.KEY_QUEUES,
         300,
@@ -66,19 +58,22 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
             exclusives.check_lists,
             exclusives.check_listed,
             pointers.check_ordered,
-            counters.check_keys_running,
-            pointers.check_key_queues,
+            pointers.check_key_pointers,
+            pointers.check_function_pointers,
         ],
     ),
-    (
-        layout.NAMES,
-        50,
-        [counters.check_running, counters.count_small_functions, pointers.check_functions],
-    ),
-    (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_small_accounts]),
+    (layout.LEASES, 8, [items.check_rosters]),
+    (layout.PENDING, 8, [items.check_rosters]),
+    (layout.RECORDS, 200, [items.check_records]),
+    (layout.SCHEDULES, 200, [schedules.check_timers]),
+    (layout.NAMES, 50, [counters.count_functions]),
+    (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_accounts]),
 )
 
 _MENDS_AT_ONCE = 20
+_UNFILED_AT_ONCE = 2_000
+_ARRIVAL_ROWS = 40
+_MOST_CHUNKS = 1 << 16
 
 
 class Found(NamedTuple):
@@ -95,6 +90,7 @@ class Audit:
         self.items = 0
         self._database = database
         self._repair = repair
+        self._unfiled: dict[bytes, bytes] = {}
 
     def run(self) -> None:
         for space, size, checks in _WALKS:
@@ -107,34 +103,69 @@ class Audit:
                 if len(rows) < size:
                     break
                 begin = layout.after(rows[-1][0])
+        self._judge(items.check_listed_once)
+        self._find_unfiled()
         # The shards' totals are compared with the accounts' counters, so those must be right.
-        if all(each.repaired for each in self.found) and (
-            wrong := check_totals(self._database, self._repair)
-        ):
-            self.found[Found("wrong_totals", b"", self._repair)] = wrong
+        if all(each.repaired for each in self.found):
+            self._recount("wrong_totals", counters.SHARDS)
 
     def _note(self, page: Page, faults: dict[Check, list[Fault]]) -> None:
         self.items += page.items
         self.unjudged |= dict.fromkeys(page.unjudged)
+        self._unfiled |= page.unfiled
         for check, found in faults.items():
             for start in range(0, len(found), _MENDS_AT_ONCE):
                 some = found[start : start + _MENDS_AT_ONCE]
                 mended = self._repair and self._mend(check, some)
                 self.found.update(Found(x.code, x.node, mended and x.mendable) for x in some)
         for node in page.to_recount:
-            recount = counters.recount(self._database, node)
-            if recount is None:
+            if not self._recount("wrong_count", node):
                 self.unjudged[node] = None
-            elif any(recount.error):
-                repaired = self._repair and counters.correct(self._database, node, recount)
-                self.found[Found("wrong_count", node, repaired)] += 1
+
+    def _recount(self, code: str, node: bytes) -> bool:
+        """Say whether the counters held still for it."""
+        recount = counters.recount(self._database, node)
+        if recount.errors:
+            repaired = self._repair and counters.correct(self._database, node, recount)
+            self.found[Found(code, node, repaired)] += len(recount.errors)
+        return recount.whole
+
+    def _find_unfiled(self) -> None:
+        """An item that is in no queue is in a roster, or its arrival is still to be applied.
+
+        An arrival is committed with its record. So one that is not found now has been applied.
+        """
+        read, unfiled = self._database.engine.read, self._unfiled
+        if not unfiled:
+            return
+        for identity in read(items.in_rosters):
+            unfiled.pop(identity, None)
+        last, begin = read(read_sequence), b""
+        while unfiled and sequence_of(begin) <= last:
+            if not (arrivals := read(partial(_read_arrivals, begin))):
+                break
+            for rows in arrivals:
+                for created in arrival_in(rows).created:
+                    unfiled.pop(created.identity, None)
+            begin = layout.after(arrivals[-1][-1][0])
+        left = iter(unfiled.items())
+        while some := dict(islice(left, _UNFILED_AT_ONCE)):
+            self._judge(partial(items.check_unfiled, some))
+
+    def _judge(self, check: Callable[[Page], None]) -> None:
+        """For a check that walks no space, and mends nothing."""
+
+        def look(unit: UnitOfWork) -> list[Fault]:
+            check(page := Page(unit))
+            return page.faults
+
+        self.found.update(Found(x.code, x.node, False) for x in self._database.view(look))
 
     def _mend(self, check: Check, faults: list[Fault]) -> bool:
         keys = sorted({fault.row for fault in faults if fault.mendable})
 
         def mend(unit: UnitOfWork) -> None:
-            unit.tx.conflict(layout.REPAIR)
-            unit.tx.set(layout.REPAIR, self._database.rng.randbytes(8))
+            begin_repair(unit, self._database.rng.randbytes(8))
             found = zip(keys, unit.tx.get_many(keys), strict=True)
             check(Page(unit, mending=True), [(key, x) for key, x in found if x is not None])
 
@@ -155,3 +186,11 @@ def _read(
         check(page, rows)
         faults[check], page.faults = page.faults, []
     return rows, page, faults
+
+
+def _read_arrivals(begin: bytes, tx: Transaction) -> list[list[Row]]:
+    """The rows of each of the next few."""
+    rows = tx.scan(layout.under(layout.ARRIVALS, _ARRIVAL_ROWS, begin))
+    if rows:
+        rows += tx.scan(layout.under(rows[-1][0][:-2], _MOST_CHUNKS, layout.after(rows[-1][0])))
+    return [list(own) for _, own in groupby(rows, lambda row: row[0][:-2])]

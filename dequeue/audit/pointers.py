@@ -1,129 +1,90 @@
-"""Checks that pointers lead to all waiting work, and that indexes name only what exists."""
+"""Checks that pointers lead to all filed work, and that indexes name only what exists."""
 
-from collections.abc import Callable, Sequence
+from msgspec.structs import replace
 
 from fairlane.dequeue.audit.page import Page
+from fairlane.dequeue.scheduler.loading import indexed_item
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row
+from fairlane.fdb_layer.homes import decode_home
 from fairlane.fdb_layer.layout import function_of, is_item, key_queue_of
-from fairlane.fdb_layer.queue.account import decode_home
-from fairlane.fdb_layer.queue.function import Function, decode_pointer
-from fairlane.fdb_layer.queue.item_queue import Queue
-from fairlane.fdb_layer.queue.key_queue import decode_child
+from fairlane.fdb_layer.queues import (
+    decode_key_pointers,
+    key_pointer,
+    pointer_key,
+    pointer_ms,
+    split_key_pointer,
+)
+from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.messages import pack
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
-# No pointer is filed in its writer's past, and that clock may be ahead of ours.
+# A pointer may be put off to its writer's present, and that clock may be ahead of ours.
 _SKEW_MS = 300_000
 
-
-def check_functions(page: Page, rows: list[Row]) -> None:
-    """For the rows of names."""
-    page.unit.load_functions({function_of(key): 0 for key, _ in rows})
-    functions = [
-        function
-        for key, _ in rows
-        if (function := page.unit.functions[function_of(key)]).exists
-        and (home := function.account.home)
-        and not (function.draining or function.blocked or _awaits_review(page, function))
-        and not (home.unsettled and function.info.shard != home.at.shard)
-    ]
-    spans = [span for function in functions for span in function.first_children(1)]
-    children = iter(page.tx.scan_many(spans, snapshot=True))
-    pointers = _pointers(page, functions)
-    for function in functions:
-        child = [row for _ in function.fronts for row in next(children)]
-        wakes = [function.due_of(first)] if (first := function.first()) else []
-        if function.serves_keys:
-            wakes += [_child_ms(key) for key, _ in child]
-            wakes += [] if function.info.review is None else [function.now_ms]
-        prefix = layout.shard_prefix(function.account.known_home.at.shard)
-        times = [
-            (layout.time_at(key, len(prefix)), decode_pointer(value).oldest_ms)
-            for key, value in pointers(function)
-            if key.startswith(prefix)
-        ]
-        if wakes and not _covers(function, times, min(wakes)):
-            function.stale |= page.mend("no_pointer", function.id, layout.NAMES + function.id)
+_Line = tuple[bytes, int]  # a queue and a priority
 
 
-def check_key_queues(page: Page, rows: list[Row]) -> None:
-    firsts = {key_queue_of(key): (key, value) for key, value in reversed(rows) if is_item(key)}
-    owned = page.owned(list(firsts.values()))
-    page.unit.load_key_queues({key_queue_of(key): 0 for _, key, _ in owned})
-    key_queues = [page.unit.key_queue(key_queue_of(key)) for _, key, _ in owned]
-    pointers = _pointers(page, key_queues)
-    for (function, key, _), key_queue in zip(owned, key_queues, strict=True):
-        review = function.info.review
-        if (
-            function.account.known_home.departed
-            or (review is not None and key_queue.prefix >= review)
-            or key_queue.blocked
-            or _awaits_review(page, function)
-        ):
-            continue
-        for priority, head in key_queue.heads().items():
-            times = [
-                (_child_ms(at), decode_child(value).oldest_ms)
-                for at, value in pointers(key_queue)
-                if layout.priority_at(at, len(layout.CHILDREN + function.id)) == priority
-            ]
-            if not (function.info.keyed and _covers(key_queue, times, key_queue.due_of(head))):
-                key_queue.stale |= page.mend("no_child_pointer", function.id, key)
-                break
+def check_function_pointers(page: Page, rows: list[Row]) -> None:
+    """For the rows of queues. An owner finds a function by its pointer, and its lines by `Info`."""
+    firsts = _first_items(page, rows)
+    known = page.field((function_of(key) for key in firsts.values()), layout.POINTER)
+    pointers = _existing(page, [key for key in known.values() if key])
+    for (queue, priority), key in firsts.items():
+        node, info = function_of(key), page.info(queue)
+        keyed, pointer = info.keyed or queue != node, known[node]
+        priorities = tuple(x for x in dict.fromkeys((*info.priorities, priority)) if x)
+        right = replace(info, keyed=keyed, priorities=priorities)
+        in_time = pointer in pointers and _is_in_time(page, pointer_ms(pointer or b""), key)
+        if (right != info or not in_time) and page.mend("no_pointer", node, key):
+            if pointer:
+                page.tx.clear(pointer)
+            shard = page.unit.account(node[: layout.ACCOUNT_BYTES]).known_home.at.shard
+            known[node] = pointer = pointer_key(shard, 0, node)
+            page.infos[node] = right
+            page.tx.set(pointer, pack(info.name))
+            page.tx.set(layout.FUNCTIONS + node + layout.POINTER, pointer)
+            page.tx.set(layout.FUNCTIONS + node + layout.INFO, pack(right))
 
 
-def _awaits_review(page: Page, function: Function) -> bool:
-    """Whether a change of the defaults, or of its account's tier, has yet to reach it."""
-    if not function.behind_defaults:
-        return False
-    if not function.queued:
-        return True  # the review passes over it, and its next item brings it up to date
-    reviewing = page.tx.get(layout.DEFAULTS_REVIEW, snapshot=True) is not None
-    return reviewing or function.account.known_home.unsettled
+def check_key_pointers(page: Page, rows: list[Row]) -> None:
+    """For the rows of key queues. A key's limits may have put its pointer off for any time."""
+    firsts = _first_items(page, rows)
+    known = _key_pointer_times(page, [queue for queue, _ in firsts])
+    pointers = _existing(page, [key_pointer(x, *each) for x in known for each in known[x].items()])
+    for (queue, priority), key in firsts.items():
+        time_ms = known[queue].get(priority, LAST_MS)
+        pointer = key_pointer(queue, priority, time_ms)
+        in_time = page.info(queue).key_rules or _is_in_time(page, time_ms, key)
+        if not (pointer in pointers and in_time) and page.mend("no_child_pointer", queue, key):
+            known[queue][priority] = 0
+            page.tx.clear(pointer)
+            page.tx.set(key_pointer(queue, priority, 0), b"")
+            page.tx.set(layout.KEY_QUEUES + queue + layout.POINTER, pack(known[queue]))
 
 
-def _child_ms(key: bytes) -> int:
-    return layout.split_child(key)[0]
+def check_stray_functions(page: Page, rows: list[Row]) -> None:
+    """For functions' pointers. One that its function does not know would never be cleared."""
+    nodes = [key[-layout.FUNCTION_BYTES :] for key, _ in rows]
+    known = page.field(nodes, layout.POINTER)
+    for (key, _), node in zip(rows, nodes, strict=True):
+        _clear_unless(known[node] == key, page, "stray_pointer", node, key)
 
 
-def _pointers(page: Page, queues: Sequence[Queue]) -> Callable[[Queue], list[Row]]:
-    keys = [key for queue in queues for _, key in queue.filed]
-    values = dict(zip(keys, page.tx.get_many(keys, snapshot=True), strict=True))
-    return lambda queue: [(key, value) for _, key in queue.filed if (value := values[key])]
-
-
-def _covers(queue: Queue, times: list[tuple[int, int]], wake_ms: int) -> bool:
-    """Whether a pointer, given as when it is due and the oldest work it saw, comes in time."""
-    start_ms = max(wake_ms, queue.next_start_ms(), queue.now_ms)
-    return any(
-        due_ms <= start_ms + (_SKEW_MS if oldest_ms <= start_ms else 0)
-        for due_ms, oldest_ms in times
-    )
-
-
-def check_strays(page: Page, rows: list[Row]) -> None:
-    """For pointers and child pointers. One that its queue does not know would never be cleared."""
-    parts = [_queue_and_nonce(key) for key, _ in rows]
-    backs = page.tx.get_many(
-        [layout.scope_prefix(node) + layout.FILED + nonce for node, nonce in parts]
-    )
-    for (key, _), (node, _), back in zip(rows, parts, backs, strict=True):
-        if back != key and not page.departed(node) and page.mend("stray_pointer", node, key):
-            page.tx.clear(key)
-
-
-def _queue_and_nonce(pointer: bytes) -> tuple[bytes, bytes]:
-    if pointer.startswith(layout.CHILDREN):
-        return layout.split_child(pointer)[1:]
-    rest = pointer.partition(b"\0")[2][layout.TIME_BYTES :]
-    return rest[: layout.FUNCTION_BYTES], rest[layout.FUNCTION_BYTES :]
+def check_stray_keys(page: Page, rows: list[Row]) -> None:
+    """Likewise for keys' pointers."""
+    queues = [split_key_pointer(key)[1] for key, _ in rows]
+    known = _key_pointer_times(page, queues)
+    for (key, _), queue in zip(rows, queues, strict=True):
+        own = [key_pointer(queue, *each) for each in known[queue].items()]
+        _clear_unless(key in own, page, "stray_pointer", queue, key)
 
 
 def check_ordered(page: Page, rows: list[Row]) -> None:
     """For the rows of key queues: an item not filed at its stamp is in the index of order."""
     late = [
         (key, layout.ORDER + key_queue_of(key) + stamp, due)
-        for _, key, _ in page.owned([row for row in rows if is_item(row[0])])
+        for key, _ in page.owned([row for row in rows if is_item(row[0])])
         for stamp, due in [(key[-STAMP_BYTES:], key[2 + layout.KEY_QUEUE_BYTES : -STAMP_BYTES])]
         if due != layout.time(stamp_ms(stamp))
     ]
@@ -134,14 +95,9 @@ def check_ordered(page: Page, rows: list[Row]) -> None:
 
 
 def check_order_index(page: Page, rows: list[Row]) -> None:
-    places = [
-        layout.scope_prefix(key_queue_of(key)) + layout.ITEMS + due + key[-STAMP_BYTES:]
-        for key, due in rows
-    ]
+    places = [indexed_item(key_queue_of(row[0]), row) for row in rows]
     for (key, _), item in zip(rows, page.tx.get_many(places), strict=True):
-        node = function_of(key)
-        if item is None and not page.departed(node) and page.mend("wrong_order", node, key):
-            page.tx.clear(key)
+        _clear_unless(item is not None, page, "wrong_order", function_of(key), key)
 
 
 def check_unsettled(page: Page, rows: list[Row]) -> None:
@@ -152,3 +108,31 @@ def check_unsettled(page: Page, rows: list[Row]) -> None:
         if home.unsettled and found is None and page.mend("stalled_move", key[1:-1], key):
             page.tx.set(entry, b"")
             page.tx.add(layout.MOVE_SIGNAL, 1)
+
+
+def _first_items(page: Page, rows: list[Row]) -> dict[_Line, bytes]:
+    """The key of each line's first item in this page."""
+    firsts: dict[_Line, bytes] = {}
+    for key, _ in page.staying([row for row in rows if is_item(row[0])]):
+        end = 1 + layout.SCOPE_BYTES[key[:1]]
+        firsts.setdefault((key[1:end], layout.priority_at(key, end + len(layout.ITEMS))), key)
+    return firsts
+
+
+def _is_in_time(page: Page, time_ms: int, item: bytes) -> bool:
+    due_ms = layout.time_at(item, len(item) - STAMP_BYTES - layout.TIME_BYTES)
+    return time_ms <= max(due_ms, page.unit.now_ms + _SKEW_MS)
+
+
+def _key_pointer_times(page: Page, queues: list[bytes]) -> dict[bytes, dict[int, int]]:
+    stored = page.field(queues, layout.POINTER)
+    return {queue: decode_key_pointers(value) if value else {} for queue, value in stored.items()}
+
+
+def _existing(page: Page, keys: list[bytes]) -> set[bytes]:
+    return {x for x, value in zip(keys, page.tx.get_many(keys), strict=True) if value is not None}
+
+
+def _clear_unless(right: bool, page: Page, code: str, node: bytes, key: bytes) -> None:
+    if not right and not page.departed(node) and page.mend(code, node, key):
+        page.tx.clear(key)

@@ -10,6 +10,7 @@ from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
+from fairlane.fdb_layer.queues import decode_info
 from fairlane.processors.backend import Backend
 from fairlane.schemas.erasures import base_after, counted_epoch
 from fairlane.schemas.errors import Unavailable
@@ -66,8 +67,8 @@ def check(fanout: Fanout, repair: bool) -> CheckReport:
 
 def _finding(node: bytes, code: str, message: str, repaired: bool, unit: UnitOfWork) -> Finding:
     home = unit.account(node[: layout.ACCOUNT_BYTES]).home if node else None
-    function = unit.function(node) if len(node) == layout.FUNCTION_BYTES else None
-    names = function.info.name._asdict() if function and function.exists else {}
+    info = unit.tx.get(layout.FUNCTIONS + node + layout.INFO)
+    names = decode_info(info).name._asdict() if info else {}
     return Finding(
         database=unit.database.name,
         code=code,

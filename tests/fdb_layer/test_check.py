@@ -8,8 +8,11 @@ from fairlane._operations import Operations
 from fairlane.dequeue.audit import counters
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
+from fairlane.fdb_layer.queues import Info, key_pointer, pointer_key, pointer_ms
 from fairlane.processors.replay.rebuild import replay
+from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Assignment
 from tests.support.rig import Rig
@@ -18,7 +21,7 @@ ACCOUNT = layout.account_id("acme")
 PLAIN, KEYED, BUSY = (
     layout.function_id(FunctionName("acme", "default", name)) for name in ("plain", "keyed", "busy")
 )
-WAITING_KEY, RUNNING_KEY = layout.key_queue_id(KEYED, "k"), layout.key_queue_id(BUSY, "k")
+WAITING_KEY = layout.key_queue_id(KEYED, "k")
 
 
 def populated(**engines):
@@ -41,44 +44,48 @@ def clear(prefix):
     return lambda tx: tx.clear_range(prefix, layout.end_of(prefix))
 
 
-def add(node, field, delta, width):
-    return lambda tx: tx.add(layout.scope_prefix(node) + field, delta, width)
+def add(node, delta):
+    return lambda tx: tx.add(layout.scope_prefix(node) + layout.BACKLOG, delta, 24)
 
 
-def shift_pointers(tx):
-    for back, pointer in tx.scan(layout.under(layout.scope_prefix(PLAIN) + layout.FILED, 9)):
-        shard, _, rest = pointer.partition(b"\0")
-        later = shard + b"\0" + layout.time(layout.time_at(rest, 0) + 3_600_000) + rest[6:]
-        tx.set(later, tx.get(pointer))
-        tx.clear(pointer)
-        tx.set(back, later)
+def put_off_function(tx):
+    field = layout.scope_prefix(PLAIN) + layout.POINTER
+    pointer = tx.get(field)
+    later = pointer_key("free-0", pointer_ms(pointer) + 3_600_000, PLAIN)
+    tx.set(later, tx.get(pointer) or b"")
+    tx.clear(pointer)
+    tx.set(field, later)
+
+
+def put_off_key(tx):
+    clear(layout.KEY_POINTERS + KEYED)(tx)
+    tx.set(key_pointer(WAITING_KEY, 0, LAST_MS), b"")
+    tx.set(layout.scope_prefix(WAITING_KEY) + layout.POINTER, pack({0: LAST_MS}))
+
+
+def forget_keys(tx):
+    info = Info(FunctionName("acme", "default", "keyed"))
+    tx.set(layout.scope_prefix(KEYED) + layout.INFO, pack(info))
 
 
 DERIVED = {
-    "late pointer": ("no_pointer", shift_pointers),
+    "late pointer": ("no_pointer", put_off_function),
+    "late key": ("no_child_pointer", put_off_key),
     "pointers": ("no_pointer", clear(layout.POINTERS)),
-    "children": ("no_child_pointer", clear(layout.CHILDREN)),
-    "pointer's entry": ("stray_pointer", clear(layout.scope_prefix(PLAIN) + layout.FILED)),
-    "child's entry": ("stray_pointer", clear(layout.scope_prefix(WAITING_KEY) + layout.FILED)),
-    "expiries": ("no_expiry", clear(layout.EXPIRIES)),
-    "extra expiry": (
-        "stray_expiry",
-        lambda tx: tx.set(layout.EXPIRIES + layout.time(5) + BUSY + bytes(14), layout.time(1)),
-    ),
-    "records": ("no_record", clear(layout.RECORDS)),
+    "unknown keys": ("no_pointer", forget_keys),
+    "keys' pointers": ("no_child_pointer", clear(layout.KEY_POINTERS)),
+    "pointer's entry": ("stray_pointer", clear(layout.scope_prefix(PLAIN) + layout.POINTER)),
+    "key's entry": ("stray_pointer", clear(layout.scope_prefix(WAITING_KEY) + layout.POINTER)),
+    "records": ("no_record", clear(layout.RECORDS + PLAIN)),
     "names": ("no_name", clear(layout.NAMES + PLAIN)),
     "order": ("wrong_order", clear(layout.ORDER)),
     "extra order": (
         "wrong_order",
         lambda tx: tx.set(layout.ORDER + WAITING_KEY + bytes(22), layout.time(5)),
     ),
-    "function queued": ("wrong_count", add(PLAIN, layout.BACKLOG, -7, 16)),
-    "function dead": ("wrong_count", add(KEYED, layout.BACKLOG, layout.counters(0, 1), 16)),
-    "function running": ("wrong_running", add(BUSY, layout.LOAD, -3, 24)),
-    "busy key running": ("wrong_running", add(RUNNING_KEY, layout.LOAD, 1, 8)),
-    "idle key running": ("wrong_running", add(WAITING_KEY, layout.LOAD, 1, 8)),
-    "account queued": ("wrong_count", add(ACCOUNT, layout.BACKLOG, 1, 16)),
-    "account running": ("wrong_count", add(ACCOUNT, layout.LOAD, 4, 24)),
+    "function queued": ("wrong_count", add(PLAIN, -7)),
+    "function dead": ("wrong_count", add(KEYED, layout.counters(0, 1))),
+    "account queued": ("wrong_count", add(ACCOUNT, 1)),
     "assignments": ("wrong_assignment", clear(layout.ASSIGNMENTS)),
 }
 
@@ -151,7 +158,7 @@ def in_free(work):
     ("code", "corrupt"),
     [
         ("lost_item", in_free(clear(layout.scope_prefix(PLAIN) + layout.ITEMS))),
-        ("lost_item", in_free(clear(layout.GRANTS))),
+        ("lost_item", in_free(clear(layout.LEASES))),
         ("lost_payload", in_free(clear(layout.PAYLOADS))),
         ("leased_twice", requeue_leased),
         ("ownerless", abandon),
@@ -170,6 +177,42 @@ def test_what_cannot_be_derived_stays_a_problem(code, corrupt):
     report = Operations(rig.backend).check(repair=True)
     assert not report.ok
     assert code in {problem.code for problem in report.problems if not problem.repaired}
+
+
+def test_an_owner_that_has_loaded_a_fault_sees_its_repair():
+    rig = populated()
+    rig.engines["free"].transact(clear(layout.POINTERS))
+    rig.restart()
+    assert rig.drain() == []
+    assert Operations(rig.backend).check(repair=True).ok
+    rig.advance(6)
+    assert len(rig.drain()) == 6
+
+
+def test_a_running_item_whose_record_is_gone_is_a_loss_and_holds_up_no_other():
+    rig = populated()
+    rig.engines["free"].transact(clear(layout.RECORDS + BUSY))
+    report = Operations(rig.backend).check(repair=True)
+    assert {(each.code, each.repaired) for each in report.problems} == {
+        ("no_record", True),
+        ("stray_member", True),
+        ("lost_item", False),
+    }
+    rig.restart()
+    rig.advance(6)
+    assert len(rig.drain()) == 7
+
+
+def test_items_that_the_owner_has_yet_to_see_or_to_file_are_counted_and_are_no_fault():
+    rig = Rig()
+    rig.enqueue("acme", "pending", 3)
+    rig.publish(*({"account": "acme", "function": "new", "data": "x" * 1_900},) * 200)
+    rig.processors["free"].step()
+    report = Operations(rig.backend).check()
+    assert (report.problems, report.items) == ([], 203)
+    for space, function in ((layout.PENDING, "pending"), (layout.ARRIVALS, None)):
+        rig.engines["free"].transact(clear(space))
+        assert function in {each.function for each in Operations(rig.backend).check().problems}
 
 
 def test_a_move_that_the_mover_cannot_see_is_resumed():
@@ -193,7 +236,7 @@ def test_a_database_that_is_down_is_named_and_the_other_is_checked():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_repair_whose_commit_is_unknown_is_added_once(seed):
     rig = populated()
-    for name in ("function queued", "function running", "account running"):
+    for name in ("function queued", "function dead", "account queued"):
         rig.engines["free"].transact(DERIVED[name][1])
     rig.engines["free"].faults = Faults(Random(seed), unknown=0.6)
     assert Operations(rig.backend).check(repair=True).ok
@@ -229,8 +272,8 @@ def test_a_large_function_is_verified_only_while_it_is_quiet(restless, paused):
     rig.command("configure", "acme", function="plain", paused=paused)
     ids = rig.enqueue("acme", "plain", 60, id="n")
     rig.file_pending()
-    rig.engines["free"].transact(add(PLAIN, layout.BACKLOG, 1, 16))
-    rig.engines["free"].transact(add(ACCOUNT, layout.BACKLOG, 1, 16))
+    rig.engines["free"].transact(add(PLAIN, 1))
+    rig.engines["free"].transact(add(ACCOUNT, 1))
 
     def swap():  # leaves every counter as it was
         rig.command("cancel", "acme", function="plain", id=ids.pop(0))
@@ -277,6 +320,8 @@ def test_traffic_and_moves_raise_no_false_alarm(restless, seed, monkeypatch):
             event = account | {"type": "move", "to": rng.choice(["free-0", "free-1", "pro-0"])}
         rig.publish(event)
         rig.step()
+        if rng.random() < 0.3:
+            rig.file_pending()
         rig.advance(0.2)
         if rng.random() < 0.3:
             leases.extend(rig.lease(2, ttl=2))
