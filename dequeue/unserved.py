@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import chain, islice, zip_longest
 
+from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import PoolFilter
 from fairlane.dequeue.views.startable import startable_names
 from fairlane.fdb_layer import layout
@@ -16,20 +17,20 @@ _CHECKS_AT_ONCE = 100
 _TIMEOUT_SECONDS = 3
 
 
-def unserved_functions(scheduler: SchedulerState, database: Database) -> list[str]:
+def unserved_functions(shares: Shares, database: Database) -> list[str]:
     """While executors ask for all that is due, it reads no account."""
     since_ms = database.clock.now_ms() - _ASKED_MS
     polls = (poll for poll in read_polls(database).values() if poll.asked_ms > since_ms)
     asked = {PoolFilter(poll.functions, poll.envs, poll.shards) for poll in polls}
-    with scheduler.locked():
+    with shares.lock:
         # The newest first, since the work of paused accounts gathers at the other end.
         unasked = [
             [(each.name.function, place) for place in islice(reversed(each.places), _MOST_CHECKS)]
-            for each in scheduler.due_index.categories()
+            for each in shares.pools.categories()
             if each.database == database.name
             and not any(wanted.admits(each.name, each.shard) for wanted in asked)
         ]
-    # The index does not know what is paused or limited, so the database has the last word.
+    # An offer is only an upper bound, so the database has the last word.
     found: set[str] = set()
     in_turn = filter(None, chain.from_iterable(zip_longest(*sorted(unasked))))
     doubtful = (place[: layout.FUNCTION_BYTES] for name, place in in_turn if name not in found)

@@ -142,7 +142,7 @@ class Metrics(Collector):
         values: dict[tuple[str, str], int] = {}
         for name in databases:
             with suppress(Unavailable, Refused):
-                functions = unserved_functions(dequeue.scheduler, self._databases[name])
+                functions = unserved_functions(dequeue.shares, self._databases[name])
                 values |= {(name, function): 1 for function in functions}
         meaning = "The function has items that could start, and no executor asks for them"
         return _gauge("unserved", meaning, ["database", "function"], values)

@@ -7,6 +7,7 @@ from fairlane.dequeue.views.executors import holdings
 from fairlane.dequeue.views.totals import totals_by_shard
 from fairlane.dequeue.views.waits import longest_waits
 from fairlane.fdb_layer.activity import read_polls, read_reports, read_work
+from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.history import Sample, write_sample
@@ -28,14 +29,14 @@ def take_sample(backend: Backend, database: Database) -> None:
 
 
 def _read_sample(lag: int | None, unit: UnitOfWork) -> Sample:
-    shards = totals_by_shard(unit)
+    shards, (arrivals, _) = totals_by_shard(unit), read_unapplied(unit.tx)
     waits = longest_waits(unit, limit=1).values()
     return Sample(
         unit.now_ms,
         read_work(unit.tx),
         {shard: each.queued for shard, each in shards.items() if each.queued > 0},
         max(0, sum(each.running for each in shards.values())),
-        lag,
+        None if lag is None else lag + arrivals,
         max((unit.now_ms - wait.since_ms for wait in waits), default=0),
     )
 

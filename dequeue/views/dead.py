@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.queue.function import decode_name
-from fairlane.fdb_layer.queue.item_queue import decode_copy
+from fairlane.fdb_layer.records import decode_copy
 from fairlane.schemas.failures import error_group
 from fairlane.schemas.records import FunctionName
 
@@ -36,9 +36,7 @@ def deaths(database: Database, node: bytes) -> Iterator[Death]:
 
 def _page(unit: UnitOfWork, node: bytes, begin: bytes) -> list[Death]:
     rows = unit.tx.scan(layout.under(layout.DEAD + node, _PAGE_ROWS, begin), snapshot=True)
-    functions = list({layout.function_of(key) for key, _ in rows})
-    values = unit.tx.get_many([layout.NAMES + each for each in functions], snapshot=True)
-    names = {each: decode_name(x or b"") for each, x in zip(functions, values, strict=True)}
+    names = look_at(unit).names(layout.function_of(key) for key, _ in rows)
     return [
         Death(
             key,

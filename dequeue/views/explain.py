@@ -3,25 +3,26 @@
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from math import inf
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from fairlane.dequeue.scheduler.limits import Scope
+from fairlane.dequeue.scheduler.loading import load_oldest
+from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.scheduler.queues import Queue
+from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.views.groups import view_group
 from fairlane.dequeue.views.history import past_of
 from fairlane.dequeue.views.items import leases_under, running_items
+from fairlane.dequeue.views.look import Look, look_at
 from fairlane.dequeue.views.sources import Origins
+from fairlane.dequeue.views.usage import paused_until
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.event_warnings import tier_note
-from fairlane.fdb_layer.queue.function import Function
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import decode_record, waiting_key
-from fairlane.fdb_layer.queue.key_queue import KeyQueue
-from fairlane.fdb_layer.queue.priorities import highest_due
-from fairlane.fdb_layer.queue.purged import with_purge
-from fairlane.fdb_layer.queue.scope import Scope
+from fairlane.fdb_layer.queues import queue_id
+from fairlane.fdb_layer.records import decode_record
 from fairlane.fdb_layer.results import read_result
 from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
 from fairlane.schemas.reports import Explanation, Level, RunningItem
@@ -50,18 +51,19 @@ class ItemView(NamedTuple):
     origins: Origins | None = None  # if it is queued
 
 
-def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | None:
-    function = unit.function(layout.function_id(name))
-    value = unit.tx.get(layout.record_key(function.id, item_id))
+def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView | None:
+    value = unit.tx.get(layout.RECORDS + identity)
     if value is None:
         return None
-    record = with_purge(unit, function, decode_record(value))
-    say = partial(Explanation, **name._asdict(), id=item_id, **past_of(record))
+    look = look_at(unit)
+    function = look.named(name)  # which has no rows until the owner has applied its first item
+    record = with_purge(look, function, decode_record(value))
+    say = partial(Explanation, **name._asdict(), id=record.id, **past_of(record))
     say = partial(say, **_result(unit, function, record))
     places = (x for x in record.groups if not record.item or x.stamp >= record.item.stamp)
     if place := max(places, key=lambda each: each.stamp, default=None):
         say = partial(say, group=place.group)
-    say = partial(say, note=tier_note(function.account))
+    say = partial(say, note=tier_note(unit.account(function.account.id)))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     if (
         explanation
@@ -71,10 +73,10 @@ def view_item(unit: UnitOfWork, name: FunctionName, item_id: str) -> ItemView | 
     ):
         explanation = None  # it is purged, and waits only to be cleared
     shard = function.account.known_home.at.shard
-    waits = explanation and explanation.reason in IN_LINE and _runs(unit, function)
+    waits = explanation and explanation.reason in IN_LINE
     running = running_items(unit, function.id, _HOLDERS) if waits else []
     if explanation and explanation.state == "queued":
-        origins = Origins.of(unit, function, explanation.key)
+        origins = Origins.of(look, function, explanation.key)
         return ItemView(record, origins.add_to(explanation), shard, running, origins)
     return ItemView(record, explanation or _ended(record, say), shard, running)
 
@@ -85,10 +87,6 @@ def _result(unit: UnitOfWork, function: Function, record: Record) -> dict[str, A
         return {"result_error": history.result_error or None} if history else {}
     value = read_result(unit.tx, function.id, record)
     return {"result": Raw(value)} if value else {"result_error": "its dedupe window has passed"}
-
-
-def _runs(unit: UnitOfWork, function: Function) -> int:
-    return function.running + unit.shared_grants.count_under(function.id)
 
 
 def _ended(record: Record, say: _Say) -> Explanation | None:
@@ -120,24 +118,18 @@ def _live(
     say = partial(say, priority=item.priority, start_by=start_by)
     if item.dead:
         return _dead(item, say)
-    place = waiting_key(function.id, record, item)
-    identity = function.id + layout.digest(record.id)
-    if unit.tx.get(place) is None and unit.inbox.find(identity) is None:
-        for _, grant, lease in leases_under(unit, function.id):
-            if lease.record.id == record.id:
-                cancelled, expires_at = record.closes(item), to_datetime(lease.expires_ms)
-                message = f"Executor `{grant.executor}` holds it until {_clock(expires_at)}."
-                return say(
-                    state="running",
-                    reason="cancelling" if cancelled else "running",
-                    message=message + " It has been asked to stop." * cancelled,
-                    executor=grant.executor,
-                    started_at=to_datetime(grant.started_ms),
-                    expires_at=expires_at,
-                    cancelled=cancelled,
-                )
-        if _runs(unit, function) and not record.lacks_payload:  # among too many leases to search
-            return say(state="running", reason="running", message="An executor holds it.")
+    for lease in leases_under(unit, function.id + layout.digest(record.id)):
+        cancelled, expires_at = record.closes(item), to_datetime(lease.expires_ms)
+        message = f"Executor `{lease.holder.executor}` holds it until {_clock(expires_at)}."
+        return say(
+            state="running",
+            reason="cancelling" if cancelled else "running",
+            message=message + " It has been asked to stop." * cancelled,
+            executor=lease.holder.executor,
+            started_at=to_datetime(lease.holder.started_ms),
+            expires_at=expires_at,
+            cancelled=cancelled,
+        )
     return _waiting(unit, function, record, item, partial(say, state="queued"))
 
 
@@ -172,28 +164,27 @@ def _waiting(
         return say(
             reason="not_due", message=f"{what} not due until {_clock(due_at)}.", until=due_at
         )
-    if function.draining or (
-        item.key is not None and function.info.copying and function.settings.ordered
-    ):
+    look = look_at(unit)
+    look.count_leases(function)
+    key_queue = None
+    if item.key is not None:
+        look.load_items(function)
+        key_queue = look.queue(function, queue_id(function.id, item))
+    if home.departed or (key_queue and key_queue.ordered and function.info.copying):
         return say(reason="moving", message=f"Its account is moving to shard `{home.at.shard}`.")
-    levels: dict[Level, Scope] = {
+    scopes: dict[Level, Scope | None] = {
         "account": function.account,
-        "environment": unit.environment(function.id[: layout.ENVIRONMENT_BYTES]),
+        "environment": function.environment,
         "function": function,
+        "key": key_queue,
     }
-    key_queue = (
-        None if item.key is None else unit.key_queue(layout.key_queue_id(function.id, item.key))
-    )
-    if key_queue:
-        levels["key"] = key_queue
-    if function.info.unfiled or function.inherited.values:
-        _count_shared_leases(unit, function, key_queue, item.key)
+    levels = {level: scope for level, scope in scopes.items() if scope}
     for level, scope in levels.items():
         if scope.settings.paused:
-            end = scope.paused_until()
+            end = paused_until(scope)
             message = f"Its {level} is paused{f' until {_clock(end)}' if end else ''}."
             return say(reason="paused", message=message, level=level, until=end)
-    if key_queue and function.settings.ordered and (behind := _ahead(unit, key_queue, item)):
+    if key_queue and key_queue.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
     if key_queue and key_queue.running and key_queue.exclusives and key_queue.exclusives.serial:
@@ -211,21 +202,20 @@ def _waiting(
         return say(
             reason="throttled", message=message, level=level, limit=throttle.limit, until=until
         )
-    if told := _under_total(unit, function, say):
+    if told := _under_total(look, function, say):
         return told
-    if (highest := highest_due(unit.tx, [function]).get(function.id, -inf)) > item.priority:
+    if (highest := look.due_priority(function)) is not None and highest > item.priority:
         message = f"Its priority is {item.priority}, and its function has items of {highest} due."
         return say(reason="priority", message=message)
     return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
 
 
-def _under_total(unit: UnitOfWork, function: Function, say: _Say) -> Explanation | None:
-    shard, name = function.account.known_home.at.shard, function.info.name.function
-    total = unit.total_limits.of(unit.defaults, shard, name)
-    if total is None or total.room():
+def _under_total(look: Look, function: Function, say: _Say) -> Explanation | None:
+    total = look.total(function)
+    if total is None or total.room(look.now_ms):
         return None
     shared = f"The accounts of tier `{total.name.tier}` take turns by weight under a"
-    if total.throttle is None or total.counting or total.free_slots() == 0:
+    if total.throttle is None or total.free_slots() == 0:
         message = f"{shared} `total_concurrency` of {total.concurrency} ({total.running} running)."
         return say(reason="concurrency", message=message, level="total", limit=total.concurrency)
     until, throttle = to_datetime(total.next_start_ms()), total.throttle
@@ -246,28 +236,13 @@ def _key_busy(unit: UnitOfWork, function: Function, item: ItemState, say: _Say) 
     return say(reason="key_busy", message=message, level="key", behind=behind, holders=holders)
 
 
-def _count_shared_leases(
-    unit: UnitOfWork, function: Function, key_queue: KeyQueue | None, key: str | None
-) -> None:
-    """The next claim will count these against the function's new limits."""
-    grants = unit.shared_grants
-    entries = grants.entries(grants.listed_under(function.id), function.id)
-    function.running += len(entries)
-    if key_queue:
-        key_queue.running += sum(entry.item.key == key for entry in entries)
-
-
-def _ahead(unit: UnitOfWork, key_queue: KeyQueue, item: ItemState) -> str | None:
+def _ahead(unit: UnitOfWork, key_queue: Queue, item: ItemState) -> str | None:
     if key_queue.running:
-        holders = running_items(unit, key_queue.id[: layout.FUNCTION_BYTES], 1, item.key)
-        return holders[0].id if holders else None
-    function, first = key_queue.id[: layout.FUNCTION_BYTES], key_queue.first()
-    value = unit.tx.get(first) if first else None
-    records = [decode_copy(value).record] if value else []
-    entries = unit.inbox.entries(unit.inbox.listed_under(function), function)
-    records += [entry.record for entry in entries if entry.item.key == item.key]
-    earlier = [(x.item.stamp, x.id) for x in records if x.item and x.item.stamp < item.stamp]
-    return min(earlier)[1] if earlier else None
+        leases = key_queue.function.leases.values()
+        return next(x.entry.record.id for x in leases if x.entry.queue == key_queue.id)
+    load_oldest(look_at(unit), [key_queue])
+    oldest = key_queue.oldest()
+    return oldest.record.id if oldest and oldest.item.stamp < item.stamp else None
 
 
 def _full(unit: UnitOfWork, level: Level, scope: Scope, item: ItemState, say: _Say) -> Explanation:

@@ -1,15 +1,16 @@
 """How far a group has come, as one database has counted it."""
 
+from fairlane.dequeue.scheduler.groups.ending import standing_of
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.groups import rows
-from fairlane.fdb_layer.groups.ending import standing_of
+from fairlane.fdb_layer.groups import group_prefix, span_ms
 from fairlane.schemas.groups import Ending
 from fairlane.schemas.reports import GroupStatus
 
 
 def view_group(unit: UnitOfWork, account: str, id: str) -> GroupStatus | None:
-    standing = standing_of(unit, rows.group_prefix(layout.account_id(account), id))
+    standing = standing_of(look_at(unit), group_prefix(layout.account_id(account), id))
     if standing is None:
         return None
     counts = standing.counts
@@ -23,5 +24,5 @@ def view_group(unit: UnitOfWork, account: str, id: str) -> GroupStatus | None:
         cancelled=counts[Ending.CANCELLED],
         skipped=counts[Ending.SKIPPED],
         finished=standing.finished,
-        was_cancelled=standing.header.is_cancelled(rows.span_ms(unit.window_ms)),
+        was_cancelled=standing.header.is_cancelled(span_ms(unit.window_ms)),
     )

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from fairlane.dequeue.views.items import leases_under
+from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.function import decode_name
-from fairlane.fdb_layer.queue.items import decode_record
-from fairlane.fdb_layer.queue.purged import with_purge
+from fairlane.fdb_layer.records import decode_record
+from fairlane.fdb_layer.rosters import listed_under
 from fairlane.schemas import reports
-from fairlane.schemas.records import FunctionName, Record
+from fairlane.schemas.records import Record
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
@@ -48,23 +48,18 @@ def records_of(unit: UnitOfWork, identities: list[bytes]) -> dict[bytes, Record]
 
 def _decoded(unit: UnitOfWork, rows: Iterable[tuple[bytes, bytes | None]]) -> dict[bytes, Record]:
     """With the cancels of a purge that has yet to be cleared."""
-    records = {key[1:]: decode_record(value) for key, value in rows if value}
-    for identity, record in records.items():
-        if record.item and unit.account(identity[: layout.ACCOUNT_BYTES]).purged_within:
-            function = unit.function(identity[: layout.FUNCTION_BYTES])
-            records[identity] = with_purge(unit, function, record)
+    look, records = look_at(unit), {key[1:]: decode_record(value) for key, value in rows if value}
+    live = {identity: record for identity, record in records.items() if record.item}
+    look.load_accounts(identity[: layout.ACCOUNT_BYTES] for identity in live)
+    for identity, record in live.items():
+        if look.account(identity[: layout.ACCOUNT_BYTES]).purged_within:
+            function = look.function(identity[: layout.FUNCTION_BYTES])
+            records[identity] = with_purge(look, function, record) if function.exists else record
     return records
 
 
 def running_identities(unit: UnitOfWork, node: bytes) -> set[bytes]:
-    leases = leases_under(unit, node)
-    return {function + layout.digest(lease.record.id) for function, _, lease in leases}
-
-
-def function_names(unit: UnitOfWork, functions: list[bytes]) -> dict[bytes, FunctionName]:
-    values = unit.tx.get_many([layout.NAMES + each for each in functions], snapshot=True)
-    found = zip(functions, values, strict=True)
-    return {function: decode_name(value) for function, value in found if value}
+    return set(listed_under(unit.tx, layout.LEASES, node))
 
 
 def past_of(record: Record) -> dict[str, Any]:

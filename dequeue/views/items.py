@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import Raw
 
+from fairlane.dequeue.scheduler.leasing import first_terms
+from fairlane.dequeue.scheduler.scopes import Function
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.held import read_held
-from fairlane.fdb_layer.queue.function import Function
-from fairlane.fdb_layer.queue.grants import Grant, Leased, grants_under
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.items import fill_payloads
+from fairlane.fdb_layer.queues import key_pointers, line_span, split_key_pointer
+from fairlane.fdb_layer.records import decode_copy, fill_payloads, read_copies
+from fairlane.fdb_layer.rosters import Holder
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import Event
 from fairlane.schemas.failures import error_group
-from fairlane.schemas.records import Copy, ItemState
+from fairlane.schemas.records import Copy, ItemState, Record
 from fairlane.schemas.reports import DeadLetter, RunningItem, WaitingItem
 from fairlane.schemas.times import to_datetime
 
@@ -28,66 +29,80 @@ T = TypeVar("T")
 # A page by id, and the last id that it covers if there may be more.
 Listed = tuple[dict[bytes, T], bytes | None]
 
-_MAX_GRANTS = 5_000
+_MOST_LEASES = 20_000
+_LEASE_PAGE = 500
 _HELD_ROWS = 2_000
 _DEAD_PAGE_BYTES = 4_000_000
 _FRONT_KEYS = 20
 _SEARCHED_ENTRIES = 2_000
 
 
-def leases_under(unit: UnitOfWork, node: bytes) -> Iterator[tuple[bytes, Grant, Leased]]:
-    """The leases of an account or a function, each with its function's id."""
-    for reference, grant in islice(grants_under(unit, node), _MAX_GRANTS):
-        for lease in grant.leases.values():
-            yield reference[: layout.FUNCTION_BYTES], grant, lease
+class Leased(NamedTuple):
+    function: bytes
+    record: Record
+    item: ItemState
+    holder: Holder
+    expires_ms: int
+
+
+def leases_under(unit: UnitOfWork, node: bytes) -> Iterator[Leased]:
+    """Of an account, a function or an item, read as they are needed. The oldest are first."""
+    members = [
+        (x.roster.holder, x) for x in look_at(unit).lease_roll.under(node) if x.roster.holder
+    ]
+    members.sort(key=lambda each: (each[0].started_ms, each[1].roster.id, each[1].slot))
+    start = 0
+    while start < _MOST_LEASES and (page := members[start : start + min(start + 10, _LEASE_PAGE)]):
+        start += len(page)
+        copies = read_copies(unit.tx, [each.identity for _, each in page])
+        for holder, each in page:
+            if (copy := copies.get(each.identity)) and (item := copy.record.item):
+                terms = each.roster.terms.get(each.slot) or first_terms(holder, copy.record, item)
+                yield Leased(each.function, copy.record, item, holder, terms.expires_ms)
 
 
 def running_items(
     unit: UnitOfWork, node: bytes, limit: int, key: str | None = None
 ) -> list[RunningItem]:
-    leases = (each for each in leases_under(unit, node) if key in (None, each[2].item.key))
-    return [running_item(unit, *each) for each in islice(leases, limit)]
-
-
-def running_item(unit: UnitOfWork, function: bytes, grant: Grant, lease: Leased) -> RunningItem:
-    name = unit.function(function).info.name
-    return RunningItem(
-        env=name.env,
-        function=name.function,
-        id=lease.record.id,
-        key=lease.item.key,
-        executor=grant.executor,
-        attempt=lease.item.attempts + 1,
-        started_at=to_datetime(grant.started_ms),
-        expires_at=to_datetime(lease.expires_ms),
-    )
+    leases = (each for each in leases_under(unit, node) if key in (None, each.item.key))
+    found, look = list(islice(leases, limit)), look_at(unit)
+    look.load_functions(each.function for each in found)
+    return [
+        RunningItem(
+            env=name.env,
+            function=name.function,
+            id=lease.record.id,
+            key=lease.item.key,
+            executor=lease.holder.executor,
+            attempt=lease.item.attempts + 1,
+            started_at=to_datetime(lease.holder.started_ms),
+            expires_at=to_datetime(lease.expires_ms),
+        )
+        for lease in found
+        for name in [look.function(lease.function).info.name]
+    ]
 
 
 def waiting_items(
     unit: UnitOfWork, function: Function, limit: int, key: str | None = None
 ) -> list[WaitingItem]:
     """Without `key`: of its own queue, the keys that are next, and the first few keys."""
-
-    def front(queue: bytes, priority: int, count: int) -> Span:
-        return Span(*layout.band_range(layout.scope_prefix(queue) + layout.ITEMS, priority), count)
-
+    priorities = 0, *function.info.priorities
     own = function.id if key is None else layout.key_queue_id(function.id, key)
-    spans = [front(own, priority, limit + _FRONT_KEYS) for priority in function.fronts]
+    spans = [line_span(own, priority, b"", limit + _FRONT_KEYS) for priority in priorities]
     if key is None and function.info.keyed:
         spans.append(layout.under(layout.KEY_QUEUES + function.id, limit + _FRONT_KEYS))
-        pages = unit.tx.scan_many(function.first_children(_FRONT_KEYS))
+        firsts = [key_pointers(function.id, priority, b"", _FRONT_KEYS) for priority in priorities]
         spans += [
-            front(layout.key_queue_of_child(child), priority, 1 + limit // _FRONT_KEYS)
-            for priority, children in zip(function.fronts, pages, strict=True)
-            for child, _ in children
+            line_span(split_key_pointer(pointer)[1], priority, b"", 1 + limit // _FRONT_KEYS)
+            for priority, pointers in zip(priorities, unit.tx.scan_many(firsts), strict=True)
+            for pointer, _ in pointers
         ]
     rows = {at: value for rows in unit.tx.scan_many(spans) for at, value in rows}
     records = [decode_copy(value).record for at, value in rows.items() if layout.is_item(at)]
-    listed = islice(
-        unit.inbox.listed_under(function.id), limit if key is None else _SEARCHED_ENTRIES
-    )
-    entries = unit.inbox.entries(listed, function.id)
-    records += [entry.record for entry in entries if key in (None, entry.item.key)]
+    pending = look_at(unit).oldest_pending(function.id, limit if key is None else _SEARCHED_ENTRIES)
+    copies = read_copies(unit.tx, [each.identity for each in pending]).values()
+    records += [x.record for x in copies if x.record.item and key in (None, x.record.item.key)]
     found = [(each.due_ms(each.item), each.item, each.id) for each in records if each.item]
     found.sort(key=lambda each: (each[0], each[1].stamp))
     return [
@@ -113,11 +128,11 @@ def dead_page(
         if (item := copy.record.item) and (error is None or error == error_group(item.error)):
             page.append((key, copy, item))
             room -= item.size
-    unit.load_functions({layout.function_of(key): 0 for key, _, _ in page})
+    names = look_at(unit).names(layout.function_of(key) for key, _, _ in page)
     fill_payloads(unit.tx, ((layout.function_of(key), copy) for key, copy, _ in page))
     letters = {
         key: DeadLetter(
-            **unit.functions[layout.function_of(key)].info.name._asdict(),
+            **names[layout.function_of(key)]._asdict(),
             id=copy.record.id,
             key=item.key,
             data=Raw(copy.data or b"null"),

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from functools import partial
 
-from fairlane.dequeue.views.items import leases_under, running_item
+from fairlane.dequeue.views.items import running_items
 from fairlane.dequeue.views.totals import totals_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves.transfers import read_transfer
-from fairlane.fdb_layer.queue.account import Account
 from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.homes import PastMove
-from fairlane.schemas.reports import EndedMove, MoveStatus, RunningItem
+from fairlane.schemas.reports import EndedMove, MoveStatus
 from fairlane.schemas.times import to_datetime
 
 # The source leads a move, so where both sides report, the earlier step here is the one to show.
@@ -30,7 +29,7 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
     if waiting and home.state in ("owner", "preparing", "gone"):
         to, epoch, force, waiting = waiting.shard, epoch + 1, waiting.force, None
     destination = unit.database.config.shards().get(to, home.at.database)
-    transfer = read_transfer(unit, node)
+    transfer, totals = read_transfer(unit, node), totals_of(unit, [node])[node]
     status = partial(
         MoveStatus,
         account=home.account,
@@ -41,7 +40,7 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         force=force,
         next_to=waiting.shard if waiting else None,
         copied=transfer.copied if transfer else 0,
-        left=totals_of(unit, account).queued + account.running if destination != here else 0,
+        left=totals.queued + totals.running if destination != here else 0,
     )
     if home.state == "replaying":
         message = "waiting for `fairlane replay` to finish; run it again if it has stopped"
@@ -54,7 +53,8 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         return status(step="copying", waiting_for="database", message=message)
     step = {"owner": "requested", "gone": "requested", "leaving": "copying"}.get(home.state)
     status = partial(status, step=step or home.state)
-    if home.state in ("leaving", "rehoming") and (job := _awaited_item(unit, account)):
+    if home.state == "leaving" and (running := running_items(unit, node, 1)):
+        job = running[0]  # the one that has run longest
         message = (
             f"waiting for `{job.id}` of function `{job.function}`, which executor "
             f"`{job.executor}` is running; `--force` revokes its lease"
@@ -86,19 +86,6 @@ def ended_moves(moves: Iterable[tuple[str, PastMove]]) -> list[EndedMove]:
         if move.ended_ms
     ]
     return sorted(found, key=lambda move: (move.ended_at, move.requested_at))[::-1]
-
-
-def _awaited_item(unit: UnitOfWork, account: Account) -> RunningItem | None:
-    """The longest-running item of the first function that the move waits for."""
-    found = None
-    for function, grant, lease in leases_under(unit, account.id) if account.running else ():
-        if found and function != found[0]:
-            break
-        if unit.function(function).draining and not (
-            found and found[1].started_ms <= grant.started_ms
-        ):
-            found = function, grant, lease
-    return running_item(unit, *found) if found else None
 
 
 def unsettled_page(unit: UnitOfWork, begin: bytes, limit: int) -> tuple[list[MoveStatus], bytes]:

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from fairlane.dequeue.scheduler.ticks import find_pauses
 from fairlane.dequeue.views.items import Listed
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.schedules import decode_schedule
-from fairlane.fdb_layer.queue.ticks import find_pauses
+from fairlane.fdb_layer.records import decode_schedule
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import ScheduleSummary
 from fairlane.schemas.schedules import ScheduleState
@@ -60,14 +61,15 @@ def schedule_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> Li
     limit = min(limit, _MOST_ROWS)
     begin = layout.after(layout.SCHEDULES + after)
     rows = unit.tx.scan(layout.under(layout.SCHEDULES + node, limit + 1, begin))
-    unit.load_functions({layout.function_of(key): 0 for key, _ in rows[:limit]})
-    functions = {key[1:]: unit.functions[layout.function_of(key)] for key, _ in rows[:limit]}
+    look = look_at(unit)
+    look.load_functions(layout.function_of(key) for key, _ in rows[:limit])
+    functions = {key[1:]: look.functions[layout.function_of(key)] for key, _ in rows[:limit]}
     states = {
         key[1:]: decode_schedule(value)
         for key, value in rows[:limit]
         if not functions[key[1:]].account.known_home.vacated
     }
-    pauses = find_pauses(unit, states)
+    pauses = find_pauses(look, states)
     found = {
         each: FoundSchedule(functions[each].info.name, state, each in pauses)
         for each, state in states.items()

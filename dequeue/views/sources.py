@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from fairlane.dequeue.scheduler.limits import Scope
+from fairlane.dequeue.scheduler.scopes import Function
+from fairlane.dequeue.views.look import Look
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.function import Function
-from fairlane.fdb_layer.queue.scope import Scope
 from fairlane.schemas.defaults import Source
 from fairlane.schemas.reports import Explanation, Level
 from fairlane.schemas.topology import tier_of
@@ -34,7 +34,7 @@ class Origins(NamedTuple):
     sources: dict[Level, dict[str, Source]]
 
     @classmethod
-    def of(cls, unit: UnitOfWork, function: Function, key: str | None) -> "Origins":
+    def of(cls, look: Look, function: Function, key: str | None) -> "Origins":
         of_function = sources_of(function)
         sources: dict[Level, dict[str, Source]] = {
             "account": sources_of(function.account),
@@ -42,7 +42,7 @@ class Origins(NamedTuple):
             "total": _under("total_", of_function),
         }
         if key is not None:
-            own = sources_of(unit.key_queue(layout.key_queue_id(function.id, key)))
+            own = sources_of(look.queue(function, layout.key_queue_id(function.id, key)))
             ordered = {"ordered": of_function.get("ordered", "own")}
             sources["key"] = _under("key_", of_function) | ordered | own
         return cls(tier_of(function.account.known_home.at.shard), sources)

@@ -1,18 +1,18 @@
 """The counters of a database's accounts and shards, and the depth of its own queues."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from fairlane.fdb_layer import layout, shard_totals
+from fairlane.dequeue.views.look import look_at
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.held import read_held
-from fairlane.fdb_layer.inbox.rows import tag_prefix
+from fairlane.fdb_layer.homes import decode_home
 from fairlane.fdb_layer.meta import read_cursors
-from fairlane.fdb_layer.queue.account import decode_home
-from fairlane.fdb_layer.queue.scope import Scope
-from fairlane.fdb_layer.shard_totals import ShardTotals
+from fairlane.fdb_layer.shard_totals import ShardTotals, read_shard_totals
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Cursors
 
@@ -30,53 +30,77 @@ class Totals(NamedTuple):
     spent_ms: int = 0
 
     @classmethod
-    def of(cls, fields: dict[bytes, bytes]) -> "Totals":
-        """From the scope of an account or a function."""
-        backlog = layout.read_counters(fields.get(layout.BACKLOG), 2)
-        return cls(*backlog, *layout.read_counters(fields.get(layout.LOAD), 3))
+    def of(cls, backlog: bytes | None, usage: bytes | None, pending: int, running: int) -> "Totals":
+        """From the counters of an account or a function, and its items in the rosters."""
+        filed, dead = layout.read_counters(backlog, 2)
+        return cls(filed + pending, dead, running, *layout.read_counters(usage, 2))
 
     @classmethod
     def sum(cls, parts: "list[Totals]") -> "Totals":
         return cls(*map(sum, zip(*parts, strict=True)))
 
 
+class ShardCounts(NamedTuple):
+    queued: int = 0
+    dead: int = 0
+    running: int = 0
+    accounts: int = 0
+
+
 class Depths(NamedTuple):
     held: int
     outbox: int
     cursors: Cursors
+    arrivals: int  # transactions that wait for the owner
+    arrivals_ms: int | None  # since when
 
 
-def totals_of(unit: UnitOfWork, scope: Scope) -> Totals:
-    """Of an account or a function, with its items in shared rows."""
-    stored = Totals.of(scope.fields)
-    # An account's own counter has its shared leases already.
-    shared = unit.shared_grants.count_under(scope.id) if len(scope.id) > layout.ACCOUNT_BYTES else 0
-    queued = stored.queued + unit.inbox.count_under(scope.id)
-    return stored._replace(queued=queued, running=stored.running + shared)
+def totals_of(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, Totals]:
+    """Of accounts or functions."""
+    look = look_at(unit)
+    keys = [layout.scope_prefix(x) + y for x in nodes for y in (layout.BACKLOG, layout.USAGE)]
+    values = unit.tx.get_many(keys, snapshot=True)
+    return {
+        node: Totals.of(backlog, usage, look.pending_roll.count(node), look.lease_roll.count(node))
+        for node, backlog, usage in zip(nodes, values[::2], values[1::2], strict=True)
+    }
 
 
 def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
     """One pass over the scopes, of the accounts that have left too."""
     rows = chain.from_iterable(all_rows(database, layout.ACCOUNTS, _ACCOUNT_ROWS))
-    in_inbox = database.view(lambda unit: unit.inbox.counts_by_account())
-    for prefix, scope in groupby(rows, lambda row: row[0][:-1]):
+    pending, running = database.view(_in_rosters)
+    for node, scope in groupby(rows, lambda row: row[0][1:-1]):
         fields = {key[-1:]: value for key, value in scope}
         if layout.INFO in fields:
-            totals, more = Totals.of(fields), in_inbox[tag_prefix(prefix[len(layout.ACCOUNTS) :])]
-            yield decode_home(fields[layout.INFO]), totals._replace(queued=totals.queued + more)
+            counters = fields.get(layout.BACKLOG), fields.get(layout.USAGE)
+            yield (
+                decode_home(fields[layout.INFO]),
+                Totals.of(*counters, pending[node], running[node]),
+            )
 
 
-def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardTotals]:
-    """Reads no account: only a row for each shard, and the shared rows."""
-    packed = Counter(shard_totals.read_all(unit.tx))
-    for rows, one in (
-        (unit.inbox, ShardTotals(queued=1)),
-        (unit.shared_grants, ShardTotals(running=1)),
-    ):
-        entries = rows.entries_of(list(rows.load_all()))
-        for shard, count in Counter(entry.terms.shard for entry in entries).items():
-            packed[shard] += count * layout.counters(*one)
-    return {shard: ShardTotals.of(each) for shard, each in packed.items()}
+def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardCounts]:
+    """Reads a row for each shard, and the homes of only those accounts that are in a roster."""
+    stored, (pending, running) = read_shard_totals(unit.tx), _in_rosters(unit)
+    nodes = list(pending | running)
+    values = unit.tx.get_many([layout.ACCOUNTS + x + layout.INFO for x in nodes], snapshot=True)
+    unfiled, leased = Counter[str](), Counter[str]()
+    for node, value in zip(nodes, values, strict=True):
+        if value and not (home := decode_home(value)).vacated:
+            unfiled[home.at.shard] += pending[node]
+            leased[home.at.shard] += running[node]
+    return {
+        shard: ShardCounts(filed + unfiled[shard], dead, leased[shard], accounts)
+        for shard in (*stored, *unfiled)
+        for filed, dead, accounts in [stored.get(shard, ShardTotals())]
+    }
+
+
+def _in_rosters(unit: UnitOfWork) -> tuple[Counter[bytes], Counter[bytes]]:
+    """By account: how many are pending, and how many run."""
+    look = look_at(unit)
+    return look.pending_roll.by_account(), look.lease_roll.by_account()
 
 
 def read_depths(unit: UnitOfWork) -> Depths:
@@ -86,4 +110,5 @@ def read_depths(unit: UnitOfWork) -> Depths:
         outbox += len(rows)
         size += sum(len(value) for _, value in rows)
         span = span._replace(begin=layout.after(rows[-1][0]))
-    return Depths(len(read_held(unit.tx, b"", _DEPTH_ROWS)), outbox, read_cursors(unit.tx))
+    held = len(read_held(unit.tx, b"", _DEPTH_ROWS))
+    return Depths(held, outbox, read_cursors(unit.tx), *read_unapplied(unit.tx))

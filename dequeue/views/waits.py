@@ -5,24 +5,24 @@ from heapq import nsmallest
 from itertools import chain
 from typing import NamedTuple
 
+from fairlane.dequeue.scheduler.limits import UNLIMITED
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout, wait_index
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.inbox.rows import SharedItem
-from fairlane.fdb_layer.queue.item_queue import decode_copy
-from fairlane.fdb_layer.queue.scope import UNLIMITED
+from fairlane.fdb_layer.queues import queue_id
+from fairlane.fdb_layer.records import decode_record, read_copies
 from fairlane.fdb_layer.wait_index import Entry, Line
-from fairlane.schemas.stamps import stamp_ms
 
 _PAGE_ROWS = 50
 _FIRST_CHECKS = 16
 _MOST_CHECKS_AT_ONCE = 1_000
-_LISTED_NODES = 100  # for more than these, the whole inbox is quicker to read than their parts
+_KEY_READS = 2_000  # of a function's oldest pending items, to learn their keys
 
 
 class Wait(NamedTuple):
     since_ms: int
     function: bytes
-    item: str | None  # its id; None if the index was taken at its word
+    item: bytes | None  # its identity; None if the index was taken at its word
 
 
 def longest_waits(
@@ -41,7 +41,7 @@ def longest_waits(
     if among is not None and not among:
         return {}
     search = _Search(unit, id_bytes, among, limit if among is None else min(limit, len(among)))
-    search.read_inbox()
+    search.read_pending()
     search.read_queues(most_checks)
     return {node: search.found[node] for _, node in search.leaders()}
 
@@ -61,12 +61,19 @@ class _Search:
     def leaders(self) -> list[tuple[int, bytes]]:
         return nsmallest(self._limit, ((x.since_ms, node) for node, x in self.found.items()))
 
-    def read_inbox(self) -> None:
-        for entry in self._inbox_entries():
-            node, item = entry.function, entry.item
-            if item.key is not None and self._id_bytes == layout.KEY_QUEUE_BYTES:
-                node = layout.key_queue_id(node, item.key)
-            self._note(node, max(item.due_ms, stamp_ms(item.stamp)), entry.record.id)
+    def read_pending(self) -> None:
+        look = look_at(self._unit)
+        if self._id_bytes < layout.KEY_QUEUE_BYTES:
+            for node in self._among or [b""]:
+                for each in look.pending_roll.under(node):
+                    self._note(each.function, each.ready_ms, each.identity)
+        else:
+            functions = {node[: layout.FUNCTION_BYTES] for node in self._among or [b""]}
+            members = {x.identity: x for y in functions for x in look.oldest_pending(y, _KEY_READS)}
+            for identity, copy in read_copies(look.tx, list(members)).items():
+                if item := copy.record.item:
+                    each = members[identity]
+                    self._note(queue_id(each.function, item), each.ready_ms, identity)
         self._tighten()
 
     def read_queues(self, most_checks: int) -> None:
@@ -85,13 +92,6 @@ class _Search:
                     batch, size = {}, min(2 * size, _MOST_CHECKS_AT_ONCE)
             self._check(list(batch))
             batch = {}
-
-    def _inbox_entries(self) -> list[SharedItem]:
-        inbox = self._unit.inbox
-        if self._among is None or len(self._among) > _LISTED_NODES:
-            return inbox.entries_of(list(inbox.load_all()))
-        owners = {node[: layout.FUNCTION_BYTES] for node in self._among}
-        return inbox.entries(chain.from_iterable(map(inbox.listed_under, owners)))
 
     def _index_entries(self) -> Iterator[list[Entry]]:
         """Page after page, each in order, until no later row can change the answer."""
@@ -112,7 +112,8 @@ class _Search:
         self._checked.update(lines)
         for (queue, _), head in wait_index.read_heads(self._unit.tx, lines).items():
             if self._may_lead(queue, head.ready_ms):
-                self._note(queue, head.ready_ms, decode_copy(head.value).record.id)
+                digest = layout.digest(decode_record(head.value).id)
+                self._note(queue, head.ready_ms, queue[: layout.FUNCTION_BYTES] + digest)
         self._tighten()
 
     def _may_lead(self, queue: bytes, since_ms: int) -> bool:
@@ -121,7 +122,7 @@ class _Search:
             node not in self.found or since_ms < self.found[node].since_ms
         )
 
-    def _note(self, queue: bytes, since_ms: int, item: str | None) -> None:
+    def _note(self, queue: bytes, since_ms: int, item: bytes | None) -> None:
         node = queue[: self._id_bytes]
         if (self._among is None or node in self._among) and self._may_lead(queue, since_ms):
             self.found[node] = Wait(since_ms, queue[: layout.FUNCTION_BYTES], item)

@@ -14,6 +14,7 @@ from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts, scope_node
 from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane.dequeue.views import history
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.schemas import reports
@@ -112,7 +113,7 @@ class _Search:
         functions = [each.place.identity[: layout.FUNCTION_BYTES] for each in page]
 
         def read(unit: UnitOfWork) -> dict[bytes, FunctionName]:
-            return history.function_names(unit, sorted(set(functions)))
+            return look_at(unit).names(functions)
 
         parts = account_parts(self._fanout, self._account, read)
         names = {function: name for part in parts for function, name in part.items()}

@@ -9,13 +9,14 @@ from fairlane._operations.fanout import unknown_account
 from fairlane._operations.holdups import Holdups
 from fairlane._operations.status import leading_view
 from fairlane._operations.waits import waiting_since, with_waits
+from fairlane.dequeue.scheduler.purging import is_clearing
 from fairlane.dequeue.views.items import held_page
+from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.moves import ended_moves, move_status
 from fairlane.dequeue.views.totals import Totals, totals_of
 from fairlane.dequeue.views.usage import account_limits, counts_of, environment_settings
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.queue.purging import is_clearing
 from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.homes import KEPT_MOVES, Home
@@ -29,7 +30,7 @@ from fairlane.schemas.routes import Assignment
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
 
-_SUMMARIES_AT_ONCE = 100
+_SUMMARIES_AT_ONCE = 250
 
 
 class _Side(NamedTuple):
@@ -54,13 +55,13 @@ def account_status(holdups: Holdups, account: str) -> AccountStatus:
     def read(unit: UnitOfWork) -> _Part:
         held, _ = held_page(unit, node, b"")
         return _Part(
-            totals_of(unit, unit.account(node)),
+            totals_of(unit, [node])[node],
             sum(isinstance(event, Enqueue) for _, event in held),
-            account_limits(unit.account(node)),
+            account_limits(unit, node),
             environment_settings(unit, node),
             move_status(unit, node),
-            unit.account(node).purged_within,
-            is_clearing(unit, node),
+            look_at(unit).account(node).purged_within,
+            is_clearing(unit.tx, node),
         )
 
     at, sides, missing = fanout.follow(account, read)
@@ -108,8 +109,10 @@ def account_summaries(holdups: Holdups, nodes: Sequence[bytes]) -> list[AccountS
 
     def read(some: Sequence[bytes], unit: UnitOfWork) -> list[tuple[bytes, _Side]]:
         unit.load_accounts(some)
+        look_at(unit).load_accounts(some)
+        totals = totals_of(unit, some)
         return [
-            (node, _Side(account.home, totals_of(unit, account), account_limits(account)))
+            (node, _Side(account.home, totals[node], account_limits(unit, node)))
             for node, account in unit.accounts.items()
             if account.home and not account.home.vacated
         ]

@@ -1,9 +1,9 @@
 """The defaults that are set, and the load under their total limits."""
 
 from fairlane._operations.fanout import Fanout
+from fairlane.dequeue.scheduler.limits import Total
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.scan import read_totals
-from fairlane.fdb_layer.queue.total_limits import TotalState
 from fairlane.schemas.defaults import NO_DEFAULTS, DefaultsTable, TierFunction
 from fairlane.schemas.reports import DefaultSummary
 from fairlane.schemas.times import to_datetime
@@ -13,12 +13,13 @@ def read_defaults(fanout: Fanout) -> list[DefaultSummary]:
     """Each database has a copy, so the newest of each setting is taken from those that answer."""
     config, now_ms = fanout.backend.config, fanout.backend.clock.now_ms()
 
-    def read(unit: UnitOfWork) -> tuple[DefaultsTable, dict[TierFunction, TotalState | None]]:
+    def read(unit: UnitOfWork) -> tuple[DefaultsTable, dict[TierFunction, Total | None]]:
         own = {name for name, tier in config.tiers.items() if tier.database == unit.database.name}
-        return unit.defaults, read_totals(unit, [x for x in unit.defaults.totals if x.tier in own])
+        names = [each for each in unit.defaults.totals if each.tier in own]
+        return unit.defaults, {name: look_at(unit).total_named(name) for name in names}
 
     table = NO_DEFAULTS
-    totals: dict[tuple[str | None, str | None], TotalState | None] = {}
+    totals: dict[tuple[str | None, str | None], Total | None] = {}
     for copy, states in fanout.each(lambda database: database.view(read)).values():
         table = table.including(copy.by_scope.values())
         totals.update(states.items())

@@ -8,7 +8,7 @@ from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_names
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.records import decode_record
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.records import FunctionName, Record, merge

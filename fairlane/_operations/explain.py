@@ -19,7 +19,7 @@ _HELD_PAGES = 50
 
 def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
     fanout = holdups.fanout
-    read = partial(view_item, name=name, item_id=id)
+    read = partial(view_item, name=name, identity=layout.function_id(name) + layout.digest(id))
     _, sides, missing = fanout.follow(name.account, read)
     seen = _truest([side.found for side in sides.values() if side.found and side.holds])
     if seen is None:

@@ -11,7 +11,8 @@ from msgspec import Raw
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts
 from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane.dequeue.views.history import function_names, records_with_id
+from fairlane.dequeue.views.history import records_with_id
+from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.payloads import payload_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
@@ -47,7 +48,7 @@ def _functions_with(
 ) -> tuple[dict[bytes, FunctionName], bytes | None]:
     records, last = records_with_id(unit, b"", after, id)
     known = [key[: layout.FUNCTION_BYTES] for key, each in records.items() if each.item or each.end]
-    names = function_names(unit, known).items()
+    names = look_at(unit).names(known).items()
     # An account's own function holds the markers of cancelled groups, which are not items.
     return {node: name for node, name in names if name != own_function(name.account)}, last
 

@@ -12,12 +12,13 @@ from fairlane._operations.fanout import Fanout, unknown_account
 from fairlane._operations.holdups import Holdups
 from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane._operations.waits import with_waits
+from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.views.items import Listed, dead_page, running_items, waiting_items
+from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.schedules import FoundSchedule, schedule_page
 from fairlane.dequeue.views.usage import function_page, key_page, one_key
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.function import Function
 from fairlane.ingest.log import seam
 from fairlane.processors.backend import Backend
 from fairlane.schemas import reports
@@ -50,7 +51,7 @@ def _function_parts(
     fanout: Fanout, name: FunctionName, work: Callable[[UnitOfWork, Function], T]
 ) -> list[T]:
     def read(unit: UnitOfWork) -> list[T]:
-        function = unit.function(layout.function_id(name))
+        function = look_at(unit).function(layout.function_id(name))
         return [work(unit, function)] if function.exists else []
 
     found = [each for part in account_parts(fanout, name.account, read) for each in part]

@@ -14,6 +14,7 @@ from fairlane._operations.history import DRAIN_WINDOW_MS, drain_seconds
 from fairlane.dequeue.views.moves import STEPS, ended_moves, unsettled_page
 from fairlane.dequeue.views.totals import (
     Depths,
+    ShardCounts,
     read_depths,
     totals_by_shard,
 )
@@ -26,7 +27,6 @@ from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import latest_moves
 from fairlane.fdb_layer.setbacks import require_caught_up
-from fairlane.fdb_layer.shard_totals import ShardTotals
 from fairlane.processors.gaps import log_warnings
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.processors.lag import LagAges, lag_records
@@ -49,14 +49,14 @@ _FULL_SECONDS = 3
 
 
 class _Load(NamedTuple):
-    shards: dict[str, ShardTotals]
+    shards: dict[str, ShardCounts]
     work: Work
     oldest_wait: float | None
     samples: list[Sample]  # the latest
 
 
 def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
-    """Reads no account."""
+    """Reads no account that is idle, or whose items are all filed."""
     backend = fanout.backend
     loads = fanout.each(_read_load)
     depths = fanout.each(lambda database: database.view(read_depths))
@@ -72,6 +72,10 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
             partitions = backend.partitions(name, INPUT_LANES)
             lags[name] = lag_records(partitions, own.cursors)
             ages[name] = lag_ages.seconds(partitions, own.cursors, backend.clock.now_ms())
+            if own.arrivals_ms is not None:  # they have been read, but have yet to take effect
+                waited = (backend.clock.now_ms() - own.arrivals_ms) / 1000
+                lags[name]["events"] += own.arrivals
+                ages[name]["events"] = max(ages[name]["events"], waited)
             if fanout.statuses[name].ready:
                 found = log_warnings(backend, name, partitions, own.cursors)
                 warnings += (text for _, text in found)
@@ -122,8 +126,8 @@ def _read_load(database: Database) -> _Load:
     return database.view(read)
 
 
-def _counts(parts: Collection[ShardTotals]) -> dict[str, Any]:
-    return {name: sum(max(0, getattr(x, name)) for x in parts) for name in ShardTotals._fields}
+def _counts(parts: Collection[ShardCounts]) -> dict[str, Any]:
+    return {name: sum(max(0, getattr(x, name)) for x in parts) for name in ShardCounts._fields}
 
 
 def _drain_seconds(loads: Iterable[_Load], now_ms: int, shard: str | None = None) -> float | None:

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.holdups import Holdups
+from fairlane.dequeue.scheduler.limits import UNLIMITED
 from fairlane.dequeue.views.explain import ItemView, view_item
+from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.totals import totals_of
 from fairlane.dequeue.views.waits import longest_waits
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.queue.scope import UNLIMITED
 from fairlane.schemas.reports import Usage
 
 U = TypeVar("U", bound=Usage)
@@ -59,14 +60,15 @@ def waiting_since(
 
 
 def _read(nodes: list[bytes], unit: UnitOfWork) -> dict[bytes, _Waiting]:
-    unit.load_accounts({node[: layout.ACCOUNT_BYTES] for node in nodes})
-    here = {node for node, account in unit.accounts.items() if totals_of(unit, account).queued}
+    accounts = list({node[: layout.ACCOUNT_BYTES] for node in nodes})
+    here = {node for node, totals in totals_of(unit, accounts).items() if totals.queued}
     nodes = [node for node in nodes if node[: layout.ACCOUNT_BYTES] in here]
     waits = longest_waits(unit, len(nodes[0]), among=nodes) if nodes else {}
     notable = [x for x in waits.values() if x.since_ms <= unit.now_ms - _NOTABLE_MS][:_EXPLAINED]
-    unit.load_functions({wait.function: 0 for wait in notable})
+    look = look_at(unit)
+    look.load_functions(wait.function for wait in notable)
     items = {
-        wait: view_item(unit, unit.functions[wait.function].info.name, wait.item)
+        wait: view_item(unit, look.functions[wait.function].info.name, wait.item)
         for wait in notable
         if wait.item is not None
     }
