@@ -78,7 +78,7 @@ def hand_over(
     copying: Mapping[bytes, bool] = {},
 ) -> None:
     """Have the owner merge state from a move or a replay, settings first."""
-    begun = {function: True for function, partly in copying.items() if partly}
+    begun = dict.fromkeys(copying, True)  # until the last, since a round may end after any
     arrivals = [Arrival(rules=list(rules), replaying=replaying, copying=begun)]
     room = _MOST_MERGED
     for part in parts:
