@@ -140,14 +140,17 @@ class State:
         return account.environments.setdefault(node, Scope(node, {}))
 
     def total(self, function: Function) -> Total | None:
-        limits = self.defaults.totals.get(function.total)
+        return self.total_named(function.total) if self.defaults.totals else None
+
+    def total_named(self, name: TierFunction) -> Total | None:
+        limits = self.defaults.totals.get(name)
         if limits is None:
             return None
-        if (total := self.totals.get(function.total)) is None:
-            node = layout.total_id(*function.total)
-            total = Total(function.total, fields_in(node, self.tx.scan(scope_span(node))), limits)
-            total.running = self.running[total.name]
-            self.totals[total.name] = total
+        if (total := self.totals.get(name)) is None:
+            node = layout.total_id(*name)
+            total = Total(name, fields_in(node, self.tx.scan(scope_span(node))), limits)
+            total.running = self.running[name]
+            self.totals[name] = total
         return total
 
     def load_accounts(self, nodes: Iterable[bytes]) -> None:
