@@ -206,8 +206,8 @@ def write_backlogs(state: State) -> None:
             state.touched_functions[function] = None
             if function.info.key_rules:
                 function.update(state.tx, key_rules=b"")
+        add_backlog(state.tx, function.id, filed, dead)  # even zeros: its rows have changed
         if filed or dead:
-            add_backlog(state.tx, function.id, filed, dead)
             accounts[function.account][0] += filed
             accounts[function.account][1] += dead
     state.backlogs = {}
