@@ -7,7 +7,8 @@ import pytest
 from fairlane.dequeue.maintenance import sweeper as sweeper_module
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.maintenance.wait_index import WaitIndexCleaner
-from fairlane.fdb_layer import horizons, layout, sweeping
+from fairlane.dequeue.scheduler import sweeping
+from fairlane.fdb_layer import horizons, layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import NotFound, Unavailable
@@ -25,7 +26,7 @@ def rig():
 
 def sweep(rig, database="free"):
     """Give a sweeper time for a pass, with recent traffic to tell it the log's time."""
-    sweeper = Sweeper(rig.backend, rig.databases[database])
+    sweeper = Sweeper(rig.backend, rig.service.owners[database])
     rig.clock.advance(60)
     rig.send(database, [])
     rig.apply(database)
@@ -138,7 +139,7 @@ def test_a_sweeper_that_is_restarted_after_each_page_finishes(rig, monkeypatch):
     rig.advance(2 * DAY)
     rig.enqueue("other")
     for _ in range(4):
-        sweeper, rows = Sweeper(rig.backend, rig.databases["free"]), rig.contents("free")
+        sweeper, rows = Sweeper(rig.backend, rig.service.owners["free"]), rig.contents("free")
         rig.clock.advance(10)
         while sweeper.step() and rig.contents("free") == rows:
             pass
@@ -272,7 +273,7 @@ def test_a_database_that_answers_but_makes_no_progress_is_not_waited_for(rig, tr
     rig.advance(3 * DAY)
     rig.send("free", [])
     rig.apply("free")
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     for _ in range(3):
         rig.clock.advance(600)
         while sweeper.step():
@@ -348,19 +349,20 @@ def test_throttle_state_stays_with_its_setting_and_goes_with_it(rig):
 
 @pytest.mark.parametrize("event", [{"id": "new"}, {"type": "configure", "weight": 2}])
 def test_a_function_that_is_used_while_it_is_being_removed_stays(rig, monkeypatch, event):
-    remove = sweeping.remove_function
+    remove = sweeping.forget_function
 
-    def interrupted(unit, function):
-        monkeypatch.setattr(sweeping, "remove_function", remove)
+    def interrupted(state, function):
+        monkeypatch.setattr(sweeping, "forget_function", remove)
         rig.publish({"account": "acme", "function": "f", **event})
         rig.apply("free")
-        remove(unit, function)
+        remove(state, function)
 
     finish_one(rig)
     rig.advance(2 * DAY)
-    monkeypatch.setattr(sweeping, "remove_function", interrupted)
+    monkeypatch.setattr(sweeping, "forget_function", interrupted)
     sweep(rig)
-    assert sweeping.remove_function is remove
+    assert sweeping.forget_function is remove
+    rig.pump()
     (function,) = rig.operations.functions("acme").functions
     assert (function.queued, function.weight) == (int("id" in event), event.get("weight", 1))
     assert rig.operations.check().problems == []

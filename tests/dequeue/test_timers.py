@@ -3,8 +3,8 @@
 import pytest
 
 from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.dequeue.scheduler.timers import HANDLERS
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.timer_handlers import HANDLERS
 from tests.support.rig import Rig
 
 KIND = b"?"
@@ -13,17 +13,17 @@ KIND = b"?"
 @pytest.fixture
 def calls(monkeypatch):
     noted = []
-    monkeypatch.setitem(HANDLERS, KIND, lambda unit, timers: noted.extend(timers))
+    monkeypatch.setitem(HANDLERS, KIND, lambda state, timers: noted.extend(timers))
     return noted
 
 
 def set_timers(rig, account, seconds, count=1, apart_ms=0):
-    def work(unit):
+    def work(state):
         for number in range(count):
             subject = layout.account_id(account) + number.to_bytes(4)
-            unit.timers.set(KIND, unit.now_ms + seconds * 1000 + number * apart_ms, subject)
+            state.timers.set(KIND, state.now_ms + seconds * 1000 + number * apart_ms, subject)
 
-    rig.databases["free"].change(work)
+    rig.service.owners["free"].run(work)
 
 
 def test_a_timer_fires_once_at_its_time_even_after_a_restart(engine, calls):
@@ -60,7 +60,7 @@ def test_waiting_timers_are_not_read(calls):
     set_timers(rig, "acme", 60, count=1_000)
     stats = rig.engines["free"].stats
     rows, writes = stats.rows, stats.writes
-    assert not TimerRunner(rig.databases["free"]).step()
+    assert not TimerRunner(rig.service.owners["free"]).step()
     assert (stats.rows - rows, stats.writes - writes) == (1, 0)
 
 
@@ -72,7 +72,7 @@ def test_one_accounts_many_timers_do_not_hold_up_anothers(calls, apart_ms):
     set_timers(rig, "large", 1, count=4_000, apart_ms=apart_ms)
     set_timers(rig, "small", 10)
     rig.advance(10)
-    runner = TimerRunner(rig.databases["free"])
+    runner = TimerRunner(rig.service.owners["free"])
     for _ in range(5):
         runner.step()
     assert layout.account_id("small") in {timer.account for timer in calls}
@@ -87,6 +87,6 @@ def test_a_timer_that_has_just_come_due_does_not_wait_for_the_search_of_a_backlo
     set_timers(rig, "large", 1, count=9_100, apart_ms=1)
     set_timers(rig, "small", 10)
     rig.advance(11)
-    TimerRunner(rig.databases["free"]).step()
+    TimerRunner(rig.service.owners["free"]).step()
     assert layout.account_id("small") in {timer.account for timer in calls}
     assert len(calls) == len(set(calls))

@@ -50,7 +50,7 @@ def test_fifty_edits_give_one_run_with_the_last_data(rig, together):
     rig.wait(0.1)
     assert [json.loads(bytes(lease.data))[0] for lease in rig.drain()] == [49]
     assert told(rig, "e48")[:2] == told(rig, "e0")[:2] == ("skipped", "debounce")
-    assert rig.databases["free"].skips == {"debounce": 49}
+    assert rig.service.skips == {("free", "debounce"): 49}
     assert not [key for key in rig.rows("free") if key[:1] in (layout.PAYLOADS, layout.KEY_QUEUES)]
 
 

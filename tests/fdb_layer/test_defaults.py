@@ -5,15 +5,13 @@ from itertools import permutations
 
 import pytest
 
-from fairlane.dequeue.service import DequeueService
+from fairlane.dequeue.scheduler.sweeping import sweep
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.horizons import Horizon
-from fairlane.fdb_layer.queue import defaults as stored
-from fairlane.fdb_layer.sweeping import sweep
 from fairlane.schemas.defaults import NO_DEFAULTS, Default
-from fairlane.schemas.leases import LeaseRequest
 from fairlane.schemas.settings import Configured
-from tests.support.defaults import by_account, in_shared_rows, lease_all, set_defaults
+from tests.support.defaults import by_account, has_filed, lease_all, set_defaults
+from tests.support.evicting import evict
 from tests.support.executor_pool import ExecutorPool, load
 from tests.support.moving import HOUR, MovingRig
 
@@ -57,9 +55,7 @@ def test_a_default_holds_for_each_account_from_its_first_item(rig, limit):
 
 @each_limit
 @pytest.mark.parametrize("filed", [False, True])
-def test_a_default_reaches_a_backlog_and_its_removal_wakes_it(rig, limit, filed, monkeypatch):
-    monkeypatch.setattr(stored, "_PAGE_NAMES", 3)
-    monkeypatch.setattr(stored, "_PAGE_FUNCTIONS", 2)
+def test_a_default_reaches_a_backlog_and_its_removal_wakes_it(rig, limit, filed):
     for account in "abcde":
         rig.enqueue(account, count=5, key="k")
     if filed:
@@ -71,20 +67,23 @@ def test_a_default_reaches_a_backlog_and_its_removal_wakes_it(rig, limit, filed,
 
 
 def test_a_change_in_the_middle_of_a_review_reaches_the_pages_before_it(monkeypatch):
-    monkeypatch.setattr(stored, "_PAGE_FUNCTIONS", 2)
+    monkeypatch.setattr("fairlane.dequeue.scheduler.loading._REVIEW_ROWS", 4)
     rig = MovingRig()
-    set_defaults(rig, function="f", concurrency=0)
-    for account in "abcdef":
-        rig.enqueue(account, count=3)
+    owner = rig.service.owners["free"]
+    set_defaults(rig, function="f", key_concurrency=0)
+    for key in "abcdef":
+        rig.enqueue("acme", count=3, key=key)
+    evict(rig)
     assert lease_all(rig) == []
-    rig.publish({"type": "defaults", "function": "f", "concurrency": 1})
+    rig.publish({"type": "defaults", "function": "f", "key_concurrency": 1})
     rig.apply("free")
-    rig.service.clients["free"].scan()
-    early = rig.service.lease(LeaseRequest("e", 100)).leases
-    assert len(early) == 2
+    for _ in range(2):
+        owner.step()
+    assert owner.state.reviews
+    rig.publish({"type": "defaults", "function": "f", "key_concurrency": 3})
+    rig.pump()
+    assert sorted(lease.key for lease in lease_all(rig)) == sorted("abcdef" * 3)
     assert rig.operations.check().problems == []
-    set_defaults(rig, function="f", concurrency=3)
-    assert by_account(early + lease_all(rig)) == dict.fromkeys("abcdef", 3)
 
 
 def test_a_function_that_was_emptied_under_a_default_pause_is_not_reported_as_stranded():
@@ -212,21 +211,20 @@ GENEROUS = {"limit": 100, "burst": 100}
     ],
     ids=lambda limit: "-".join(limit),
 )
-def test_a_limit_that_is_not_reached_leaves_small_accounts_in_the_inbox(rig, limit):
+def test_a_limit_that_is_not_reached_files_no_item(rig, limit):
     set_defaults(rig, **limit)
     leases = []
     for function in "gf":  # the account's other work must not count against the function
         rig.publish(*({"account": f"a{n}", "function": function, "key": "k"} for n in range(10)))
         rig.pump()
-        assert in_shared_rows(rig) == (10, len(leases))
+        assert not has_filed(rig)
         leases += lease_all(rig)
-    assert in_shared_rows(rig) == (0, 20)
-    assert set(rig.settle(leases)) == {"ok"}
-    assert not [key for key in rig.rows("free") if key.startswith(layout.POINTERS)]
+    assert rig.settle(leases) == ["ok"] * 20
+    assert not has_filed(rig)
 
 
 @pytest.mark.parametrize("scope", [{"tier": "free"}, {"function": "f"}], ids=str)
-def test_a_concurrency_limit_that_is_not_reached_costs_an_item_one_read(scope):
+def test_a_concurrency_limit_that_is_not_reached_costs_an_item_nothing(scope):
     def cost(**limit):
         rig = MovingRig()
         if limit:
@@ -239,41 +237,34 @@ def test_a_concurrency_limit_that_is_not_reached_costs_an_item_one_read(scope):
         return (stats.reads - reads) / 200, (stats.writes - writes) / 200
 
     (reads, writes), (limited_reads, limited_writes) = cost(), cost(concurrency=5)
-    assert limited_reads <= reads + 1.05
+    assert limited_reads <= reads + 0.05
     assert limited_writes <= writes + 0.05
 
 
 @pytest.mark.parametrize("name", ["concurrency", "key_concurrency"])
-@pytest.mark.parametrize("first", ["inbox", "queue"])
-def test_a_function_s_limit_counts_leases_from_the_inbox_and_from_its_queues(rig, name, first):
+@pytest.mark.parametrize("first_filed", [False, True])
+def test_a_function_s_limit_counts_leases_of_pending_and_of_filed_items(rig, name, first_filed):
     set_defaults(rig, function="f", **{name: 3})
-    large = {"data": "x" * 3_000}
     leases = []
-    for fields in ({}, large) if first == "inbox" else (large, {}):
-        rig.enqueue("a", count=2, key="k", **fields)
+    for filed in (first_filed, not first_filed):
+        rig.enqueue("a", count=2, key="k")
+        if filed:
+            rig.file_pending()
         leases += lease_all(rig)
     assert len(leases) == 3
     rig.settle(leases[:1])
     assert len(lease_all(rig)) == 1
 
 
-def test_two_services_cannot_take_the_last_slot_by_different_paths():
+def test_an_owner_that_has_been_replaced_cannot_take_the_last_slot_too():
     rig = MovingRig()
     set_defaults(rig, function="f", concurrency=1)
-    rig.enqueue("a")
-    other, engine, leases = DequeueService(rig.backend), rig.engines["free"], []
-
-    def lease_from_the_queue():
-        engine.interleave = None
-        rig.publish({"account": "a", "function": "f", "data": "x" * 3_000})
-        rig.apply("free")
-        other.scan()
-        other.scheduler.inbox.keep_only("free", {})
-        leases.extend(other.lease(LeaseRequest("other", 1)).leases)
-
-    engine.interleave = lease_from_the_queue
-    mine = rig.service.lease(LeaseRequest("e", 1)).leases
-    assert (len(leases), len(mine)) == (1, 0)
+    rig.enqueue("a", count=2)
+    replaced = rig.service
+    rig.restart()
+    rig.pump()
+    assert len(rig.lease()) == 1
+    assert rig.lease(service=replaced) == []
 
 
 def test_a_function_is_not_swept_while_its_default_throttle_remembers_a_start():
@@ -283,7 +274,7 @@ def test_a_function_is_not_swept_while_its_default_throttle_remembers_a_start():
     assert len(rig.drain()) == 1
     rig.advance(HOUR)
     horizon = Horizon(rig.clock.now_ms())
-    rig.databases["free"].change(lambda unit: sweep(unit, horizon, 0, 100))
+    rig.service.owners["free"].run(lambda state: sweep(state, horizon, 0, 100))
     assert not [key for key in rig.rows("free") if key.startswith(layout.RECORDS)]
     rig.enqueue("a")
     assert rig.drain() == []

@@ -7,9 +7,9 @@ import pytest
 
 from fairlane import NotFound
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.scheduler.groups import ending
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
-from fairlane.fdb_layer.groups import ending
 from fairlane.ingest.groups import group_events
 from tests.support.moving import MovingRig
 
@@ -45,7 +45,7 @@ def status(rig, id="g"):
 
 def sweep(rig, seconds):
     for _ in range(3):
-        sweepers = [Sweeper(rig.backend, database) for database in rig.databases.values()]
+        sweepers = [Sweeper(rig.backend, owner) for owner in rig.service.owners.values()]
         rig.wait(seconds / 3)
         for name in rig.databases:  # The log's time moves only with events.
             rig.enqueue(f"clock-{name}", "tick", tier=name)
@@ -114,13 +114,15 @@ def test_a_publish_that_is_repeated_after_half_of_it_has_run_adds_nothing():
     assert rig.drain() == []
 
 
-@pytest.mark.parametrize("state", ["inbox", "queue", "shared grant", "grant", "completed"])
+@pytest.mark.parametrize(
+    "state", ["pending", "filed", "running", "running, filed", "completed"]
+)
 def test_a_member_that_is_a_duplicate_ends_with_the_item_that_it_meets(engine, state):
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", "row0", id="a")
-    if state in ("queue", "grant"):
+    if state.endswith("filed"):
         rig.file_pending()
-    leases = members(rig) if state not in ("inbox", "queue") else []
+    leases = members(rig) if state not in ("pending", "filed") else []
     if state == "completed":
         rig.settle(leases)
     send(
@@ -163,6 +165,7 @@ def test_a_cancel_ends_waiting_running_and_late_members(engine, monkeypatch):
     rig.command("cancel_group", "acme", id="g")
     rig.publisher.publish(rows[:11])
     rig.apply("free")
+    rig.service.scan()
     assert (members(rig), summaries(rig), status(rig).was_cancelled) == ([], [], True)
     rig.settle(leases[2:], "release")
     assert summaries(rig) == [{"size": 12, "completed": 1, "dead": 1, "cancelled": 10}]
@@ -281,6 +284,7 @@ def test_a_long_cancel_holds_up_no_other_group(large, small, cancelled, monkeypa
     if cancelled:
         rig.publish({"type": "cancel_group", "account": small, "id": "g"})
     rig.apply("free")
+    rig.service.scan()
     for _ in range(6):
         rig.advance(0.01)
         rig.timers["free"].step()

@@ -7,8 +7,8 @@ import pytest
 
 from fairlane import InvalidInput, Producer
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.scheduler import purging
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue import purging
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import Result
 from tests.support.moving import HOUR, Killed, MovingRig, kill_points, once
@@ -25,6 +25,7 @@ def purge(rig, **scope):
     rig.publish({"type": "purge", "account": "acme", **scope})
     rig.advance(0.001)
     rig.apply("free")
+    rig.service.scan()
 
 
 def ids(leases):
@@ -115,6 +116,7 @@ def test_an_item_that_was_still_in_the_log_never_starts(rig, count):
         {"type": "purge", "account": "acme"}, {"account": "acme", "function": "f", "id": "new"}
     )
     rig.apply("free")  # the `events` lane first
+    rig.service.scan()
     assert rig.operations.explain("acme", "f", "old0").state == "cancelled"
     assert ids(rig.drain()) == ["new"]
     expect_empty(rig)
@@ -245,7 +247,7 @@ def test_a_function_s_purge_is_swept_only_once_it_is_cleared():
     rig = MovingRig(dedupe_window=1)
     rig.enqueue("acme", count=100, id="old")
     purge(rig, function="f")
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
 
     def sweep():
         for _ in range(4):

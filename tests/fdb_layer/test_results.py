@@ -80,7 +80,7 @@ def test_a_value_that_cannot_be_kept_still_completes_its_item(value, reason):
 
 def test_a_result_goes_with_its_marker():
     rig = MovingRig(dedupe_window=10)
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     rig.enqueue("acme", id="a")
     rig.settle(rig.lease(), result=Raw(b"1"))
     rig.enqueue("acme", id="stays", delay=600)

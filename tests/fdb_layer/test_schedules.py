@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.dequeue.scheduler import ticks
+from fairlane.dequeue.scheduler.timers import fire
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue import ticks
-from fairlane.fdb_layer.timer_handlers import fire
 from fairlane.fdb_layer.timers import TICK, Timer
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas import cron
@@ -31,14 +31,14 @@ def test_a_tick_is_an_item_with_its_time_in_its_id(engine, more):
     assert rig.operations.check().ok
 
 
-def test_two_services_that_fire_one_timer_make_one_item(engine):
+def test_a_timer_that_is_fired_twice_makes_one_item(engine):
     rig = Timed({"free": engine})
     rig.schedule(every=10)
     timers = [Timer.at(key) for key, _ in rig.rows(layout.TIMERS)]
     rig.advance(10)
     for _ in range(2):
-        rig.databases["free"].change(lambda unit: fire(unit, timers))
-        rig.databases["free"].change(lambda unit: ticks.make_ticks(unit, timers))
+        rig.service.owners["free"].run(lambda state: fire(state, timers))
+        rig.service.owners["free"].run(lambda state: ticks.make_ticks(state, timers))
     assert rig.ran() == [10]
     assert len(rig.rows(layout.TIMERS)) == 1
 
@@ -176,7 +176,7 @@ def test_overlap_skips_ticks_while_the_last_is_waiting_or_running(engine):
     for second in (20, 30):
         why = rig.operations.explain("acme", "f", rig.tick_id(second))
         assert (why.state, why.reason, why.skipped_by) == ("skipped", "overlap", rig.tick_id(10))
-    assert rig.databases["free"].skips["overlap"] == 2
+    assert rig.service.skips["free", "overlap"] == 2
     rig.settle(leases, "fail", fatal=True)
     assert rig.ran(10) == [40]
 
@@ -327,7 +327,7 @@ def test_a_purged_tick_that_is_not_cleared_yet_is_no_overlap():
     rig.apply("free")
     rig.advance(5)
     timers = [Timer.at(key) for key, _ in rig.rows(layout.TIMERS + TICK)]
-    rig.databases["free"].change(lambda unit: fire(unit, timers))
+    rig.service.owners["free"].run(lambda state: fire(state, timers))
     assert rig.ran() == [20]
 
 
@@ -348,7 +348,7 @@ def test_one_accounts_catching_up_does_not_hold_up_anothers_tick():
     rig.publish(*[event | {"id": f"s{n}"} for n in range(150)])
     rig.schedule("small", every=3_600)
     rig.advance(3_600)
-    TimerRunner(rig.databases["free"]).step()
+    TimerRunner(rig.service.owners["free"]).step()
     assert rig.operations.account("small").queued == 1
     assert rig.operations.account("acme").queued <= 500
 

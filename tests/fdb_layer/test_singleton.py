@@ -31,7 +31,7 @@ def test_of_many_at_once_one_runs(rig, rule, winner):
     rig.publish(*(sync(f"s{n}", rule) for n in range(300)), sync("other", rule, key="erp"))
     assert rig.run_all() == {winner: 1, "other": 1}
     assert told(rig, "s298") == ("skipped", "singleton", winner)
-    assert rig.databases["free"].skips == {"singleton": 299}
+    assert rig.service.skips == {("free", "singleton"): 299}
 
 
 def holder(rig, kind, state):
@@ -82,7 +82,7 @@ def test_replace_ends_the_old_one_and_starts_when_that_has_ended(kind, state):
 
 
 def test_replace_takes_a_long_backlog_in_several_transactions(rig, monkeypatch):
-    monkeypatch.setattr("fairlane.fdb_layer.queue.exclusion._MOST_REPLACED", 10)
+    monkeypatch.setattr("fairlane.dequeue.scheduler.exclusion._MOST_REPLACED", 10)
     rig.enqueue("acme", count=70, id="now", key="crm")
     rig.enqueue("acme", count=30, id="later", key="crm", delay=HOUR)
     rig.publish(sync("new", "replace"), sync("after", None))
@@ -269,4 +269,4 @@ def test_thousands_of_keys_at_once_fit_their_transactions():
     running = take(rig, 1500)
     wave("b")
     assert rig.settle(running, "fail", error="e" * 1000) == ["ok"] * 1500
-    assert rig.databases["free"].skips == {"singleton": 1500}
+    assert rig.service.skips == {("free", "singleton"): 1500}

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from fairlane._metrics import Metrics
+from fairlane.dequeue.scheduler.skipping import Dropped, skip_items
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue.items import decode_record
-from fairlane.fdb_layer.queue.skipping import Dropped, skip_items
+from fairlane.fdb_layer.records import decode_record
 from fairlane.schemas.records import FunctionName
 from tests.support.moving import MovingRig
 
@@ -17,7 +17,8 @@ NAME = FunctionName("acme", "default", "f")
 def skip(rig, id):
     database, key = rig.databases["free"], layout.record_key(layout.function_id(NAME), id)
     item = decode_record(database.engine.read(lambda tx: tx.get(key))).item
-    database.change(partial(skip_items, dropped=[Dropped(NAME, id, item.stamp, "singleton", "b")]))
+    dropped = [Dropped(NAME, id, item.stamp, "singleton", "b")]
+    rig.service.owners["free"].run(partial(skip_items, dropped=dropped))
 
 
 def told(rig, id):
@@ -27,13 +28,15 @@ def told(rig, id):
 
 def counted(rig):
     labels = {"database": "free", "reason": "singleton"}
-    return Metrics(rig.backend).registry.get_sample_value("fairlane_skipped_items_total", labels)
+    metrics = Metrics(rig.backend)
+    metrics.watch(rig.service)
+    return metrics.registry.get_sample_value("fairlane_skipped_items_total", labels)
 
 
-@pytest.mark.parametrize("delay", [0, 5], ids=["inbox", "queue"])
+@pytest.mark.parametrize("delay", [0, 50], ids=["pending", "filed"])
 def test_a_skip_is_explained_counted_and_outlives_a_replay_and_a_move(engine, delay):
     rig = MovingRig({"free": engine})
-    rig.enqueue("acme", id="a", delay=delay, data="x" * 1000 * delay)
+    rig.enqueue("acme", id="a", delay=delay, data="x" * 100 * delay)
     skip(rig, "a")
     rig.wait(1)
     rig.command("cancel", "acme", function="f", id="a")
@@ -45,7 +48,8 @@ def test_a_skip_is_explained_counted_and_outlives_a_replay_and_a_move(engine, de
     rig.finish()
     rig.enqueue("acme", id="a")
     rig.wait(delay)
-    assert (rig.drain(), told(rig, "a"), counted(rig)) == ([], ("skipped", "singleton", "b"), 1)
+    assert (rig.drain(), told(rig, "a")) == ([], ("skipped", "singleton", "b"))
+    assert not counted(rig)  # by the service that began after the replay
 
 
 @pytest.mark.parametrize(("outcome", "state"), [("fail", "skipped"), ("complete", "completed")])

@@ -24,7 +24,7 @@ def test_it_counts_from_the_due_time_and_needs_no_executor(rig, key):
     found = rig.operations.explain("acme", "f", "a")
     assert (found.state, (found.start_by - found.due_at).total_seconds()) == ("queued", 20)
     rig.wait(0.001)
-    assert (told(rig, "a"), rig.databases["free"].skips) == (DROPPED, {"start_within": 1})
+    assert (told(rig, "a"), rig.service.skips) == (DROPPED, {("free", "start_within"): 1})
 
 
 @pytest.mark.parametrize("key", [None, "k"])

@@ -30,7 +30,7 @@ def ran(rig, after=0):
 
 
 def sweep(rig):
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     for _ in range(4):
         rig.advance(1_000)
         rig.command("configure", "zenith", weight=2)
@@ -67,10 +67,12 @@ def test_an_operators_pause_ends_after_its_duration(engine, level):
 @pytest.mark.parametrize(
     ("level", "others"), [("key", ["function", "key"]), ("function", ["function"]), ("account", [])]
 )
-@pytest.mark.parametrize("count", [3, 500])  # in the inbox, and in their queue
-def test_a_snooze_closes_its_scope_and_no_other_across_a_restart(engine, level, others, count):
-    rig = Rig({"free": engine})
+@pytest.mark.parametrize("filed", [False, True])
+def test_a_snooze_closes_its_scope_and_no_other_across_a_restart(engine, level, others, filed):
+    rig, count = Rig({"free": engine}), 50
     rig.enqueue("acme", key="k", count=count)
+    if filed:
+        rig.file_pending()
     leases = rig.lease()
     rig.enqueue("acme", key="other", id="key")
     rig.enqueue("acme", "g", key="k", id="function")

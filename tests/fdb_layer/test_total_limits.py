@@ -4,13 +4,9 @@ from collections import Counter
 
 import pytest
 
-from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue import total_counting
-from fairlane.fdb_layer.queue.total_limits import add_running
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import LeaseRequest
-from tests.support.defaults import by_account, in_shared_rows, lease_all, set_defaults
+from tests.support.defaults import by_account, has_filed, lease_all, set_defaults
 from tests.support.executor_pool import ExecutorPool, load
 from tests.support.moving import HOUR, MovingRig, rig_on
 
@@ -20,7 +16,7 @@ each_total = pytest.mark.parametrize(
     [{"total_concurrency": 3}, {"total_throttle": {"limit": 1, "period": HOUR, "burst": 3}}],
     ids=lambda total: next(iter(total)),
 )
-each_path = pytest.mark.parametrize("filed", [False, True], ids=["inbox", "queues"])
+each_place = pytest.mark.parametrize("filed", [False, True], ids=["pending", "filed"])
 
 
 @pytest.fixture
@@ -42,7 +38,7 @@ def fill(rig, accounts="abcd", count=2, filed=False, **fields):
 
 
 @each_total
-@each_path
+@each_place
 def test_a_total_holds_for_its_tier_and_function_until_it_is_removed(rig, total, filed):
     set_total(rig, **total)
     fill(rig, "ab", filed=filed, key="k")
@@ -55,7 +51,7 @@ def test_a_total_holds_for_its_tier_and_function_until_it_is_removed(rig, total,
     assert len(lease_all(rig)) == 5
 
 
-@each_path
+@each_place
 @pytest.mark.parametrize("ending", ["complete", "fail", "snooze", "release", "expiry", "cancel"])
 def test_every_end_of_a_lease_gives_its_slot_back(rig, filed, ending):
     set_total(rig, total_concurrency=2)
@@ -75,7 +71,7 @@ def test_every_end_of_a_lease_gives_its_slot_back(rig, filed, ending):
     assert len(lease_all(rig)) == 2
 
 
-@each_path
+@each_place
 @pytest.mark.parametrize("removal", ["purge", "erase", "replay"])
 def test_an_account_that_is_taken_away_gives_its_slots_back(removal, filed):
     rig = MovingRig()
@@ -93,55 +89,50 @@ def test_an_account_that_is_taken_away_gives_its_slots_back(removal, filed):
     assert by_account(lease_all(rig))["b"] == 2
 
 
-@each_path
-def test_a_new_total_counts_the_leases_that_are_running(rig, filed, monkeypatch):
-    monkeypatch.setattr(total_counting, "_PAGE_ROWS", 2)
+@each_place
+def test_a_new_total_counts_the_leases_that_are_running(rig, filed):
     fill(rig, "abcde", 1, filed)
     running = [lease for _ in range(5) for lease in rig.lease(1)]
     fill(rig, "abcde", 1, filed)
-    rig.publish({"type": "defaults", "tier": "free", "function": "f", "total_concurrency": 6})
-    rig.apply("free")
-    assert rig.service.lease(LeaseRequest("e", 10)).leases == []
-    rig.pump()
+    set_total(rig, total_concurrency=6)
     assert len(lease_all(rig)) == 1
     rig.settle(running[:2])
     assert len(lease_all(rig)) == 2
 
 
-def test_a_total_that_is_not_reached_leaves_small_accounts_in_the_inbox(rig):
+def test_a_total_that_is_not_reached_files_no_item(rig):
     set_total(rig, total_concurrency=50, total_throttle={"limit": 100, "burst": 100})
     rig.publish(*({"account": f"a{n}", "function": "f"} for n in range(20)))
     rig.pump()
     leases = lease_all(rig)
-    assert in_shared_rows(rig) == (0, 20)
-    assert set(rig.settle(leases)) == {"ok"}
+    assert not has_filed(rig)
+    assert rig.settle(leases) == ["ok"] * 20
 
 
 @each_total
-@each_path
-def test_two_services_cannot_both_take_the_last_of_a_total(total, filed):
+@each_place
+def test_a_total_holds_across_a_change_of_owner(total, filed):
     rig = MovingRig()
     set_total(rig, **total)
-    fill(rig, "a", 3, filed)
+    fill(rig, "a", 2, filed)
     fill(rig, "b", 3, filed, env="staging")
-    other, engine, theirs = DequeueService(rig.backend), rig.engines["free"], []
-    other.scan()
-    rig.service.scan()
-
-    def lease_elsewhere():
-        engine.interleave = None
-        theirs.extend(other.lease(LeaseRequest("other", 3, envs=["staging"])).leases)
-
-    engine.interleave = lease_elsewhere
-    mine = rig.service.lease(LeaseRequest("e", 3, envs=["default"])).leases
-    assert (len(theirs), len(mine)) == (3, 0)
+    assert len(lease_all(rig, envs=["default"])) == 2
+    replaced = rig.service
+    rig.restart()
+    rig.pump()
+    assert len(lease_all(rig)) == 1
+    assert lease_all(rig, service=replaced) == []
 
 
-def test_a_slot_that_another_service_frees_is_used():
+def test_a_slot_that_was_taken_under_an_earlier_owner_is_used_again():
     rig = MovingRig()
     set_total(rig, total_concurrency=1)
     fill(rig, "ab")
-    rig.settle(lease_all(rig), service=DequeueService(rig.backend))
+    leases = lease_all(rig)
+    rig.restart()
+    rig.pump()
+    assert lease_all(rig) == []
+    rig.settle(leases)
     assert len(lease_all(rig)) == 1
 
 
@@ -161,8 +152,7 @@ def test_a_single_item_starts_within_a_second_beside_ten_thousand():
     assert all(late - early >= 1_000 for early, late in zip(starts, starts[11:], strict=False))
 
 
-@pytest.mark.parametrize("services", [1, 2])
-def test_starts_are_shared_by_weight_whatever_else_an_account_runs(services):
+def test_starts_are_shared_by_weight_whatever_else_an_account_runs():
     rig = MovingRig()
     set_total(rig, total_throttle=TEN_A_SECOND)
     rig.command("configure", "heavy", weight=3)
@@ -170,7 +160,7 @@ def test_starts_are_shared_by_weight_whatever_else_an_account_runs(services):
     load(rig, "light", 300, data=500, env=lambda n: f"env{n % 5}")
     rig.command("configure", "heavy", function="other", concurrency=10)
     load(rig, "heavy", 400, function="other", data=1_000)
-    pool = ExecutorPool(rig, 30, services=services)
+    pool = ExecutorPool(rig, 30)
     pool.run(20)
     heavy, light = (len(pool.starts(account=x, function="f")) for x in ("heavy", "light"))
     assert heavy + light >= 195
@@ -252,15 +242,3 @@ def test_totals_hold_through_a_move_and_a_replay(kind, request):
         rig.replay("pro")
         assert by_account(lease_all(rig)) == {"acme": 3}
         assert rig.operations.check().problems == []
-
-
-def test_the_audit_mends_a_wrong_count():
-    rig = MovingRig()
-    set_total(rig, total_concurrency=2)
-    fill(rig, "a", 1)
-    assert len(lease_all(rig)) == 1
-    rig.databases["free"].transact(lambda tx: add_running(tx, layout.total_id("free", "f"), 5))
-    fill(rig, "b")
-    assert [each.code for each in rig.operations.check(True).problems] == ["wrong_total_running"]
-    assert len(lease_all(rig)) == 1
-    assert rig.operations.check().problems == []

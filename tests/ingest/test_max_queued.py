@@ -9,14 +9,15 @@ import pytest
 from msgspec.structs import replace
 
 from fairlane import Admin, AsyncProducer, Producer, QueueFull, Refused, Unavailable
+from fairlane.dequeue.scheduler import max_queued
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue import backlog_watch
 from fairlane.ingest.full_accounts import ProducersFullAccounts, producer_sources
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.runtime.clock import SystemClock
 from fairlane.runtime.config import load_config
 from fairlane.runtime.service_client import ServiceClient
 from tests.support.defaults import set_defaults
+from tests.support.evicting import evict
 from tests.support.moving import HOUR, MovingRig, rig_on
 from tests.support.running_service import serving, until
 
@@ -67,20 +68,25 @@ def test_a_full_account_is_refused_until_its_items_start_and_loses_none(rig):
     assert full(rig) == {"a": 50}
     assert sorted(rig.run_all()) == sorted(ids)
     assert full(rig) == {}
-    assert not [key for key in rig.rows("free") if key.startswith(layout.NEAR_FULL)]
+    assert not [key for key in rig.rows("free") if key.startswith(layout.FULL)]
 
 
-def test_a_change_of_the_limit_reaches_backlogs_that_nothing_touches(rig, monkeypatch):
-    monkeypatch.setattr(backlog_watch, "_PAGE_ROWS", 7)
+@pytest.mark.parametrize("evicted", [False, True])
+def test_a_change_of_the_limit_reaches_backlogs_that_nothing_touches(rig, evicted, monkeypatch):
+    monkeypatch.setattr(max_queued, "_PAGE_ROWS", 7)
     for account in "abcde":
         rig.enqueue(account, count=70)
     rig.enqueue("small", count=39, delay=HOUR)
+    if evicted:
+        evict(rig)
     set_defaults(rig, tier="free", max_queued=40)
     assert full(rig) == dict.fromkeys("abcde", 40)
     rig.command("configure", "a", max_queued="none")
     rig.command("configure", "b", max_queued=71)
     rig.command("configure", "small", max_queued=39)
     assert full(rig) == dict.fromkeys("cde", 40) | {"small": 39}
+    if evicted:
+        evict(rig)
     set_defaults(rig, tier="free", max_queued=None)
     assert full(rig) == {"small": 39}
 

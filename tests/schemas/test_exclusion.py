@@ -7,8 +7,8 @@ from random import Random
 
 import pytest
 
-from fairlane.fdb_layer.queue import deadlines, exclusion
-from fairlane.fdb_layer.queue.intake import land, merge_parts
+from fairlane.dequeue.scheduler import deadlines, exclusion
+from fairlane.fdb_layer.landing import hand_over, land
 from fairlane.ingest.log.seam import pages
 from fairlane.schemas import exclusion as decisions
 from fairlane.schemas.event_json import parse_event
@@ -63,7 +63,7 @@ class Key:
             if isinstance(each, Ended)
         ]
         other.rig.databases["free"].change(
-            partial(merge_parts, rules=[], parts=parts, replaying=True)
+            partial(hand_over, rules=[], parts=parts, replaying=True)
         )
         return other
 

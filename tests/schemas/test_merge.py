@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from fairlane.dequeue.scheduler.items import merge_copies
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
-from fairlane.fdb_layer.queue.items import decode_record, merge_copies
+from fairlane.fdb_layer.records import decode_record
 from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.records import Copy, FunctionName, Mark, Newest, Record, Skip, copy_of, merge
 from fairlane.schemas.settings import Configured
@@ -105,9 +106,10 @@ def stored(copies, batch_size):
     """The record, and every row that holds the item, its payload or a count of it."""
     rig = Rig()
     rig.command("configure", "acme", weight=1)
-    database = rig.databases["free"]
+    database, owner = rig.databases["free"], rig.service.owners["free"]
     for start in range(0, len(copies), batch_size):
-        database.change(partial(merge_copies, incoming={NAME: copies[start : start + batch_size]}))
+        owner.run(partial(merge_copies, incoming={NAME: copies[start : start + batch_size]}))
+    rig.file_pending()
     rows = {}
     for space in (layout.RECORDS, layout.DEAD, layout.PAYLOADS, layout.ORDER):
         rows |= {key: value for page in all_rows(database, space) for key, value in page}

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from fairlane.fdb_layer import layout
+
 
 def set_defaults(rig, **fields):
     rig.publish({"type": "defaults", **fields})
@@ -9,7 +11,7 @@ def set_defaults(rig, **fields):
 
 
 def lease_all(rig, **fields):
-    """All that may start now. A claim that only files items leaves them to the next."""
+    """All that may start now."""
     leases = []
     while more := rig.lease(1_000, **fields):
         leases += more
@@ -20,10 +22,6 @@ def by_account(leases):
     return Counter(lease.account for lease in leases)
 
 
-def in_shared_rows(rig):
-    """How many items wait in the inbox, and how many run in shared grants."""
-    return rig.databases["free"].view(
-        lambda unit: tuple(
-            rows.counts_by_account().total() for rows in (unit.inbox, unit.shared_grants)
-        )
-    )
+def has_filed(rig):
+    """Whether any item waits in a queue, which costs more writes than waiting in memory."""
+    return any(key.startswith(layout.POINTERS) for key in rig.rows("free"))

@@ -55,7 +55,7 @@ class Timed(Rig):
 
     def sweep(self):
         """With no event to move the log's time on."""
-        sweeper = Sweeper(self.backend, self.databases["free"])
+        sweeper = Sweeper(self.backend, self.service.owners["free"])
         for _ in range(2):
             self.advance(500)
             for _ in range(5):

@@ -1,0 +1,26 @@
+"""Empties an owner's memory, as a long idle time or a crowd of other work would."""
+
+from fairlane.dequeue.scheduler.evicting import evict_function, evict_queue
+
+
+def evict(rig):
+    """File all that waits, and let go of each key, function and account that can go."""
+    rig.file_pending()
+    for owner in rig.service.owners.values():
+        if owner.state:
+            owner.run(_evict_functions)
+            owner.run(_evict_accounts)
+
+
+def _evict_functions(state):
+    for function in [each for each in state.functions.values() if not each.account.away]:
+        for queue in list(function.queues.values()):
+            evict_queue(state, queue)
+        evict_function(state, function)
+
+
+def _evict_accounts(state):
+    for account in list(state.accounts.values()):
+        busy = account.functions or account.unloaded or account.blocked or account.away
+        if not (busy or account in state.touched_accounts):
+            del state.accounts[account.id]
