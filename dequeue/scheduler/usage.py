@@ -11,15 +11,19 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 
 _BEHIND_MS = 2_000
-_FUNCTIONS = 20  # of one round
+_FUNCTIONS, _PACE_MS = 50, 100  # so many are written so often, at most
 _MOST_FUNCTIONS = 10_000  # of the last
 
 
 def next_usage_ms(state: State) -> int | None:
-    return next((since_ms + _BEHIND_MS for since_ms in state.unbilled.values()), None)
+    firsts = (since_ms + _BEHIND_MS for since_ms in state.unbilled.values())
+    return next((max(each, state.billed_ms + _PACE_MS) for each in firsts), None)
 
 
 def write_old_usage(state: State) -> None:
+    if 0 <= state.now_ms - state.billed_ms < _PACE_MS:
+        return
+    state.billed_ms = state.now_ms
     for function, since_ms in list(islice(state.unbilled.items(), _FUNCTIONS)):
         if since_ms + _BEHIND_MS <= state.now_ms:
             write_usage(state, function)

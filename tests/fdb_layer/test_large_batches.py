@@ -50,8 +50,7 @@ def test_the_largest_claim_can_be_taken_back():
     rig.pump()
     rig.advance(2)
     delivery = rig.service.lease(LeaseRequest("e", 2000), rescan=True)
-    for database, claim, functions in delivery.claims:
-        rig.service.clients[database].abandon(claim, functions)
+    rig.service.undelivered(delivery)
     rig.service.scan()
     assert rig.settle(delivery.leases) == ["lost"] * 2000
 
@@ -109,7 +108,7 @@ def test_a_far_off_item_leaves_no_timer_for_each_lease():
     for _ in range(50):
         rig.enqueue("a")
         assert rig.settle(rig.lease()) == ["ok"]
-    assert len(rig.service.scheduler.due_index._timers) <= 1
+    assert len(rig.service.owners["free"].state.wakes) <= 1
 
 
 def test_a_throttle_that_refills_over_millennia():

@@ -208,8 +208,8 @@ def test_a_repeated_result_counts_once(rig, outcome):
     rig.enqueue("a", count=3)
     leases = rig.lease(5)
     assert rig.settle(leases * 2, outcome, delay=0) == ["ok", "ok"]
-    assert rig.settle(leases, outcome, DequeueService(rig.backend), delay=0) == ["ok"]
-    assert len(rig.lease(5)) == 1
+    assert rig.settle(leases, outcome, rival := rig.rival(), delay=0) == ["ok"]
+    assert len(rig.lease(5, rival)) == 1
 
 
 def test_a_token_that_was_never_given_is_lost(rig):

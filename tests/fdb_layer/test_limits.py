@@ -7,7 +7,6 @@ import pytest
 
 from fairlane import InvalidInput
 from fairlane._operations import Operations
-from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
 from fairlane.schemas.leases import LeaseRequest
 from tests.support.deployment import FULL
@@ -165,13 +164,15 @@ def test_a_pool_gets_only_the_shards_envs_and_functions_that_it_asks_for():
 def test_a_key_keeps_its_limit_among_many_producers_and_dequeuers():
     rig, random = Rig(), Random(1)
     limit(rig, "each key", concurrency=2)
-    services = [DequeueService(rig.backend) for _ in range(4)]
+    services = [rig.rival() for _ in range(4)]
     unsent = [[f"{producer}-{n}" for n in range(25)] for producer in range(8)]
     live, done, peak = [], [], 0
 
     def act():
         nonlocal peak
-        choice, service = random.random(), random.choice(services)
+        choice, service = random.random(), services[0]
+        if random.random() < 0.1:
+            random.shuffle(services)
         if choice < 0.2 and (own := random.choice(unsent)):
             rig.publish({"account": "a", "function": "f", "key": "k", "id": own.pop()})
             rig.apply("free")
@@ -182,8 +183,9 @@ def test_a_key_keeps_its_limit_among_many_producers_and_dequeuers():
             peak = max(peak, len(live))
         elif live and service not in busy:
             busy.append(service)
-            done.append(live.pop())
-            assert rig.settle(done[-1:], service=service) == ["ok"]
+            lease = live.pop()
+            (status,) = rig.settle([lease], service=service)
+            {"ok": done, "retry": live}[status].append(lease)
             busy.remove(service)
 
     busy = []
@@ -209,7 +211,7 @@ class Scramble:
             settings |= {"max_attempts": 1000, "max_expiries": 1000}
             rig.command("configure", "a", function=function, **settings)
             load(rig, "a", 60, function=function, key=lambda n: f"k{n % 4}")
-        self.idle = [rig.service, DequeueService(rig.backend), DequeueService(rig.backend)]
+        self.idle = [rig.service, rig.rival(), rig.rival()]
         self.live = []
         self.peaks = Counter()
 

@@ -109,13 +109,15 @@ def test_it_buys_an_account_nothing_against_another():
     assert 25 <= accounts.count("modest") <= 35
 
 
-def test_a_low_one_waits_for_items_that_are_still_in_the_inbox(monkeypatch):
-    monkeypatch.setattr("fairlane.dequeue.service.FILED_ITEMS", 0)
-    rig = MovingRig()
-    rig.publish(item("low", -1), item("plain", 0))
+@pytest.mark.parametrize("filed", ["low", "plain"])
+def test_a_low_one_waits_whichever_of_the_two_is_filed(filed):
+    rig, items = MovingRig(), {"low": item("low", -1), "plain": item("plain", 0)}
+    rig.publish(items.pop(filed))
     rig.pump()
-    assert rig.lease() == []
-    monkeypatch.undo()
+    rig.file_pending()
+    rig.publish(*items.values())
+    rig.restart()
+    rig.pump()
     assert one_by_one(rig) == ["plain", "low"]
 
 

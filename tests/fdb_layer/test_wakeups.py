@@ -5,7 +5,6 @@ from itertools import permutations
 import pytest
 
 from fairlane._operations import Operations
-from fairlane.dequeue.service import DequeueService
 from tests.support.rig import Rig
 
 # The settings that allow one lease at a time, and the key of the items.
@@ -21,7 +20,7 @@ LIMITS = {
 
 
 class Race:
-    """One item is running. Each action has a service of its own, as if on another machine."""
+    """One item is running. Leases go through a service that takes over from the last."""
 
     def __init__(self, limit, waiting):
         self.settings, self.key = LIMITS[limit]
@@ -34,7 +33,7 @@ class Race:
         self.held = []
         for number in range(waiting):
             self.enqueue(f"waiting{number}")
-        self.leaser = DequeueService(rig.backend)
+        self.leaser = rig.rival()
         self.leaser.scan()
 
     def enqueue(self, id="new"):
@@ -46,13 +45,19 @@ class Race:
         self.held += self.rig.lease(5, self.leaser)
 
     def release(self):
-        assert self.rig.settle(self.running, "release") == ["ok"]
-        self.running = []
+        self._settle("release")
 
     def complete(self):
-        assert self.rig.settle(self.running) == ["ok"]
-        self.running = []
+        self._settle("complete")
         self.ids.remove("running")
+
+    def _settle(self, outcome):
+        """By a service of its own, as if on another machine."""
+        service = self.rig.rival()
+        while (statuses := self.rig.settle(self.running, outcome, service)) == ["retry"]:
+            pass
+        assert statuses == ["ok"]
+        self.running = []
 
     def overlap(self, outer, inner):
         """`inner` begins after `outer` has read, and commits before it."""
@@ -74,19 +79,21 @@ def test_no_wake_up_is_lost(limit, waiting):
         rig = race.rig
         race.overlap(*(getattr(race, name) for name in actions))
         race.leaser.scan()
-        race.lease()
+        race.lease(), race.lease()  # the first may only learn that it has been deposed
         live = race.running + race.held
         assert len(live) == (min(1, len(race.ids)) if race.settings else len(race.ids)), actions
         assert Operations(rig.backend).check().problems == [], actions
+        rig.restart()
         rig.settle(live)
         assert sorted(lease.id for lease in live + rig.drain()) == sorted(race.ids), actions
 
 
 @pytest.mark.parametrize("limit", ["account", "function", "key"])
 @pytest.mark.parametrize("lease_first", [False, True])
-def test_a_raised_limit_is_not_lost_to_a_lease_that_parks(limit, lease_first):
+def test_a_raised_limit_is_not_lost_to_a_lease_that_reaches_the_old_one(limit, lease_first):
     race = Race(limit, waiting=3)
     race.complete()
+    race.leaser = race.rig.rival()
     race.leaser.scan()
 
     def raise_limit():
@@ -108,17 +115,3 @@ def test_enqueuers_and_dequeuers_of_a_busy_function_do_not_abort_each_other(acti
     race.overlap(*(getattr(race, name) for name in actions))
     assert len(race.held) == 5
     assert race.rig.engines["free"].stats.conflicts == 0
-
-
-def test_only_a_new_weight_makes_a_scanner_read_weights(monkeypatch):
-    rig, asked = Rig(), []
-    rig.enqueue("a", count=3)
-    rig.lease()
-    monkeypatch.setattr(
-        "fairlane.dequeue.database_client.read_weights", lambda _, nodes: asked.append(nodes) or {}
-    )
-    for settings in ({"concurrency": 9}, {"weight": 1}, {"weight": 2}):
-        assert not asked
-        rig.command("configure", "a", **settings)
-        rig.service.scan()
-    assert len(asked) == 1

@@ -8,6 +8,7 @@ from fairlane._memory import MemorySystem
 from fairlane._metrics import Metrics
 from fairlane._reporter import Reporter
 from fairlane.dequeue.scheduler.filing import file_pending
+from fairlane.dequeue.service import DequeueService
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.schemas.config import parse_config
@@ -29,6 +30,12 @@ class Rig(MemorySystem):
     def restart(self):
         super().restart()
         self._reporters = {}
+
+    def rival(self):
+        """Another service, which takes a database from its owner whenever it is used."""
+        service = DequeueService(self.backend)
+        service.crew.has_ended = lambda _: True
+        return service
 
     def report(self, service=None):
         """Report as a service does every two seconds. Its waits count from its first report."""
