@@ -78,8 +78,9 @@ def test_no_wake_up_is_lost(limit, waiting):
         race = Race(limit, waiting)
         rig = race.rig
         race.overlap(*(getattr(race, name) for name in actions))
+        rig.clock.advance(2)  # it learns that it has been deposed when it next renews its term
         race.leaser.scan()
-        race.lease(), race.lease()  # the first may only learn that it has been deposed
+        race.lease()
         live = race.running + race.held
         assert len(live) == (min(1, len(race.ids)) if race.settings else len(race.ids)), actions
         assert Operations(rig.backend).check().problems == [], actions
