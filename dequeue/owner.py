@@ -7,9 +7,9 @@ thrown away and loaded again under a new epoch, which also fences a commit that 
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
 from fairlane.fdb_layer.meta import read_status, require_ready
 from fairlane.fdb_layer.owners import (
+    Deposed,
     Ownership,
     commit_round,
     read_owner,
@@ -155,7 +156,8 @@ class Owner:
             granting = self._granting()
             try:
                 if state := self.state or self._take():
-                    return self._round(state, granting, look)
+                    with self._unless_deposed():
+                        return self._round(state, granting, look)
                 self._give_up(granting, Unavailable(f"another process owns `{self.database.name}`"))
             except TransactionTooLarge as error:
                 self._round_bytes = 0  # one thing at a time
@@ -290,6 +292,20 @@ class Owner:
         self._answer(reports, jobs)
         behind = self._plan(state, holder)
         return worked or behind
+
+    @contextmanager
+    def _unless_deposed(self) -> Iterator[None]:
+        """A replaced owner reads rows that contradict its memory. What it then raises is no bug."""
+        try:
+            yield
+        except (Unavailable, TransactionTooLarge):
+            raise
+        except Exception as error:
+            stored = self.database.engine.read(read_owner, timeout=_TIMEOUT_SECONDS)
+            if stored and self.holder and stored.epoch == self.holder.epoch:
+                raise
+            name = self.database.name
+            raise Deposed(f"this service no longer owns database `{name}`") from error
 
     def _read_front(self) -> tuple[Front, DefaultsTable | None]:
         """With the defaults, if they have changed."""
