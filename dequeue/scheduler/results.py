@@ -52,7 +52,8 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
     for identity, grant, _ in settlements:
         function = functions.get(identity[: layout.FUNCTION_BYTES])
         lease = function.leases.get(identity) if function else None
-        leases.append(lease if lease and lease.grant.id == grant else None)
+        # The id of a roster that a migration has made goes on after its grant's.
+        leases.append(lease if lease and lease.grant.id.startswith(grant) else None)
     gone = [each.identity for each, lease in zip(settlements, leases, strict=True) if not lease]
     stored = current_copies(state, gone) if gone else {}
     ended: dict[Function, list[Record]] = defaultdict(list)
