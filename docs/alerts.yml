@@ -15,6 +15,11 @@ groups:
         for: 2m
         annotations:
           summary: "No service with the dequeue role answers, so no item can start"
+      - alert: FairlaneNoOwner
+        expr: max by (database) (fairlane_database_owned) == 0
+        for: 2m
+        annotations:
+          summary: "No dequeue service owns {{ $labels.database }}, so nothing in it starts; run fairlane doctor"
       - alert: FairlaneNoAdminService
         expr: absent(fairlane_log_up)
         for: 2m

@@ -195,6 +195,12 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         {(shard.database, shard.name): shard.accounts for shard in shards},
     )
     yield _gauge(
+        "database_owned",
+        "Whether a dequeue service owns the database",
+        ["database"],
+        {(each.name,): bool(each.owned) for each in databases},
+    )
+    yield _gauge(
         "log_lag_records",
         "Records of the log that have not been applied",
         ["database", "lane"],

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 else:
     _Value = Raw
 
+NO_OWNER = (
+    "No dequeue service owns database `{database}`, so nothing in it starts and its events wait; "
+    "run `fairlane serve`."
+)
+
 DEFAULT_PAGE = 50
 MAX_PAGE = 1_000
 MAX_HISTORY_SECONDS = 86_400
@@ -117,6 +122,7 @@ class DatabaseStatus(_Report, frozen=True, kw_only=True):
     full_accounts: int | None = None  # that have reached their `max_queued`; null if unknown
     lag_seconds: dict[str, float] | None = None  # by lane, the age of the oldest of those records
     oldest_wait: float | None = None  # of all its due items; null if none is due
+    owned: bool | None = None  # whether a service schedules its work; null if unknown
 
 
 class LogGap(_Report, frozen=True, kw_only=True):
@@ -206,6 +212,7 @@ class AccountStatus(AccountSummary, frozen=True, kw_only=True):
     recent_moves: list[EndedMove] = []  # its last 10, the latest first
     purged_at: datetime | None = None  # of the latest purge of it, or of any part of it
     purging: bool = False  # whether purged items are still being cleared, and so still counted
+    settling: bool = False  # its move has ended, but some of its items have yet to show
 
 
 class ErasureStatus(_Report, frozen=True, kw_only=True):
@@ -340,9 +347,9 @@ class Explanation(_Report, frozen=True, kw_only=True):
 
     `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
     not_due, group, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying,
-    held, no_executor, executors_busy or turn. A running one's is running or cancelling; a dead
-    one's is failed or expired; a skipped one's is debounce, singleton, start_within or overlap;
-    else it is the state.
+    held, no_owner, no_executor, executors_busy or turn. A running one's is running or cancelling;
+    a dead one's is failed or expired; a skipped one's is debounce, singleton, start_within or
+    overlap; else it is the state.
     """
 
     account: str

@@ -16,6 +16,7 @@ from fairlane.dequeue.views.groups import view_group
 from fairlane.dequeue.views.history import past_of
 from fairlane.dequeue.views.items import leases_under, running_items
 from fairlane.dequeue.views.look import Look, look_at
+from fairlane.dequeue.views.owners import is_arriving, is_owned
 from fairlane.dequeue.views.sources import Origins
 from fairlane.dequeue.views.usage import paused_until
 from fairlane.fdb_layer import layout
@@ -47,6 +48,7 @@ class ItemView(NamedTuple):
     record: Record
     explanation: Explanation | None  # None if only an early reschedule, redrive or discard
     shard: str
+    owned: bool  # whether its database has an owner
     running: list[RunningItem]  # some of its function's, if it only waits for an executor
     origins: Origins | None = None  # if it is queued
 
@@ -55,9 +57,12 @@ def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView
     value = unit.tx.get(layout.RECORDS + identity)
     if value is None:
         return None
+    record, owned = decode_record(value), is_owned(unit)
+    if owned and is_arriving(unit, identity, record):
+        return None  # so that an item which has been explained is in every count and list too
     look = look_at(unit)
     function = look.named(name)  # which has no rows until the owner has applied its first item
-    record = with_purge(look, function, decode_record(value))
+    record = with_purge(look, function, record)
     say = partial(Explanation, **name._asdict(), id=record.id, **past_of(record))
     say = partial(say, **_result(unit, function, record))
     places = (x for x in record.groups if not record.item or x.stamp >= record.item.stamp)
@@ -77,8 +82,8 @@ def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView
     running = running_items(unit, function.id, _HOLDERS) if waits else []
     if explanation and explanation.state == "queued":
         origins = Origins.of(look, function, explanation.key)
-        return ItemView(record, origins.add_to(explanation), shard, running, origins)
-    return ItemView(record, explanation or _ended(record, say), shard, running)
+        return ItemView(record, origins.add_to(explanation), shard, owned, running, origins)
+    return ItemView(record, explanation or _ended(record, say), shard, owned, running)
 
 
 def _result(unit: UnitOfWork, function: Function, record: Record) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.queues import decode_name
+from fairlane.fdb_layer.records import read_copies
 from fairlane.fdb_layer.rosters import Roster, read_rosters
 from fairlane.schemas.defaults import TierFunction
 from fairlane.schemas.records import FunctionName
@@ -39,6 +41,9 @@ class Member(NamedTuple):
     def ready_ms(self) -> int:
         """Of a pending item."""
         return self.roster.ready[self.slot]
+
+
+AGE = attrgetter("ready_ms", "slot")
 
 
 class Roll:
@@ -100,7 +105,17 @@ class Look(State):
         return Roll(read_rosters(self.tx, layout.LEASES))
 
     def oldest_pending(self, function: bytes, most: int) -> list[Member]:
-        return sorted(self.pending_roll.under(function), key=lambda each: each.ready_ms)[:most]
+        members = sorted(self.pending_roll.under(function), key=AGE)
+        if len(members) <= most:
+            return members
+        # One publish may fill several rosters, whose order only their items' stamps tell.
+        cut_ms = members[most].ready_ms
+        older = [each for each in members[:most] if each.ready_ms < cut_ms]
+        tied = [each for each in members if each.ready_ms == cut_ms]
+        firsts = {each.roster: each.identity for each in reversed(tied)}
+        copies = read_copies(self.tx, list(firsts.values()))
+        stamps = {x: item.stamp for x, y in firsts.items() if (item := copies[y].record.item)}
+        return (older + sorted(tied, key=lambda each: stamps[each.roster]))[:most]
 
     def count_leases(self, function: Function) -> None:
         """For the limits of a function and its account. It reads no item."""

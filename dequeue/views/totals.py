@@ -6,6 +6,7 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 from fairlane.dequeue.views.look import look_at
+from fairlane.dequeue.views.owners import is_owned
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
@@ -51,6 +52,7 @@ class Depths(NamedTuple):
     held: int
     outbox: int
     cursors: Cursors
+    owned: bool
     arrivals: int  # transactions that wait for the owner
     arrivals_ms: int | None  # since when
 
@@ -111,4 +113,4 @@ def read_depths(unit: UnitOfWork) -> Depths:
         size += sum(len(value) for _, value in rows)
         span = span._replace(begin=layout.after(rows[-1][0]))
     held = len(read_held(unit.tx, b"", _DEPTH_ROWS))
-    return Depths(held, outbox, read_cursors(unit.tx), *read_unapplied(unit.tx))
+    return Depths(held, outbox, read_cursors(unit.tx), is_owned(unit), *read_unapplied(unit.tx))

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from fairlane.dequeue.scheduler.limits import UNLIMITED
-from fairlane.dequeue.views.look import look_at
+from fairlane.dequeue.views.look import AGE, look_at
 from fairlane.fdb_layer import layout, wait_index
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queues import queue_id
@@ -65,7 +65,7 @@ class _Search:
         look = look_at(self._unit)
         if self._id_bytes < layout.KEY_QUEUE_BYTES:
             for node in self._among or [b""]:
-                for each in look.pending_roll.under(node):
+                for each in sorted(look.pending_roll.under(node), key=AGE):
                     self._note(each.function, each.ready_ms, each.identity)
         else:
             functions = {node[: layout.FUNCTION_BYTES] for node in self._among or [b""]}

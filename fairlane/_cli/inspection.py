@@ -11,6 +11,7 @@ from fairlane._cli import options
 from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
 from fairlane._cli.settings import show_defaults
 from fairlane.schemas.reports import (
+    NO_OWNER,
     AccountOrder,
     AccountSummary,
     MoveStatus,
@@ -93,6 +94,9 @@ def _show_system(report: SystemStatus) -> None:
     for name, error in [*((d.name, d.error) for d in report.databases), ("log", report.log_error)]:
         if error:
             say(f"{name}: {error}", err=True)
+    for each in report.databases:
+        if each.ready and each.owned is False:
+            say(NO_OWNER.format(database=each.name), err=True)
     for warning in dict.fromkeys(text for each in report.databases for text in each.warnings):
         say(warning, err=True)
     for warning in report.log_warnings:

@@ -161,7 +161,7 @@ class Operations:
         if status is None:
             raise NotFound(
                 f"account `{account}` has no group `{id}`: it was never enqueued, has not yet been "
-                "read from the log, or ended before the dedupe window"
+                "applied from the log, or ended before the dedupe window"
             )
         return status
 

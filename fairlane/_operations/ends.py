@@ -6,6 +6,7 @@ from functools import reduce
 
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.paging import check_names
+from fairlane.dequeue.views.owners import is_owned
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.records import decode_record
@@ -30,6 +31,9 @@ def watch_item(
 
     def watch(database: Database) -> bytes | None:
         watches.callback(database.engine.notify(key, changed))
+        if not database.view(is_owned):  # a cancel or a skip ends an item with no service running
+            watches.callback(database.engine.notify(layout.SEQUENCE, changed))
+            backend.apply_arrivals(database)
         return database.engine.read(lambda tx: tx.get(key))
 
     return _has_ended(list(fanout.each(watch, names).values()))

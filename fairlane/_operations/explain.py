@@ -34,7 +34,7 @@ def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
             raise fanout.unavailable(missing)
         raise NotFound(
             f"function `{name.function}` of account `{name.account}` has no item `{id}` in "
-            f"environment `{name.env}`: it was never enqueued, has not yet been read from the "
+            f"environment `{name.env}`: it was never enqueued, has not yet been applied from the "
             "log, or ended before the dedupe window"
         )
     return holdups.explain(seen, seen.explanation)

@@ -14,7 +14,7 @@ from fairlane.dequeue.views.explain import IN_LINE, ItemView
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, ReachedLimit, read_polls, read_reports
 from fairlane.schemas.records import FunctionName
-from fairlane.schemas.reports import Explanation, Level
+from fairlane.schemas.reports import NO_OWNER, Explanation, Level
 from fairlane.schemas.times import to_datetime
 from fairlane.schemas.topology import tier_of
 
@@ -35,7 +35,14 @@ class Holdups:
 
     def explain(self, seen: ItemView, told: Explanation) -> Explanation:
         database = self.fanout.backend.config.shards().get(seen.shard)
-        if told.reason not in IN_LINE or not self._with_executors or database is None:
+        if not self._with_executors or database is None:
+            return told
+        if not seen.owned and told.state in ("queued", "running"):
+            message = NO_OWNER.format(database=database)
+            if told.reason in IN_LINE:
+                return replace(told, reason="no_owner", message=message)
+            return replace(told, message=f"{told.message} {message}")
+        if told.reason not in IN_LINE:
             return told
         if database not in self._reported:
             self._reported |= self.fanout.each(

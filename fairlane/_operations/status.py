@@ -58,8 +58,9 @@ class _Load(NamedTuple):
 def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
     """Reads no account that is idle, or whose items are all filed."""
     backend = fanout.backend
-    loads = fanout.each(_read_load)
+    # In this order, so that an event which is applied meanwhile is in the lag or in the counts.
     depths = fanout.each(lambda database: database.view(read_depths))
+    loads = fanout.each(_read_load)
     differences = fanout.each(_differences)
     defaults = read_defaults(fanout)
     moves = read_moves(fanout)
@@ -169,6 +170,7 @@ def _database_status(
         full_accounts=full,
         ready=error is None,
         error=error,
+        owned=depths.owned,
         held=depths.held,
         outbox=depths.outbox,
         warnings=warnings,

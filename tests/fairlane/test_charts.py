@@ -4,7 +4,6 @@ import pytest
 
 from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.history import take_sample
-from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.activity import read_work
 from fairlane.fdb_layer.history import read_samples
 from fairlane.schemas.errors import InvalidInput, Unavailable
@@ -22,18 +21,19 @@ def sample(rig, after=10):
 
 def test_the_history_adds_up_all_services_and_databases_and_outlasts_them(engine):
     rig = Rig({"free": engine})
-    other = DequeueService(rig.backend)
-    rig.report(other)
     sample(rig)
     rig.enqueue("small", count=30)
     rig.enqueue("big", count=20, tier="pro")
     rig.advance(4)
     rig.settle(rig.lease(10))
-    rig.settle(rig.lease(5, other), service=other)
-    rig.settle(rig.lease(2, other), "fail", other, fatal=True)
+    rig.report()
+    rig.restart()
+    rig.report()
+    rig.pump()
+    rig.settle(rig.lease(5))
+    rig.settle(rig.lease(2), "fail", fatal=True)
     rig.lease(3)
     rig.publish({"account": "small", "function": "unread"})
-    rig.report(other)
     sample(rig, 6)
     rig.restart()
     first, point = Operations(rig.backend).history(900).points

@@ -6,7 +6,7 @@ from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.history import remove_stale_reports
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.activity import read_polls, read_reports
-from fairlane.fdb_layer.queue.claim import claim
+from fairlane.fdb_layer.owners import commit_round
 from tests.support.rig import Rig
 
 LEVELS = {"account": {}, "function": {"function": "f"}, "key": {"function": "f", "key": "k"}}
@@ -67,13 +67,12 @@ def test_so_is_a_limit_for_a_whole_tier(rig, reason, settings, count):
     assert (why(rig).reason, why(rig).level) == (reason, "total")
 
 
-def test_a_throttle_is_named_when_it_refills_before_its_claim_has_ended(rig, monkeypatch):
-    def slowly(*arguments):
-        visits = claim(*arguments)
+def test_a_throttle_is_named_when_it_refills_before_its_round_has_ended(rig, monkeypatch):
+    def slowly(*arguments, **options):
+        commit_round(*arguments, **options)
         rig.clock.advance(0.1)
-        return visits
 
-    monkeypatch.setattr("fairlane.dequeue.database_client.claim", slowly)
+    monkeypatch.setattr("fairlane.dequeue.owner.commit_round", slowly)
     rig.command("configure", "acme", throttle=FAST)
     backlog(rig)
     work(rig, 5, slots=10, seconds=0)
@@ -140,8 +139,8 @@ def test_each_service_knows_the_executors_of_all(engine):
     other, operations = DequeueService(rig.backend), Operations(rig.backend)
     rig.enqueue("acme", count=3, id="a")
     assert why(rig, "a2").reason == "no_executor"
-    assert len(rig.lease(2, other, "there", functions=["f", "g"])) == 2
-    rig.lease(executor="here", functions=["h"], envs=["qa"])
+    assert len(rig.lease(2, executor="there", functions=["f", "g"])) == 2
+    rig.lease(1, other, "here", functions=["h"], envs=["qa"])
     rig.report(other)
     assert why(rig, "a2").reason == "turn"
 

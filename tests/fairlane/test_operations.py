@@ -203,8 +203,17 @@ def test_bad_arguments_are_named(operations, call, named):
         call(operations)
 
 
-@pytest.mark.parametrize("to", ["pro-1", "free-3"])
-def test_a_move_names_the_job_that_it_waits_for(rig, operations, to):
+def test_a_move_within_a_database_waits_for_no_job(rig, operations):
+    rig.enqueue("acme", count=3)
+    leases = rig.lease()
+    rig.command("move", "acme", to="free-3")
+    found = operations.account("acme")
+    assert (found.shard, found.move, found.queued, found.running) == ("free-3", None, 2, 1)
+    assert rig.settle(leases) == ["ok"]
+
+
+def test_a_move_names_the_job_that_it_waits_for(rig, operations):
+    to = "pro-1"
     rig.enqueue("acme", count=3, id="a")
     assert operations.account("acme").shard != to
     leases = rig.lease(executor="slow")

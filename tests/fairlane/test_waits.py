@@ -7,7 +7,6 @@ import pytest
 from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.wait_index import WaitIndexCleaner
 from fairlane.fdb_layer import layout, wait_index
-from fairlane.processors.prepare import prepare
 from fairlane.schemas.times import to_datetime
 from tests.support.moving import MovingRig
 from tests.support.rig import Rig
@@ -20,6 +19,7 @@ def waits(rig, limit=50):
 
 
 def clean(rig):
+    rig.file_pending()
     for database in rig.databases.values():
         cleaner = WaitIndexCleaner(database)
         for _ in range(10):
@@ -111,7 +111,7 @@ def test_neither_priority_nor_a_due_time_in_the_past_hides_an_older_item():
     assert sorted(waits(rig)) == [("backdated", 100), ("ranked", 100)]
 
 
-@pytest.mark.parametrize("how", ["move", "replay", "migration"])
+@pytest.mark.parametrize("how", ["move", "replay", "restart"])
 def test_a_wait_outlasts(how, engine):
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", key="k", tier="pro" if how == "move" else "free")
@@ -125,9 +125,7 @@ def test_a_wait_outlasts(how, engine):
         rig.lose("free")
         rig.replay("free")
     else:
-        engine.transact(lambda tx: tx.clear_range(layout.WAITS, layout.end_of(layout.WAITS)))
-        engine.transact(lambda tx: tx.set(layout.FORMAT, b"1"))
-        prepare(rig.backend)
+        rig.restart()
     rig.pump()
     waited = (rig.clock.now_ms() - began_ms) / 1000
     assert sorted(waits(rig)) == [("acme", waited), ("other", waited)]
@@ -198,6 +196,7 @@ def test_leases_and_completions_leave_the_index_to_the_cleaner():
     for number in range(30):
         rig.enqueue("acme", count=2, key=str(number))
     rig.enqueue("acme", key="0", delay=DAY)
+    rig.file_pending()
     before = entries(rig)
     assert len(rig.drain()) == 60
     assert entries(rig) == before

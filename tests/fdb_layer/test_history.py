@@ -5,7 +5,6 @@ import pytest
 from fairlane import InvalidInput
 from fairlane._operations import account_items
 from fairlane.dequeue.views import history
-from fairlane.fdb_layer.queue import settle
 from fairlane.schemas.errors import Refused
 from tests.support.moving import MovingRig
 
@@ -90,7 +89,8 @@ def test_a_later_item_with_the_same_id_has_its_own_history():
 
 
 def test_results_whose_histories_fill_a_transaction_go_on_in_another(monkeypatch):
-    monkeypatch.setattr(settle, "_HISTORY_BYTES", 500)
+    monkeypatch.setattr("fairlane.dequeue.owner._ROUND_BYTES", 500)
+    monkeypatch.setattr("fairlane.dequeue.owner._STEP_RESULTS", 2)
     rig = MovingRig()
     rig.enqueue("acme", id="a", count=9)
     assert rig.settle(rig.lease(9), "fail", delay=0) == ["ok"] * 9
@@ -188,5 +188,6 @@ def test_purged_items_are_listed_as_cancelled_before_they_are_cleared():
     (running,) = rig.lease()
     rig.publish({"type": "purge", "account": "acme"})
     rig.apply("free")
+    rig.service.catch_up("free")
     assert [state for _, state in listed(rig)] == ["running", "cancelled"]
     assert listed(rig, state="running") == [(running.id, "running")]

@@ -99,7 +99,7 @@ def fires(tmp_path):
 
 
 def wait(rig):
-    """Long enough for an executor to count as gone, and for items to leave the inbox."""
+    """Long enough for an executor to count as gone, and for items to be filed."""
     rig.advance(90)
     rig.service.scan()
 
@@ -111,6 +111,12 @@ def unserved(rig):
 
 def test_an_idle_installation_is_quiet_beside_another_jobs_failure(rig, fires):
     fires(steady(scrape(rig) | {'up{job="shop",instance="z"}': 0}))
+
+
+def test_a_service_runs_but_owns_no_database(rig, fires):
+    rig.service.owners["free"].release()
+    series = scrape(rig, roles=["admin"]) | {'fairlane_leases_total{database="free"}': 0}
+    fires(steady(series), {"alertname": "FairlaneNoOwner", "database": "free"})
 
 
 def test_every_executor_is_down_with_work_due(rig, fires):
@@ -222,14 +228,14 @@ def test_one_process_of_several_is_down(rig, fires):
 @pytest.mark.parametrize(("bulk", "alert"), [(False, "FairlaneLogLag"), (True, "FairlaneLogStuck")])
 def test_a_processor_that_nobody_scrapes_is_down(rig, fires, bulk, alert):
     rig.publish({"account": "acme", "function": "f"}, bulk=bulk)
-    rig.clock.advance(900)
+    rig.advance(900)
     fires(steady(scrape(rig)), {"alertname": alert, "database": "free"})
 
 
 def test_an_import_that_is_being_applied_is_not_stuck(rig, fires):
     for _ in range(3):
         rig.publish({"account": "acme", "function": "f", "delay": 86_400}, bulk=True)
-    rig.clock.advance(900)
+    rig.advance(900)
     first = scrape(rig)
     last = {name: value / 3 if "lag_records" in name else value for name, value in first.items()}
     fires(steady(first, last))

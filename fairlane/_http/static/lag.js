@@ -35,6 +35,10 @@ export function lagNotices({ status, askedAt: at }) {
       `Database ${names} has not yet applied the log up to then.`));
   };
   return [
+    status.databases.filter(({ ready, owned }) => ready && owned === false).map(({ name }) =>
+      notice("bad", "No dequeue service",
+        prose(`database \`${name}\` has no owner, so nothing in it starts and its events wait. ` +
+          "Does `fairlane serve` run with the dequeue role?"))),
     waiting.length > 0 &&
       notice("warn", "Waiting for a processor", waiting.map(line),
         h("p", "The log keeps what was requested, so there is no need to repeat it.")),

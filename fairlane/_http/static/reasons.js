@@ -17,6 +17,7 @@ const REASONS = {
   moving: ["info", "Moving"],
   replaying: ["info", "Replaying"],
   held: ["info", "Held"],
+  no_owner: ["bad", "No dequeue service"],
   no_executor: ["bad", "No executor"],
   executors_busy: ["warn", "Executors are full"],
   turn: ["info", "Taking turns"],

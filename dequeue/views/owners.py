@@ -1,0 +1,32 @@
+"""Whether a database has an owner, and whether that has yet to apply something."""
+
+from fairlane.dequeue.views.look import look_at
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_unapplied
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.owners import read_owner
+from fairlane.fdb_layer.queues import waiting_key
+from fairlane.schemas.records import Record
+
+
+def is_owned(unit: UnitOfWork) -> bool:
+    owner = read_owner(unit.tx)
+    return owner is not None and owner.until_ms > unit.now_ms
+
+
+def is_arriving(unit: UnitOfWork, identity: bytes, record: Record) -> bool:
+    """Whether a processor has written an item's record, and the owner has not yet queued it."""
+    if record.item is None or record.lacks_payload or not read_unapplied(unit.tx)[0]:
+        return False
+    if unit.tx.get(waiting_key(identity[: layout.FUNCTION_BYTES], record, record.item)):
+        return False
+    look = look_at(unit)
+    return identity not in look.lease_roll and identity not in look.pending_roll
+
+
+def is_settling(unit: UnitOfWork, account: bytes) -> bool:
+    """Whether the owner may still have to apply some of what the account's last move brought."""
+    home, (_, since_ms) = unit.account(account).home, read_unapplied(unit.tx)
+    if home is None or since_ms is None:
+        return False
+    return any(move.outcome == "completed" and move.ended_ms >= since_ms for move in home.history)
