@@ -186,7 +186,9 @@ def _remove_buckets(state: State, nodes: list[bytes]) -> None:
         if queue is None or queue.bucket is None:
             continue
         if (until_ms := _needed_until_ms(queue)) > state.now_ms:
-            state.sweep_index.add(layout.KEY_QUEUES + node, until_ms)
+            # No later than that, since its throttle may be removed meanwhile.
+            again_ms = state.now_ms + max(state.window_ms, _RETRY_MS)
+            state.sweep_index.add(layout.KEY_QUEUES + node, min(until_ms, again_ms))
         else:
             queue.bucket = None
             state.tx.clear(layout.KEY_QUEUES + node + layout.BUCKET)

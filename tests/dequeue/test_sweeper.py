@@ -201,9 +201,10 @@ def test_a_held_newer_event_keeps_only_the_markers_of_its_account(rig, database,
     rig.advance(3 * DAY)
     sweep(rig)
     assert (has_marker(rig, "acme"), has_marker(rig, "other")) == (True, False)
-    before = rig.engines["free"].stats.writes
+    stats, owner = rig.engines["free"].stats, rig.service.owners["free"]
+    before = stats.writes - owner.holder.round  # each round renews the owner's row
     sweep(rig)
-    assert rig.engines["free"].stats.writes - before < 5
+    assert stats.writes - owner.holder.round - before < 5
 
     rig.engines[database].transact(lambda tx: tx.clear_range(layout.HELD, layout.RECORDS))
     sweep(rig)

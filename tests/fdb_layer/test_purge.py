@@ -172,6 +172,7 @@ def test_it_holds_at_any_step_of_a_move(step, scope, monkeypatch):
     purge(rig, **scope)
     rig.publish({"account": "acme", "function": "f", "id": "new", "key": "k"})
     rig.apply("free"), rig.apply("pro")
+    rig.service.scan()
     early = rig.lease(50)
     rig.settle(early)
     rig.finish()
