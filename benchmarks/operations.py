@@ -57,7 +57,7 @@ class _CountingTransaction:
                 self._counts.update(reads=1, rows=len(result))
             case "scan_many":
                 self._counts.update(reads=len(result), rows=sum(map(len, result)))
-            case "set" | "clear" | "clear_range" | "add" | "clear_if_zero":
+            case "set" | "clear" | "clear_range" | "add":
                 self._counts.update(writes=1)
             case "conflict" | "abort_readers":
                 pass

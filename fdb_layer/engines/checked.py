@@ -89,9 +89,6 @@ class CheckedTransaction(ABC):
     def add(self, key: bytes, delta: int, width: int = 8) -> None:
         self._add(self._charge(self._key(key), width), _wrapped(delta, width))
 
-    def clear_if_zero(self, key: bytes, width: int = 8) -> None:
-        self._clear_if_equal(self._charge(self._key(key), width), bytes(width))
-
     def conflict(self, begin: bytes, end: bytes | None = None) -> None:
         if end is None:
             key = self._key(begin)
@@ -147,9 +144,6 @@ class CheckedTransaction(ABC):
 
     @abstractmethod
     def _add(self, key: bytes, operand: bytes) -> None: ...
-
-    @abstractmethod
-    def _clear_if_equal(self, key: bytes, operand: bytes) -> None: ...
 
     @abstractmethod
     def _conflict(self, begin: bytes, end: bytes) -> None: ...

@@ -15,7 +15,6 @@ import fdb
 from fairlane.fdb_layer.engines.seam import Row, Span
 
 ADD = 2
-COMPARE_AND_CLEAR = 20
 READ_CONFLICT = 0
 WRITE_CONFLICT = 1
 

@@ -13,7 +13,6 @@ import fdb
 from fairlane.fdb_layer.engines.checked import CheckedTransaction, namespace_prefix
 from fairlane.fdb_layer.engines.fdb_calls import (
     ADD,
-    COMPARE_AND_CLEAR,
     READ_CONFLICT,
     WRITE_CONFLICT,
     Calls,
@@ -86,10 +85,6 @@ class _FdbTransaction(CheckedTransaction):
 
     def _add(self, key: bytes, operand: bytes) -> None:
         self._pending.append((self._calls.atomic, (key, len(key), operand, len(operand), ADD)))
-
-    def _clear_if_equal(self, key: bytes, operand: bytes) -> None:
-        arguments = (key, len(key), operand, len(operand), COMPARE_AND_CLEAR)
-        self._pending.append((self._calls.atomic, arguments))
 
     def _conflict(self, begin: bytes, end: bytes) -> None:
         # With no read before it, the version would be taken at the commit and nothing conflict.

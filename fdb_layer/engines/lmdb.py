@@ -82,10 +82,6 @@ class _LmdbTransaction(CheckedTransaction):
     def _add(self, key: bytes, operand: bytes) -> None:
         self._txn.put(key, added(self._txn.get(key), operand))
 
-    def _clear_if_equal(self, key: bytes, operand: bytes) -> None:
-        if self._txn.get(key) == operand:
-            self._txn.delete(key)
-
     def _conflict(self, begin: bytes, end: bytes) -> None:
         """No other writer can run before this one ends."""
 

@@ -12,7 +12,6 @@ from fairlane.fdb_layer.engines.checked import CheckedTransaction, added
 from fairlane.fdb_layer.engines.seam import Row, Span, Stats
 
 Range = tuple[bytes, bytes]
-Atomic = Callable[[bytes | None], bytes | None]
 
 
 class Ranges:
@@ -81,8 +80,8 @@ class MvccTransaction(CheckedTransaction):
         self.before: dict[bytes, bytes | None] = {}
         self._cleared_by_others = Ranges()
         self._read: list[Range] = []
-        # A list holds atomic operations on a value that is not known until the commit.
-        self._writes: dict[bytes, bytes | list[Atomic] | None] = {}
+        # A list holds what is to be added to a value that is not known until the commit.
+        self._writes: dict[bytes, bytes | list[bytes] | None] = {}
         self._written_keys: list[bytes] = []
         self._cleared = Ranges()
         self._as_if_written: list[bytes] = []
@@ -184,7 +183,7 @@ class MvccTransaction(CheckedTransaction):
     def _abort_readers(self, key: bytes) -> None:
         self._as_if_written.append(key)
 
-    def _set(self, key: bytes, value: bytes | list[Atomic] | None) -> None:
+    def _set(self, key: bytes, value: bytes | list[bytes] | None) -> None:
         if key not in self._writes:
             insort(self._written_keys, key)
         self._writes[key] = value
@@ -198,20 +197,14 @@ class MvccTransaction(CheckedTransaction):
         self._cleared.add(begin, end)
 
     def _add(self, key: bytes, operand: bytes) -> None:
-        self._atomic(key, lambda value: added(value, operand))
-
-    def _clear_if_equal(self, key: bytes, operand: bytes) -> None:
-        self._atomic(key, lambda value: None if value == operand else value)
-
-    def _atomic(self, key: bytes, operation: Atomic) -> None:
         write = self._writes.get(key)
         if isinstance(write, list):
-            write.append(operation)
+            write.append(operand)
         else:
-            self._set(key, operation(write) if self._overwrote(key) else [operation])
+            self._set(key, added(write, operand) if self._overwrote(key) else [operand])
 
 
-def _applied(operations: list[Atomic], value: bytes | None) -> bytes | None:
-    for operation in operations:
-        value = operation(value)
+def _applied(operands: list[bytes], value: bytes | None) -> bytes | None:
+    for operand in operands:
+        value = added(value, operand)
     return value

@@ -47,7 +47,6 @@ def random_call(rng):
             ("clear", key),
             ("clear_range", begin, end),
             ("add", key, rng.choice([-1, 0, 1, 300]), rng.choice([1, 8])),
-            ("clear_if_zero", key, rng.choice([1, 8])),
         ]
     )
 
@@ -82,10 +81,6 @@ class Model:
 
     def add(self, key, delta, width):
         self.set(key, ((number(self.get(key)) + delta) % 256**width).to_bytes(width, "little"))
-
-    def clear_if_zero(self, key, width):
-        if self.get(key) == bytes(width):
-            self.clear(key)
 
 
 def test_random_transactions_match_a_dict(engine):
@@ -204,7 +199,7 @@ RACES = {
     "row past the limit, reversed": ([("scan", Span(b"a", b"e", 1, True))], SET_C, False),
     "row before the limit, reversed": ([("scan", Span(b"a", b"e", 2, True))], SET_C, True),
     "blind set": ([("set", b"c", b"")], SET_C, False),
-    "blind add": ([("add", b"c", 1), ("clear_if_zero", b"c")], SET_C, False),
+    "blind add": ([("add", b"c", 1)], SET_C, False),
     "get after set": ([("set", b"c", b""), ("get", b"c")], SET_C, False),
     "get after add": ([("add", b"c", 1), ("get", b"c")], SET_C, True),
     "conflict before set": ([("conflict", b"c"), ("set", b"c", b"")], SET_C, True),
