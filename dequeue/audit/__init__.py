@@ -106,7 +106,7 @@ class Audit:
         self._judge(items.check_listed_once)
         self._find_unfiled()
         # The shards' totals are compared with the accounts' counters, so those must be right.
-        if all(each.repaired for each in self.found):
+        if not self.unjudged and all(each.repaired for each in self.found):
             self._recount("wrong_totals", counters.SHARDS)
 
     def _note(self, page: Page, faults: dict[Check, list[Fault]]) -> None:

@@ -14,7 +14,7 @@ from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName
-from fairlane.schemas.routes import Assignment
+from fairlane.schemas.routes import Assignment, Topic
 from tests.support.rig import Rig
 
 ACCOUNT = layout.account_id("acme")
@@ -207,7 +207,9 @@ def test_items_that_the_owner_has_yet_to_see_or_to_file_are_counted_and_are_no_f
     rig = Rig()
     rig.enqueue("acme", "pending", 3)
     rig.publish(*({"account": "acme", "function": "new", "data": "x" * 1_900},) * 200)
-    rig.processors["free"].step()
+    topic, processor = Topic("free", "events"), rig.processors["free"]
+    for number in range(2):
+        processor.apply(topic, number, rig.log.read(topic, number, 0))
     report = Operations(rig.backend).check()
     assert (report.problems, report.items) == ([], 203)
     for space, function in ((layout.PENDING, "pending"), (layout.ARRIVALS, None)):
