@@ -1,8 +1,4 @@
-"""The time to migrate a million items from format 1.
-
-Items and markers have the same rows in both formats. So today's code stores them, and what format 2
-adds is then taken away.
-"""
+"""The time to migrate a million items from format 2, whose rows this writes for the purpose."""
 
 import math
 import secrets
@@ -10,15 +6,16 @@ import time
 from functools import partial
 
 from benchmarks.bench import progress
-from fairlane.dequeue.views.totals import totals_by_shard
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.migrations import migrate
-from fairlane.fdb_layer.queue.items import merge_copies
+from fairlane.fdb_layer.queues import pointer_key, waiting_key
+from fairlane.fdb_layer.shard_totals import read_shard_totals
 from fairlane.processors.backend import open_backend
 from fairlane.processors.prepare import prepare
 from fairlane.runtime.config import load_config
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.homes import Home
+from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Mark, Record
 from tests.servers import write_config
 
@@ -30,27 +27,31 @@ _DATA = b'"%s"' % (b"x" * 198)
 
 
 def _fill(homes, unit):
-    rng, now_ms, copies = unit.database.rng, unit.now_ms, {}
-
-    def pair(number):
-        item = ItemState(layout.time(now_ms) + rng.randbytes(16), now_ms + 30 * _DAY_MS, len(_DATA))
-        ended_ms = now_ms - rng.randrange(_DAY_MS // 2)
-        marker = Record(f"ended{number}", completed=Mark(ended_ms + _DAY_MS, ended_ms))
-        return Copy(Record(f"far{number}", item), _DATA), Copy(marker)
-
     unit.load_accounts(layout.account_id(home.account) for home in homes)
     for home in homes:
         unit.set_home(home)
-        for function in range(_FUNCTIONS):
-            name = FunctionName(home.account, "default", f"f{function}")
-            copies[name] = [copy for number in range(_PAIRS) for copy in pair(number)]
-    merge_copies(unit, copies, replaying=True)
+        for number in range(_FUNCTIONS):
+            _fill_function(unit, FunctionName(home.account, "default", f"f{number}"), home.at.shard)
 
 
-def _as_format_1(tx):
-    tx.set(layout.FORMAT, b"1")
-    for space in (layout.SWEEP_INDEX, layout.SHARD_TOTALS):
-        tx.clear_range(space, layout.end_of(space))
+def _fill_function(unit, name, shard):
+    tx, rng, now_ms, function = unit.tx, unit.database.rng, unit.now_ms, layout.function_id(name)
+    prefix, due_ms = layout.scope_prefix(function), now_ms + 30 * _DAY_MS
+    pointer = pointer_key(shard, due_ms, function) + b"nonce"
+    tx.set(layout.NAMES + function, pack(name))
+    tx.set(prefix + layout.INFO, pack([name, shard]))
+    tx.set(prefix + layout.POINTER + b"nonce", pointer)
+    tx.set(pointer, pack([name, due_ms, _PAIRS, 1.0]))
+    for node in (function, layout.account_id(name.account)):
+        tx.add(layout.scope_prefix(node) + layout.USAGE, layout.counters(0, _PAIRS, 100), 24)
+        tx.add(layout.scope_prefix(node) + layout.BACKLOG, _PAIRS, 16)
+    for number in range(_PAIRS):
+        item = ItemState(layout.time(now_ms) + rng.randbytes(16), due_ms, len(_DATA))
+        waiting, ended_ms = Record(f"far{number}", item), now_ms - rng.randrange(_DAY_MS // 2)
+        marker = Record(f"ended{number}", completed=Mark(ended_ms + _DAY_MS, ended_ms))
+        tx.set(waiting_key(function, waiting, item), pack(Copy(waiting, _DATA)))
+        for record in (waiting, marker):
+            tx.set(layout.record_key(function, record.id), pack(record))
 
 
 def _measure(bench, queue):
@@ -67,14 +68,14 @@ def _measure(bench, queue):
             places = backend.directory.lookup([AccountQuery(name) for name in names])
             homes = [Home(name, "owner", at, 1) for name, at in zip(names, places, strict=True)]
             database.change(partial(_fill, homes), timeout=60)
-        database.engine.transact(_as_format_1)
+        database.engine.transact(lambda tx: tx.set(layout.FORMAT, b"2"))
         progress(f"{queue}: stored; migrating")
         began, spent = time.monotonic(), time.process_time()
         migrate(database)
         figures = {"seconds": time.monotonic() - began, "CPU seconds": time.process_time() - spent}
-        waiting = sum(each.queued for each in database.view(totals_by_shard).values())
+        waiting = sum(each.filed for each in database.engine.read(read_shard_totals).values())
     return {queue: {"items": 2 * waiting} | figures}
 
 
 def run(bench):
-    return {"from format 1": bench.by_subject(_measure)}
+    return {"from format 2": bench.by_subject(_measure)}

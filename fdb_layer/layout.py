@@ -81,7 +81,7 @@ LAST_BATCH = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move 
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
 PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
 ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
-GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups/rows.py`
+GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups.py`
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + time + function -> FunctionName
 CURSORS = _space(b"R", Owner.DATABASE)  # partition id -> Cursor
@@ -108,10 +108,9 @@ TOPOLOGY = _space(b"I", Owner.DATABASE)  # one row: Topology, its name and the t
 GENERAL = _space(b"!", Owner.DATABASE)  # a word -> one of the rows below
 
 FORMAT = GENERAL + b"format"  # the version, as decimal text
-# Next to FORMAT, so that the one read with which every change begins gets both.
 DEFAULTS_VERSION = FORMAT + b"+defaults"  # random bytes, new with each change of the defaults
 REVIEWED = GENERAL + b"reviewed"  # the tiers' `max_queued` that FULL allows for
-MIGRATION = GENERAL + b"migration"  # how far an unfinished migration has come
+MIGRATION = GENERAL + b"upgrade"  # how far an unfinished migration has come
 STATUS = GENERAL + b"status"  # meta.Status
 SERIALS = GENERAL + b"serials"  # of checkpoints; see `setbacks.py`
 SETBACKS = GENERAL + b"setbacks"  # the last times that the database or its log went back
@@ -129,7 +128,7 @@ SETTINGS = b"\x00"  # Configured
 INFO = b"\x01"  # an account's Home, or a function's Info
 BUCKET = b"\x02"  # Bucket
 USAGE = b"\x03"  # two counters: leases ended, executor milliseconds
-BACKLOG = b"\x04"  # two counters: filed items, dead letters
+BACKLOG = b"\x04"  # three counters: filed items, dead letters, changes
 BOOKED = b"\x05"  # of an account: the shard whose totals have its BACKLOG
 ASKED_TIER = b"\x07"  # of an account: a tier that an event named, but that it was not on
 POINTER = b"\x08"  # of a function, its pointer's key; of a key, its pointers' times by priority

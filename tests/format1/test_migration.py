@@ -3,13 +3,14 @@
 from contextlib import suppress
 
 import pytest
+from msgspec import Raw
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.meta import read_cursors
-from fairlane.fdb_layer.migrations import format2
+from fairlane.fdb_layer.migrations import format2, pages
 from fairlane.fdb_layer.moves import transfers
-from fairlane.fdb_layer.queue.items import decode_record
+from fairlane.fdb_layer.records import decode_record
 from fairlane.fdb_layer.sweep_index import decode_entries
 from fairlane.processors.prepare import prepare
 from fairlane.processors.replay.rebuild import replay
@@ -31,7 +32,7 @@ from tests.support.stored import upgrade, wipe
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(format2, "_PAGE_ROWS", 4)
+    monkeypatch.setattr(pages, "_PAGE_ROWS", 4)
 
 
 def unindexed_markers(rows):
@@ -54,9 +55,8 @@ def finish(rig):
 
 
 def test_a_kill_on_either_side_of_any_commit_loses_nothing(engine):
-    for switch in kill_points(1 if isinstance(engine, SimulatedEngine) else 7):
+    for switch in kill_points(11 if isinstance(engine, SimulatedEngine) else 53):
         rig = load({"free": engine})
-        assert unindexed_markers(rig.rows("free"))
         with suppress(Killed), rig.wired(switch):
             prepare(rig.backend)
         prepare(rig.backend)
@@ -88,13 +88,24 @@ def test_a_move_goes_on_whose_unconfirmed_batch_has_part_of_a_function(monkeypat
     assert (rig.run_all(), rig.operations.account("acme").dead) == ({"waiting": 1}, 25)
 
 
-def test_one_that_the_release_of_format_2_began_goes_on():
+@pytest.mark.parametrize("step", range(7))
+def test_one_that_the_release_of_format_2_began_goes_on(step):
     rig = load()
-    with pytest.raises(Killed), rig.wired(Switch(1)):
-        upgrade(rig)
-    its_state = pack([0, b"", 0, HEADER["time_ms"]])
-    rig.engines["free"].transact(lambda tx: tx.set(layout.MIGRATION, its_state))
+
+    def as_that_left_it(tx):
+        format2.move_cursors(tx)
+        page = pages.Page(rig.databases["free"], tx)
+        for done in format2.STEPS[:step]:
+            done.convert(page, tx.scan(layout.under(done.space, 1_000)))
+        page.flush()
+        if step == 6:  # in the middle of adding up accounts
+            tx.add(layout.SHARD_TOTALS + b"free-0", layout.counters(7, 1, 1, 1, 1), 40)
+        tx.set(layout.FORMAT, b"+2")
+        tx.set(b"!migration", pack([step, b"a\x80" * (step == 6), 0, HEADER["time_ms"]]))
+
+    rig.engines["free"].transact(as_that_left_it)
     upgrade(rig)
+    assert b"!migration" not in rig.rows("free")  # with it, that release would go on too
     finish(rig)
 
 
@@ -126,7 +137,7 @@ def test_its_first_commit_moves_the_cursors():
     old = {key[1:] for key in rig.rows("free") if key[:1] == b"r"}
     with pytest.raises(Killed), rig.wired(Switch(1)):
         upgrade(rig)
-    assert int(rig.rows("free")[layout.FORMAT]) == 2
+    assert int(rig.rows("free")[layout.FORMAT]) == 3
     assert b"r" not in spaces(rig)
     assert rig.engines["free"].read(read_cursors).keys() == old != set()
 
@@ -141,7 +152,7 @@ def test_the_new_release_waits_for_it_and_says_so(point, advice):
     before = rig.rows("free")
     for use in (
         lambda: rig.processors["free"].maintain(),
-        lambda: rig.service.clients["free"].scan(),
+        lambda: rig.service.owners["free"].step(),
         lambda: rig.databases["free"].change(lambda _: None),
         lambda: replay(rig.backend, "free"),
     ):
@@ -160,7 +171,7 @@ def test_one_database_in_trouble_does_not_keep_the_other_in_the_old_format(troub
     rig.engines["free"].down = trouble == "down"
     with pytest.raises(Unavailable if trouble == "down" else Refused):
         prepare(rig.backend)
-    assert rig.rows("pro")[layout.FORMAT] == b"2"
+    assert rig.rows("pro")[layout.FORMAT] == b"3"
 
 
 def test_old_markers_are_swept_when_their_window_closes(engine):
@@ -190,6 +201,8 @@ def test_empty_functions_and_unset_settings_of_format_1_are_swept_too():
 
     def as_format_1(tx):
         tx.set(layout.FORMAT, b"1")
+        for key, name in tx.scan(layout.under(layout.NAMES, 99)):
+            tx.set(layout.FUNCTIONS + key[1:] + layout.INFO, pack([Raw(name), "free-0"]))
         for space in (layout.RECORDS, layout.SWEEP_INDEX):
             tx.clear_range(space, layout.end_of(space))
 

@@ -81,7 +81,7 @@ def test_each_kind_of_default_is_timed(tmp_path):
 
 def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
     _, (report,) = run_small("migration", tmp_path / "figures.json")
-    assert report["figures"]["from format 1"]["fairlane-embedded"]["items"] == 6_000
+    assert report["figures"]["from format 2"]["fairlane-embedded"]["items"] == 6_000
 
 
 @pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
