@@ -9,11 +9,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import held
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
 from fairlane.fdb_layer.intake import Routing, take_in
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
+from fairlane.fdb_layer.owners import read_owner
 from fairlane.ingest.log.seam import Entry, LogRecord
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch
@@ -39,6 +41,10 @@ _URGENT_MS = 2_000
 # A log that has lost records and grown back to the same length sends nothing to show it. So one
 # partition in turn is looked at this often.
 _LOOK_MS = 2_000
+
+# So many transactions' arrivals keep an owner busy. More would only delay the next quiet account.
+_HANDED_OVER = 2
+_VACANCY_MS = 30_000  # an owner that has been gone for longer is not about to be replaced
 
 _UNREAD = PartitionCursors()
 
@@ -121,6 +127,16 @@ class Processor:
 
     def passing_over(self, topic: Topic, partition: int) -> bool:
         return self._places[topic, partition].floods.passing_over
+
+    def crowded(self) -> bool:
+        def read(tx: Transaction) -> bool:
+            if read_sequence(tx) - read_applied(tx) <= _HANDED_OVER:
+                return False
+            owner = read_owner(tx)
+            return owner is not None and self._backend.clock.now_ms() < owner.until_ms + _VACANCY_MS
+
+        with self._noting_outages():
+            return self._database.engine.read(read)
 
     def read_behind(self, topic: Topic, partition: int) -> None:
         place = self._places[topic, partition]

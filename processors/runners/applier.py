@@ -36,6 +36,9 @@ class Applier(Protocol):
     def passing_over(self, topic: Topic, partition: int) -> bool:
         """Whether the last records were nearly all left behind, and so cost little."""
 
+    def crowded(self) -> bool:
+        """Whether the database's owner is behind, so that work which is not urgent should wait."""
+
     def read_behind(self, topic: Topic, partition: int) -> None:
         """Read from the log what `catch_up` will need. Safe beside any other call."""
 

@@ -38,6 +38,8 @@ _SLOW_CALL_SECONDS = 0.1
 
 # The longest that a bulk batch or a flood gives way to other records, so that it is never starved.
 BULK_PATIENCE_SECONDS = 0.1
+_OWNER_PATIENCE_SECONDS = 1.0  # likewise, to an owner that is behind
+_OWNER_POLL_SECONDS = 0.005
 
 # Fetching pauses at a partition's share of the lane's buffer, and resumes at half of that: enough
 # work to outlast the fetch that is waiting on the other partitions.
@@ -190,6 +192,8 @@ class Workers:
                         first.topic, first.partition
                     )
                 else:
+                    if lane is not self._events:
+                        self._await_owner()
                     batches = {feed.partition: batch for feed, batch in turn.items()}
                     positions = self._applier.apply_many(first.topic, batches)
                 for feed in turn:
@@ -264,6 +268,7 @@ class Workers:
         while feed := self._next_behind():
             try:
                 self._applier.read_behind(feed.topic, feed.partition)
+                self._await_owner()
                 if not self._take_from_head(feed):
                     return
                 try:
@@ -277,6 +282,13 @@ class Workers:
                 pacer.succeeded()
             except Unavailable as error:
                 self._halted.wait(pacer.failed(error))
+
+    def _await_owner(self) -> None:
+        """Arrivals are one line for all accounts, so a backlog must wait in the log instead."""
+        until = time.monotonic() + _OWNER_PATIENCE_SECONDS
+        while self._applier.crowded() and time.monotonic() < until:
+            if self._halted.wait(_OWNER_POLL_SECONDS):
+                return
 
     def _next_behind(self) -> Feed | None:
         with self._lock:
@@ -320,6 +332,8 @@ class Workers:
             try:
                 rest = _QUIET_MAINTAIN_SECONDS if self.quiet() else MAINTAIN_SECONDS
                 pause = 0 if self._applier.maintain() else rest
+                if not pause:
+                    self._await_owner()
                 pacer.succeeded()
                 with self._lock:
                     self._may_catch_up.notify()  # it may have found accounts that are behind

@@ -50,6 +50,9 @@ class Recorder:
     def behind(self, topic, partition):
         return False
 
+    def crowded(self):
+        return False
+
     def passing_over(self, topic, partition):
         return False
 
