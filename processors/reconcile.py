@@ -153,8 +153,6 @@ def _adopt(unit: UnitOfWork, home: Home) -> None:
         return
     if own:
         account.home = replace(own, version=home.version)  # later versions must pass the log's
-    if own and own.at != home.at and not home.departed:
-        home = replace(home, state="rehoming")  # its pointers still name the old shard
-    elif home.state == "owner":
+    if home.state == "owner":
         home = replace(home, state=owning_state(unit, home.account))
     set_home_and_index(unit, home)

@@ -40,8 +40,6 @@ def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
             continue
         if not home.copies_markers:
             _clear(state, layout.NEW_MARKERS + node)
-        if home.state == "rehoming" and home.force:
-            revoke(state, account)
         if (booked := account.booked) not in (None, "" if home.vacated else account.shard):
             filed, dead = layout.read_counters(fields.get(layout.BACKLOG), 2)
             add_to_shard(state.tx, booked or "", ShardTotals(-filed, -dead))

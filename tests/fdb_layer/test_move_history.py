@@ -26,8 +26,8 @@ def history(rig):
 
 
 @pytest.mark.parametrize("named", [True, False])
-def test_force_keeps_the_move_that_waits(rig, to, named):
-    start = rig.place()
+def test_force_keeps_the_move_that_waits(rig, named):
+    start, to = rig.place(), "pro-0"
     rig.lease(ttl=HOUR)
     rig.move(to)
     rig.move("pro-1")
@@ -51,8 +51,8 @@ def test_forcing_a_move_that_has_ended_does_nothing(rig, to):
     assert rig.settle(job) == ["ok"]
 
 
-def test_a_move_can_be_forced_by_its_epoch_before_its_switch(rig, to):
-    job = rig.lease(ttl=HOUR)
+def test_a_move_can_be_forced_by_its_epoch_before_its_switch(rig):
+    job, to = rig.lease(ttl=HOUR), "pro-0"
     rig.ask_move(to)
     rig.move(to, force=True, epoch=2)
     rig.finish()

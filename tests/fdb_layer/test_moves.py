@@ -52,15 +52,18 @@ def test_a_move_within_a_database_writes_no_item_and_costs_the_same_for_any_back
         assert cost(rig, 100) == cost(rig, 100_000 if FULL else 2_000)
 
 
-def test_a_move_within_a_database_takes_parked_and_future_work_along(rig):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_move_within_a_database_takes_parked_and_future_work_along(rig, restarted):
     rig.furnish()
     rig.command("configure", "acme", function="parked", concurrency=0)
     rig.enqueue("acme", "parked", id="parked")
     old, new = rig.place(), neighbour(rig)
+    rig.file_pending()
     rig.move(new)
+    if restarted:
+        rig.restart()
     rig.command("configure", "acme", function="parked", concurrency=1)
     assert rig.lease(10, shards=[old]) == []
-    assert not any(key.startswith(layout.shard_prefix(old)) for key in rig.rows("free"))
     assert rig.settle(rig.lease(10, shards=[new], functions=["parked"])) == ["ok"]
     rig.expect_furnished()
 
@@ -167,11 +170,11 @@ def test_due_keys_are_copied_ahead_of_a_scheduled_backlog(rig):
     assert len(rig.lease(100)) == 20
 
 
-def test_a_long_job_delays_only_its_own_function(rig, target):
+def test_a_long_job_delays_only_its_own_function(rig):
     rig.enqueue("acme", "long", 2, id="long")
     job = rig.lease(ttl=HOUR)
     rig.enqueue("acme", "quick", 3, id="quick")
-    to = target(rig)
+    to = "pro-0"
     rig.move(to)
     rig.enqueue("acme", "new", id="new")
     rig.enqueue("acme", "quick", id="quick3")
@@ -214,9 +217,9 @@ def test_an_item_that_comes_back_after_the_switch_follows(rig, target, outcome):
 
 
 @pytest.mark.parametrize("when", ["at once", "after the switch"])
-def test_force_revokes_the_lease_and_costs_no_attempt(rig, target, when):
+def test_force_revokes_the_lease_and_costs_no_attempt(rig, when):
     rig.enqueue("acme", id="job")
-    job, to = rig.lease(ttl=HOUR), target(rig)
+    job, to = rig.lease(ttl=HOUR), "pro-0"
     if when == "after the switch":
         rig.move(to)
         rig.wait(60)
@@ -233,14 +236,18 @@ def test_force_revokes_the_lease_and_costs_no_attempt(rig, target, when):
     rig.finish()
 
 
-def test_force_within_a_database_spares_the_leases_of_the_new_shard(rig):
-    rig.enqueue("acme", "long")
-    job, to = rig.lease(ttl=HOUR), neighbour(rig)
-    rig.move(to)
-    rig.enqueue("acme", "moved")
-    innocent = rig.lease(shards=[to], ttl=HOUR)
-    rig.move(to, force=True)
-    assert rig.settle(job + innocent) == ["lost", "ok"]
+@pytest.mark.parametrize("force", [False, True])
+def test_a_move_within_a_database_waits_for_no_job_and_keeps_its_limits(rig, force):
+    rig.command("configure", "acme", function="long", concurrency=2)
+    rig.enqueue("acme", "long", 3, id="long")
+    old, job, to = rig.place(), rig.lease(ttl=HOUR), neighbour(rig)
+    rig.move(to, force=force)
+    assert rig.operations.moves().moves == []
+    assert rig.lease(10, shards=[old]) == []
+    second = rig.lease(10, shards=[to], ttl=HOUR)
+    assert [lease.id for lease in second] == ["long1"]
+    assert rig.settle(job + second) == ["ok", "ok"]
+    assert rig.run_all() == {"long2": 1}
 
 
 @pytest.mark.parametrize("second", ["max-0", "pro-1", "neighbour", "stay"])
@@ -263,9 +270,10 @@ def test_a_second_move_after_the_switch_follows_the_first(rig, target, second):
     rig.enqueue("acme", count=3, id="i")
     second = rig.place() if second == "back" else second
     job, first = rig.lease(ttl=HOUR), target(rig)
-    rig.move(first)
+    rig.ask_move(first)
+    rig.step_until(lambda: rig.home("free").at.shard == first)
     rig.move(second)
-    assert rig.place() == first
+    assert rig.place() == (first if first == "pro-0" else second)  # only a copy waits for the job
     rig.settle(job)
     rig.finish()
     status = rig.operations.account("acme")
