@@ -1,6 +1,6 @@
 """Reading a database's live state for a snapshot, a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 
@@ -23,15 +23,28 @@ _SCHEDULE_ROWS = 200
 _Page = tuple[list[SnapshotPart], bytes | None]
 
 
-def export(database: Database, snapshot: bytes) -> Iterator[OutcomeMessage]:
-    """Each message fits a record. Held events come before items, which is what they become."""
+def export(
+    database: Database, snapshot: bytes, apply_arrivals: Callable[[Database], None]
+) -> Iterator[OutcomeMessage]:
+    """Each message fits a record. Held events come before items, which is what they become.
+
+    In between, `apply_arrivals` waits for the events that are neither, since the owner has them.
+    """
     yield from map(Homed, all_homes(database))
     yield from map(Erased, all_erasures(database))
-    for read in (_held_page, _rules_page, _schedules_page, _records_page):
-        begin: bytes | None = b""
-        while begin is not None:
-            parts, begin = database.view(partial(read, snapshot=snapshot, begin=begin))
-            yield from parts
+    yield from _parts(database, snapshot, _held_page)
+    apply_arrivals(database)
+    for read in (_rules_page, _schedules_page, _records_page):
+        yield from _parts(database, snapshot, read)
+
+
+def _parts(
+    database: Database, snapshot: bytes, read: Callable[..., _Page]
+) -> Iterator[SnapshotPart]:
+    begin: bytes | None = b""
+    while begin is not None:
+        parts, begin = database.view(partial(read, snapshot=snapshot, begin=begin))
+        yield from parts
 
 
 def _held_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:

@@ -10,10 +10,11 @@ from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.intake import Routing, owning_state, take_in, unhold
 from fairlane.fdb_layer.meta import require_ready
-from fairlane.fdb_layer.moves.homes import read_homes
+from fairlane.fdb_layer.moves.homes import KnownHomes, in_pages, read_homes
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.halving import in_halves
 from fairlane.schemas.errors import InvalidInput, NewerEvent
+from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import HeldEvent, Rejection
 from fairlane.schemas.stamps import Stamped, stamp_ms, stamp_place
 
@@ -27,6 +28,8 @@ class HeldEventApplier:
         self._forwarder = forwarder
         self._begin = b""
         self._unsettled_begin = b""
+        self._catching_up: dict[str, Home] = {}  # that this pass has found
+        self._known = KnownHomes(database)
 
     def step(self) -> bool:
         """Take one page, and say whether the pass goes on."""
@@ -34,12 +37,16 @@ class HeldEventApplier:
         ready, following, caught_up = self._database.view(self._look)
         if ready:
             in_halves(ready, self._release)
-        if caught_up:
-            self._database.change(partial(_finish, caught_up))
+        self._catching_up |= {home.account: home for home in caught_up}
         self._begin = following
-        return bool(following or self._unsettled_begin)
+        if following or self._unsettled_begin:
+            return True
+        homes, self._catching_up = list(self._catching_up.values()), {}
+        for page in in_pages(self._known.among(homes)):
+            self._database.change(partial(_finish, page))
+        return False
 
-    def _look(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes, list[str]]:
+    def _look(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes, list[Home]]:
         span = layout.under(layout.UNSETTLED, _PAGE_ACCOUNTS, self._unsettled_begin)
         unsettled, first = unit.tx.scan_many(
             [span, layout.under(layout.HELD, 1, self._begin)], snapshot=True
@@ -51,7 +58,7 @@ class HeldEventApplier:
         full = len(unsettled) == _PAGE_ACCOUNTS
         self._unsettled_begin = layout.after(unsettled[-1][0]) if full else b""
         homes = read_homes(unit, [key[len(layout.UNSETTLED) :] for key, _ in unsettled])
-        return [], b"", [home.account for home in homes if home.state == "catching_up"]
+        return [], b"", [home for home in homes if home.state == "catching_up"]
 
     def _page(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes]:
         page = held.read_held(unit.tx, b"", _PAGE_ROWS, self._begin)
@@ -95,13 +102,12 @@ class HeldEventApplier:
         self._forwarder.counts.update(self._forwarder.commit(work))
 
 
-def _finish(accounts: list[str], unit: UnitOfWork) -> None:
+def _finish(homes: list[Home], unit: UnitOfWork) -> None:
     require_ready(unit.tx, unit.database.name)  # it may have been emptied since they were listed
-    unit.load_accounts(map(layout.account_id, accounts))
-    for account in accounts:
-        home = unit.account(layout.account_id(account)).known_home
-        if home.state == "catching_up":
-            unit.set_home(replace(home, state=owning_state(unit, account), force=False))
+    unit.load_accounts(layout.account_id(home.account) for home in homes)
+    for home in homes:
+        if unit.account(layout.account_id(home.account)).home == home:
+            unit.set_home(replace(home, state=owning_state(unit, home.account), force=False))
 
 
 def _rejection(event: HeldEvent, error: InvalidInput) -> Rejection:

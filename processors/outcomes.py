@@ -8,13 +8,14 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
 from zlib import crc32
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.fdb_layer.meta import read_cursors, read_status, require_ready
@@ -32,7 +33,7 @@ from fairlane.processors.rewinds import PAUSE_MS
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import PART_BYTES, Checkpoint, OutcomeMessage, pack
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursors
+from fairlane.schemas.stamps import Cursor, Cursors
 
 logger = logging.getLogger(__name__)
 
@@ -73,22 +74,30 @@ def outcome_entry(database: str, value: bytes | Sequence[OutcomeMessage]) -> Ent
     return Entry(Topic(database, "outcomes"), database, packed)
 
 
-class Published(NamedTuple):
-    anything: bool
-    checkpoint: Cursors
+class Published(Struct, frozen=True):
+    anything: bool = False
+    checkpoint: Cursors = {}
+    # The next one, which must wait until the owner has applied the arrivals below `sequence`.
+    waiting: Cursors = {}
+    sequence: int = 0
 
 
-def publish_outbox(log: Log, database: Database, checkpoint: Cursors | None = None) -> Published:
+_NOTHING = Published()
+
+
+def publish_outbox(log: Log, database: Database, last: Published = _NOTHING) -> Published:
     """Publish all that was committed before the call, then a checkpoint unless it is the same.
 
-    Safe to run twice at once: whoever reads the topic merges what it finds.
+    A checkpoint says that the log has all that the events before it have led to. So it names only
+    cursors that the owner has reached too. Safe to run twice at once: whoever reads the topic
+    merges what it finds.
     """
 
-    def read(tx: Transaction) -> tuple[list[Row], Cursors]:
+    def read(tx: Transaction) -> tuple[list[Row], Published]:
         status = read_status(tx, database.name)
         if status is None or not status.ready:
-            return [], {}
-        return read_outbox(tx, _PAGE_ROWS), read_cursors(tx)
+            return [], _NOTHING
+        return read_outbox(tx, _PAGE_ROWS), _following(tx, last)
 
     def clear(rows: list[Row], serial: int, tx: Transaction) -> None:
         clear_outbox(tx, rows)
@@ -98,18 +107,31 @@ def publish_outbox(log: Log, database: Database, checkpoint: Cursors | None = No
 
     anything = False
     while True:
-        rows, cursors = database.engine.read(read)
+        rows, found = database.engine.read(read)
+        cursors = found.checkpoint
         complete, serial = len(rows) < _PAGE_ROWS, 0
         if rows:
             anything = True
             log.append(list(_entries(database.name, rows)))
-        if complete and (anything or (cursors and cursors != checkpoint)):
+        if complete and (anything or (cursors and cursors != last.checkpoint)):
             # Only now, since partitions have no order among them.
             anything, serial = True, _write_checkpoint(log, database, cursors)
         if anything:
             database.transact(partial(clear, rows, serial))
         if complete:
-            return Published(anything, cursors)
+            return replace(found, anything=anything)
+
+
+def _following(tx: Transaction, last: Published) -> Published:
+    cursors, sequence, applied = read_cursors(tx), read_sequence(tx), read_applied(tx)
+    if applied >= sequence:
+        return Published(checkpoint=cursors)
+    earlier = chain(last.checkpoint.items(), last.waiting.items())
+    if last.sequence > sequence or any(x > cursors.get(place, Cursor()) for place, x in earlier):
+        last = _NOTHING  # the database or its log has gone back
+    if applied < last.sequence:
+        return last
+    return Published(False, last.waiting or last.checkpoint, cursors, sequence)
 
 
 def _write_checkpoint(log: Log, database: Database, cursors: Cursors) -> int:

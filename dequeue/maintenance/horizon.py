@@ -12,11 +12,12 @@ from collections.abc import Generator, Iterator
 from functools import partial
 
 from fairlane.fdb_layer import horizons, layout
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.horizons import Horizon, Position
 from fairlane.ingest.log.seam import pages
 from fairlane.processors.backend import Backend
-from fairlane.processors.outcomes import publish_outbox
+from fairlane.processors.outcomes import Published, publish_outbox
 from fairlane.processors.reading import Reader
 from fairlane.processors.rewinds import rewound_cursor, rewound_cursors
 from fairlane.schemas.errors import Refused, Unavailable
@@ -64,14 +65,19 @@ class HorizonSearch:
         for name, position in live.items():
             if rewound_cursors(backend, name, INPUT_LANES, position.cursors) != position.cursors:
                 raise Refused(f"`{name}` has yet to read its log again, which has lost records")
-            self._confirm(name, position)
+            yield from self._confirm(name, position, deadline_ms)
         return horizon
 
-    def _confirm(self, name: str, position: Position) -> None:
+    def _confirm(self, name: str, position: Position, deadline_ms: int) -> Iterator[bool]:
         """Publish a position, since a replay repeats all that the log does not show as applied."""
-        own = name == self._database.name
+        database, own = self._backend.databases[name], name == self._database.name
         try:
-            publish_outbox(self._backend.log, self._backend.databases[name])
+            sequence = database.engine.read(read_sequence)
+            while database.engine.read(read_applied) < sequence:
+                if not own and database.clock.now_ms() >= deadline_ms:
+                    raise Unavailable(f"no service applies the events of database `{name}`")
+                yield False
+            publish_outbox(self._backend.log, database, Published(waiting=position.cursors))
         except Unavailable:
             if not own:
                 self._unwritable.add(name)

@@ -5,15 +5,14 @@ from functools import partial
 from fairlane.dequeue.maintenance.later_events import keep_later_events
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.moves.homes import unsettled_homes
+from fairlane.fdb_layer.moves.homes import KnownHomes, unsettled_homes
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import obey_fences
 from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.homes import Home, HomeState
+from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 from fairlane.schemas.routes import Assignment, Topic
 
@@ -22,9 +21,6 @@ _DIRECTORY_REST_MS = 5_000
 
 # How often to look for fences. A database that was down for longer may have been replayed.
 _FENCES_MS = 1_000
-
-
-_Stage = tuple[HomeState, Assignment]
 
 
 class Mover:
@@ -38,8 +34,7 @@ class Mover:
         self._relay = relay
         self._resting_until_ms = 0
         self._fences_due_ms = 0
-        # By account: where its move stood, and the arrivals' sequence number from just after that.
-        self._seen: dict[str, tuple[_Stage, int]] = {}
+        self._known = KnownHomes(database)
 
     def step(self) -> bool:
         """Take each move one step on, and say whether another step would do more right now."""
@@ -50,31 +45,17 @@ class Mover:
             obey_fences(self._backend, self._database)
             self._fences_due_ms = now_ms + _FENCES_MS
         erased: dict[str, bytes] = {}
-        busy = [self._advance(home, erased) for home in self._known_to_owner(homes)]
+        known = self._known.among(homes)
+        self.awaits_owner = len(known) < len(homes)
+        busy = [self._advance(home, erased) for home in known]
         if erased:
             keep_later_events(self._backend, self._database, erased)
         return any(busy)
 
-    def _known_to_owner(self, homes: list[Home]) -> list[Home]:
-        """Those whose stage the owner has learned of, with all that was handed to it before."""
-        if not homes:
-            self._seen, self.awaits_owner = {}, False
-            return []
-        sequence, applied = self._database.engine.read(
-            lambda tx: (read_sequence(tx), read_applied(tx))
-        )
-        seen, self._seen = self._seen, {}
-        for home in homes:
-            stage, since = seen.get(home.account, (None, 0))
-            self._seen[home.account] = _stage(home), since if stage == _stage(home) else sequence
-        known = [home for home in homes if self._seen[home.account][1] <= applied]
-        self.awaits_owner = len(known) < len(homes)
-        return known
-
     def _advance(self, home: Home, erased: dict[str, bytes]) -> bool:
         """Adds the account to `erased` if its erase now needs the log to be read."""
         name, account = home.account, layout.account_id(home.account)
-        step = self._database.change(partial(_advance, account, _stage(home)))
+        step = self._database.change(partial(_advance, account, home))
         if step.later_than:
             erased[name] = step.later_than
         if step.erased:
@@ -107,12 +88,8 @@ class Mover:
         return True
 
 
-def _stage(home: Home) -> _Stage:
-    return home.state, home.at
-
-
-def _advance(account: bytes, stage: _Stage, unit: UnitOfWork) -> source.Step:
+def _advance(account: bytes, known: Home, unit: UnitOfWork) -> source.Step:
     home = unit.account(account).home
     if home is None:  # the database has been emptied since its moves were listed
         return source.Step()
-    return source.advance(unit, account) if _stage(home) == stage else source.Step(busy=True)
+    return source.advance(unit, account) if home == known else source.Step(busy=True)

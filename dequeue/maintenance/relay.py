@@ -2,8 +2,7 @@
 
 from fairlane.fdb_layer.database import Database
 from fairlane.ingest.log.seam import Log
-from fairlane.processors.outcomes import publish_outbox
-from fairlane.schemas.stamps import Cursors
+from fairlane.processors.outcomes import Published, publish_outbox
 
 
 class Relay:
@@ -12,9 +11,9 @@ class Relay:
     def __init__(self, log: Log, database: Database) -> None:
         self._log = log
         self._database = database
-        self._checkpoint: Cursors = {}
+        self._last = Published()
 
     def drain(self) -> bool:
         """Publish all that was committed before the call. Say whether there was anything."""
-        anything, self._checkpoint = publish_outbox(self._log, self._database, self._checkpoint)
-        return anything
+        self._last = publish_outbox(self._log, self._database, self._last)
+        return self._last.anything

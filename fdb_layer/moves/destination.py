@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.intake import arrive, owning_state
+from fairlane.fdb_layer.intake import arrive
 from fairlane.fdb_layer.landing import hand_over
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
@@ -89,9 +89,9 @@ def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
         home = replace(home.without_request("replaced", unit.now_ms), last_move=batch.last_move)
     home = replace(home, running_at_source=batch.running)
     if batch.final:
-        state = owning_state(unit, home.account)
+        # Not `owner` yet: its last items are among the arrivals, which news of a home overtakes.
         home = home.arrived(unit.now_ms, batch.history)
-        set_home_and_index(unit, replace(home, state=state, source=None, awaited=None))
+        set_home_and_index(unit, replace(home, state="catching_up", source=None, awaited=None))
     else:
         unit.set_home(replace(home, source=batch.origin.database, awaited=batch.awaited))
     hand_over(unit, batch.rules, batch.parts, copying=copying)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.homes import decode_home
 from fairlane.schemas.homes import Home
@@ -11,6 +12,27 @@ from fairlane.schemas.homes import Home
 T = TypeVar("T")
 
 _PAGE_ACCOUNTS = 100
+
+
+class KnownHomes:
+    """Tells which homes the owner has learned of, with all that was handed to it before them."""
+
+    def __init__(self, database: Database) -> None:
+        self._engine = database.engine
+        # By account: its last home, and the arrivals' sequence number from just after that.
+        self._seen: dict[str, tuple[Home, int]] = {}
+
+    def among(self, homes: Sequence[Home]) -> list[Home]:
+        """Of homes that have just been read. It forgets any other."""
+        seen, self._seen = self._seen, {}
+        if not homes:
+            return []
+        sequence, applied = self._engine.read(lambda tx: (read_sequence(tx), read_applied(tx)))
+        for home in homes:
+            old, since = seen.get(home.account, (None, 0))
+            # A database that has been rebuilt counts from 0 again.
+            self._seen[home.account] = home, min(since, sequence) if old == home else sequence
+        return [home for home in homes if self._seen[home.account][1] <= applied]
 
 
 def in_pages(accounts: Sequence[T]) -> Iterator[list[T]]:

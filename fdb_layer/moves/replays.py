@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.intake import owning_state
-from fairlane.fdb_layer.landing import hand_over
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, keep_for_successor
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.schemas.erasures import base_of
@@ -82,5 +81,3 @@ def release(unit: UnitOfWork, homes: Sequence[Home]) -> None:
         if home.state == "owner":
             home = replace(home, state=owning_state(unit, home.account))
         set_home_and_index(unit, home)
-        if home.awaited:
-            hand_over(unit, [], [], copying=dict.fromkeys(home.awaited, True))

@@ -280,9 +280,7 @@ def _take_front(
     taken = 0
     for _, _, space, (key, value) in rows[:quota]:
         copy, size = None, len(value)
-        if key.startswith(layout.NEW_MARKERS):
-            copy = Copy(decode_record(value))
-        elif key.startswith(layout.SCHEDULES):
+        if key.startswith(layout.SCHEDULES):
             pass  # it is no item
         elif (
             not key.startswith(layout.KEY_QUEUES)

@@ -101,8 +101,12 @@ class Restorer:
         ]
         for phase, lanes in phases:
             for _ in self._read(phase, lanes):
-                self.backend.apply_arrivals(self.into)
+                self.backend.apply_arrivals(self.into)  # or others' events would wait behind a pile
                 self.into.transact(lambda tx: tx.set(key, pack((job, self._places))))
+        awaited = {node: True for home in self.homes.values() for node in home.awaited or ()}
+        if awaited:
+            self.into.change(partial(hand_over, rules=[], parts=[], copying=awaited))
+        self.backend.apply_arrivals(self.into)
         self.into.transact(lambda tx: tx.clear(key))
 
     def _read(self, phase: str, lanes: Sequence[Lane]) -> Iterator[None]:

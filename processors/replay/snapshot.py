@@ -58,14 +58,13 @@ def take_snapshot(
     reconcile(backend, database)  # an older copy's snapshot would undo what has happened since
     outcomes = [last for _, last in log.bounds(Topic(name, "outcomes"))]
     started_ms, cursors, status = database.change(begin)
-    backend.apply_arrivals(database)  # all that lies before the cursors must be in the snapshot
     snapshot = backend.rng.randbytes(8)
     records, parts, size = 0, 0, 0
     horizon = Horizon()
     gathered: list[Raw] = []
     for message in chain(
         map(Defaulted, defaults_of(database)),
-        export(database, snapshot),
+        export(database, snapshot, backend.apply_arrivals),
         _assignments(database) if status.directory else (),
     ):
         packed = pack(message)

@@ -95,7 +95,7 @@ def use_everything(rig):
 def sweep(rig):
     for name in rig.databases:  # The log's time moves only with events.
         rig.enqueue(f"clock-{name}", "tick", id="tick", delay=10**8, tier=name)
-    for sweeper in [Sweeper(rig.backend, each) for each in rig.databases.values()] * 2:
+    for sweeper in [Sweeper(rig.backend, each) for each in rig.service.owners.values()] * 2:
         while sweeper.step():
             pass
 
@@ -146,6 +146,7 @@ def test_many_erases_read_the_log_no_more_than_one(monkeypatch):
         rig.send("free", [job(each, account=each) for each in accounts])
         for database in ("free", "pro", "free"):
             rig.apply(database)
+        rig.service.scan()
         bounds = rig.log.bounds
         monkeypatch.setattr(rig.log, "bounds", lambda topic: reads.append(topic) or bounds(topic))
         while rig.movers["free"].step():

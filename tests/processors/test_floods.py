@@ -277,7 +277,7 @@ def test_what_ended_ahead_of_a_flood_is_remembered_until_the_flood_is_applied(se
     rig.send("free", events("quiet", [1]))
     read_head(rig)
     assert rig.settle(rig.lease(10)) == ["ok"]
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     rig.clock.advance(72 * HOUR)
     rig.send("free", events("other", [1]))
     read_head(rig)

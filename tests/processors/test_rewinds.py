@@ -194,7 +194,7 @@ def test_markers_wait_for_events_at_offsets_that_are_used_again(rig):
     rig.publish({"account": "other", "function": "f", "tier": "pro", "delay": HOUR})
     rig.apply("pro")
 
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     rig.clock.advance(60)
     while sweeper.step():
         pass
