@@ -322,6 +322,8 @@ class Owner:
     def _settle(self, state: State, has_room: Callable[[], bool]) -> int:
         """Return how many reports it has got on with."""
         reports = list(self._reports)
+        # Some came after the round began, and a delay or a renewal must not count from before that.
+        state.now_ms = max(state.now_ms, self.database.clock.now_ms())
         for number, report in enumerate(reports):
             while (done := len(report.statuses)) < len(report.settlements):
                 if not has_room():
