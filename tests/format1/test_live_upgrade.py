@@ -1,4 +1,4 @@
-"""An upgrade from the last release of format 1, really installed, under load all through."""
+"""An upgrade from the last release of each older format, really installed, under load all through."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from fairlane.fdb_layer.engines.seam import Span
 from tests.format1.test_migration import unindexed_markers
 from tests.support.deployment import FULL, RECORDING, Deployment
 
-RELEASE = "6684217"
+RELEASES = {1: "6684217", 2: "9cae748"}
 ROOT = Path(__file__).parents[2]
 
 pytestmark = [
@@ -37,13 +37,18 @@ with fairlane.Producer("fairlane.toml") as producer, open("sent", "w", buffering
 """
 
 
+@pytest.fixture(scope="module", params=RELEASES)
+def old_format(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def old_python(tmp_path_factory):
+def old_python(old_format, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     python = folder / "venv" / "bin" / "python"
     for command in (
         ["git", "clone", "--quiet", ROOT, "clone"],
-        ["git", "-C", "clone", "checkout", "--quiet", RELEASE],
+        ["git", "-C", "clone", "checkout", "--quiet", RELEASES[old_format]],
         [sys.executable, "-m", "venv", "venv"],
         [python, "-m", "pip", "install", "--quiet", "-c", "clone/constraints.txt", "./clone"],
     ):
@@ -52,7 +57,9 @@ def old_python(tmp_path_factory):
 
 
 @pytest.mark.parametrize("engines", ["embedded", "servers"])
-def test_the_old_producer_and_executor_work_all_through(old_python, engines, request, tmp_path):
+def test_the_old_producer_and_executor_work_all_through(
+    old_format, old_python, engines, request, tmp_path
+):
     fixture = request.getfixturevalue
     settings = {"namespace": fixture("namespace"), "log": {"partitions": 2}}
     if engines == "servers":
@@ -74,6 +81,8 @@ def test_the_old_producer_and_executor_work_all_through(old_python, engines, req
         subprocess.run([*old, "publish", "-"], cwd=tmp_path, input=long.encode(), check=True)
         site.until(lambda: any(run.id == "long" for run in site.runs("start")), "a long job")
 
+        if old_format == 2:  # its services are shut out, and need not stop first
+            site.init()
         for each in old_services:
             each.stop()
         if engines == "servers":
@@ -83,6 +92,7 @@ def test_the_old_producer_and_executor_work_all_through(old_python, engines, req
         upgraded, before = time.time(), len(ends())
         site.publish([{"account": "old", "function": "f", "id": "i0"}])
         site.until(lambda: len(ends()) > before + 300 and ends()["long"], "more work")
+        site.check()
         assert producer.running()
         (tmp_path / "stop").touch()
         site.until(lambda: not producer.running(), "the producer to stop")

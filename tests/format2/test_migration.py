@@ -124,9 +124,9 @@ def test_usage_waits_and_full_accounts_are_kept():
     upgrade(rig)
     rows = rig.rows("free")
     assert {key: layout.read_counters(rows[key], 2) for key in loads} == loads
-    assert loads[layout.ACCOUNTS + layout.account_id("states") + layout.USAGE][0] == 4
+    assert rig.operations.account("states").leases_ended == 4
     assert full_accounts(rig.databases["free"]) == {"full": 2}
-    assert {"small-a", "small-b", "total-b"} <= {x.account for x in rig.operations.waits().waits}
+    assert {"small-a", "small-b", "total-b"} <= {x.account for x in rig.operations.waits().accounts}
 
 
 def test_leases_are_renewed_and_count_against_their_limits(engine):
