@@ -2,7 +2,7 @@
 
 A timer only asks its handler to look, so a repeated or outdated one is harmless. It is derived
 from stored state: set it wherever that state is merged, and a move or a replay, which go through
-the same merge, will set it in the account's new database. The handlers are in `timer_handlers.py`.
+the same merge, will set it in the account's new database. See `dequeue/scheduler/timers.py`.
 """
 
 from typing import NamedTuple

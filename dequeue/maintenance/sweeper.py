@@ -49,7 +49,7 @@ class Sweeper:
             if busy is None and self._database.clock.now_ms() >= self._start_ms:
                 self._pass = self._run_pass()
                 busy = next(self._pass, None)
-        except Unavailable:  # the next step begins again; the scanner reports the outage
+        except Unavailable:  # the next step begins again; the owner reports the outage
             return False
         except Refused as error:  # such as retention passing what the search was reading
             logger.warning("sweeping %s was put off: %s", self._database.name, error)

@@ -1,4 +1,4 @@
-"""`start_within`: dropping an item that has not started in time, at its timer or when it is about to be leased."""
+"""`start_within`: dropping an item that is late, at its timer or when it is about to be leased."""
 
 from collections.abc import Iterable
 

@@ -8,7 +8,6 @@ an older event that comes late is still dropped, and a replay knows what had bee
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -134,15 +133,18 @@ def _older_waiting(state: State, keys: list[_Key]) -> Iterator[tuple[_Key, str]]
     for key in keys:
         queue, stamp, replaces = key.queue, max(key.singletons()), key.exclusives.has("replace")
         limit = len(key.exclusives.listed) + 1 + replaces * _MOST_REPLACED // len(keys)
-        entries = (entry for line in queue.lines.values() for entry in line.entries)
-        older = list(islice((x for x in entries if x.item.stamp < stamp), limit))
-        yield from ((key, entry.record.id) for entry in older)
-        if len(older) == limit and replaces:
-            state.timers.set(REPLACE_TIMER, state.now_ms, queue.id)
+        # Those that are on time lie in the order of their stamps. The others are indexed so.
+        on_time = stamp[: layout.TIME_BYTES] + stamp
+        first = queue.lines[0].entries[:limit] if 0 in queue.lines else []
+        for older in (
+            [entry for entry in first if entry.position < on_time],
+            [entry for entry in queue.off_time[:limit] if entry.item.stamp < stamp],
+        ):
+            yield from ((key, entry.record.id) for entry in older)
+            if len(older) == limit and replaces:
+                state.timers.set(REPLACE_TIMER, state.now_ms, queue.id)
         if queue.partly_read:
-            # Those that are on time lie in the order of their stamps. The others are indexed so.
             line, order = line_prefix(queue.id, 0), layout.ORDER + queue.id
-            on_time = stamp[: layout.TIME_BYTES] + stamp
             spans += [Span(line, line + on_time, limit), Span(order, order + stamp, limit)]
             filed.append(key)
     pages = state.tx.scan_many(spans)
@@ -160,9 +162,10 @@ def _older_waiting(state: State, keys: list[_Key]) -> Iterator[tuple[_Key, str]]
 
 def _running(keys: list[_Key]) -> Iterator[tuple[_Key, str]]:
     """Those that run, if any is not listed."""
-    for key in keys:
-        for lease in key.function.leases.values() if key.queue.running > key.running else ():
-            if lease.entry.queue == key.queue.id:
+    wanted = {key.queue.id: key for key in keys if key.queue.running > key.running}
+    for function in dict.fromkeys(key.function for key in wanted.values()):
+        for lease in function.leases.values():
+            if key := wanted.get(lease.entry.queue):
                 yield key, lease.entry.record.id
 
 

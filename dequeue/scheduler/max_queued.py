@@ -1,5 +1,6 @@
 """`max_queued`: the list of full accounts, from which producers learn whom to refuse."""
 
+from fairlane.dequeue.scheduler.limits import UNLIMITED
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.schemas.messages import pack
@@ -22,7 +23,7 @@ def list_full_accounts(state: State) -> None:
 
 def start_review(state: State) -> None:
     """If a tier's limit has changed, the accounts that are not in memory must be looked at."""
-    if (state.tx.get(layout.REVIEWED) or pack({})) != _limits(state) or state.full_review:
+    if (state.tx.get(layout.REVIEWED) or pack({})) != pack(_limits(state)):
         state.tx.set(layout.REVIEWED, b"?")
         state.full_review = layout.ACCOUNTS
 
@@ -31,15 +32,20 @@ def review_accounts(state: State) -> None:
     if state.full_review is None:
         return
     rows = state.tx.scan(layout.under(layout.ACCOUNTS, _PAGE_ROWS, state.full_review))
-    backlogs = (row for row in rows if row[0].endswith(layout.BACKLOG))
-    nodes = [key[1:-1] for key, value in backlogs if layout.read_counters(value, 1)[0]]
+    least = min(_limits(state).values(), default=UNLIMITED)
+    nodes = [
+        key[1:-1]
+        for key, value in rows
+        if key.endswith(layout.BACKLOG)
+        and (key[1:-1] in state.full or layout.read_counters(value, 1)[0] >= least)
+    ]
     state.load_accounts(nodes)
     state.recounted |= dict.fromkeys(map(state.account, nodes))
     state.full_review = layout.after(rows[-1][0]) if len(rows) == _PAGE_ROWS else None
     if state.full_review is None:
-        state.tx.set(layout.REVIEWED, _limits(state))
+        state.tx.set(layout.REVIEWED, pack(_limits(state)))
 
 
-def _limits(state: State) -> bytes:
+def _limits(state: State) -> dict[str, int]:
     tiers = sorted(state.defaults.tiers.items())
-    return pack({tier: own.max_queued for tier, own in tiers if own.max_queued})
+    return {tier: own.max_queued for tier, own in tiers if own.max_queued}

@@ -6,10 +6,12 @@ would move it to a place that the pass has left behind.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 
 from fairlane.dequeue.scheduler.items import merge_copies
 from fairlane.dequeue.scheduler.purged import covering_purge, load_purges
+from fairlane.dequeue.scheduler.queues import Entry
+from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
@@ -81,13 +83,23 @@ def _next_page(state: State, node: bytes, cursor: bytes, limit: int) -> tuple[_F
 def _in_memory(state: State, node: bytes) -> Iterator[tuple[bytes, Record]]:
     """The scope's purged items that run or are not filed, and have not been cancelled yet."""
     for function in state.account(node[: layout.ACCOUNT_BYTES]).functions.values():
-        if function.id.startswith(node[: layout.FUNCTION_BYTES]):
-            running = (lease.entry for lease in function.leases.values())
-            unfiled = (entry for entry in function.waiting.values() if not entry.filed)
-            for entry in chain(running, unfiled if function.unfiled else ()):
-                if entry.queue.startswith(node) and not entry.record.closes(entry.item):
-                    if covering_purge(state, function, entry.item):
-                        yield function.id, entry.record
+        for entry in _entries_under(function, node):
+            over = entry.record.closes(entry.item)
+            if not over and covering_purge(state, function, entry.item):
+                yield function.id, entry.record
+
+
+def _entries_under(function: Function, node: bytes) -> Iterator[Entry]:
+    """Those that run or are not filed."""
+    running = (lease.entry for lease in function.leases.values())
+    if function.id.startswith(node):
+        yield from running
+        if function.unfiled:
+            yield from (entry for entry in function.waiting.values() if not entry.filed)
+    elif queue := function.queues.get(node):
+        if queue.running:
+            yield from (entry for entry in running if entry.queue == node)
+        yield from (x for line in queue.lines.values() for x in line.entries if not x.filed)
 
 
 def _cancel(state: State, found: _Found) -> None:

@@ -91,6 +91,17 @@ def test_a_change_of_the_limit_reaches_backlogs_that_nothing_touches(rig, evicte
     assert full(rig) == {"small": 39}
 
 
+def test_a_change_of_the_limit_loads_no_account_that_is_below_it():
+    rig = MovingRig()
+    rig.enqueue("large", count=5, delay=HOUR)
+    rig.publish(*({"account": f"a{n}", "function": "f", "delay": HOUR} for n in range(20)))
+    rig.pump()
+    rig.restart()
+    set_defaults(rig, tier="free", max_queued=5)
+    assert full(rig) == {"large": 5}
+    assert list(rig.service.owners["free"].state.accounts) == [layout.account_id("large")]
+
+
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
 def test_the_limit_follows_the_tier_through_a_move_and_a_replay(kind, request):
     with rig_on(kind, request, real_log=kind != "simulated") as rig:
