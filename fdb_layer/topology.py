@@ -9,7 +9,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.assignments import all_assignments
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.meta import Status, read_topology
+from fairlane.fdb_layer.meta import Status, check_not_newer, read_topology
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
@@ -35,7 +35,20 @@ def update_topology(database: Database, change: Callable[[Topology], Topology]) 
         if new != old:
             tx.set(layout.TOPOLOGY, pack(new))
 
-    database.transact(work)
+    before_migration(database, work)
+
+
+def before_migration(database: Database, work: Callable[[Transaction], None]) -> None:
+    """For the topology and the cursors, which format 2 has too.
+
+    `init` settles them first, so that it migrates nothing if the configuration is wrong.
+    """
+
+    def attempt(tx: Transaction) -> None:
+        check_not_newer(tx.get(layout.FORMAT), database.name)
+        work(tx)
+
+    database.engine.transact(attempt)
 
 
 def check_name(database: Database, found: str | None) -> None:

@@ -1,4 +1,4 @@
-"""An upgrade from the last release of each older format, really installed, under load all through."""
+"""An upgrade from the release of each older format, really installed, under load all through."""
 
 import subprocess
 import sys

@@ -15,10 +15,12 @@ from fairlane.fdb_layer.migrations import migrate, pages
 from fairlane.fdb_layer.sweep_index import decode_entries
 from fairlane.fdb_layer.wait_index import decode_entries as decode_waits
 from fairlane.processors.prepare import prepare
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.leases import Result
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName, ItemState, Record
 from tests.format2.test_format2 import HOUR, STORED, TOKENS, expect_the_rest, opened, run_to_the_end
+from tests.support.configurations import FREE, PRO, init, stored
 from tests.support.moving import Killed, MovingRig, Switch
 from tests.support.stored import upgrade
 
@@ -180,3 +182,24 @@ def test_the_largest_claim_of_format_2_is_kept():
         statuses = rig.service.settle([Result(token, outcome) for token in tokens])
         assert Counter(each.status for each in statuses) == {"ok": 2_000}
     assert rig.operations.check().problems == []
+
+
+@pytest.mark.parametrize("cut_off", [False, True])
+@pytest.mark.parametrize("tiers", [None, {"free": FREE, "pro": PRO, "gold": ("pro", 1)}])
+def test_init_compares_the_configuration_and_then_migrates(tiers, cut_off):
+    rig = STORED.load()
+    if cut_off:
+        with pytest.raises(Killed), rig.wired(Switch(9)):
+            upgrade(rig)
+    init(rig, tiers)
+    assert settle_all(rig, "complete") == ["ok"] * 7
+    assert rig.operations.check().problems == []
+
+
+@pytest.mark.parametrize("wrong", ["stranding", "swapped"])
+def test_init_with_a_wrong_configuration_leaves_format_2_as_it_is(wrong):
+    rig = STORED.load()
+    before, swapped = stored(rig), {"free": rig.engines["pro"], "pro": rig.engines["free"]}
+    with pytest.raises(Refused, match=r"would strand accounts|which holds database"):
+        init(rig, engines=swapped) if wrong == "swapped" else init(rig, {"free": FREE})
+    assert stored(rig) == before
