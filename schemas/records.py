@@ -137,7 +137,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     discard: DeadLetterAction | None = None
     lacks_payload: bool = False  # a replay has met the item's state but not yet its payload
     skipped: Skip | None = None
-    newest: Newest | None = None  # only in a key's own record; see `fdb_layer/queue/exclusion.py`
+    newest: Newest | None = None  # only in a key's own record; see `dequeue/scheduler/exclusion.py`
     history: History | None = None
     groups: Memberships = ()
 
@@ -153,7 +153,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     def needed_until_ms(self) -> int:
         """The last stamp time that a marker can still affect."""
         waiting = (self.schedule, self.redrive, self.discard, self.newest)
-        return max([self.closed_until_ms, *(each.until_ms for each in waiting if each)])
+        return max([self.closed_until_ms] + [each.until_ms for each in filter(None, waiting)])
 
     @property
     def end(self) -> Mark | None:

@@ -180,13 +180,13 @@ class Queue(Scope):
     def upcoming(self, now_ms: int) -> tuple[int | None, int, int]:
         """The highest priority that has a due item, since when, and when another is next due."""
         if self.ordered:
-            entry = self.oldest()
-            firsts = [(entry.item.priority, entry.due_ms)] if entry else []
-        else:
-            firsts = [(priority, line.first_ms()) for priority, line in self.lines.items()]
+            if (entry := self.oldest()) is None:
+                return None, 0, 0
+            due = entry.due_ms <= now_ms
+            return (entry.item.priority, entry.due_ms, 0) if due else (None, 0, entry.due_ms)
         best, due_ms, later_ms = None, 0, 0
-        for priority, first_ms in firsts:
-            if first_ms > now_ms:
+        for priority, line in self.lines.items():
+            if (first_ms := line.first_ms()) > now_ms:
                 later_ms = min(later_ms or first_ms, first_ms)
             elif best is None or priority > best:
                 best, due_ms = priority, first_ms

@@ -67,7 +67,6 @@ def update_queues(state: State) -> None:
 
 def update_queue(state: State, queue: Queue) -> None:
     function, now_ms = queue.function, state.now_ms
-    state.touched_functions[function] = None
     priority, due_ms, wake_ms = None, 0, 0
     if queue.lines and not queue.blocked:
         priority, due_ms, wake_ms = queue.upcoming(now_ms)
@@ -75,15 +74,17 @@ def update_queue(state: State, queue: Queue) -> None:
             start_ms = max(queue.next_start_ms(), queue.resting_until_ms)
             if start_ms > now_ms:
                 priority, wake_ms = None, start_ms
-    if priority is None:
-        delist(queue)
-    else:
+    if priority is not None:
         enlist(queue, priority, due_ms)
+        state.touched_functions[function] = None
+    elif queue in function.ready:
+        delist(queue)
+        state.touched_functions[function] = None
     if wake_ms != queue.wake_ms:
         _wake_at(state, queue, wake_ms)
     if not queue.keyed:
         return
-    for each, time_ms in list(queue.pointers.items()):
+    for each, time_ms in list(queue.pointers.items()) if queue.pointers else ():
         # Only memory will know if what had put the pointer off no longer holds.
         if time_ms > now_ms and (line := queue.lines.get(each)) and line.first_ms() < time_ms:
             point_to_key(state, queue, each, line.first_ms())
@@ -129,14 +130,17 @@ def _ready_items(state: State, function: Function) -> tuple[int, int]:
         function.update(state.tx, key_rules=_UNKNOWN_RULES)
         state.reviews[function] = b""
     oldest_ms = oldest_queue(function).due_ms if function.ready else LAST_MS
-    wake_ms = function.unread_ms() if function.unread else LAST_MS
-    if wake_ms <= now_ms:
-        oldest_ms, wake_ms = min(oldest_ms, wake_ms), LAST_MS
-    room = function.room(now_ms) if oldest_ms <= now_ms else 0
-    if not room and oldest_ms <= now_ms < (start_ms := function.next_start_ms()):
-        wake_ms = start_ms
-    _wake_at(state, function, wake_ms if wake_ms < LAST_MS else 0)
-    return min(room, max(1, function.filed + function.unfiled)), oldest_ms
+    wake_ms = function.unread_ms() if function.unread else 0
+    if function.unread and wake_ms <= now_ms:
+        oldest_ms, wake_ms = min(oldest_ms, wake_ms), 0
+    room = 0
+    if oldest_ms <= now_ms:
+        room = min(function.room(now_ms), function.filed + function.unfiled or 1)
+        if not room and (start_ms := function.next_start_ms()) > now_ms:
+            wake_ms = start_ms
+    if wake_ms != function.wake_ms:
+        _wake_at(state, function, wake_ms if wake_ms < LAST_MS else 0)
+    return room, oldest_ms
 
 
 def _offer(
@@ -149,8 +153,9 @@ def _offer(
     oldest_ms: int,
 ) -> None:
     place = place_of(state.database, node)
-    environment = account.environments.get(node[: layout.ENVIRONMENT_BYTES])
-    if not ready or account.away or (environment and environment.settings.paused):
+    environments, home = account.environments, account.home
+    environment = environments.get(node[: layout.ENVIRONMENT_BYTES]) if environments else None
+    if not ready or home is None or home.departed or (environment and environment.settings.paused):
         shares.withdraw(place)
         return
     function = account.functions.get(node)
@@ -162,7 +167,7 @@ def _offer(
     )
     # If the account is full it is blocked as a whole, and has room for one again when it is not.
     ready = min(ready, account.concurrency or ready)
-    shares.offer(state.database, place, name, account.shard, ready, oldest_ms, weights)
+    shares.offer(state.database, place, name, home.at.shard, ready, oldest_ms, weights)
 
 
 def _block(state: State, shares: Shares, account: Account) -> None:

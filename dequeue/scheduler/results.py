@@ -118,15 +118,17 @@ def _end(
     entry, holder, now_ms = lease.entry, lease.holder, state.now_ms
     item, before = entry.item, entry.record
     outcome = result.outcome if result else "expired"
-    if outcome == "complete":  # it wins over whatever happened during its lease
-        record = completed(before, ending_mark(item, now_ms, state.window_ms), receipt)
-    else:
-        before = replace(with_purge(state, function, before), receipt=receipt)
-        record = _unfinished(state, function, before, lease, result)
     error = (result.error or "failed") if result and outcome == "fail" else ""
     run = new_run(holder.started_ms, now_ms, holder.executor, outcome, error)
+    if outcome != "complete":  # a completion wins over whatever happened during its lease
+        before = replace(with_purge(state, function, before), receipt=receipt)
     history = history_after(before, item, run)
-    record = replace(record, history=_with_values(history, result) if result else history)
+    if result and result.has_values:
+        history = _with_values(history, result)
+    if outcome == "complete":
+        record = completed(before, ending_mark(item, now_ms, state.window_ms), receipt, history)
+    else:
+        record = replace(_unfinished(state, function, before, lease, result), history=history)
     if record.groups:
         record = with_endings(record)
     entry.record = record
@@ -154,14 +156,13 @@ def _free_slots(state: State, function: Function, lease: Running, result: Result
     queue.running -= 1
     function.running -= 1
     account.running -= 1
-    state.running[lease.total] -= 1
-    if not state.running[lease.total]:
-        del state.running[lease.total]
+    if (running := state.running.pop(lease.total) - 1) > 0:
+        state.running[lease.total] = running
     if state.totals and lease.total in state.totals:
         state.totals[lease.total].running -= 1
     if queue.keyed or len(function.ready) > 1:
         state.touched_queues[queue] = None
-    elif function.concurrency is not None:
+    if function.concurrency is not None:
         state.touched_functions[function] = None
     if account.blocked:
         state.touched_accounts[account] = None
@@ -183,8 +184,6 @@ def _free_slots(state: State, function: Function, lease: Running, result: Result
 
 def _with_values(history: History, result: Result) -> History:
     """Add what an executor has sent. A value that cannot be kept never undoes a completion."""
-    if not result.has_values:
-        return history
     progress = json_of(result.progress)
     if progress and not fault_in("progress", progress, MAX_PROGRESS_BYTES):
         history = replace(history, progress=progress)

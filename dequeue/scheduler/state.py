@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from random import Random
 
 from fairlane.dequeue.scheduler.groups.tally import Tally
@@ -114,7 +115,8 @@ class State:
             function.update(self.tx)
             function.inherit(self.defaults)
             self.tx.set(layout.NAMES + function.id, pack(name))
-            self.sweep_index.add(layout.FUNCTIONS + function.id, self.now_ms)  # it may stay empty
+            # It may stay empty. If it does not, its first marker will keep it for as long.
+            self.sweep_index.add(layout.FUNCTIONS + function.id, self.now_ms + self.window_ms)
         return function
 
     def queue(self, function: Function, node: bytes) -> Queue:
@@ -158,7 +160,7 @@ class State:
 
     def load_functions(self, nodes: Iterable[bytes]) -> None:
         """With their accounts, in one round trip."""
-        if wanted := list({node: None for node in nodes if node not in self.functions}):
+        if wanted := list(dict.fromkeys(filterfalse(self.functions.__contains__, nodes))):
             self._load((node[: layout.ACCOUNT_BYTES] for node in wanted), wanted)
 
     def load_queues(self, nodes: Iterable[bytes]) -> None:
