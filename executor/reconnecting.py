@@ -7,6 +7,7 @@ themselves. Nothing connects until it is used, and no library is imported.
 import gc
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -20,13 +21,15 @@ class Clients:
 
     def __init__(self) -> None:
         objects = _all_objects()
-        kinds = {id(kind): kind for kind in map(type, objects)}  # A class may be unhashable.
+        by_kind = defaultdict(list)
+        for each in objects:
+            by_kind[id(type(each))].append(each)  # A class may be unhashable.
 
         def instances(path: str) -> list[Any]:
             module, _, name = path.rpartition(".")
             base = getattr(sys.modules.get(module), name, None)
-            matching = {key for key, kind in kinds.items() if id(base) in map(id, kind.__mro__)}
-            return [each for each in objects if id(type(each)) in matching] if matching else []
+            groups = (x for x in by_kind.values() if id(base) in map(id, type(x[0]).__mro__))
+            return [each for group in groups for each in group]
 
         sessions = psycopg_sessions.read(instances("psycopg.BaseConnection"), objects)
         self._steps: list[tuple[Callable[[Any], object], Any]] = [
