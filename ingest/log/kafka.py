@@ -175,7 +175,10 @@ class KafkaLog:
             def ask(admin: AdminClient, seconds: float) -> list[int]:
                 wanted = dict.fromkeys(places, spec)
                 asked = admin.list_offsets(wanted, request_timeout=seconds)
-                return [asked[place].result().offset for place in places]
+                found = [asked[place].result().offset for place in places]
+                if min(found) < 0:  # the client's only sign that one of the brokers did not answer
+                    raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+                return found
 
             return self._answer(topic, ask)
 

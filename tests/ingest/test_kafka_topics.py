@@ -2,14 +2,17 @@
 
 from concurrent.futures import Future
 from contextlib import closing
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import OFFSET_INVALID, KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 from fairlane import Admin
 from fairlane._doctor import examine
 from fairlane.ingest.log import open_log
+from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.config import load_config
 from fairlane.schemas.routes import LANES, Topic
 from tests.servers import write_config
@@ -85,3 +88,23 @@ def test_a_cluster_that_refuses_a_setting_still_gets_its_topics(
         log.create([EVENTS])
     assert own_settings(client, config)["message.timestamp.type"] == "LogAppendTime"
     assert f"{FLUSH}=1: not here" in caplog.text
+
+
+def test_a_partition_with_no_answer_is_not_taken_for_an_empty_one(config, monkeypatch):
+    """While a broker is frozen, the client gives its partitions this offset and no error."""
+    unanswered = Future()
+    unanswered.set_result(SimpleNamespace(offset=OFFSET_INVALID))
+    calls = count()
+
+    class FailingOver(AdminClient):
+        def list_offsets(self, places, **options):
+            if next(calls) % 2:
+                return dict.fromkeys(places, unanswered)
+            return super().list_offsets(places, **options)
+
+    with closing(open_log(config)) as log:
+        log.create([EVENTS])
+        log.append([Entry(EVENTS, "a", b"1")])
+    monkeypatch.setattr("fairlane.ingest.log.kafka.AdminClient", FailingOver)
+    with closing(open_log(config)) as log:
+        assert log.bounds(EVENTS) == [(0, 1)]
