@@ -33,6 +33,8 @@ _REPLAY_WAIT_MS = 2_000
 def fire(state: State, timers: Sequence[Timer], busy_since_ms: int | None = None) -> None:
     """Call the handler for timers of one kind, leaving out any that have fired meanwhile."""
     state.timers.busy_since_ms = busy_since_ms or state.now_ms
+    if state.unsure.all:
+        return  # the arrivals that piled up before this owner began may call any of them off
     rows = state.tx.get_many([timer.key for timer in timers])
     timers = [
         timer

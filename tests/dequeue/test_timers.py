@@ -90,3 +90,22 @@ def test_a_timer_that_has_just_come_due_does_not_wait_for_the_search_of_a_backlo
     TimerRunner(rig.service.owners["free"]).step()
     assert layout.account_id("small") in {timer.account for timer in calls}
     assert len(calls) == len(set(calls))
+
+
+def test_a_new_owner_fires_no_timer_ahead_of_what_was_published_while_none_ran():
+    rig, names = Rig(), {"account": "acme", "function": "f"}
+    rig.command("schedule", "acme", function="f", id="s", every=100)
+    rig.enqueue("acme", id="put off", start_within=100)
+    rig.restart()
+    for _ in range(150):  # more arrivals than a few rounds read
+        rig.publish({"account": "other", "function": "g"})
+        rig.apply("free")
+    rig.publish(
+        names | {"type": "unschedule", "id": "s"},
+        names | {"type": "reschedule", "id": "put off", "delay": 150},
+    )
+    rig.apply("free")
+    rig.clock.advance(200)
+    while rig.timers["free"].step():
+        pass
+    assert [lease.id for lease in rig.drain() if lease.account == "acme"] == ["put off"]

@@ -188,9 +188,12 @@ def test_a_key_runs_several_at_once_again_when_its_debounced_item_has_gone(rig):
 
 
 @pytest.mark.parametrize("damage", ["lost", "left behind"])
-def test_check_repairs_a_keys_list(damage):
+@pytest.mark.parametrize("filed", [False, True])
+def test_check_repairs_a_keys_list(damage, filed):
     rig = MovingRig()
     send(rig, "a")
+    if filed:
+        rig.file_pending()
     key = layout.scope_prefix(KEY_QUEUE) + layout.INFO
     value = rig.rows("free")[key]
     if damage == "lost":

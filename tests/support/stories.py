@@ -6,7 +6,7 @@ from random import Random
 from fairlane.schemas.errors import NotFound
 from tests.support.defaults import lease_all
 
-_KEYS = ["a", "b", "c"]
+KEYS = ["a", "b", "c"]
 _EXCLUSIVE = [{"debounce": 3, "max_delay": 8}, {"singleton": "skip"}, {"singleton": "replace"}]
 _ENDS = [
     *[("complete", {})] * 3,
@@ -49,7 +49,7 @@ def tell(rig, seed, stir, steps=40):
 
 
 def _event(rng, ids):
-    key = rng.choice(_KEYS)
+    key = rng.choice(KEYS)
     if rng.random() < 0.65:
         ids.append(str(len(ids)))
         id = ids[-1] if rng.random() < 0.9 else rng.choice(ids)
