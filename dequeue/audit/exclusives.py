@@ -5,7 +5,9 @@ from fairlane.dequeue.scheduler.exclusives import Exclusives, entry_for
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.layout import function_of, key_queue_of
+from fairlane.fdb_layer.queues import queue_id
 from fairlane.fdb_layer.records import decode_record
+from fairlane.schemas.records import Record
 
 
 def check_lists(page: Page, rows: list[Row]) -> None:
@@ -27,16 +29,21 @@ def check_lists(page: Page, rows: list[Row]) -> None:
 
 
 def check_listed(page: Page, rows: list[Row]) -> None:
-    """For the rows of key queues. Without its entry, an item could run beside another."""
-    waiting = [
-        (key, record.id, item)
-        for key, value in page.staying([row for row in rows if layout.is_item(row[0])])
-        if (item := (record := decode_record(value)).item) and item.rule
+    """For the rows of key queues."""
+    items = page.staying([row for row in rows if layout.is_item(row[0])])
+    check_entries(page, [(key, function_of(key), decode_record(value)) for key, value in items])
+
+
+def check_entries(page: Page, found: list[tuple[bytes, bytes, Record]]) -> None:
+    """Of rows, functions and records. Without its entry, an item could run beside another."""
+    exclusive = [
+        (row, queue_id(function, item), record.id, item)
+        for row, function, record in found
+        if (item := record.item) and item.rule
     ]
-    stored = page.field((key_queue_of(key) for key, _, _ in waiting), layout.INFO)
+    stored = page.field((queue for _, queue, _, _ in exclusive), layout.INFO)
     lists = {queue: Exclusives(queue, value) for queue, value in stored.items()}
-    for key, item_id, item in waiting:
-        exclusives = lists[key_queue_of(key)]
-        if item.stamp not in exclusives.listed and page.mend("wrong_exclusive", key[1:], key):
-            exclusives.add(item_id, item)
-            exclusives.write(page.tx)
+    for row, queue, item_id, item in exclusive:
+        if item.stamp not in lists[queue].listed and page.mend("wrong_exclusive", queue, row):
+            lists[queue].add(item_id, item)
+            lists[queue].write(page.tx)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from fairlane.dequeue.audit.exclusives import check_entries
 from fairlane.dequeue.audit.page import Page
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
@@ -76,6 +77,8 @@ def check_rosters(page: Page, rows: list[Row]) -> None:
             for key, place in zip(owned, places, strict=True):
                 if place is not None:
                     page.report("leased_twice", key[1:], row)
+            staying = [key for key in owned if not page.departed(key[1:])]
+            check_entries(page, [(row, function_of(key), live[key].record) for key in staying])
 
 
 def check_waiting(page: Page, rows: list[Row]) -> None:
