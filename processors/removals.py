@@ -10,7 +10,12 @@ from fairlane.fdb_layer.defaults import copies_for
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.guard import Guard, read_stored
 from fairlane.fdb_layer.meta import read_cursor, read_topology, write_cursor
-from fairlane.fdb_layer.topology import check_accounts, update_topology, would_strand
+from fairlane.fdb_layer.topology import (
+    before_migration,
+    check_accounts,
+    update_topology,
+    would_strand,
+)
 from fairlane.ingest.log.seam import Entry, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.forwarding import forward
@@ -93,7 +98,7 @@ def _skip_forwarded(backend: Backend, database: Database) -> None:
         for place in places:
             write_cursor(tx, place, max(progress[place], read_cursor(tx, place)))
 
-    database.transact(advance)
+    before_migration(database, advance)
 
 
 class FormerTopics:
