@@ -6,7 +6,7 @@ thrown away and loaded again under a new epoch, which also fences a commit that 
 
 import logging
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from fairlane.dequeue.asks import Asks
-from fairlane.dequeue.granting import Granting, Handed
+from fairlane.dequeue.crew import TIMEOUT_SECONDS, Crew
+from fairlane.dequeue.granting import Granting
 from fairlane.dequeue.reaper import Reaper
 from fairlane.dequeue.scheduler import rounds
 from fairlane.dequeue.scheduler.recovery import recover
@@ -30,14 +30,13 @@ from fairlane.dequeue.scheduler.usage import write_all_usage
 from fairlane.fdb_layer.arrivals import Front, read_front
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
-from fairlane.fdb_layer.meta import read_status, require_ready
 from fairlane.fdb_layer.owners import (
+    TERM_MS,
     Deposed,
     Ownership,
     commit_round,
     read_owner,
     release_ownership,
-    take_ownership,
 )
 from fairlane.fdb_layer.round_rows import RoundRows
 from fairlane.processors.backend import Backend
@@ -50,34 +49,15 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Another process may take over this long after the last commit.
-TERM_MS = 4_000
-RENEW_MS = 1_500
-_LOADING_MS = 5_000  # added to the first term
+RENEW_MS = 1_000
 
-# Short, since a request that is waiting on one database is not served by the others.
-_TIMEOUT_SECONDS = 3.0
+# Rounds that have not got through for this long were frozen, or their database was.
+_BREAK_SECONDS = 3.5
 
 # A round takes no more arrivals, results or jobs once they have this much each to write.
 _ROUND_BYTES = 700_000
 _STEP_RESULTS = 100
 _STEP_VALUE_BYTES = 500_000
-
-
-@dataclass
-class Crew:
-    """What the owners of one process share."""
-
-    process: str
-    shares: Shares
-    asks: Asks
-    address: str = ""
-    # Whether an owner whose term has not run out is known to have ended all the same.
-    has_ended: Callable[[Ownership], bool] = lambda _: False
-    owners: dict[str, "Owner"] = field(default_factory=dict)
-    handed: dict[str, deque[Handed]] = field(default_factory=lambda: defaultdict(deque))
-    # Told of each round once it is committed, before anyone is answered.
-    on_round: Callable[[State], object] = lambda _: None
 
 
 @dataclass
@@ -89,14 +69,9 @@ class _Report:
 
 
 class Owner:
-    """Safe to share between threads. Whoever calls `step` does the work that all have handed in.
+    """Safe to share between threads. Whoever calls `step` does the work that all have handed in."""
 
-    With `serves` false it is a command's: it applies arrivals, and neither grants nor expires leases.
-    """
-
-    def __init__(
-        self, backend: Backend, database: Database, crew: Crew, serves: bool = True
-    ) -> None:
+    def __init__(self, backend: Backend, database: Database, crew: Crew) -> None:
         self.database = database
         self.state: State | None = None  # None while this process does not own the database
         self.holder: Ownership | None = None  # as last seen
@@ -108,7 +83,8 @@ class Owner:
         self.reaper = Reaper()
         self._backend = backend
         self._crew = crew
-        self._serves = serves
+        self._unverified = False
+        self._began = self._ended = 0.0  # the last step, by the crew's stopwatch
         self._shares = crew.shares
         self._defaults = b""
         self._unread = False  # whether arrivals are known to be left
@@ -123,6 +99,8 @@ class Owner:
         self._reports.append(report := _Report(settlements))
         report.answer.set_running_or_notify_cancel()
         self.woken.set()
+        if self._crew.stopping and not self.state:  # no thread runs rounds any more
+            self.refuse()
         return report.answer
 
     def take_back(self, settlements: Iterable[Settlement]) -> None:
@@ -153,6 +131,7 @@ class Owner:
             if unless():
                 return False
             self.woken.clear()
+            self._notice_break()
             granting = self._granting()
             try:
                 if state := self.state or self._take():
@@ -166,10 +145,12 @@ class Owner:
             except BaseException as error:
                 self._give_up(granting, error)
                 raise
+            finally:
+                self._ended = self._crew.stopwatch()
             return False
 
     def refuse(self) -> None:
-        """Answer all that has been handed in, with no new try at a database that has just failed."""
+        """Answer all that has been handed in, with no new try at the database."""
         with self.turn:
             self.woken.clear()
             if self.state is None:
@@ -179,7 +160,7 @@ class Owner:
 
     def check_fences(self) -> None:
         """Begin to lease, if that had to wait because the log could not be read."""
-        if self._serves and self.state and not self.leasing and self._may_lease():
+        if self._crew.serves and self.state and not self.leasing and self._may_lease():
             self.forget()
 
     def forget(self) -> None:
@@ -188,45 +169,47 @@ class Owner:
             self._forget()
         self.woken.set()
 
+    def verify(self) -> None:
+        """The OWNER row has changed. Find out at once whether that concerns this process."""
+        self._unverified, self.next_ms = True, 0
+        self.woken.set()
+
     def release(self) -> None:
         """Let another process take over at once."""
         with suppress(Unavailable):
-            if self.state and self.state.unbilled:
+            if self.state and (self.state.unbilled or self._undelivered):
                 self.run(write_all_usage)
-        with self.turn, suppress(Unavailable):
+        with self.turn:
             owned = self.holder is not None and self.holder.process == self._crew.process
             self._forget()
+        self.refuse()
+        with suppress(Unavailable):
             if owned:
                 work = partial(release_ownership, process=self._crew.process)
-                self.database.transact(work, _TIMEOUT_SECONDS)
+                self.database.transact(work, TIMEOUT_SECONDS)
 
     def _take(self) -> State | None:
-        database, crew = self.database, self._crew
-
-        def is_gone(holder: Ownership) -> bool:
-            return holder.until_ms <= database.clock.now_ms() or crew.has_ended(holder)
-
-        def read(tx: Transaction) -> Ownership | None:
-            # A command may own a database that a replay is filling, but none owns an empty one.
-            if self._serves or read_status(tx, database.name) is None:
-                require_ready(tx, database.name)
-            return read_owner(tx)
-
-        def take(tx: Transaction) -> Ownership:
-            read(tx)
-            return take_ownership(tx, mine, is_gone)
-
-        self.holder = None
-        holder = database.engine.read(read, timeout=_TIMEOUT_SECONDS)
-        if holder is None or holder.process == crew.process or is_gone(holder):
-            leasing = self._serves and self._may_lease()
-            until_ms = database.clock.now_ms() + TERM_MS + _LOADING_MS
-            mine = Ownership(database.rng.randbytes(8), crew.process, crew.address, until_ms)
-            if (holder := database.transact(take, _TIMEOUT_SECONDS)) == mine:
-                self.holder = holder
-                return self._load(leasing)
-        self.holder, self.next_ms = holder, holder.until_ms
+        holder, leasing = None, False
+        try:
+            holder, leasing = self._crew.bid(self.database, self._may_lease)
+        finally:
+            before, self.holder = self.holder, holder
+            if (before and before.process) != (holder and holder.process):
+                self._crew.on_change()
+        if holder and holder.process == self._crew.process:
+            return self._load(leasing)
+        self.next_ms = holder.until_ms if holder else self.database.clock.now_ms() + RENEW_MS
         return None
+
+    def _notice_break(self) -> None:
+        """Executors could not renew during one, and a replay may have taken accounts."""
+        now = self._crew.stopwatch()
+        if now - self._ended > _BREAK_SECONDS:
+            self._forget()
+        elif self.state and now - self._began > _BREAK_SECONDS:
+            self.reaper.interrupted()  # a round that is merely slow must not cost a reload
+            self.reaper.answered(self.database.clock.now_ms())
+        self._began = now
 
     def _load(self, leasing: bool) -> State:
         database = self.database
@@ -249,7 +232,7 @@ class Owner:
         database, shares, holder = self.database, self._shares, self.holder
         assert holder is not None
         front = self._read_front() if look or self._unread else None
-        rows = RoundRows(database.engine, _TIMEOUT_SECONDS)
+        rows = RoundRows(database.engine, TIMEOUT_SECONDS)
         state.begin(rows, database.clock.now_ms())
 
         def room_for_more() -> Callable[[], bool]:
@@ -277,12 +260,13 @@ class Owner:
 
         worked = bool(rows.size or reports or jobs or undelivered)
         renewed = holder.round > 0 and 0 <= state.now_ms - (holder.until_ms - TERM_MS) < RENEW_MS
-        if worked or not renewed:
+        if worked or not renewed or self._unverified:
+            self._unverified = False
             holder = replace(
                 holder, round=holder.round + 1, until_ms=database.clock.now_ms() + TERM_MS
             )
             commit = partial(commit_round, database=database.name, mine=holder, rows=rows)
-            database.engine.transact(commit, timeout=_TIMEOUT_SECONDS)
+            database.engine.transact(commit, timeout=TIMEOUT_SECONDS)
             self.holder = holder
             self.reaper.answered(state.now_ms)
         self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
@@ -301,7 +285,7 @@ class Owner:
         except (Unavailable, TransactionTooLarge):
             raise
         except Exception as error:
-            stored = self.database.engine.read(read_owner, timeout=_TIMEOUT_SECONDS)
+            stored = self.database.engine.read(read_owner, timeout=TIMEOUT_SECONDS)
             if stored and self.holder and stored.epoch == self.holder.epoch:
                 raise
             name = self.database.name
@@ -315,7 +299,7 @@ class Owner:
             changed = front.defaults != self._defaults
             return front, self.database.defaults.at(front.defaults, tx) if changed else None
 
-        front, defaults = self.database.engine.read(read, timeout=_TIMEOUT_SECONDS)
+        front, defaults = self.database.engine.read(read, timeout=TIMEOUT_SECONDS)
         self.sequence, self._defaults = front.sequence, front.defaults
         return front, defaults
 

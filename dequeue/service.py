@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fairlane.dequeue.asks import Ask, Asks
-from fairlane.dequeue.owner import Crew, Owner
+from fairlane.dequeue.crew import Crew
+from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.recent import RecentLimits, RecentPolls
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import PoolFilter
@@ -30,18 +31,30 @@ class Delivery:
 
 
 class DequeueService:
-    """Safe to share between threads. It has none of its own, and its calls run the rounds they need."""
+    """Safe to share between threads. It has none: its calls run the rounds that they need."""
 
-    def __init__(self, backend: Backend, address: str = "") -> None:
+    def __init__(
+        self, backend: Backend, address: str = "", databases: frozenset[str] | None = None
+    ) -> None:
+        """`databases` are those that it may own, if not all."""
         self.backend = backend
         self.id = backend.rng.randbytes(8)
         self.shares = Shares(backend.config.sequential_share, self.id, threading.Lock())
         self.asks = Asks(self.shares, self._wake)
-        self.crew = Crew(self.id.hex(), self.shares, self.asks, address, on_round=self._count)
+        self.crew = Crew(
+            self.id.hex(),
+            self.shares,
+            self.asks,
+            backend.clock.now_ms(),
+            address,
+            databases=databases,
+            on_round=self._count,
+        )
         self.owners = {name: Owner(backend, x, self.crew) for name, x in backend.databases.items()}
         self.counts: Counter[tuple[str, str]] = Counter()
         self.skips: Counter[tuple[str, str]] = Counter()  # by database and reason
         self.on_waits: Callable[[str, list[float]], object] | None = None
+        self.after_round: Callable[[], object] = lambda: None
         self.polls = RecentPolls(backend.clock)
         self.limits = {name: RecentLimits() for name in backend.databases}
         self._shards = backend.config.shards()
@@ -70,7 +83,7 @@ class DequeueService:
         return Delivery(ask.leases)
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:
-        """It never waits for work. With `rescan`, it reads the arrivals before it says that there is none."""
+        """It never waits for work. With `rescan`, it reads the arrivals before it gives up."""
         now_ms = self.backend.clock.now_ms()
         self._step(
             owner for owner in self.owners.values() if owner.state and owner.next_ms <= now_ms
@@ -127,8 +140,8 @@ class DequeueService:
         return self.statuses(results, reports)
 
     def scan(self) -> bool:
-        """Run the rounds of each database that answers until it has caught up. Say if any had not."""
-        return any([self.catch_up(name) for name in self.owners])
+        """Let each database that answers catch up. Say whether any had to."""
+        return sum(map(self.catch_up, self.owners)) > 0
 
     def catch_up(self, database: str) -> bool:
         owner, rounds = self.owners[database], 0
@@ -138,7 +151,12 @@ class DequeueService:
         return rounds > 0
 
     def available(self) -> dict[str, bool]:
-        return {name: owner.leasing for name, owner in self.owners.items()}
+        """Whether each database is usable. One that is another's is, if it can be read."""
+        return {
+            name: owner.leasing
+            or bool((holder := owner.holder) and holder.process != self.crew.process)
+            for name, owner in self.owners.items()
+        }
 
     def close(self) -> None:
         for owner in self.owners.values():
@@ -168,6 +186,7 @@ class DequeueService:
 
     def _count(self, state: State) -> None:
         database = state.database
+        self.after_round()
         counts = {"leased": len(state.waits), "expired": state.expired}
         counts |= {"ended": state.leases_ended, "spent_ms": state.spent_ms}
         with self.shares.lock:

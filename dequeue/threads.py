@@ -1,5 +1,6 @@
 """Starts a dequeue service's threads. Each database has its own, so an outage stalls no other."""
 
+import logging
 import threading
 import time
 from functools import partial
@@ -8,20 +9,22 @@ from fairlane.dequeue.maintenance.chores import Chores
 from fairlane.dequeue.owner import RENEW_MS, Owner
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.owners import Deposed
 from fairlane.runtime.retries import RetryPacer, repeat
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.errors import Unavailable
 
+logger = logging.getLogger(__name__)
+
 _WATCH_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 
-# Rounds that have not got through for this long were frozen, or their database was.
-_BREAK_SECONDS = 3.5
-
 
 def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
+    service.crew.stopwatch = time.monotonic
     for name, owner in service.owners.items():
-        rounds = _Rounds(owner, supervisor.halted)
+        rounds = _Rounds(service, owner, supervisor.halted)
+        supervisor.wake_at_finish(rounds.wake)
         chores = Chores(service.backend, owner, supervisor.halted)
         supervisor.start(f"scheduling {name}", rounds.run)
         for activity, step in (
@@ -37,12 +40,13 @@ def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
 
 
 class _Rounds:
-    def __init__(self, owner: Owner, halted: threading.Event) -> None:
+    def __init__(self, service: DequeueService, owner: Owner, halted: threading.Event) -> None:
+        self._service = service
         self._owner = owner
         self._halted = halted
         self._look = True
         self._read = threading.Event()  # set once what a watch saw has been read
-        self._last = time.monotonic()
+        self._signal: bytes | None = None  # as last seen; it changes with the owner
 
     def run(self) -> None:
         owner, pacer = self._owner, RetryPacer(f"scheduling {self._owner.database.name}")
@@ -51,44 +55,55 @@ class _Rounds:
                 try:
                     self._step()
                     pacer.succeeded()
+                except Deposed as error:
+                    logger.warning("%s", error)
                 except Unavailable as error:
                     self._refuse(pacer.failed(error))
         finally:
+            self._service.crew.stopping = True
             owner.release()
 
     def watch(self) -> None:
-        owner = self._owner
+        owner, engine = self._owner, self._owner.database.engine
         owner.check_fences()
-        if owner.state is None:
-            signal = owner.database.engine.read(lambda tx: tx.get(layout.OWNER_SIGNAL))
-            seen = {layout.OWNER_SIGNAL: signal}
-            owner.database.engine.watch(seen, _RETRY_SECONDS)
-            if owner.database.engine.read(lambda tx: tx.get(layout.OWNER_SIGNAL)) != signal:
-                owner.next_ms = 0
-                owner.woken.set()
-            return
-        sequence = owner.sequence
-        seen = {layout.SEQUENCE: sequence.to_bytes(8, "little") if sequence else None}
-        owner.database.engine.watch(seen, _WATCH_SECONDS)
-        self._read.clear()
-        self._look = True
-        owner.woken.set()
-        self._read.wait(_WATCH_SECONDS)
+        seen = {layout.OWNER_SIGNAL: self._signal}
+        sequence, owning = owner.sequence, owner.state is not None
+        if owning:
+            seen[layout.SEQUENCE] = sequence.to_bytes(8, "little") if sequence else None
+        engine.watch(seen, _WATCH_SECONDS if owning else _RETRY_SECONDS)
+        if owning and not self._halted.is_set():
+            self._read.clear()
+            self._look = True
+            owner.woken.set()
+            self._read.wait(_WATCH_SECONDS)
+        # An owner that has arrivals to apply learns from its commits if it has been replaced.
+        if owner.sequence == sequence:
+            signal = engine.read(lambda tx: tx.get(layout.OWNER_SIGNAL))
+            if signal != self._signal:
+                self._signal = signal
+                self._verify_all()
+
+    def wake(self) -> None:
+        self._owner.woken.set()
+        self._read.set()
 
     def _step(self) -> None:
         owner = self._owner
-        if owner.state and time.monotonic() - self._last > _BREAK_SECONDS:
-            owner.forget()  # executors could not renew meanwhile
         look, self._look = self._look, False
         try:
             owner.step(look)
         finally:
             if look:
                 self._read.set()
-        self._last = time.monotonic()
         wait_ms = min(RENEW_MS, owner.next_ms - owner.database.clock.now_ms())
-        if wait_ms > 0 and not self._look:
+        if wait_ms > 0 and not (self._look or self._halted.is_set()):
             owner.woken.wait(wait_ms / 1000)
+
+    def _verify_all(self) -> None:
+        """A service that has gained one database may now gather the others."""
+        for each in self._service.owners.values():
+            if each is self._owner or each.state is None:
+                each.verify()
 
     def _refuse(self, seconds: float) -> None:
         """While the database is left alone, what is handed in for it is told so at once."""

@@ -18,6 +18,7 @@ from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.guard import closed_shards, compare, read_stored
 from fairlane.fdb_layer.meta import read_status, require_ready
+from fairlane.fdb_layer.owners import serving_owner
 from fairlane.ingest.cache import BAD_REDIS_URL, connect_redis, redis_trouble
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
@@ -254,6 +255,12 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
         engine.read(partial(require_ready, database=name), timeout=_TIMEOUT_SECONDS)
         require_writable_database(engine, place, _TIMEOUT_SECONDS)
         yield "ok", f"ready, at {place.cluster_file or place.path}"
+        owner = partial(serving_owner, now_ms=database.clock.now_ms())
+        if holder := engine.read(owner, timeout=_TIMEOUT_SECONDS):
+            yield "ok", f"owned by the service at {holder.address}"
+        else:
+            remedy = "run `fairlane dev`, or a `fairlane serve` that may own its shards"
+            yield "warn", f"no service owns it, so nothing in it starts; {remedy}"
     if place.cluster_file and not os.access(place.cluster_file, os.W_OK):
         yield "warn", f"make {place.cluster_file} writable, so that it can follow new coordinators"
 

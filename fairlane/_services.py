@@ -11,7 +11,8 @@ from fairlane._http.routes import PROBES, ROUTES
 from fairlane._http.server import Listener
 from fairlane._metrics import Metrics
 from fairlane._reporter import Reporter
-from fairlane.dequeue.commands import apply_arrivals
+from fairlane.dequeue.commands import apply_arrivals, stand_in
+from fairlane.dequeue.presence import present
 from fairlane.fdb_layer.topology import Mismatch
 from fairlane.processors.backend import Backend, open_backend
 from fairlane.processors.prepare import prepare
@@ -21,7 +22,7 @@ from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.runtime.retries import repeat
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
-from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.errors import InvalidInput, Refused, Unavailable, unknown_name
 from fairlane.schemas.routes import LANES, Topic
 
 logger = logging.getLogger("fairlane")
@@ -51,10 +52,15 @@ def running(
     listen: Address | None = None,
     metrics: Address | None = None,
     init: bool = False,
+    shards: Collection[str] = (),
+    advertise: str | None = None,
 ) -> Iterator[Supervisor]:
     """Serve `roles` and process `databases`. A failure sets `halted`, and is raised at the end."""
     for name in databases:
         config.check_database(name)
+    if (shards or advertise) and "dequeue" not in roles:
+        raise InvalidInput("`--shard` and `--advertise` need the `dequeue` role")
+    ownable = _databases_of(config, shards) if shards else None
     supervisor = Supervisor()
     with ExitStack() as stack:
         own = stack.enter_context
@@ -65,6 +71,7 @@ def running(
         parts = Parts(Metrics(backend), frozenset(roles))
         parts.backend = backend
         parts.publisher = own(closing(backend.publisher()))
+        locks = own(ExitStack())  # held until the threads have ended
         stack.callback(supervisor.finish)
         if init or config.log.path is not None:
             _prepare(backend, supervisor)
@@ -73,13 +80,32 @@ def running(
         if databases:
             _start_processors(parts, databases, runner, supervisor)
         if listener:
-            _start_roles(parts, supervisor)
+            if "dequeue" in roles:
+                address = advertise or listener.own_url(config)
+                _start_dequeue(parts, address, ownable, locks, supervisor)
+            if "admin" in roles:
+                _start_admin(parts)
             listener.start(ROUTES, parts, supervisor)
             logger.info("serving %s on %s", ", ".join(roles), listener.url)
         _start_reporters(parts, supervisor)
         if probes:
             probes.start(PROBES, Parts(parts.metrics), supervisor)
         yield supervisor
+
+
+def _databases_of(config: Config, shards: Collection[str]) -> frozenset[str]:
+    places = config.shards()
+    for shard in shards:
+        if shard not in places:
+            raise InvalidInput(f"`--shard`: {unknown_name('shard', shard, places)}")
+    databases = frozenset(places[shard] for shard in shards)
+    for database in sorted(databases):
+        if rest := [x for x, place in places.items() if place == database and x not in shards]:
+            raise InvalidInput(
+                f"`--shard`: a service owns all of a database's shards or none; "
+                f"for `{database}`, also give {', '.join(rest)}"
+            )
+    return databases
 
 
 def _prepare(backend: Backend, supervisor: Supervisor) -> None:
@@ -108,6 +134,10 @@ def _start_processors(
     backend, config = parts.backend, parts.backend.config
     processors = [Processor(backend, name) for name in dict.fromkeys(databases)]
     parts.metrics.processors = processors
+    for name in dict.fromkeys(databases) if "dequeue" not in parts.roles else ():
+        title = f"standing in for the owner of {name}"
+        step = partial(stand_in, backend, backend.databases[name], supervisor.halted)
+        supervisor.start(title, partial(repeat, title, step, supervisor.halted))
     runner = runner or ("faust" if config.log.kafka else "direct")
     if runner == "faust":
         from fairlane.processors.runners.faust_app import run_faust
@@ -126,19 +156,29 @@ def _start_processors(
     logger.info("processing %s with the %s runner", ", ".join(databases), runner)
 
 
-def _start_roles(parts: Parts, supervisor: Supervisor) -> None:
-    if "dequeue" in parts.roles:
-        from fairlane.dequeue.service import DequeueService
-        from fairlane.dequeue.threads import start_threads
+def _start_dequeue(
+    parts: Parts,
+    address: str,
+    databases: frozenset[str] | None,
+    locks: ExitStack,
+    supervisor: Supervisor,
+) -> None:
+    from fairlane.dequeue.service import DequeueService
+    from fairlane.dequeue.threads import start_threads
 
-        parts.dequeue = DequeueService(parts.backend)
-        parts.metrics.watch(parts.dequeue)
-        start_threads(parts.dequeue, supervisor)
-    if "admin" in parts.roles:
-        from fairlane._operations import Operations
+    has_ended = locks.enter_context(present(parts.backend))
+    parts.dequeue = DequeueService(parts.backend, address, databases)
+    parts.dequeue.crew.has_ended = has_ended
+    parts.metrics.watch(parts.dequeue)
+    start_threads(parts.dequeue, supervisor)
+    logger.info("other services reach this one at %s", address)
 
-        parts.operations = Operations(parts.backend, with_executors=True)
-        parts.metrics.status = parts.operations.status
+
+def _start_admin(parts: Parts) -> None:
+    from fairlane._operations import Operations
+
+    parts.operations = Operations(parts.backend, with_executors=True)
+    parts.metrics.status = parts.operations.status
 
 
 def _start_reporters(parts: Parts, supervisor: Supervisor) -> None:

@@ -16,13 +16,18 @@ from fairlane.fdb_layer.round_rows import RoundRows
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.messages import pack
 
+# Another process may take over this long after the last commit.
+TERM_MS = 3_500
+
 
 class Ownership(Struct, frozen=True, array_like=True):
     epoch: bytes  # random, and new each time that the shards are loaded
     process: str
-    address: str  # where other services reach it; empty for a command, which takes no requests
+    address: str  # where other services reach it
     until_ms: int  # another may take over after this
     round: int = 0
+    started_ms: int = 0  # when its process did
+    serves: bool = True  # a command only applies arrivals
 
 
 class Deposed(Unavailable):
@@ -37,14 +42,21 @@ def read_owner(tx: Transaction) -> Ownership | None:
     return _decode(value) if value else None
 
 
+def serving_owner(tx: Transaction, now_ms: int) -> Ownership | None:
+    """The dequeue service that owns the database, if one does."""
+    holder = read_owner(tx)
+    return holder if holder and holder.serves and holder.until_ms > now_ms else None
+
+
 def take_ownership(
     tx: Transaction, new: Ownership, is_gone: Callable[[Ownership], bool]
 ) -> Ownership:
     """Return the ownership that holds afterwards."""
     old = read_owner(tx)
-    if old and old.process != new.process and not is_gone(old):
+    if old and not is_gone(old):
         return old
     tx.set(layout.OWNER, pack(new))
+    tx.add(layout.OWNER_SIGNAL, 1)
     return new
 
 

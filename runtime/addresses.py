@@ -1,5 +1,6 @@
 """Hosts and ports."""
 
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -30,6 +31,17 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def service_url(text: str) -> str:
+    """The address of one service, which is no wildcard."""
+    with suppress(ValueError):
+        url = urlsplit(text)
+        plain = url.username is None and not (url.query or url.fragment) and url.port != 0
+        wildcard = url.hostname in (None, "0.0.0.0", "::")
+        if url.scheme in ("http", "https") and plain and not wildcard:
+            return url.geturl().rstrip("/")
+    raise InvalidInput("it must be a URL that others can reach, such as http://10.0.0.5:7480")
 
 
 @lru_cache(64)  # A service asks about the `Host` of every request.

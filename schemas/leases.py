@@ -74,6 +74,14 @@ class LeaseReply(Struct):
     leases: list[Lease]
 
 
+class Waiting(Struct, frozen=True):
+    """The accounts at one owner that have work for a lease request."""
+
+    weight: float = 0.0  # in all; 0 if there are none
+    running: float = 0.0  # the slots that they hold
+    served: float = 0.0  # the sum over time, in seconds, of `running` over `weight`
+
+
 class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     token: Annotated[str, Meta(max_length=512)]
     outcome: Outcome

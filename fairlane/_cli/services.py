@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from fairlane._cli import options
-from fairlane.runtime.addresses import Address
+from fairlane.runtime.addresses import Address, service_url
 from fairlane.runtime.config import load_config
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.errors import InvalidInput, unknown_name
@@ -91,8 +91,21 @@ def process(
 @click.command()
 @click.option("--role", multiple=True, metavar="dequeue,metadata,admin", help="By default, all.")
 @_listen
+@click.option("--shard", "shards", multiple=True, help="Own only this one; may be repeated.")
+@click.option(
+    "--advertise",
+    type=options.Parsed(service_url),
+    metavar="URL",
+    help="Where other services reach this one. By default, its own address.",
+)
 @options.service
-def serve(config: Path | None, role: tuple[str, ...], listen: Address | None) -> None:
+def serve(
+    config: Path | None,
+    role: tuple[str, ...],
+    listen: Address | None,
+    shards: tuple[str, ...],
+    advertise: str | None,
+) -> None:
     """Run the HTTP services."""
     from fairlane._services import ROLES, running
 
@@ -100,7 +113,15 @@ def serve(config: Path | None, role: tuple[str, ...], listen: Address | None) ->
     for name in roles:
         if name not in ROLES:
             raise InvalidInput(unknown_name("role", name, ROLES))
-    _until_signal(running(load_config(config), roles=roles or ROLES, listen=listen))
+    _until_signal(
+        running(
+            load_config(config),
+            roles=roles or ROLES,
+            listen=listen,
+            shards=shards,
+            advertise=advertise,
+        )
+    )
 
 
 @click.command()

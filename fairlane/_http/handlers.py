@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from fairlane._calls import AwaitedItem
+from fairlane._http.peers import Sender
 from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
@@ -41,6 +42,7 @@ from fairlane.schemas.leases import (
     Result,
     ResultReply,
     ResultStatus,
+    Waiting,
     every_status,
     valid_results,
 )
@@ -48,9 +50,9 @@ from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import Explanation
 
 if TYPE_CHECKING:
+    from fairlane._http.forwarding import Forwarder
     from fairlane._http.waiters import Waiters
     from fairlane._operations import Operations
-    from fairlane.dequeue.polling import Poller
     from fairlane.dequeue.service import DequeueService
     from fairlane.ingest.publisher import Publisher
     from fairlane.processors.backend import Backend
@@ -141,7 +143,7 @@ class Parts:
     roles: frozenset[str] = frozenset()
     backend: "Backend" = field(init=False)
     dequeue: "DequeueService" = field(init=False)
-    poller: "Poller" = field(init=False)
+    forwarder: "Forwarder" = field(init=False)
     publisher: "Publisher" = field(init=False)
     operations: "Operations" = field(init=False)
     waiters: "Waiters" = field(init=False)
@@ -159,21 +161,26 @@ def json_response(reply: object, status: int = 200) -> web.Response:
 
 
 async def lease(context: Context, body: LeaseRequest) -> web.Response:
-    parts = context.parts
-    delivery = await parts.poller.lease(body)
-    response = json_response(LeaseReply(delivery.leases))
+    forwarder, sender = context.parts.forwarder, Sender.of(context.request)
+    leases = await forwarder.lease(body, sender)
+    response = json_response(LeaseReply(leases))
     try:
         await response.prepare(context.request)
         await response.write_eof()
     except (ConnectionError, asyncio.CancelledError) as error:
-        await asyncio.shield(context.threads.run(partial(parts.dequeue.undelivered, delivery)))
+        forwarder.undelivered(leases, sender)
         if isinstance(error, asyncio.CancelledError):
             raise
     return response
 
 
+async def waiting(context: Context, body: LeaseRequest) -> Waiting:
+    return await context.parts.forwarder.waiting(body, Sender.of(context.request))
+
+
 async def settle(context: Context, entries: list[Result | ResultStatus]) -> ResultReply:
-    statuses = await context.parts.poller.settle(valid_results(entries))
+    sender = Sender.of(context.request)
+    statuses = await context.parts.forwarder.settle(valid_results(entries), sender)
     return ResultReply(every_status(entries, statuses))
 
 

@@ -13,7 +13,7 @@ from fairlane._http.results import read_results
 from fairlane._http.route import Route
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.event_json import json_schema
-from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest
+from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest, Waiting
 
 # A lease request is only names, and those cost many times their size once decoded.
 _MAX_LEASE_REQUEST_BYTES = 4 << 20
@@ -99,6 +99,18 @@ ROUTES = (
         "Lease items, waiting up to `wait` seconds for the first",
         handlers.lease,
         LeaseReply,
+        LeaseRequest,
+        role="dequeue",
+        token="execute",
+        max_bytes=_MAX_LEASE_REQUEST_BYTES,
+    ),
+    Route(
+        "waiting",
+        "POST",
+        "/v1/waiting",
+        "How much work this service has for a lease request. Only other services need it",
+        handlers.waiting,
+        Waiting,
         LeaseRequest,
         role="dequeue",
         token="execute",

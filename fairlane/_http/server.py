@@ -16,10 +16,11 @@ from fairlane._http.access import Access
 from fairlane._http.app import logger, make_app
 from fairlane._http.connections import IDLE_SECONDS, Connections
 from fairlane._http.handlers import Parts
+from fairlane._http.peers import own_host
 from fairlane._http.route import Route
 from fairlane.runtime.addresses import Address
 from fairlane.runtime.supervisor import Supervisor
-from fairlane.schemas.config import ServerConfig
+from fairlane.schemas.config import Config, ServerConfig
 from fairlane.schemas.errors import ConfigError, FairlaneError
 
 _BACKLOG = 1024
@@ -48,6 +49,7 @@ class Listener:
         self, server: ServerConfig, address: Address, tls: ssl.SSLContext | None = None
     ) -> None:
         self.url = f"{'https' if tls else 'http'}://{address}"
+        self._address = address
         self._access = Access(server, address)
         self._tls = tls
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -81,6 +83,11 @@ class Listener:
             logger.warning("tokens reach %s unencrypted unless a proxy ends TLS", address)
         return cls(server, address, tls)
 
+    def own_url(self, config: Config) -> str:
+        """Where other services are likely to reach this one."""
+        address = Address(own_host(config, self._address), self._address.port)
+        return f"{'https' if self._tls else 'http'}://{address}"
+
     def start(self, routes: Iterable[Route], parts: Parts, supervisor: Supervisor) -> None:
         """Serve until the supervisor halts. Callers who come early wait in the socket's backlog."""
         supervisor.start("http", lambda: asyncio.run(self._serve(routes, parts, supervisor.halted)))
@@ -93,14 +100,15 @@ class Listener:
         connections = Connections(int(files * (_SERVICE_FILES if parts.roles else _PROBE_FILES)))
         app = make_app(routes, parts, self._access, connections)
         if "dequeue" in parts.roles:
-            from fairlane.dequeue.polling import Poller
+            from fairlane._http.forwarding import Forwarder
 
-            parts.poller = Poller(parts.dequeue)
+            parts.forwarder = Forwarder(parts.dequeue)
 
             async def end_polls(_: web.Application) -> None:
-                parts.poller.close()
+                parts.forwarder.end_polls()
 
             app.on_shutdown.append(end_polls)
+            app.on_cleanup.append(lambda _: parts.forwarder.close())
         if "admin" in parts.roles:
             from fairlane._http.waiters import Waiters
 
