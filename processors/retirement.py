@@ -155,5 +155,6 @@ class Retirement:
             database = self.backend.databases[self.database]
             if database.engine.read(partial(has_held, prefix=b"")):
                 return f"`{self.database}` still holds events that cannot be applied yet"
+            self.backend.apply_arrivals(database)  # or the last checkpoint would lag
             publish_outbox(self.backend.log, database)  # `init` reads there that it is empty
         return None

@@ -10,6 +10,7 @@ from fairlane.dequeue.maintenance.rebalancer import start_moves
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from fairlane.fdb_layer.meta import read_topology
+from fairlane.fdb_layer.rosters import listed_under
 from fairlane.processors.prepare import prepare
 from fairlane.processors.rejections import rejected_lines
 from fairlane.processors.removals import FormerTopics
@@ -205,12 +206,9 @@ def test_what_has_been_retired_can_be_removed_and_nothing_is_lost(kind, way, req
 
 
 @pytest.mark.parametrize("way", RETIREMENTS)
-def test_items_that_wait_or_run_in_shared_rows_leave_with_their_accounts(rig, way):
-    def listed(rows):
-        return [
-            len(database.view(lambda unit: getattr(unit, rows).load_all()))
-            for database in rig.databases.values()
-        ]
+def test_items_that_wait_or_run_in_rosters_leave_with_their_accounts(rig, way):
+    def listed(space):
+        return [each.read(lambda tx: listed_under(tx, space)) for each in rig.engines.values()]
 
     arguments, after = RETIREMENTS[way]
     serve(rig, after | {"free": FREE, "pro": PRO})
@@ -223,14 +221,19 @@ def test_items_that_wait_or_run_in_shared_rows_leave_with_their_accounts(rig, wa
     )
     rig.pump()
     running = rig.lease(16, ttl=HOUR)
-    assert all(listed("inbox")) and all(listed("shared_grants"))
+    assert all(listed(layout.PENDING)) and all(listed(layout.LEASES))
     with pytest.raises(Refused, match="would strand"):
         init(rig, after)
-    with pytest.raises(Unavailable, match="not empty yet"):
-        retire(rig, **arguments, timeout=3)
+    if way == "database":  # only a copy waits for running jobs
+        with pytest.raises(Unavailable, match="not empty yet"):
+            retire(rig, **arguments, timeout=3)
+    else:
+        retire(rig, **arguments)
+        init(rig, after)
     assert set(rig.settle(running)) == {"ok"}
-    retire(rig, **arguments)
-    init(rig, after)
+    if way == "database":
+        retire(rig, **arguments)
+        init(rig, after)
     rig.finish()
     ran = rig.run_all() + Counter(lease.id for lease in running)
     assert len(ran) == 24 and set(ran.values()) == {1}

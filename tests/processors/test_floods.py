@@ -241,6 +241,7 @@ def test_ordered_keys_keep_their_order_through_a_move(small_turns, to):
     bulk = Topic("free", "bulk")
     rig.processors["free"].apply(bulk, PARTITION, rig.log.read(bulk, PARTITION, 0))
     for _ in range(6):  # the move overtakes what is behind, which is then forwarded
+        rig.service.scan()
         rig.movers["free"].step()
         rig.apply("pro")
         moves = Topic("free", "moves")
@@ -325,7 +326,9 @@ def test_a_runner_applies_a_quiet_item_between_two_turns_of_a_flood(
                 eventually(lambda: any(each.account == "quiet" for each in rig.lease(100)), 90)
                 assert processor.counts["applied"] <= 41
                 turns.release(10_000)
-                eventually(lambda: processor.stored(EVENTS, PARTITION) == 25, 90)
+                eventually(
+                    lambda: not rig.service.scan() and processor.stored(EVENTS, PARTITION) == 25, 90
+                )
             finally:
                 turns.release(10_000)
                 stop.set()

@@ -18,7 +18,7 @@ from fairlane.schemas.errors import Refused
 from fairlane.schemas.routes import Topic
 from tests.servers import write_config
 from tests.support.rig import Rig
-from tests.support.running_service import until
+from tests.support.runners import await_queued
 
 EVENTS = Topic("free", "events")
 ITEM = {"account": "a", "function": "f"}
@@ -59,7 +59,7 @@ def test_accepting_a_gap_names_the_loss_and_lets_all_go_on(kind, request, tmp_pa
         assert "no gap" in command("accept-gap").output
         operations = Operations(backend)
         with running(config, databases=["free"]):
-            until(lambda: operations.status().databases[0].queued == 1)
+            await_queued(config, 1)
         assert operations.status().log_warnings == []
         assert "retention removed" in operations.rejected(None, 10).rejected[0].reason
         assert admin.replay("pro", source="free").accounts == 1
@@ -112,7 +112,7 @@ def test_doctor_reports_a_jump_of_the_embedded_logs_clock(tmp_path):
         producer.enqueue("a", "f", id="during")
         log._clock = right
         producer.enqueue("a", "f", id="now")
-        until(lambda: admin.status().databases[0].queued == 2)
+        await_queued(config, 2)
         assert admin.explain("a", "f", "during").reason == "not_due"
         assert admin.explain("a", "f", "now").reason != "not_due"
     assert "clock has been" in failures(config)

@@ -13,7 +13,7 @@ from fairlane.processors.backend import open_backend
 from fairlane.runtime.config import load_config
 from fairlane.schemas.errors import Unavailable
 from tests.servers import Kafka, write_config
-from tests.support.runners import until
+from tests.support.runners import await_queued, until
 
 ACCOUNTS = {partition_of(name, 3): name for name in "abcdefghijkl"}
 LATER = dict(zip(ACCOUNTS.values(), (3, 5, 7), strict=True))  # fewer than were lost, as many, more
@@ -57,11 +57,8 @@ def test_events_after_a_cut_are_applied_by_running_and_by_restarted_processors(
                 for id in ("kept", *(f"old{number}" for number in range(5))):
                     enqueue(sites[name][1], account, id)
 
-        def await_queued(counts):
-            for *_, operations in sites.values():
-                until(lambda: operations.status().databases[0].queued == counts, 90)  # noqa: B023
-
-        await_queued(18)
+        for config, *_ in sites.values():
+            await_queued(config, 18, 90)
         stopped.close()
         kafka.kill()
         for segment in (kafka.folder / "data").glob("*.free.events-*/*.log"):
@@ -73,7 +70,7 @@ def test_events_after_a_cut_are_applied_by_running_and_by_restarted_processors(
                     enqueue(producer, account, f"new{number}")
             if "stopped" in name:
                 own(running(config, databases=["free"], runner=name.split("-")[0]))
-        await_queued(18 + sum(LATER.values()))
-        for *_, operations in sites.values():
+        for config, _, operations in sites.values():
+            await_queued(config, 18 + sum(LATER.values()), 90)
             warnings = operations.status().log_warnings
             assert sum("`free.events` has lost records" in each for each in warnings) == 3

@@ -21,7 +21,7 @@ from fairlane.schemas.routes import LANES, Topic
 from tests.dequeue.test_sweeper import sweep
 from tests.servers import write_config
 from tests.support.moving import HOUR, MovingRig, once, rig_on
-from tests.support.running_service import until
+from tests.support.runners import await_queued
 
 EVENTS = Topic("free", "events")
 HOME = partition_of("acme", 2)
@@ -171,6 +171,7 @@ def test_a_log_that_grows_back_to_the_same_length_is_noticed(rig):
         rig.clock.advance(2)
         with suppress(Rewound):
             rig.processors["free"].maintain()
+    rig.service.scan()
     assert rig.operations.account("acme").queued == 10
 
 
@@ -292,8 +293,8 @@ def test_an_older_copy_of_the_embedded_log(tmp_path, later, caplog):
                 producer.enqueue("acme", "f", id=f"{prefix}{number}")
 
     def process_until(queued):
-        with running(config, databases=["free"]), Admin(config) as admin:
-            until(lambda: admin.status().databases[0].queued == queued)
+        with running(config, databases=["free"]):
+            await_queued(config, queued)
 
     def doctor(status):
         return " ".join(each.message for each in examine(config) if each.status == status)
@@ -319,7 +320,7 @@ def test_a_log_that_is_lost_whole_is_made_again_from_the_databases(tmp_path):
         with running(config, databases=["free"]), Admin(config) as admin:
             with Producer(config) as producer:
                 producer.enqueue("acme", "f")
-            until(lambda: admin.status().databases[0].queued == total)  # noqa: B023
+            await_queued(config, total)
             admin.snapshot()
         shutil.rmtree(config.log.path if total == 1 else config.databases["free"].path)
     with Admin(config) as admin:

@@ -253,7 +253,9 @@ def without_a_route_to_pro(rig):
     """The replay's view of an installation whose `pro` is alive for everyone else."""
     engines = rig.engines | {"pro": SimulatedEngine()}
     engines["pro"].down = True
-    return Backend(rig.config, rig.log, rig.backend.cache, engines, rig.clock, Random(1))
+    backend = Backend(rig.config, rig.log, rig.backend.cache, engines, rig.clock, Random(1))
+    backend.apply_arrivals = rig.backend.apply_arrivals
+    return backend
 
 
 @pytest.mark.parametrize("reachable", [False, True])

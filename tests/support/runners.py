@@ -4,12 +4,27 @@ import threading
 import time
 from collections import defaultdict
 
+from fairlane._operations import Operations
+from fairlane.dequeue.commands import apply_arrivals
+from fairlane.processors.backend import open_backend
+
 
 def until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
+
+
+def await_queued(config, count, seconds=30):
+    """With processors but no dequeue service, so it applies the arrivals as a command would."""
+    with open_backend(config) as backend:
+
+        def reached():
+            apply_arrivals(backend, backend.databases["free"])
+            return Operations(backend).status().databases[0].queued == count
+
+        until(reached, seconds)
 
 
 class Recorder:
