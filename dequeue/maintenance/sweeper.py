@@ -8,7 +8,6 @@ from fairlane.dequeue.maintenance.horizon import HorizonSearch
 from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.scheduler.sweeping import next_set_aside, sweep
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.ingest.log.seam import Entry
@@ -62,10 +61,6 @@ class Sweeper:
         if database.engine.read(self._ticks_without_events):
             self._log.append([Entry(Topic(database.name, "events"), database.name, b"[]")])
         horizon = yield from self._search.run()
-        # Events that the processors have passed may still be among the arrivals.
-        sequence = database.engine.read(read_sequence)
-        while database.engine.read(read_applied) < sequence:
-            yield self._owner.step()
         work = partial(sweep, horizon=horizon, margin_ms=_STRAGGLER_MS, limit=_PAGE_ROWS)
         account: bytes | None = b""  # first the index itself
         while account is not None:

@@ -30,6 +30,7 @@ def sweep(rig, database="free"):
     rig.clock.advance(60)
     rig.send(database, [])
     rig.apply(database)
+    rig.service.scan()
     while sweeper.step() or WaitIndexCleaner(rig.databases[database]).step():
         pass
 
@@ -68,6 +69,20 @@ def test_a_marker_outlives_its_window_while_a_repeat_may_wait_elsewhere(rig, tro
     assert rig.run_all() == {}
     sweep(rig)
     assert remembered(rig, "done") is None
+
+
+def test_a_marker_outlives_its_window_while_a_repeat_waits_for_the_owner(rig):
+    finish_one(rig)
+    rig.publish(REPEAT)
+    rig.apply("free")
+    rig.clock.advance(3 * DAY)
+    rig.send("free", [])
+    rig.apply("free")
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
+    rig.clock.advance(60)
+    while sweeper.step():
+        pass
+    assert rig.run_all() == {}
 
 
 def test_markers_of_an_account_in_a_move_are_not_swept(rig):
@@ -274,6 +289,7 @@ def test_a_database_that_answers_but_makes_no_progress_is_not_waited_for(rig, tr
     rig.advance(3 * DAY)
     rig.send("free", [])
     rig.apply("free")
+    rig.service.scan()
     sweeper = Sweeper(rig.backend, rig.service.owners["free"])
     for _ in range(3):
         rig.clock.advance(600)

@@ -255,6 +255,7 @@ def test_a_function_s_purge_is_swept_only_once_it_is_cleared():
             rig.advance(700)
             rig.publish({"account": "other", "function": "f", "delay": 10 * HOUR})
             rig.apply("free")
+            rig.service.scan()
             take_snapshot(rig.backend, "free")
             while sweeper.step():
                 pass
