@@ -24,7 +24,9 @@ def open_with(rig, tiers=None, engines=None):
     config, engines = parse_config(settings, Path("unused")), engines or rig.engines
     own = {name: engines[name] for name in config.databases}
     rng = Random(rig.backend.rng.random())
-    return Backend(config, rig.log, LocalCache(rig.clock), own, rig.clock, rng, guarded=True)
+    backend = Backend(config, rig.log, LocalCache(rig.clock), own, rig.clock, rng, guarded=True)
+    backend.apply_arrivals = rig.backend.apply_arrivals
+    return backend
 
 
 def serve(rig, tiers=None, engines=None):
