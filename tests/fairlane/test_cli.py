@@ -241,9 +241,8 @@ def test_the_wait_for_a_move_ends_when_a_later_move_replaces_it(site):
                 result = {"token": lease["token"], "outcome": "release"}
                 site.post("/v1/results", {"results": [result]})
 
-        other = "free-1" if first == "free-2" else "free-2"
         with pytest.raises(Refused, match=f"a later move replaced this one; it ended on {first}"):
-            admin.move("turncoat", other, wait=True, timeout=30, progress=progress)
+            admin.move("turncoat", "pro", wait=True, timeout=30, progress=progress)
 
 
 def test_the_other_reports_print(site):

@@ -51,7 +51,7 @@ def test_history_outlives_completion_a_replay_and_a_move(engine):
     assert rig.operations.explain("acme", "f", "a") == found
 
 
-@pytest.mark.parametrize("delay", [0, 1], ids=["inbox", "queue"])
+@pytest.mark.parametrize("delay", [0, 1], ids=["at once", "delayed"])
 def test_a_first_success_is_one_run(delay):
     rig = MovingRig()
     rig.enqueue("acme", id="a", delay=delay)
