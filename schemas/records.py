@@ -153,7 +153,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     def needed_until_ms(self) -> int:
         """The last stamp time that a marker can still affect."""
         waiting = (self.schedule, self.redrive, self.discard, self.newest)
-        return max([self.closed_until_ms] + [each.until_ms for each in filter(None, waiting)])
+        return max([self.closed_until_ms] + [each.until_ms for each in waiting if each])
 
     @property
     def end(self) -> Mark | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from sys import intern
 
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function
@@ -9,6 +10,7 @@ from fairlane.dequeue.scheduler.state import State, key_position
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.fdb_layer.queues import decode_name, key_pointers, pointer_ms, split_key_pointer
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.stamps import STAMP_BYTES
 
 _POINTER_ROWS = 1_000
@@ -29,16 +31,17 @@ def find_due_functions(state: State) -> None:
     spans = [layout.under(x, _POINTER_ROWS + 1, x + state.unread.pop(x)) for x in due]
     found = {}
     for prefix, rows in zip(due, state.tx.scan_many(spans), strict=True):
-        for number, (key, name) in enumerate(rows):
+        for number, (key, value) in enumerate(rows):
             if number == _POINTER_ROWS or pointer_ms(key) > state.now_ms:
                 state.unread[prefix] = key[len(prefix) :]
                 break
             if (node := key[-layout.FUNCTION_BYTES :]) not in state.functions:
-                found[node] = decode_name(name), pointer_ms(key)
+                found[node] = decode_name(value), pointer_ms(key)
     state.load_accounts(node[: layout.ACCOUNT_BYTES] for node in found)
-    for node, pointer in found.items():
+    for node, (name, due_ms) in found.items():
         if not (account := state.accounts[node[: layout.ACCOUNT_BYTES]]).away:
-            account.unloaded[node] = pointer
+            name = FunctionName(account.known_home.account, intern(name.env), intern(name.function))
+            account.unloaded[node] = name, due_ms
             state.unoffered.append((account, node))
 
 

@@ -12,7 +12,7 @@ from fairlane.dequeue.scheduler.keys import delist, enlist, oldest_queue
 from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.loading import load_oldest
 from fairlane.dequeue.scheduler.queues import Queue
-from fairlane.dequeue.scheduler.scopes import Account, Function
+from fairlane.dequeue.scheduler.scopes import Account, Function, shared
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import place_of
 from fairlane.dequeue.scheduler.shares.totals import TotalState
@@ -167,7 +167,7 @@ def _offer(
     )
     # If the account is full it is blocked as a whole, and has room for one again when it is not.
     ready = min(ready, account.concurrency or ready)
-    shares.offer(state.database, place, name, home.at.shard, ready, oldest_ms, weights)
+    shares.offer(state.database, place, name, home.at.shard, ready, oldest_ms, shared(weights))
 
 
 def _block(state: State, shares: Shares, account: Account) -> None:

@@ -1,6 +1,7 @@
 """Accounts, their functions, and the items that run: what the owner has in memory of each."""
 
 from functools import lru_cache
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +22,15 @@ from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName
 
 _FIRST_ESTIMATE_MS = 100.0
+
+
+T = TypeVar("T")
+
+
+@lru_cache(maxsize=1024, typed=True)
+def shared(value: T) -> T:
+    """One object for equal values that very many accounts have, to save memory."""
+    return value
 
 
 class Running(Struct, gc=False, eq=False):
@@ -58,9 +68,10 @@ class Account(Scope):
     def read_home(self, fields: Fields) -> None:
         """With the fields that a move changes."""
         residence = Residence(self.id, fields)
-        self.home, self.erased = residence.home, residence.erased
+        home, self.erased = residence.home, residence.erased
+        self.home = home and replace(home, at=shared(home.at))
         self.filed = layout.read_counters(fields.get(layout.BACKLOG), 1)[0]
-        self.booked = fields[layout.BOOKED].decode() if layout.BOOKED in fields else None
+        self.booked = shared(fields[layout.BOOKED].decode()) if layout.BOOKED in fields else None
 
     def configure(self, stored: bytes | None) -> None:
         self.stored = stored
