@@ -12,7 +12,7 @@ _REPLY_BYTES = 4_000_000
 
 
 class Ask:
-    """One request. Its picks may go to several databases, and it is answered when all are stored."""
+    """One request. Its picks may go to several databases. It is answered when all are stored."""
 
     def __init__(self, request: LeaseRequest, wanted: PoolFilter) -> None:
         self.request = request

@@ -55,9 +55,8 @@ def _admit(state: State, created: list[Created]) -> None:
         record = each.copy.record
         purged = function.account.purged_within
         # A purge or a group's cancel may have ended it before it came.
-        if record.groups or (purged and record.item and record.item.stamp <= purged):
-            merged.append(each)
-        elif doubtful and (unsure.all or each.identity in unsure):
+        ended = record.groups or (purged and record.item and record.item.stamp <= purged)
+        if ended or (doubtful and (unsure.all or each.identity in unsure)):
             merged.append(each)
         else:
             fresh.append((function, each))

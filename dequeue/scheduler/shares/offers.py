@@ -1,4 +1,4 @@
-"""The work that owners offer, and the pools that choose among it: one for all of a service's databases.
+"""The work that a service's owners offer, and the pools that choose among all of it.
 
 An offer is an upper bound. A pick is prepaid, and the owner gives back what it could not lease.
 """
