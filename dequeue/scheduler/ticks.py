@@ -19,6 +19,7 @@ from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.skipping import Dropped, skip_items
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.held import has_held
 from fairlane.fdb_layer.timers import RESUME, TICK, Timer
 from fairlane.schemas.events import CatchUp, Enqueue
 from fairlane.schemas.messages import Ticked, pack
@@ -64,8 +65,7 @@ def make_ticks(state: State, timers: list[Timer]) -> None:
             continue
         if due_ms > state.now_ms:
             state.timers.set(TICK, due_ms, node)
-        elif function.account.known_home.awaits(function.id):
-            # The database that it comes from may have made this tick.
+        elif _awaits_its_past(state, function, schedule):
             state.timers.set(TICK, state.now_ms + _MOVE_WAIT_MS, node)
         elif node in pauses:
             paused = Progress(paused_ms=due_ms - schedule.offset_ms(function.info.name))
@@ -118,6 +118,16 @@ def find_pauses(state: State, schedules: dict[bytes, ScheduleState]) -> dict[byt
         if scope := next((each for each in levels if each and each.settings.paused), None):
             found[node] = scope.id
     return found
+
+
+def _awaits_its_past(state: State, function: Function, schedule: ScheduleState) -> bool:
+    """Whether a move or a replay may yet show that this tick was made, or is not its first."""
+    home = function.account.known_home
+    if home.arriving and not schedule.progress.done_ms:
+        # In this order, since a held event leaves for the arrivals.
+        if has_held(state.tx, function.id) or state.tx.scan(layout.under(layout.ARRIVALS, 1)):
+            return True
+    return home.awaits(function.id)
 
 
 def _watch_inherited_pause(state: State, scope: Scope) -> None:
