@@ -69,7 +69,8 @@ def check_accounts(database: Database) -> None:
     shards = config.shards()
     for home in all_homes(database):
         here = home.at.database == database.name
-        if home.state != "replaying" and here == home.departed:
+        # An erase fences an account where it is, and a replay may be restoring one that had left.
+        if home.state not in ("fenced", "replaying") and here == home.departed:
             check_name(database, None if here else home.at.database)
         for shard, name in _places(home):
             if name not in config.databases or (shard and shards.get(shard) != name):
