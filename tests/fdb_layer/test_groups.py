@@ -114,9 +114,7 @@ def test_a_publish_that_is_repeated_after_half_of_it_has_run_adds_nothing():
     assert rig.drain() == []
 
 
-@pytest.mark.parametrize(
-    "state", ["pending", "filed", "running", "running, filed", "completed"]
-)
+@pytest.mark.parametrize("state", ["pending", "filed", "running", "running, filed", "completed"])
 def test_a_member_that_is_a_duplicate_ends_with_the_item_that_it_meets(engine, state):
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", "row0", id="a")
