@@ -1,7 +1,8 @@
 """The dequeue service's HTTP calls: on wire types for the executor, and on items for users."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
@@ -37,28 +38,48 @@ T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30.0
 
+# An executor then tries again, by when a standby has replaced a frozen service.
+FAILOVER_SECONDS = 4.0
+_PATIENCE_KEPT = 0.95  # after each answer
+
 # A value this small is not why a proxy refuses a request.
 _SMALL_BYTES = 200
 
 
 class LeaseCalls:
-    def __init__(self, server: ServerConfig) -> None:
+    def __init__(self, server: ServerConfig, patience: float = TIMEOUT_SECONDS) -> None:
+        """`patience` is how long a service may be silent. It grows when calls time out."""
         self._service = ServiceClient(server)
+        self._patience = self._first_patience = patience
 
     def lease(self, request: LeaseRequest) -> list[Lease]:
-        body, timeout = msgspec.json.encode(request), request.wait + TIMEOUT_SECONDS
-        reply = self._service.call("POST", "/v1/leases", body, timeout=timeout)
+        body, timeout = msgspec.json.encode(request), request.wait + self._patience
+        with self._adjusting_patience(timeout):
+            reply = self._service.call("POST", "/v1/leases", body, timeout=timeout)
         return _read(reply, LeaseReply, "/v1/leases").leases
 
     def report(self, results: list[Result], timeout: float = TIMEOUT_SECONDS) -> list[ResultStatus]:
-        path = "/v1/results"
-        replies = post_list(
-            self._service, path, "results", results, timeout=timeout, shrink=_shrunk
-        )
+        path, timeout = "/v1/results", min(timeout, self._patience)
+        with self._adjusting_patience(timeout):
+            replies = post_list(
+                self._service, path, "results", results, timeout=timeout, shrink=_shrunk
+            )
         return [each for reply in replies for each in _read(reply, ResultReply, path).results]
 
     def close(self) -> None:
         self._service.close()
+
+    @contextmanager
+    def _adjusting_patience(self, timeout: float) -> Iterator[None]:
+        """So that a service which is merely slow is not given up on again and again."""
+        began = time.monotonic()
+        try:
+            yield
+        except Unavailable:
+            if time.monotonic() - began >= timeout:
+                self._patience = min(TIMEOUT_SECONDS, self._patience * 2)
+            raise
+        self._patience = max(self._first_patience, self._patience * _PATIENCE_KEPT)
 
 
 def _read(body: bytes, reply: type[T], path: str) -> T:

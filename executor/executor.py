@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from msgspec.structs import asdict
 
 from fairlane.executor import signals
-from fairlane.executor.client import LeaseCalls, checked
+from fairlane.executor.client import FAILOVER_SECONDS, LeaseCalls, checked
 from fairlane.executor.context import current_lease
 from fairlane.executor.handlers import Item, logger
 from fairlane.executor.lease_renewer import Observer
@@ -199,7 +199,7 @@ class Executor:
             raise InvalidInput("the executor is already running")
         name = self._name or f"{socket.gethostname()}:{os.getpid()}"
         self._worker_loop = loop = WorkerLoop(
-            LeaseCalls(server),
+            LeaseCalls(server, FAILOVER_SECONDS),
             self._handlers_for_a_run(),
             self._lease_request(executor=name, runs_alone=True),
             concurrency=self._concurrency,

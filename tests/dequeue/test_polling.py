@@ -6,13 +6,32 @@ import threading
 import pytest
 
 from fairlane.dequeue.polling import Poller
-from fairlane.dequeue.service import DequeueService
 from fairlane.dequeue.threads import start_threads
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.leases import LeaseRequest, Result
 from tests.support.rig import Rig
 
 LONG = LeaseRequest("e", wait=20)
+
+
+@pytest.fixture
+def rig():
+    rig = Rig()
+    rig.pump()
+    return rig
+
+
+def run(rig, check):
+    """With the threads that run a service's rounds."""
+    supervisor = Supervisor()
+    start_threads(rig.service, supervisor)
+    try:
+        asyncio.run(check())
+    finally:
+        supervisor.halted.set()
+        for engine in rig.engines.values():
+            engine.close()
+        supervisor.finish()
 
 
 async def waiting(poller, request=LONG):
@@ -31,8 +50,7 @@ async def waiting(poller, request=LONG):
     ],
     ids=["account", "function", "key"],
 )
-def test_a_freed_slot_wakes_a_poll(limit):
-    rig = Rig()
+def test_a_freed_slot_wakes_a_poll(rig, limit):
     rig.command("configure", "a", **limit)
     rig.enqueue("a", count=2, id="i", key="k")
 
@@ -43,54 +61,44 @@ def test_a_freed_slot_wakes_a_poll(limit):
         await poller.settle([Result(first.token, "complete")])
         assert [lease.id for lease in (await poll).leases] == ["i1"]
 
-    asyncio.run(check())
+    run(rig, check)
 
 
-def test_the_scanner_wakes_a_poll_for_a_new_item_and_a_slot_freed_elsewhere(monkeypatch):
-    monkeypatch.setattr("fairlane.dequeue.threads.SCAN_MS", 60_000)
-    monkeypatch.setattr("fairlane.dequeue.scanner.SCAN_MS", 60_000)
-    rig, supervisor = Rig(), Supervisor()
-    rig.command("configure", "a", concurrency=1)
-    service = DequeueService(rig.backend)
-
+def test_a_new_item_wakes_a_poll(rig):
     async def check():
-        poller = Poller(service)
-        poll = await waiting(poller)
-        rig.enqueue("a", count=2, id="i")
-        first = (await poll).leases
-        poll = await waiting(poller)
-        rig.settle(first)
-        assert [lease.id for lease in first + (await poll).leases] == ["i0", "i1"]
+        poll = await waiting(Poller(rig.service))
+        rig.publish({"account": "a", "function": "f", "id": "i"})
+        rig.apply("free")
+        assert [lease.id for lease in (await poll).leases] == ["i"]
 
-    start_threads(service, supervisor)
-    try:
-        asyncio.run(check())
-    finally:
-        supervisor.halted.set()
-        for engine in rig.engines.values():
-            engine.close()
-        supervisor.finish()
+    run(rig, check)
 
 
-def test_one_item_goes_to_one_of_many_polls_and_closing_ends_the_rest():
-    rig = Rig()
-
+def test_one_item_goes_to_one_of_many_polls_and_closing_ends_the_rest(rig):
     async def check():
         poller = Poller(rig.service)
         polls = [await waiting(poller) for _ in range(5)]
-        rig.enqueue("a")
+        rig.publish({"account": "a", "function": "f"})
+        rig.apply("free")
         await asyncio.wait(polls, return_when=asyncio.FIRST_COMPLETED)
         poller.close()
         assert sorted([len((await poll).leases) for poll in polls]) == [0, 0, 0, 0, 1]
 
-    asyncio.run(check())
+    run(rig, check)
 
 
-def test_a_cancelled_poll_releases_what_it_had_leased():
-    rig = Rig()
+def test_a_cancelled_poll_releases_what_it_had_leased(rig):
     rig.enqueue("a", id="1")
     claiming, cancelled = threading.Event(), threading.Event()
-    rig.engines["free"].interleave = lambda: (claiming.set(), cancelled.wait(20))
+    count = rig.service.crew.on_round
+
+    def hold(state):
+        count(state)
+        if state.waits:
+            claiming.set()
+            cancelled.wait(20)
+
+    rig.service.crew.on_round = hold
 
     async def check():
         poller = Poller(rig.service)
@@ -103,12 +111,11 @@ def test_a_cancelled_poll_releases_what_it_had_leased():
         assert (lease.id, lease.attempt) == ("1", 1)
         assert rig.service.counts["free", "leased"] == 2
 
-    asyncio.run(check())
+    run(rig, check)
 
 
 @pytest.mark.parametrize("obstacle", ["limit", "throttle", "pause", "database", "log"])
-def test_a_poll_for_blocked_work_does_not_spin(obstacle):
-    rig = Rig()
+def test_a_poll_for_blocked_work_does_not_spin(rig, obstacle):
     rig.enqueue("a", count=3)
     held = rig.lease()
     settings = {
@@ -127,11 +134,12 @@ def test_a_poll_for_blocked_work_does_not_spin(obstacle):
         rig.engines["pro"].down = rig.log.down = True
         rig.service.scan()
         assert rig.settle(held, "release") == ["ok"]
-    tries, lease = [], rig.service.lease
-    rig.service.lease = lambda *given, **named: tries.append(1) or lease(*given, **named)
+    rounds = []
 
     async def check():
-        assert (await Poller(rig.service).lease(LeaseRequest("e", wait=0.1))).leases == []
+        for owner in rig.service.owners.values():
+            owner.step = lambda *given, step=owner.step: rounds.append(1) or step(*given)
+        assert (await Poller(rig.service).lease(LeaseRequest("e", wait=0.2))).leases == []
 
-    asyncio.run(check())
-    assert len(tries) <= 1
+    run(rig, check)
+    assert len(rounds) <= 15

@@ -1,12 +1,7 @@
 """Leases through repeated outages: a dead executor's expire, and a live one's do not."""
 
-import threading
-from types import SimpleNamespace
-
 import pytest
 
-from fairlane.dequeue import threads
-from fairlane.fdb_layer.database import Database
 from fairlane.schemas.errors import Unavailable
 from tests.support.rig import Rig
 
@@ -76,7 +71,7 @@ def test_a_database_that_only_answers_reads_uses_up_no_grace(rig, monkeypatch):
     rig.enqueue("a")
     leases = rig.lease(ttl=30)
     with monkeypatch.context() as patch:
-        patch.setattr(Database, "change", refuse)
+        patch.setattr(rig.engines["free"], "transact", refuse)
         for _ in range(30):
             assert rig.settle(leases, "extend") == ["retry"]
             rig.service.scan()
@@ -96,15 +91,11 @@ def test_a_service_that_waits_for_a_lost_log_resumes_once_and_then_expires_lease
         rig.clock.advance(6)
         raise Unavailable("the log is down")
 
-    clocks = SimpleNamespace(monotonic=lambda: rig.clock.now_ms() / 1000, thread_time=lambda: 0)
-    monkeypatch.setattr(threads, "time", clocks)
+    rig.service.crew.stopwatch = lambda: rig.clock.now_ms() / 1000
     monkeypatch.setattr(rig.log, "describe", time_out)
-    halted = threading.Event()
-    halted.set()  # so that a step does not sleep
-    client = rig.service.clients["free"]
-    loop = threads._ScanLoop(client, halted)
-    client.failed()
+    owner = rig.service.owners["free"]
+    owner.forget()
     for _ in range(10):
-        loop.step()
+        owner.step()
         rig.clock.advance(1)
     assert (len(waits), expired(rig)) == (1, 1)

@@ -12,7 +12,6 @@ import pytest
 from pytest import approx
 
 from fairlane import NotFound, Producer
-from fairlane.dequeue.scanner import SCAN_MS
 from tests.support.deployment import FULL, Deployment, new_namespace
 from tests.support.executor_pool import place, show
 from tests.support.round_robin import round_robin
@@ -153,6 +152,28 @@ def test_a_light_account_has_the_pool_alone_and_still_runs_at_1000_to_1(trial):
     assert trial.shares("1000:1", 6)["light"] == approx(0.1, abs=0.03)
 
 
+def test_shares_hold_across_services_that_own_a_database_each(tmp_path, kafka, fdb_clusters):
+    with Deployment(
+        tmp_path, kafka=kafka, clusters=fdb_clusters, namespace=new_namespace()
+    ) as site:
+        site.init()
+        site.process(wait=False)
+        site.dequeuers = [
+            site.serve(*(f"--shard={shard}" for shard in site.config.shards_of(tier)))
+            for tier in ("free", "pro")
+        ]
+        with Producer(site.config) as producer, round_robin(site.dequeuers) as proxy:
+            trial = Trial(site, producer)
+            trial.load("long", 500, 1, tier="free")
+            trial.load("short", 5_000, 0.1, tier="pro")
+            trial.load("double", 2_000, 0.3, tier="pro")
+            site.admin.configure("double", weight=2)
+            trial.work(proxy=proxy)
+            time.sleep(3)
+            shares = trial.shares("across two owners", 15)
+    assert shares == approx({"long": 0.25, "short": 0.25, "double": 0.5}, abs=0.05)
+
+
 def test_limits_are_reached_and_never_passed(trial):
     site = trial.site
     site.admin.configure("limited", concurrency=7)
@@ -190,4 +211,4 @@ def test_a_freed_slot_is_leased_again_with_no_polling_delay(trial):
     spans = sorted((run.at, end) for run, end in trial.spans(None))
     gaps = [start - end for (_, end), (start, _) in pairwise(spans)]
     print(f"\nfrom one end to the next start: median {median(gaps):.3f} s, most {max(gaps):.3f} s")
-    assert min(gaps) >= 0 and median(gaps) < SCAN_MS / 4000
+    assert min(gaps) >= 0 and median(gaps) < 0.25

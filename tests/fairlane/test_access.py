@@ -57,7 +57,7 @@ def local(tmp_path_factory):
 
 def test_each_route_needs_its_role(secured):
     roles = {"events": "publish", "assignments": "publish", "leases": "execute"}
-    roles |= {"results": "execute", "schema": None, "full": "publish"}
+    roles |= {"results": "execute", "schema": None, "full": "publish", "waiting": "execute"}
     for route in ROUTES:
         operator = "read" if route.method == "GET" else "admin"
         needed = roles.get(route.path[4:], operator) if route.path.startswith("/v1/") else None

@@ -234,6 +234,7 @@ def test_the_openapi_document_matches_the_service(site):
         "publish": {"events": [values, values | {"type": "cancel", "id": "2"}]},
         "assign": {"accounts": [{"account": "documented"}]},
         "lease": {"executor": "e", "functions": ["f"]},
+        "waiting": {"executor": "e"},
         "report": {"results": [{"token": "t", "outcome": "complete"}]},
         "check": {},
         "rebalance": {"window": 0.01},
