@@ -123,11 +123,12 @@ def find_pauses(state: State, schedules: dict[bytes, ScheduleState]) -> dict[byt
 def _awaits_its_past(state: State, function: Function, schedule: ScheduleState) -> bool:
     """Whether a move or a replay may yet show that this tick was made, or is not its first."""
     home = function.account.known_home
-    if home.arriving and not schedule.progress.done_ms:
-        # In this order, since a held event leaves for the arrivals.
-        if has_held(state.tx, function.id) or state.tx.scan(layout.under(layout.ARRIVALS, 1)):
-            return True
-    return home.awaits(function.id)
+    if home.awaits(function.id):
+        return True
+    if not home.arriving or schedule.progress.done_ms:
+        return False
+    # In this order, since a held event leaves for the arrivals.
+    return has_held(state.tx, function.id) or bool(state.tx.scan(layout.under(layout.ARRIVALS, 1)))
 
 
 def _watch_inherited_pause(state: State, scope: Scope) -> None:
