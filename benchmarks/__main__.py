@@ -14,15 +14,14 @@ from types import SimpleNamespace
 import click
 
 from benchmarks import (
+    backlogs,
     defaults,
     executors,
     fairness,
     idle,
     latency,
-    many_accounts,
     migration,
     neighbours,
-    operations,
     outbox,
     purge,
     rates,
@@ -40,15 +39,14 @@ from fairlane import FairlaneError
 
 # These take turns on one session of each queue. New accounts come last, since they stay.
 _SHARING = {
-    "long-tail": rates.run_long_tail,
     "latency": latency.run,
+    "long-tail": rates.run_long_tail,
     "keys": rates.run_keys,
     "new-accounts": rates.run_new_accounts,
 }
 PARTS = _SHARING | {
-    "many-accounts": many_accounts.run,
-    "memory": partial(many_accounts.run, timed=False),
-    "operations": operations.run,
+    "memory": backlogs.run_memory,
+    "cold-start": backlogs.run_cold_start,
     "idle": idle.run,
     "outbox": outbox.run,
     "purge": purge.run,
@@ -59,14 +57,13 @@ PARTS = _SHARING | {
     "fairness": fairness.run,
     "neighbours": neighbours.run,
     "scale": scale.run,
-    "default-cost": defaults.run_cost,
     "default-delay": defaults.run_delay,
     "isolated": executors.run_isolated,
 }
 GROUPS = {
-    "targets": [*_SHARING, "many-accounts", "operations", "idle"],
-    "rates": [*_SHARING, "many-accounts"],  # these need a quiet machine
-    "counts": ["operations", "memory", "idle"],  # and these do not
+    "targets": ["latency", "long-tail", "cold-start", "memory"],
+    "rates": ["latency", "long-tail"],
+    "backlogs": ["cold-start", "memory"],  # nearly all their time goes to storing items
 }
 
 
@@ -94,7 +91,9 @@ def _file(option, meaning):
 @_names("--only", QUEUES, "Only these queues, whatever --backend says")
 @_names("--cases", [*rates.CASES, *scale.CASES, *neighbours.CASES], "Only these cases of a part")
 @click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 of a long part.")
-@click.option("--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales every count.")
+@click.option(
+    "--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales counts and waits."
+)
 @click.option("--items", type=click.IntRange(100), help="In a timed run, whatever --size says.")
 @click.option(
     "--concurrency",

@@ -11,7 +11,7 @@ from functools import partial
 
 from benchmarks.ours import OURS
 from benchmarks.peers import PEERS
-from benchmarks.programs.workloads import ACCOUNTS, BULK, QUIET, opening
+from benchmarks.programs.workloads import ACCOUNTS, BULK, QUIET, long_tail, opening
 from benchmarks.session import Failed
 from benchmarks.targets import Row, judged
 from tests.servers import Missing
@@ -47,13 +47,16 @@ class Bench:
         return QUEUES[queue](self.servers, self.options, **layout)
 
     @contextmanager
-    def shared(self, queue):
+    def shared(self, queue, defaults=()):
         """The queue's one warm session, with the long tail's accounts. Runs take turns on it."""
         self._closing.setdefault(queue, ExitStack())
         try:
             if queue not in self._shared:
                 self._shared[queue] = self._open(queue)
-            yield self._shared[queue]
+            session = self._shared[queue]
+            if session.use_defaults(defaults):  # what it remembers of accounts is then stale
+                session.warm(self.sized(WARM_ITEMS), long_tail(self.accounts))
+            yield session
         except BaseException:
             # It may still hold this run's items, which would slow whatever runs next.
             self._shared.pop(queue, None)
@@ -136,7 +139,7 @@ class Bench:
 
     def result(self, target, queue, result):
         """Fill in a row of the targets table."""
-        self.targets.append(row := judged(target, queue, result))
+        self.targets.append(row := judged(target, queue, result, self.options.size))
         progress(f"{queue}: {row.name}: {result:.3g}")
 
 

@@ -1,66 +1,17 @@
-"""What a default costs while it is not reached, and how soon a change of one takes effect."""
+"""How soon a change of a default takes effect."""
 
 import time
 from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.bench import medians
-from benchmarks.programs.workloads import FUNCTIONS, Workload, long_tail
-from benchmarks.rates import CASES
+from benchmarks.programs.workloads import FUNCTIONS, Workload
 from fairlane import LeaseClient, Producer, QueueFull
 from fairlane.fdb_layer.layout import account_id
 
-_FAR = 1_000_000  # no run reaches such a limit
-_WARM_SHARE = 0.1
-_LEAST_RATE = 0.9
 _MOST_SECONDS = 2
+_FILED_SECONDS = 12  # by then an item that waits is in its queue on disk
 _IDLE_READS = 300  # in a second
-
-_UNREACHED = {
-    "no default": [],
-    "tier": [{"tier": "free", "concurrency": _FAR, "max_queued": _FAR}],
-    "function": [{"function": name, "concurrency": _FAR} for name in FUNCTIONS],
-    "total": [{"tier": "free", "function": name, "total_concurrency": _FAR} for name in FUNCTIONS],
-}
-
-
-def _set(producer, session, defaults, *, unset=False):
-    """Return once a processor has applied them."""
-    events = [
-        {"type": "defaults"}
-        | {k: None if unset and k not in ("tier", "function") else v for k, v in each.items()}
-        for each in defaults
-    ]
-    goal = session.applied() + len(events)
-    if events:
-        producer.enqueue_many(events)
-    session.reach(session.applied, goal, "the defaults to be applied")
-    session.settle()
-
-
-def _rates(bench, queue):
-    """Unlike the long tail's, these accounts have no limit of their own."""
-    workload, items = long_tail(bench.accounts), bench.items(CASES["batches"])
-    with bench.session(queue) as session, Producer(session.config_file) as producer:
-        session.warm(bench.accounts, Workload("tail", bench.accounts, functions=len(FUNCTIONS)))
-
-        def run(defaults):
-            _set(producer, session, defaults)
-            # After any change of the defaults, the processor reads each account once more.
-            session.timed(max(1, int(items * _WARM_SHARE)), workload)
-            found = session.timed(items, workload)
-            _set(producer, session, defaults, unset=True)
-            return {name: found[name] for name in ("items_per_second", "seconds")}
-
-        cases = {f"{queue} {name}": partial(run, each) for name, each in _UNREACHED.items()}
-        found = medians(bench.alternate(cases))
-    if base := found.get(f"{queue} no default"):
-        for name in list(_UNREACHED)[1:]:
-            if case := found.get(f"{queue} {name}"):
-                ratio = case["items_per_second"] / base["items_per_second"]
-                title = f"long tail with an unreached {name} default, to none"
-                bench.target(title, queue, ratio, at_least=_LEAST_RATE)
-    return found
 
 
 class _Backlog:
@@ -70,12 +21,11 @@ class _Backlog:
         self._session = session = stack.enter_context(bench.session(queue, executors=0))
         self._client = stack.enter_context(LeaseClient(session.config_file))
         self._producer = stack.enter_context(Producer(session.config_file))
-        # The delay keeps them out of the inbox, as a long wait would.
-        session.stored(2 * bench.accounts, Workload("held", bench.accounts, delay=1))
+        session.stored(2 * bench.accounts, Workload("held", bench.accounts))
         # A change visits the accounts in the order of their ids.
         last = max((f"held-{rank}" for rank in range(bench.accounts)), key=account_id)
-        self._producer.enqueue(last, FUNCTIONS[0], env="last", delay=1)
-        time.sleep(1)
+        self._producer.enqueue(last, FUNCTIONS[0], env="last")
+        time.sleep(_FILED_SECONDS * bench.options.size)
         session.settle(30)
 
     def _change(self, **fields):
@@ -153,10 +103,6 @@ def _delays(bench, queue):
         title = f"seconds for a change of {name} to hold, at {bench.accounts:,} accounts"
         bench.target(title, queue, max(seconds.values()), at_most=_MOST_SECONDS)
     return {f"{queue} {name}": seconds for name, seconds in found.items()}
-
-
-def run_cost(bench):
-    return {"rate": bench.by_subject(_rates)}
 
 
 def run_delay(bench):

@@ -31,7 +31,8 @@ def _measure(bench, queue):
             after, seconds = session.cpu_seconds(), time.monotonic() - began
             for name, shares in windows.items():
                 shares.append(100 * (after[name] - before[name]) / seconds)
-    bench.result("idle", queue, max(map(statistics.median, windows.values())))
+    busiest = max(map(statistics.median, windows.values()))
+    bench.target("% of a core for the busiest idle service", queue, busiest, at_most=1)
     return {
         f"{queue} {name}": {"median": statistics.median(shares), "each_window": shares}
         for name, shares in windows.items()

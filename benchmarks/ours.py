@@ -9,6 +9,7 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.session import Failed, Session, numbered
+from fairlane import Producer
 from tests.servers import free_port, write_config
 
 CONCURRENCY = 1_000
@@ -40,7 +41,8 @@ class Fairlane(Session):
         self._processor = f"127.0.0.1:{free_port()}"
         self._executors = executors
         self._settings = settings or {}
-        self._admin = admin
+        self._admin = admin and f"127.0.0.1:{free_port()}"
+        self._defaults = ()
         self._roles = roles
         self._program = program
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
@@ -72,11 +74,26 @@ class Fairlane(Session):
             serve = ["serve", "--role", self._roles, "--config", config]
             self.spawn(numbered("dequeue", index), [*_CLI, *serve])
         if self._admin:
-            listen = f"127.0.0.1:{free_port()}"
-            self.spawn("admin", [*_CLI, "serve", "--role", "admin", "--listen", listen])
-        for _ in self.waiting(self._answering, "the services to answer"):
-            time.sleep(0.1)
+            self.spawn("admin", [*_CLI, "serve", "--role", "admin", "--listen", self._admin])
+        self.await_services()
         self.start_executors()
+
+    def await_services(self):
+        for _ in self.waiting(self._answering, "the services to answer"):
+            time.sleep(0.05)
+
+    def use_defaults(self, defaults):
+        if defaults == self._defaults:
+            return False
+        scope = ("tier", "function")
+        unset = [{k: v if k in scope else None for k, v in x.items()} for x in self._defaults]
+        events = [{"type": "defaults"} | each for each in (*unset, *defaults)]
+        goal, self._defaults = self.applied() + len(events), defaults
+        with Producer(self.config_file) as producer:
+            producer.enqueue_many(events)
+        self.reach(self.applied, goal, "the defaults to be applied")
+        self.settle(30)
+        return True
 
     def start_executors(self):
         for index in range(self._executors):
@@ -97,10 +114,14 @@ class Fairlane(Session):
         return self.completed() >= self.issued
 
     def completed(self):
-        return _total(self._scrape(self._services), "results", outcome="complete")
+        return _total(self._scrape(self._services), "results_total", outcome="complete")
 
     def applied(self):
-        return _total(self._scrape([self._processor]), "processed_events", result="applied")
+        return _total(self._scrape([self._processor]), "processed_events_total", result="applied")
+
+    def queued(self):
+        """It needs `admin`."""
+        return _total(self._scrape([self._admin]), "items", state="queued")
 
     def stored(self, count, workload):
         """Publish items that will not be handled, and wait until the database has them."""
@@ -114,12 +135,12 @@ class Fairlane(Session):
 
     def counters(self):
         samples = self._scrape([self._processor, *self._services])
-        totals = {what: _total(samples, f"database_{what}") for what in _OPERATIONS}
-        return totals | {"leases": _total(samples, "leases")}
+        totals = {what: _total(samples, f"database_{what}_total") for what in _OPERATIONS}
+        return totals | {"leases": _total(samples, "leases_total")}
 
     def _answering(self):
         try:
-            self.counters()
+            self._scrape(filter(None, [*self._services, self._processor, self._admin]))
         except urllib3.exceptions.HTTPError:
             return False
         return True
@@ -147,7 +168,7 @@ def _total(samples, name, **labels):
     return sum(
         sample.value
         for sample in samples
-        if sample.name == f"fairlane_{name}_total" and labels.items() <= sample.labels.items()
+        if sample.name == f"fairlane_{name}" and labels.items() <= sample.labels.items()
     )
 
 

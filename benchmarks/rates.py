@@ -4,37 +4,74 @@ import itertools
 import math
 from functools import partial
 
+from benchmarks import catching_up
 from benchmarks.bench import QUEUES, medians
-from benchmarks.peers import PEERS
-from benchmarks.programs.workloads import ACCOUNTS, BULK, CALLERS, Workload, long_tail
+from benchmarks.programs.workloads import (
+    ACCOUNTS,
+    BULK,
+    CALLERS,
+    FUNCTIONS,
+    UNREACHED_LIMIT,
+    Workload,
+    long_tail,
+)
 
 # The items in a run of each case of the long tail: a few seconds' work for any of the queues.
-CASES = {"batches": 20_000, "singles": 5_000, "bulk": 40_000}
+BESIDE_RIVER = {"batches": 30_000, "singles": 5_000, "bulk": 40_000}
+# The services store items during the delay, which is not timed. A long run keeps that gain small.
+_BESIDE_PLAIN = {"priorities": 30_000, "delays": 80_000, "key-limits": 30_000, "defaults": 30_000}
+CASES = [*BESIDE_RIVER, *_BESIDE_PLAIN, "waited", "outage"]
+
+_LIMIT = {"concurrency": UNREACHED_LIMIT}
+_DEFAULTS = {
+    "key-limits": [{"function": name, "key_concurrency": UNREACHED_LIMIT} for name in FUNCTIONS],
+    "defaults": [
+        {"tier": "free", "max_queued": 1_000_000} | _LIMIT,
+        *({"function": name} | _LIMIT for name in FUNCTIONS),
+        *({"tier": "free", "function": x, "total_concurrency": UNREACHED_LIMIT} for x in FUNCTIONS),
+    ],
+}
 
 _KEYS_ITEMS = 25_000
 _WARM_SHARE = 0.1
 
 
 def run_long_tail(bench):
-    batches = long_tail(bench.accounts)
-    singles = batches._replace(batch=1, callers=CALLERS)
-    workloads = {"batches": batches, "singles": singles, "bulk": BULK}
+    chosen = set(bench.options.cases or CASES).intersection(CASES)
+    with_peers = chosen.intersection(BESIDE_RIVER)
+    if chosen - with_peers:
+        chosen.add("batches")  # the plain one, which the others are compared with
+    plain, ours = long_tail(bench.accounts), bench.subjects()
+    workloads = {
+        "singles": plain._replace(batch=1, callers=CALLERS),
+        "bulk": BULK,
+        "priorities": plain._replace(priorities=True),
+        "delays": plain._replace(delay=1),
+    }
     cases = {
-        (queue, case): _runner(bench, queue, bench.items(items), workloads[case])
-        for case, items in CASES.items()
-        for queue in bench.beside("pgqueuer", "river")
-        if case in (bench.options.cases or CASES)
+        (queue, case): _runner(
+            bench, queue, bench.items(items), workloads.get(case, plain), _DEFAULTS.get(case, ())
+        )
+        for case, items in (BESIDE_RIVER | _BESIDE_PLAIN).items()
+        for queue in bench.beside("river")
+        if case in (chosen if queue in ours else with_peers)
         and (case == "bulk" or not QUEUES[queue].bulk_only)
     }
     rates, figures = _compare(bench, cases)
-    peers = [(peer, "bulk") for peer in PEERS if (peer, "bulk") in rates]
-    fastest = max(peers, key=rates.get, default=None)
-    for queue in bench.subjects():
-        judge = partial(_judge, bench, rates)
-        judge("batches/bulk", (queue, "batches"), (queue, "bulk"))
-        judge("batches/pgqueuer", (queue, "batches"), ("pgqueuer", "batches"))
-        judge("singles/pgqueuer", (queue, "singles"), ("pgqueuer", "singles"))
-        judge("bulk/peer", (queue, "bulk"), fastest)
+    for queue, case in rates:
+        base = ("river", case) if case in BESIDE_RIVER else (queue, "batches")
+        if queue in ours and base in rates:
+            bench.result(case, queue, rates[queue, case] / rates[base])
+    usual = {queue: rates[queue, "batches"] for queue in ours if (queue, "batches") in rates}
+    if "waited" in chosen:
+        for queue, rate in catching_up.waited(bench, usual).items():
+            figures["rate"][f"{queue} waited"] = {"items_per_second": rate, "items": bench.accounts}
+            bench.result("waited", queue, rate / usual[queue])
+    if "outage" in chosen:
+        figures["outage"] = {
+            queue: bench.attempt(f"{queue} outage", partial(catching_up.outage, bench, queue, rate))
+            for queue, rate in usual.items()
+        }
     return figures
 
 
@@ -47,8 +84,7 @@ def run_keys(bench):
         for case, workload in workloads.items()
     }
     rates, figures = _compare(bench, cases)
-    for queue in bench.subjects():
-        _judge(bench, rates, "keys", (queue, "a key each"), (queue, "no keys"))
+    _judge(bench, rates, "a key each", "no keys", at_least=0.6)
     return figures
 
 
@@ -66,20 +102,19 @@ def run_new_accounts(bench):
         for case in ("new accounts", "existing accounts")
     }
     rates, figures = _compare(bench, cases)
-    for queue in bench.subjects():
-        _judge(bench, rates, "new-accounts", (queue, "new accounts"), (queue, "existing accounts"))
+    _judge(bench, rates, "new accounts", "existing accounts", at_least=0.5)
     return figures
 
 
-def _runner(bench, queue, items, workload):
+def _runner(bench, queue, items, workload, defaults=()):
     """A function that does one timed run. Its first call warms the processes with the workload."""
     runs = itertools.count()
 
     def run():
-        with bench.shared(queue) as session:
+        with bench.shared(queue, defaults) as session:
             count = math.ceil(items * session.share)
             if next(runs) == 0:
-                session.timed(math.ceil(count * _WARM_SHARE), workload)
+                session.warm(math.ceil(count * _WARM_SHARE), workload)
             return session.timed(count, workload)
 
     return run
@@ -104,6 +139,8 @@ def _compare(bench, cases):
     return {case: each["items_per_second"] for case, each in found.items()}, tables
 
 
-def _judge(bench, rates, target, case, base):
-    if case in rates and base in rates:
-        bench.result(target, case[0], rates[case] / rates[base])
+def _judge(bench, rates, case, base, at_least):
+    for queue in bench.subjects():
+        if (queue, case) in rates and (queue, base) in rates:
+            ratio = rates[queue, case] / rates[queue, base]
+            bench.target(f"{case}, to {base}", queue, ratio, at_least=at_least)

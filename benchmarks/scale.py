@@ -54,9 +54,8 @@ def backlog(bench, queue, items):
     one = partial(_lease_from_backlog, bench, queue, math.ceil(items / 2))
     if found := _compare(bench, queue, small=partial(one, items), large=partial(one, 10 * items)):
         sizes = f"backlog of {10 * items:,} / of {items:,}"
-        leasing, memory = _ratio(found, "leases_per_second"), _ratio(found, "peak_memory_mb")
+        leasing = _ratio(found, "leases_per_second")
         bench.target(f"lease rate, {sizes}", queue, leasing, at_least=0.9)
-        bench.target(f"memory, {sizes}", queue, memory, at_most=1.2)
     return found
 
 
@@ -65,25 +64,17 @@ def _lease_from_backlog(bench, queue, leases, size):
     with bench.session(queue) as session:
         session.warm(min(leases, WARM_ITEMS))
         session.stop_executors()
-        memory = []
-
-        def reach(count, goal, what):
-            for _ in session.waiting(lambda: count() >= goal, what, count):
-                memory.append(sum(session.memory_bytes().values()))
-                time.sleep(0.25)
-
         began, numbers = time.perf_counter(), session.publish(size)
-        reach(session.applied, numbers.stop, "the backlog to be stored")
+        session.reach(session.applied, numbers.stop, "the backlog to be stored")
         stored = time.perf_counter() - began
         session.start_executors()
-        reach(session.completed, numbers.start + leases, "leases from the backlog")
+        session.reach(session.completed, numbers.start + leases, "leases from the backlog")
         # The first tenth is the new executor's warm-up.
         times = sorted(session.start_times(numbers))[leases // 10 : leases]
         return {
             "backlog": size,
             "stored_per_second": size / stored,
             "leases_per_second": len(times) / (times[-1] - times[0]),
-            "peak_memory_mb": max(memory) / 1e6,
         }
 
 

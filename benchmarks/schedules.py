@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from benchmarks.bench import idle_waits_ms, medians, percentiles_ms, progress, trickle
 from benchmarks.programs.common import payload
 from benchmarks.programs.workloads import FUNCTIONS, long_tail, opening
-from benchmarks.rates import CASES
+from benchmarks.rates import BESIDE_RIVER
 from benchmarks.session import Failed
 from fairlane import Producer
 
@@ -53,7 +53,7 @@ def _measure(bench, queue):
     with bench.session(queue) as session:
         session.warm(accounts, opening(accounts))
         session.settle()
-        usual = session.timed(bench.sized(CASES["batches"]), long_tail(accounts))
+        usual = session.timed(bench.sized(BESIDE_RIVER["batches"]), long_tail(accounts))
         idle = idle_waits_ms(session, max(5, bench.sized(_IDLE_SAMPLES)))
         cpu_without = _idle_cpu_percent(session)
         numbers = range(session.issued, session.issued + count)

@@ -61,6 +61,10 @@ class Session(ABC):
         """Between runs, remove what earlier ones left, if the queue would be slowed by it."""
         return
 
+    def use_defaults(self, defaults):
+        """Have these defaults and no others, if the queue has any. Say whether that is a change."""
+        return False
+
     def counters(self):
         """Running totals of the database's work, if the queue reports any."""
         return {}
@@ -187,14 +191,17 @@ class Session(ABC):
         return {name: each.rss - getattr(each, "shared", 0) for name, each in readings.items()}
 
     def timed(self, count, workload=BULK):
-        """Run items, split between the publishers. The rate is from first publish to last start."""
+        """Run items, split between the publishers.
+
+        The rate is from first publish to last start, less the delay that the items ask for.
+        """
         self.tidy()
         ways, first = len(self._publishers), self.issued
         cpu, counters, began = self.cpu_seconds(), self.counters(), time.time()
         for by in range(ways):
             self.publish(len(range(by, count, ways)), workload, by=by)
         self.finish()
-        seconds = max(self.start_times(range(first, self.issued))) - began
+        seconds = max(self.start_times(range(first, self.issued))) - began - workload.delay
         self.settle()
         used = {name: (now - cpu[name]) / count * 1e6 for name, now in self.cpu_seconds().items()}
         work = {name: (now - counters[name]) / count for name, now in self.counters().items()}

@@ -5,11 +5,8 @@ from typing import NamedTuple
 
 from benchmarks.report import number
 
-_COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+_COMPARISONS = {"at least": operator.ge, "at most": operator.le}
 _BACKENDS = {"fairlane": "Kafka and FoundationDB", "fairlane-embedded": "embedded"}
-
-# The key of figures that are the same on every engine.
-ANY_ENGINE = "any engine"
 
 
 class Target(NamedTuple):
@@ -17,7 +14,6 @@ class Target(NamedTuple):
     comparison: str
     bound: float
     embedded_bound: float | None = None
-    queues: tuple[str, ...] = tuple(_BACKENDS)
 
     def bound_for(self, queue):
         return (queue == "fairlane-embedded" and self.embedded_bound) or self.bound
@@ -32,36 +28,35 @@ class Row(NamedTuple):
     asks: str
     result: float | None = None
     met: bool | None = None
+    size: float = 1  # what the counts and waits in its name were multiplied by
 
 
-def _operations(what, bound, case):
-    return Target(f"{what} for {case}", "at most", bound, queues=(ANY_ENGINE,))
+def _to_plain(case):
+    return Target(f"long tail {case}, to the plain one", "at least", 0.75)
 
 
 TARGETS = {
-    "batches/bulk": Target("long tail, 100 to a call, to Fairlane's bulk rate", "at least", 0.5),
-    "batches/pgqueuer": Target("long tail, 100 to a call, to PgQueuer", "at least", 1, 1.5),
-    "singles/pgqueuer": Target("long tail, 16 callers of one, to PgQueuer", "at least", 1, 1.5),
-    "bulk/peer": Target("bulk to the fastest peer", "at least", 1.2, 2),
-    "keys": Target("a key on every item, to none", "at least", 0.6),
-    "new-accounts": Target("first items of 20,000 new accounts, to later ones", "at least", 0.5),
-    "alone/reads": _operations("reads", 4, "a lone item, alone in its transactions"),
-    "alone/writes": _operations("writes", 8, "a lone item, alone in its transactions"),
-    "lone_items/reads": _operations("reads", 4, "a lone item, among 100 of other accounts"),
-    "lone_items/writes": _operations("writes", 8, "a lone item, among 100 of other accounts"),
-    "long_tail/reads": _operations("reads", 4, "an item of a long-tail call of 100"),
-    "long_tail/writes": _operations("writes", 8, "an item of a long-tail call of 100"),
-    "latency": Target("idle median wait to PgQueuer's", "at most", 3),
-    "lease-rate": Target("lease rate with 200,000 accounts due, to 20,000", "at least", 0.8),
-    "memory": Target("bytes of memory for each further account", "under", 1000),
-    "idle": Target("% of a core for the busiest idle service, with 2 million stored", "under", 1),
+    "batches": Target("long tail, 100 to a call, to River", "at least", 0.55, 1),
+    "singles": Target("long tail, 16 callers of one, to River", "at least", 0.7, 2),
+    "bulk": Target("bulk, to River", "at least", 0.7, 1.5),
+    "priorities": _to_plain("with a priority on each item"),
+    "key-limits": _to_plain("with key limits"),
+    "defaults": _to_plain("with defaults and a total"),
+    "delays": _to_plain("with a delay"),
+    "waited": _to_plain("as 20,000 accounts' items that have waited a minute"),
+    "outage": Target("seconds to clear 45 s of backlog at half load", "at most", 60),
+    "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
+    "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
+    "cold-start": Target(
+        "seconds from a cold start to a lease, with a million functions waiting", "at most", 5
+    ),
 }
 
 
-def judged(key, queue, result):
+def judged(key, queue, result, size):
     target = TARGETS[key]
     met = _COMPARISONS[target.comparison](result, target.bound_for(queue))
-    return Row(target.name, queue, target.asks(queue), result, met)
+    return Row(target.name, queue, target.asks(queue), result, met, size)
 
 
 def whole_table(rows):
@@ -69,7 +64,7 @@ def whole_table(rows):
     blanks = [
         Row(target.name, queue, target.asks(queue))
         for target in TARGETS.values()
-        for queue in target.queues
+        for queue in _BACKENDS
     ]
     return list({row[:2]: row for row in [*blanks, *rows]}.values())
 
@@ -77,7 +72,8 @@ def whole_table(rows):
 def markdown(rows):
     yield "| | on | target | result | |"
     yield "|---|---|---|---|---|"
-    for name, queue, asks, result, met in rows:
+    for name, queue, asks, result, met, size in rows:
         verdict = {True: "met", False: "**missed**", None: "not measured"}[met]
+        verdict += "" if size == 1 else f", but scaled by {size:g}"
         shown = "" if result is None else number(result)
         yield f"| {name} | {_BACKENDS.get(queue, queue)} | {asks} | {shown} | {verdict} |"

@@ -12,8 +12,9 @@ CALLERS = 16
 FUNCTIONS = [f"noop{number}" for number in range(5)]
 
 _KEYS = 200
+_PRIORITIES = 3
 _KEYED_SHARE = 0.3
-_UNREACHED_LIMIT = 10_000  # ten times what an executor runs at once
+UNREACHED_LIMIT = 10_000  # ten times what an executor runs at once
 
 
 class Workload(NamedTuple):
@@ -29,6 +30,7 @@ class Workload(NamedTuple):
     callers: int = 1
     limit: bool = False  # whether each item follows an event that gives its account a limit
     delay: int = 0
+    priorities: bool = False
     size: int = PAYLOAD_BYTES
     handler: str = "noop"  # what the functions' names start with
     max_attempts: int = 0
@@ -60,10 +62,12 @@ class Workload(NamedTuple):
                 event["key"] = f"key-{draws.randrange(_KEYS)}"
             if self.delay:
                 event["delay"] = self.delay
+            if self.priorities:
+                event["priority"] = 1 + int(draws.random() * _PRIORITIES)
             if self.max_attempts:
                 event["max_attempts"] = self.max_attempts
             if self.limit:
-                limit = {"type": "configure", "account": account, "concurrency": _UNREACHED_LIMIT}
+                limit = {"type": "configure", "account": account, "concurrency": UNREACHED_LIMIT}
                 events.append(limit)
             events.append(event)
         return events
