@@ -11,13 +11,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import neighbours, operations, rates, soak
+from benchmarks import neighbours, rates, soak
 from benchmarks.bench import Bench, medians, percentiles_ms
 from benchmarks.chart import draw
 from benchmarks.programs.workloads import long_tail, opening
 from benchmarks.session import ROOT, Failed
-from benchmarks.targets import markdown, whole_table
-from fairlane.fdb_layer.engines.seam import Span
+from benchmarks.targets import TARGETS, markdown, whole_table
 from fairlane.fdb_layer.engines.simulated import SimulatedEngine
 from tests.servers import Missing
 from tests.support.deployment import FULL
@@ -28,8 +27,8 @@ def new_bench(**options):
     return Bench(None, SimpleNamespace(**usual | {"backend": ["embedded", "servers"]} | options))
 
 
-def run_small(parts, saved):
-    command = f"-m benchmarks {parts} --only fairlane-embedded --size 0.005 --runs 1 --json"
+def run_small(parts, saved, size=0.005):
+    command = f"-m benchmarks {parts} --only fairlane-embedded --size {size} --runs 1 --json"
     done = subprocess.run(
         [sys.executable, *command.split(), saved], cwd=ROOT, capture_output=True, text=True
     )
@@ -37,12 +36,22 @@ def run_small(parts, saved):
     return done.stdout, json.loads(saved.read_text())
 
 
+def unmeasured(text):
+    """The targets for which the last table has no embedded result."""
+    rows = text.partition("## targets")[2].splitlines()
+    blank = {row.split(" | ")[0][2:] for row in rows if "embedded" in row and "not measured" in row}
+    return [key for key, target in TARGETS.items() if target.name in blank]
+
+
 def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
     text, (report,) = run_small("long-tail", tmp_path / "figures.json")
     processes = {"publisher", "processor", "dequeue", "executor", "total"}
-    for case in (f"fairlane-embedded {each}" for each in ("batches", "singles", "bulk")):
+    for case in (f"fairlane-embedded {each}" for each in rates.CASES[:-2]):
         assert report["figures"]["operations an item"][case]["leases"] == 1
         assert report["figures"]["CPU µs an item"][case].keys() == processes
+    assert report["figures"]["rate"]["fairlane-embedded waited"]["items"] == 100
+    assert report["figures"]["outage"]["fairlane-embedded"]["seconds_to_clear"] > 0
+    assert unmeasured(text) == ["batches", "singles", "bulk", "latency", "memory", "cold-start"]
     assert "long-tail ran with --size 0.005 --runs 1" in text
 
 
@@ -74,8 +83,7 @@ def test_waiters_are_timed_until_each_has_its_value(tmp_path):
 
 @pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
 def test_each_kind_of_default_is_timed(tmp_path):
-    _, (cost, delay) = run_small("default-cost default-delay", tmp_path / "figures.json")
-    assert [row["asks"] for row in cost["targets"]] == ["at least 0.9"] * 3
+    _, (delay,) = run_small("default-delay", tmp_path / "figures.json")
     assert [row["asks"] for row in delay["targets"]] == ["at most 2"] * 4
 
 
@@ -85,36 +93,24 @@ def test_the_migration_is_timed_on_the_items_that_were_stored(tmp_path):
 
 
 @pytest.mark.skipif(not FULL, reason="takes a minute; set FAIRLANE_FULL=1")
-def test_two_commands_fill_every_row_that_needs_no_peer_or_server(tmp_path):
-    run_small("rates", tmp_path / "figures.json")
-    text, _ = run_small("counts", tmp_path / "figures.json")
-    rows = text.partition("## targets")[2].splitlines()
-    blank = [row for row in rows if "not measured" in row and "Kafka" not in row]
-    assert len(blank) == 4 and all("PgQueuer" in row or "peer" in row for row in blank)
+def test_two_commands_fill_one_table_that_says_what_was_scaled(tmp_path):
+    _, (memory,) = run_small("memory", tmp_path / "figures.json", size=0.001)
+    text, (_, cold) = run_small("cold-start", tmp_path / "figures.json", size=0.002)
+    assert list(memory["figures"]["resident MB"]) == [
+        "fairlane-embedded, 1,000 items",
+        "fairlane-embedded, 10,000 items",
+    ]
+    seconds = cold["figures"]["seconds from a cold start"]["fairlane-embedded, 2,000 functions"]
+    assert seconds["to lease"] > seconds["to answer"] > 0
+    assert unmeasured(text) == list(TARGETS)[:-2]
+    table = text.partition("## targets")[2]
+    assert table.count("but scaled by 0.001 |") == table.count("but scaled by 0.002 |") == 1
 
 
-def test_operations_are_counted_as_the_engine_counts_them():
-    def work(tx):
-        for key in (b"a", b"b", b"c"):
-            tx.set(key, b"")
-        tx.clear(b"c")
-        tx.add(b"n", 1)
-        tx.conflict(b"a")
-        tx.get(b"a")
-        tx.get_many([b"a", b"z"])
-        tx.scan_many([Span(b"a", b"c", 9), Span(b"x", b"y", 9)])
-
-    engine = operations.CountingEngine(SimulatedEngine())
-    engine.transact(work)
-    assert engine.counts == {"transactions": 1, "reads": 5, "rows": 2, "writes": 5}
-    assert engine.counts.items() <= vars(engine.stats).items()
+def test_a_soak_counts_rows():
+    engine = SimulatedEngine()
+    engine.transact(lambda tx: [tx.set(key, b"") for key in (b"a", b"b", b"c")])
     assert soak.count_rows(engine) == 3
-
-
-def test_an_item_costs_operations_and_fewer_of_them_in_a_batch():
-    found = operations.run(new_bench(size=0.005))["operations an item"]
-    for figure in ("reads", "writes", "transactions"):
-        assert found["alone"][figure] > found["lone items"][figure] > 0
 
 
 def test_a_soak_tells_steady_growth_from_a_level():
@@ -133,6 +129,8 @@ def test_the_long_tail_has_the_shape_that_the_manual_gives():
     assert len(set(keys)) == 200
     assert len({event["function"] for event in events}) == 5
     assert {len(event["data"]) for event in events} == {200}
+    ranked = long_tail(9)._replace(priorities=True).events(range(100), Random(0))
+    assert {event["priority"] for event in ranked} == {1, 2, 3}
     opened = opening(20_000).events(range(7, 20_007), Random(0))
     limited = {event["account"] for event in opened if event.get("concurrency", 0) > 1000}
     assert len(limited) == 20_000 and limited >= accounts.keys()
@@ -140,39 +138,38 @@ def test_the_long_tail_has_the_shape_that_the_manual_gives():
 
 def test_runs_alternate_and_only_whole_results_are_judged():
     order = []
-    found = {  # the first of each is the warm-up
+    found = {
         "fairlane": [Missing("no server")],
-        "fairlane-direct": [1, 500, Failed("stalled")],
-        "fairlane-embedded": [1, 900, 100, 300],
-        "pgqueuer": [1, 100, 100, 1],
-        "river": [1, 200, 200, 200],
+        "fairlane-direct": [500, Failed("stalled")],
+        "fairlane-embedded": [900, 100, 280],
+        "pgqueuer": [100, 100, 1],
+        "river": [200, 200, 200],
     }
 
-    def shared(queue):
+    def shared(queue, defaults):
         def timed(count, workload):
-            if count == 100:
-                order.append(queue)
+            order.append(queue)
             if isinstance(rate := found[queue].pop(0), Exception):
                 raise rate
             empty = {"cpu_us_per_item": {}, "operations_per_item": {}}
             return {"items": count, "seconds": 1, "items_per_second": rate} | empty
 
-        return nullcontext(SimpleNamespace(share=1, timed=timed))
+        return nullcontext(SimpleNamespace(share=1, timed=timed, warm=lambda *_: None))
 
     queues = list(found)
     bench = new_bench(only=queues, cases=["bulk"], items=100, runs=3)
     bench.shared = shared
     figures = rates.run_long_tail(bench)
-    assert order == queues[1:] + queues[1:] + queues[2:]
+    assert order == queues + queues[1:] + queues[2:]
     assert list(figures["rate"]) == [f"{queue} bulk" for queue in queues[2:]]
     assert bench.failed
     assert bench.notes == [
         "fairlane bulk is left out: no server",
         "fairlane-direct bulk FAILED: stalled",
     ]
-    assert [row for row in markdown(whole_table(bench.targets)) if "fastest" in row] == [
-        "| bulk to the fastest peer | Kafka and FoundationDB | at least 1.2 |  | not measured |",
-        "| bulk to the fastest peer | embedded | at least 2 | 1.5 | **missed** |",
+    assert [row for row in markdown(whole_table(bench.targets)) if "bulk" in row] == [
+        "| bulk, to River | Kafka and FoundationDB | at least 0.7 |  | not measured |",
+        "| bulk, to River | embedded | at least 1.5 | 1.4 | **missed** |",
     ]
 
 
