@@ -51,6 +51,9 @@ T = TypeVar("T")
 
 RENEW_MS = 1_000
 
+# A new owner first applies what came while there was none, such as a pause, for at most this long.
+_CATCH_UP_MS = 500
+
 # Rounds that have not got through for this long were frozen, or their database was.
 _BREAK_SECONDS = 3.5
 
@@ -254,7 +257,8 @@ class Owner:
         reports = self._settle(state, room_for_more())
         jobs = self._run_jobs(state, room_for_more())
         rounds.catch_up(state, shares, self.reaper.deadline_ms if self.leasing else None)
-        if self.leasing and not (front and front[0].more_notices):
+        catching_up = state.unsure.all and 0 <= state.now_ms - state.loaded_ms < _CATCH_UP_MS
+        if self.leasing and not catching_up and not (front and front[0].more_notices):
             granting.run(state)
         rounds.finish(state, shares)
 

@@ -24,7 +24,7 @@ def recover(state: State) -> None:
     restore(state, read_rosters(tx, layout.LEASES) + read_rosters(tx, layout.PENDING))
     state.unread = dict.fromkeys(pointer_prefixes(tx), b"")
     state.full = {node: limit for node, (_, limit) in read_full(tx).items()}
-    state.tidied_ms = state.now_ms
+    state.loaded_ms = state.tidied_ms = state.now_ms
     start_review(state)
 
 

@@ -63,7 +63,7 @@ class State:
         self.full_review: bytes | None = None
         self.unbilled: dict[Function, int] = {}  # since when each has usage to write
         self.crowded: dict[Function, None] = {}  # they have too many keys in memory
-        self.tidied_ms = self.billed_ms = 0
+        self.loaded_ms = self.tidied_ms = self.billed_ms = 0
         # What may have become able or unable to start an item; see `readiness.py`.
         self.touched_queues: dict[Queue, None] = {}
         self.touched_functions: dict[Function, None] = {}

@@ -8,7 +8,7 @@ from fairlane.dequeue.scheduler import filing
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.rosters import listed_under
 from fairlane.processors.replay.snapshot import take_snapshot
-from fairlane.schemas.leases import Result
+from fairlane.schemas.leases import LeaseRequest, Result
 from tests.support.moving import MovingRig
 
 
@@ -169,3 +169,16 @@ def test_a_snapshot_holds_what_is_in_rosters(rig):
     rig.replay("free")
     rig.finish()
     assert sorted(lease.account for lease in rig.drain()) == list("abc")
+
+
+def test_a_new_owner_hears_of_a_cancel_that_came_while_there_was_none(rig):
+    one_each(rig, "a")
+    for number in range(60):
+        rig.publish({"account": "b", "function": "g", "id": str(number)})
+        rig.apply("free")
+    rig.publish({"type": "cancel", "account": "a", "function": "f", "id": "1"})
+    rig.apply("free")
+    rig.restart()
+    ask = rig.service.ask(LeaseRequest("e", functions=["f"]))
+    rig.service.scan()
+    assert not ask.leases
