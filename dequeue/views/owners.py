@@ -4,14 +4,13 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.database import UnitOfWork
-from fairlane.fdb_layer.owners import read_owner
+from fairlane.fdb_layer.owners import serving_owner
 from fairlane.fdb_layer.queues import waiting_key
 from fairlane.schemas.records import Record
 
 
 def is_owned(unit: UnitOfWork) -> bool:
-    owner = read_owner(unit.tx)
-    return owner is not None and owner.until_ms > unit.now_ms
+    return serving_owner(unit.tx, unit.now_ms) is not None
 
 
 def is_arriving(unit: UnitOfWork, identity: bytes, record: Record) -> bool:
