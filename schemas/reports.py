@@ -212,7 +212,6 @@ class AccountStatus(AccountSummary, frozen=True, kw_only=True):
     recent_moves: list[EndedMove] = []  # its last 10, the latest first
     purged_at: datetime | None = None  # of the latest purge of it, or of any part of it
     purging: bool = False  # whether purged items are still being cleared, and so still counted
-    settling: bool = False  # its move has ended, but some of its items have yet to show
 
 
 class ErasureStatus(_Report, frozen=True, kw_only=True):

@@ -46,7 +46,7 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         message = "waiting for `fairlane replay` to finish; run it again if it has stopped"
         return status(step="replaying", waiting_for="replay", message=message)
     if home.state == "catching_up":
-        message = f"waiting for a processor of `{here}` to apply the events that were held"
+        message = f"waiting for a processor and the owner of `{here}` to apply what has arrived"
         return status(step="catching_up", waiting_for="processor", message=message)
     if home.state == "incoming":
         message = f"waiting for database `{home.source}` to send the rest"

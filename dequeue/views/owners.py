@@ -21,11 +21,3 @@ def is_arriving(unit: UnitOfWork, identity: bytes, record: Record) -> bool:
         return False
     look = look_at(unit)
     return identity not in look.lease_roll and identity not in look.pending_roll
-
-
-def is_settling(unit: UnitOfWork, account: bytes) -> bool:
-    """Whether the owner may still have to apply some of what the account's last move brought."""
-    home, (_, since_ms) = unit.account(account).home, read_unapplied(unit.tx)
-    if home is None or since_ms is None:
-        return False
-    return any(move.outcome == "completed" and move.ended_ms >= since_ms for move in home.history)

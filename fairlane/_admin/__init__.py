@@ -206,14 +206,12 @@ class Admin(Reading, Maintenance):
                 found = self.account(account)
                 ended = [each for each in found.recent_moves if _is_target(to, each.to)]
                 last = ended[0] if ended and ended[0].ended_at >= asked_at else None
-                if force and last and last.outcome == "completed" and not found.settling:
+                if force and last and last.outcome == "completed":
                     return  # though a move that waited behind it may be under way by now
                 begun |= last is not None and last.requested_at >= asked_at
                 if move := found.move:
                     message = move.message
                     begun |= _is_target(to, move.to)
-                elif found.settling:
-                    message = f"waiting for the owner of `{found.database}` to take in its items"
                 elif _is_target(to, found.shard):
                     return
                 elif begun:

@@ -13,7 +13,6 @@ from fairlane.dequeue.scheduler.purging import is_clearing
 from fairlane.dequeue.views.items import held_page
 from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.moves import ended_moves, move_status
-from fairlane.dequeue.views.owners import is_settling
 from fairlane.dequeue.views.totals import Totals, totals_of
 from fairlane.dequeue.views.usage import account_limits, counts_of, environment_settings
 from fairlane.fdb_layer import layout
@@ -48,7 +47,6 @@ class _Part(NamedTuple):
     move: MoveStatus | None
     purged: bytes
     purging: bool
-    settling: bool
 
 
 def account_status(holdups: Holdups, account: str) -> AccountStatus:
@@ -64,7 +62,6 @@ def account_status(holdups: Holdups, account: str) -> AccountStatus:
             move_status(unit, node),
             look_at(unit).account(node).purged_within,
             is_clearing(unit.tx, node),
-            is_settling(unit, node),
         )
 
     at, sides, missing = fanout.follow(account, read)
@@ -86,7 +83,6 @@ def account_status(holdups: Holdups, account: str) -> AccountStatus:
         unreachable=missing,
         purged_at=to_datetime(stamp_ms(purged)) if purged else None,
         purging=any(part.purging for part in parts),
-        settling=any(part.settling for part in parts),
         recent_moves=ended_moves(
             (account, move) for side in sides.values() if side.home for move in side.home.history
         )[:KEPT_MOVES],

@@ -89,8 +89,9 @@ def test_results_during_a_move_are_counted(to):
 def test_the_migration_adds_them_up(engine):
     rig = load({"free": engine})
     upgrade(rig)
-    assert all(each.queued + each.running for each in rig.operations.status().databases)
-    assert totals(rig).accounts == rig.operations.accounts().total
+    shards = {x.name: (x.queued, x.dead, x.running) for x in rig.operations.status().shards}
+    assert (shards["free-2"], shards["pro-0"]) == ((7, 1, 1), (3, 0, 1))
+    assert [each.code for each in rig.operations.check().problems if "totals" in each.code] == []
 
 
 @pytest.mark.parametrize("lost", [False, True])
