@@ -83,7 +83,7 @@ def test_an_ordered_key_waits_for_all_of_a_batch_that_takes_several_rounds(monke
     rig.command("configure", "acme", function="f", ordered=True)
     rig.enqueue("acme", id="first", key="k")
     rig.settle(rig.lease(), "fail", delay=HOUR)
-    rig.enqueue("acme", count=250, key="k")
+    rig.enqueue("acme", count=900, key="k")
     rig.ask_move("pro")
     step_without_rounds(rig, "pro", 30)
     while rig.service.owners["pro"].step():
