@@ -23,7 +23,7 @@ def play(seed, verbose=False):
     logging.disable(logging.ERROR)  # dead letters are part of the workload
     run, failure = Run(seed), None
     signal.signal(signal.SIGVTALRM, _give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS, 1)  # again, if a replaced owner caught it
     try:
         run.play()
     except Exception as error:

@@ -13,6 +13,7 @@ from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process
+from tests.simulation.scheduler import FOREVER_MS
 from tests.simulation.timed_promises import as_enqueued
 from tests.simulation.timed_work import TimedWork
 from tests.simulation.world import LEAVER, SMALL_ACCOUNTS
@@ -261,14 +262,16 @@ class Executor:
     def lease(self, most, ttl=2, host=None, **filters):
         """Return each lease's token, and the history's record of it."""
         world, history = self._world, self._world.history
-        host = host or world.rng.choice(self._hosts)
+        host = host or self.host_of(world.rng.choice(list(world.engines)))
         process, service = host.process, host.service
-        if process.claiming:  # the service's own lock would block every task
-            return []
-        asked, process.claiming = history.note("asking"), True
-        failures = process.failures
+        asked, failures = history.note("asking"), process.failures
+        request = LeaseRequest("e", most, ttl=ttl, **filters)
         try:
-            delivery = service.lease(LeaseRequest("e", most, ttl=ttl, **filters))
+            if world.stormy and world.rng.random() < 0.5:
+                delivery = self._poll(process, service, request)
+            else:
+                delivery = service.lease(request, rescan=world.rng.random() < 0.5)
+            process.check_alive()
             if process.failures != failures:
                 history.unseen_claims.append(history.note("unseen"))
             if world.stormy and delivery.leases and world.rng.random() < 0.05:
@@ -278,8 +281,6 @@ class Executor:
         except Crash:
             history.unseen_claims.append(history.note("unseen"))
             return []
-        finally:
-            process.claiming = False
         ttl_ms = round(ttl * 1000)
         world.reached["tick"] += sum("@" in lease.id for lease in delivery.leases)
         return [
@@ -288,18 +289,58 @@ class Executor:
             for fields in [as_enqueued(history, _as_json(lease))]
         ]
 
-    def send(self, leases, host=None, **fields):
+    def send(self, leases, **fields):
         """Send one result for each, and return the statuses."""
+        statuses = {}
+        for name in self._world.engines:
+            if own := [each for each in leases if each[1].database == name]:
+                statuses |= zip(own, self._send(self.host_of(name), own, fields), strict=True)
+        return [statuses[each] for each in leases]
+
+    def complete(self, leases):
+        """Until each has been answered, and return the statuses."""
+        statuses = dict.fromkeys(leases, "retry")
+        while left := [each for each, status in statuses.items() if status == "retry"]:
+            statuses |= zip(left, self.send(left, outcome="complete"), strict=True)
+            if "retry" in statuses.values():
+                self._world.scheduler.sleep(200)
+        return list(statuses.values())
+
+    def host_of(self, name):
+        """Mostly one that thinks that it owns the database, rightly or not."""
+        world = self._world
+        owners = [host for host in self._hosts if host.owns(name)]
+        astray = world.stormy and world.rng.random() < 0.1
+        return world.rng.choice(self._hosts if astray or not owners else owners)
+
+    def _poll(self, process, service, request):
+        """A long poll, which the service's own rounds answer."""
+        ask = service.ask(request)
+        self._await(process, ask.answer, self._world.rng.choice((20, 300)))
+        service.asks.close(ask)
+        self._await(process, ask.answer)
+        return service.answered(ask)
+
+    def _await(self, process, answer, timeout_ms=FOREVER_MS):
+        scheduler = self._world.scheduler
+        answer.add_done_callback(lambda _: scheduler.poke())
+        scheduler.wait(lambda: answer.done() or process.dead, timeout_ms)
+        process.check_alive()
+
+    def _send(self, host, leases, fields):
         world, history = self._world, self._world.history
-        host = host or world.rng.choice(self._hosts)
-        process, retries = host.process, host.process.retries
+        process, service = host.process, host.service
         ticks = [history.sending(lease, fields) for _, lease in leases]
+        results = [Result(token, **fields) for token, _ in leases]
+        reports = service.report(results)
         try:
-            replies = _as_json(host.service.settle([Result(each, **fields) for each, _ in leases]))
+            for _, answer in reports.values():
+                self._await(process, answer)
         except Crash:
             return ["retry"] * len(leases)
+        replies = _as_json(service.statuses(results, reports))
         for (_, lease), tick, reply in zip(leases, ticks, replies, strict=True):
-            history.answered(lease, tick, reply, process.retries != retries)
+            history.answered(lease, tick, reply)
             world.reached[f"{fields['outcome']} {reply['status']}"] += 1
         return [reply["status"] for reply in replies]
 

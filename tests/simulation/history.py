@@ -244,13 +244,11 @@ class History:
             lease.ending = Ending(fields, tick, self.now_ms)
         return tick
 
-    def answered(self, lease, sent, reply, retried):
+    def answered(self, lease, sent, reply):
         status, ending = reply["status"], lease.ending
         tick = self.note("answered", lease.enqueue.identity, lease.got, reply)
-        if ending:
-            ending.repeated |= retried
-            if status != "retry" and ending.status is None:
-                ending.status, ending.answered, ending.answered_ms = status, tick, self.now_ms
+        if ending and status != "retry" and ending.status is None:
+            ending.status, ending.answered, ending.answered_ms = status, tick, self.now_ms
         if status == "ok" and not lease.voided:
             lease.held = max(lease.held, ending.sent if ending else sent)
         if status == "ok" and not ending:

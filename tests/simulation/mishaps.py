@@ -130,8 +130,8 @@ class Mishaps:
         world.scheduler.sleep(world.rng.randrange(1_000))
         world.reached["takeover of the lost"] += done
         if done and world.rng.random() < 0.5:
-            for host in self._hosts:  # as a service does when its scanner has been held up
-                host.service.clients[name].failed()
+            for host in self._hosts:  # as a service does when its rounds have been held up
+                host.service.owners[name].forget()
             world.engines[name].down = False
             world.reached["return of the lost"] += 1
         else:

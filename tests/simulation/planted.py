@@ -2,21 +2,33 @@
 
 from msgspec.structs import replace
 
-from fairlane.dequeue import database_client
-from fairlane.fdb_layer import layout
+from fairlane.dequeue import owner
+from fairlane.dequeue.owner import Owner
+from fairlane.dequeue.scheduler import (
+    deadlines,
+    evicting,
+    exclusion,
+    items,
+    leasing,
+    purged,
+    results,
+)
+from fairlane.dequeue.scheduler.exclusives import Exclusives
+from fairlane.dequeue.scheduler.groups.tally import Tally
+from fairlane.dequeue.scheduler.limits import UNLIMITED, Total
+from fairlane.dequeue.scheduler.queues import Queue
+from fairlane.dequeue.scheduler.scopes import Account
+from fairlane.dequeue.scheduler.unsure import Unsure
+from fairlane.fdb_layer import intake, layout
 from fairlane.fdb_layer.groups import Standing
-from fairlane.fdb_layer.groups.tally import Tally
-from fairlane.fdb_layer.inbox import leasing, revisions
+from fairlane.fdb_layer.homes import SettledHomes
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.queue import claim, deadlines, exclusion, intake, items, purged, queue_claim
-from fairlane.fdb_layer.queue.exclusives import Exclusives
-from fairlane.fdb_layer.queue.grants import grants_under
-from fairlane.fdb_layer.queue.item_queue import Queue
-from fairlane.fdb_layer.queue.scope import Scope
-from fairlane.fdb_layer.queue.total_limits import TotalLimit
+from fairlane.fdb_layer.moves.homes import KnownHomes
+from fairlane.fdb_layer.owners import Deposed, read_owner
 from fairlane.processors.floods import Floods
 from fairlane.schemas import exclusion as decisions
 from fairlane.schemas.defaults import DefaultsTable
+from fairlane.schemas.messages import pack
 
 
 def no_dedupe_check(monkeypatch):
@@ -39,45 +51,104 @@ def source_removes_before_the_acknowledgement(monkeypatch):
 
 
 def no_wake_up_on_release(monkeypatch):
-    def end(queue, count, spent_ms):
-        Scope.end(queue, count, spent_ms)
-        queue.released = True
+    free_slots = results._free_slots
 
-    monkeypatch.setattr(Queue, "end", end)
+    def silent(state, *arguments):
+        touched = state.touched_queues, state.touched_functions, state.touched_accounts
+        state.touched_queues, state.touched_functions, state.touched_accounts = {}, {}, {}
+        free_slots(state, *arguments)
+        state.touched_queues, state.touched_functions, state.touched_accounts = touched
+
+    monkeypatch.setattr(results, "_free_slots", silent)
 
 
 def counter_added_twice_after_an_unknown_commit(monkeypatch):
-    recover = claim._recover
+    commit_round = owner.commit_round
 
-    def counting(unit, request):
-        visits = recover(unit, request)
-        for visit in visits:
-            unit.function(visit.function).start(1)
-        return visits
+    def repeating(tx, database, mine, rows):
+        if read_owner(tx) == mine:
+            rows.apply(tx)
+        commit_round(tx, database, mine, rows)
 
-    monkeypatch.setattr(claim, "_recover", counting)
+    monkeypatch.setattr(owner, "commit_round", repeating)
 
 
 def no_token_check(monkeypatch):
-    settle = database_client.settle
+    def for_the_holder(state, settlement):
+        function = state.functions.get(settlement.identity[: layout.FUNCTION_BYTES])
+        lease = function and function.leases.get(settlement.identity)
+        return settlement._replace(grant=lease.grant.id) if lease else settlement
 
-    def for_the_holder(unit, settlement):
-        grants = grants_under(unit, settlement.reference[: layout.FUNCTION_BYTES])
-        holders = (reference for reference, grant in grants if settlement.item in grant.leases)
-        return settlement._replace(reference=next(holders, settlement.reference))
+    def credulous(state, settlements):
+        return results.settle(state, [for_the_holder(state, each) for each in settlements])
 
-    def credulous(unit, settlements):
-        return settle(unit, [for_the_holder(unit, settlement) for settlement in settlements])
-
-    monkeypatch.setattr(database_client, "settle", credulous)
+    monkeypatch.setattr(owner, "settle", credulous)
 
 
-def no_limit_on_leases_from_the_inbox(monkeypatch):
-    monkeypatch.setattr(leasing, "_room", lambda *_: 100)
+def no_limit_on_an_accounts_leases(monkeypatch):
+    monkeypatch.setattr(Account, "free_slots", lambda _: UNLIMITED)
 
 
-def no_new_revision_after_a_change(monkeypatch):
-    monkeypatch.setattr(revisions, "revise", lambda *_: None)
+def a_processor_trusts_a_home_that_has_changed(monkeypatch):
+    at = SettledHomes.at
+    monkeypatch.setattr(SettledHomes, "at", lambda homes, _: at(homes, b""))
+
+
+def a_commit_with_no_fence(monkeypatch):
+    def unfenced(tx, database, mine, rows):
+        if (stored := read_owner(tx)) is None:
+            raise Deposed(database)
+        if stored != mine:
+            rows.apply(tx)
+        if stored.epoch == mine.epoch:
+            tx.set(layout.OWNER, pack(mine))
+
+    monkeypatch.setattr(owner, "commit_round", unfenced)
+
+
+def an_answer_before_its_commit(monkeypatch):
+    give_up = Owner._give_up
+
+    def too_late(self, granting, error):
+        if self.state:
+            granting.answer(committed=True)
+            granting.grants.clear()
+            for report in self._reports:
+                report.committed = len(report.statuses)
+        give_up(self, granting, error)
+
+    monkeypatch.setattr(Owner, "_give_up", too_late)
+
+
+def memory_is_kept_after_a_failed_round(monkeypatch):
+    give_up = Owner._give_up
+
+    def clinging(self, granting, error):
+        with monkeypatch.context() as patch:
+            if not isinstance(error, Deposed):
+                patch.setattr(self, "_forget", lambda: None)
+            give_up(self, granting, error)
+
+    monkeypatch.setattr(Owner, "_give_up", clinging)
+
+
+def the_owner_is_never_unsure_of_a_new_item(monkeypatch):
+    monkeypatch.setattr(Unsure, "add", lambda *_: None)
+    monkeypatch.setattr(Unsure, "all", property(lambda _: False, lambda *_: None), raising=False)
+
+
+def a_move_does_not_wait_for_the_owner(monkeypatch):
+    monkeypatch.setattr(KnownHomes, "among", lambda _, homes: list(homes))
+
+
+def a_function_leaves_memory_with_no_way_back(monkeypatch):
+    forget_function = evicting.forget_function
+
+    def for_good(state, function):
+        function.account.unloaded.pop(function.id, None)
+        forget_function(state, function)
+
+    monkeypatch.setattr(evicting, "forget_function", for_good)
 
 
 def an_account_behind_loses_its_place(monkeypatch):
@@ -135,26 +206,23 @@ def a_replacement_starts_beside_the_item_that_it_replaces(monkeypatch):
 
 def start_within_is_never_checked(monkeypatch):
     monkeypatch.setattr(deadlines, "is_late", lambda *_: False)
-    monkeypatch.setattr(queue_claim, "is_late", lambda *_: False)
+    monkeypatch.setattr(leasing, "is_late", lambda *_: False)
 
 
 def the_lowest_priority_goes_first(monkeypatch):
-    highest_due = queue_claim.highest_due
+    upcoming = Queue.upcoming
 
-    def lowest_due(tx, functions):
-        functions = list(functions)
-        found = highest_due(tx, functions)
-        for each in functions:
-            due = [x for x, key in each.heads().items() if each.due_of(key) <= each.now_ms]
-            if due and each.id in found:
-                found[each.id] = min(due)
-        return found
+    def lowest_due(queue, now_ms):
+        best, due_ms, later_ms = upcoming(queue, now_ms)
+        if best is not None and not queue.ordered:
+            best = min(x for x, line in queue.lines.items() if line.first_ms() <= now_ms)
+        return best, due_ms, later_ms
 
-    monkeypatch.setattr(queue_claim, "highest_due", lowest_due)
+    monkeypatch.setattr(Queue, "upcoming", lowest_due)
 
 
 def a_purge_of_an_account_misses_its_functions(monkeypatch):
-    monkeypatch.setattr(purged, "_whole_function", lambda unit, function: function.purged)
+    monkeypatch.setattr(purged, "_whole_function", lambda function: function.purged)
 
 
 def an_erase_that_lets_earlier_events_in(monkeypatch):
@@ -185,8 +253,14 @@ FAULTS = (
     no_wake_up_on_release,
     counter_added_twice_after_an_unknown_commit,
     no_token_check,
-    no_limit_on_leases_from_the_inbox,
-    no_new_revision_after_a_change,
+    no_limit_on_an_accounts_leases,
+    a_processor_trusts_a_home_that_has_changed,
+    a_commit_with_no_fence,
+    an_answer_before_its_commit,
+    memory_is_kept_after_a_failed_round,
+    the_owner_is_never_unsure_of_a_new_item,
+    a_move_does_not_wait_for_the_owner,
+    a_function_leaves_memory_with_no_way_back,
 )
 
 
@@ -207,8 +281,9 @@ GROUP_FAULTS = (then_waits_only_for_members_that_have_arrived, repeated_member_c
 
 
 def no_count_under_a_total(monkeypatch):
-    monkeypatch.setattr(TotalLimit, "flush", lambda _: None)
-    monkeypatch.setattr(TotalLimit, "take", lambda *_: b"")
+    uncounted = property(lambda _: 0, lambda *_: None)
+    monkeypatch.setattr(Total, "running", uncounted)
+    monkeypatch.setattr(Total, "start", lambda *_: None)
 
 
 def defaults_of_the_wrong_tier(monkeypatch):

@@ -4,8 +4,10 @@ At each call to a database or the log, other tasks may run, and the process may 
 """
 
 from concurrent.futures import Future
+from functools import partial
 from random import Random
 
+from fairlane.dequeue.commands import apply_arrivals
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Unavailable
@@ -20,12 +22,16 @@ class Process:
         self.world = world
         self.kind = kind
         self.dead = False
-        self.retries = self.failures = 0  # of transactions
+        self.failures = 0  # of transactions
+        self.thawed_ms = 0
         self.skew_ms = world.rng.randint(-world.skew_ms, world.skew_ms)
         self._on_crash = on_crash
         engines = {name: _Engine(self, name) for name in world.engines}
         rng = Random(world.rng.getrandbits(64))
         self.backend = Backend(world.config, _Log(self), _Cache(world), engines, self, rng)
+        self.backend.apply_arrivals = partial(
+            apply_arrivals, self.backend, has_ended=world.seems_gone, pause=self._pause
+        )
         if not world.has_defaults:
             self.backend.full.close()  # no account can be full
 
@@ -41,6 +47,9 @@ class Process:
         self.world.scheduler.sleep(duration_ms)
         self.check_alive()
 
+    def _pause(self, seconds):
+        self.sleep(self.world.rng.choice((20, 200)) if seconds else 0)
+
     def check_alive(self):
         if self.dead:
             raise Crash
@@ -52,7 +61,8 @@ class Process:
             self.kill()
         elif world.suffers("freeze"):
             frozen_ms = world.rng.choice(world.freezes_ms)
-            world.thawed_ms = max(world.thawed_ms, world.scheduler.time_ms + frozen_ms)
+            self.thawed_ms = max(self.thawed_ms, world.scheduler.time_ms + frozen_ms)
+            world.thawed_ms = max(world.thawed_ms, self.thawed_ms)
             self.sleep(frozen_ms)
         elif world.rng.random() < world.switching:
             self.sleep(world.rng.randrange(12))
@@ -73,7 +83,6 @@ class _Engine:
         outages = world.outages[self._name]
 
         def attempt(tx):
-            process.retries += tx.attempt > 0
             result = work(tx)
             process.step()  # others commit between this one's reads and its commit
             if world.scheduler.time_ms > deadline_ms or world.outages[self._name] != outages:

@@ -2,9 +2,6 @@
 
 import json
 from collections import Counter
-from contextlib import ExitStack
-from importlib import import_module
-from unittest.mock import patch
 
 import msgspec
 
@@ -26,52 +23,9 @@ from tests.simulation.history import Broken
 from tests.simulation.mishaps import Mishaps
 from tests.simulation.process import Process
 from tests.simulation.services import ProcessorHost, ServiceHost
+from tests.simulation.sizes import small_sizes
 from tests.simulation.world import LEAVER, World
 from tests.support.traces import traces
-
-# Sizes that a seed may shrink, so that a few items fill several pages, batches and transactions.
-_SIZES = {
-    "dequeue.maintenance.sweeper._PAGE_ROWS": 5,
-    "fdb_layer.export._HELD_ROWS": 2,
-    "fdb_layer.export._PAGE_ROWS": 4,
-    "fdb_layer.queue.intake._CATCH_UP_ROWS": 2,
-    "fdb_layer.queue.defaults._PAGE_FUNCTIONS": 1,
-    "fdb_layer.queue.total_counting._PAGE_ROWS": 1,
-    "fdb_layer.queue.settle._REVOKED_GRANTS": 1,
-    "fdb_layer.inbox.intake.INBOX_ROOM": 100,
-    "fdb_layer.inbox.intake._MANY_ITEMS": 2,
-    "fdb_layer.inbox.filing.FILED_ITEMS": 1,
-    "fdb_layer.inbox.leasing.FILED_ITEMS": 1,
-    "fdb_layer.inbox.leasing._LONGEST_SHARED_MS": 300,
-    "fdb_layer.inbox.rows._ROW_ITEMS": 2,
-    "fdb_layer.inbox.scanning.LONGEST_WAIT_MS": 500,
-    "fdb_layer.moves.transfers.PART_FUNCTIONS": 2,
-    "fdb_layer.moves.transfers._MAX_AWAITED": 1,
-    "fdb_layer.moves.transfers._BATCH_ROWS": 4,
-    "processors.outcomes._PAGE_ROWS": 3,
-    "processors.replay.snapshot.PART_BYTES": 1_000,
-    "processors.floods._FLOOD_WEIGHT": 1,
-    "processors.floods._LIGHT_BATCH_FLOODS": 1,
-    "processors.floods.MAX_FLOODING_ACCOUNTS": 1,
-    "processors.floods._PAGE_BYTES": 500,
-    "processors.holding._PAGE_ROWS": 2,
-    "processors.reading._CHUNK_WEIGHT": 12,
-    "processors.replay.restore._BATCH_RECORDS": 4,
-}
-_TIMED_SIZES = (
-    "fdb_layer.export._SCHEDULE_ROWS",
-    "fdb_layer.queue.ticks._RESUMED_ROWS",
-    "fdb_layer.queue.ticks._ROOM",
-    "fdb_layer.queue.ticks._ROOM_OF_ONE",
-)
-_ALWAYS = {
-    "fdb_layer.inbox.intake._MANY_TO_A_QUEUE": 2,
-    "fdb_layer.queue.purging._PAGE_ITEMS": 3,
-    "fdb_layer.queue.purging._PAGE_GRANTS": 1,
-    "fdb_layer.moves.erasures._PAGE_BODIES": 2,
-    "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
-    "fdb_layer.moves.transfers._LEAST_ROWS": 2,
-}
 
 _PATIENCE_MS = 100_000
 _CATCH_UP_MS = 4_000
@@ -85,28 +39,14 @@ class Run:
 
     def play(self):
         """Raises Broken, or whatever the product raised that it should not have."""
-        world = self.world
-        sizes = {name: size for name, size in _SIZES.items() if world.rng.random() < 0.4}
-        sizes["dequeue.maintenance.sweeper._STRAGGLER_MS"] = 2 * max(world.freezes_ms) + 500
-        if world.uses_options:
-            sizes["fdb_layer.queue.exclusion._MOST_REPLACED"] = world.rng.choice((0, 200))
-        if world.uses_groups:
-            sizes["fdb_layer.groups.ending._CHANGED_ITEMS"] = world.rng.choice((1, 200))
-        if world.is_timed:
-            sizes |= {name: 1 for name in _TIMED_SIZES if world.rng.random() < 0.4}
-        with ExitStack() as stack:
-            for name, size in (sizes | _ALWAYS).items():
-                module, _, constant = name.rpartition(".")
-                stack.enter_context(
-                    patch.object(import_module(f"fairlane.{module}"), constant, size)
-                )
-            world.scheduler.run(self._direct)
+        with small_sizes(self.world):
+            self.world.scheduler.run(self._direct)
 
     def _direct(self):
         world, rng = self.world, self.world.rng
         self.backend = Process(world, "producer").backend
         prepare(self.backend)
-        self.services = [ServiceHost(world) for _ in range(rng.randint(1, 2))]
+        self.services = [ServiceHost(world) for _ in range(rng.choice((1, 2, 2)))]
         for name in world.engines:
             for _ in range(rng.randint(1, 2)):
                 ProcessorHost(world, name)
@@ -138,7 +78,7 @@ class Run:
             self._probe_erasure()
         if self.seed % 5 == 0:
             self._probe_isolation()
-        if self.seed % 20 == 1:
+        if world.probes_shares:
             self._probe_shares()
         if world.uses_options and self.seed % 4 == 2:
             self._probe_options()
@@ -189,6 +129,15 @@ class Run:
             if (home := world.home(name, account)) and home.state == "owner"
         }
 
+    def _await_owners(self):
+        world = self.world
+        deadline_ms = world.scheduler.time_ms + _PATIENCE_MS
+        world.scheduler.sleep(50)  # after a leap in time, each owner loads its database again
+        while not all(any(x.owns(name) for x in self.services) for name in world.engines):
+            if world.scheduler.time_ms > deadline_ms:
+                raise Broken(5, "long after the last fault, a database has no owner")
+            world.scheduler.sleep(200)
+
     def _audit(self):
         promises.check_leases(self.world.history)
         report = Operations(self.backend).check()
@@ -205,14 +154,16 @@ class Run:
         most = max((lease.attempt for lease in history.leases if lease.may_have("fail")), default=0)
         world.scheduler.time_ms += (_RETRY_DELAY_MS << most) + 2 * world.skew_ms
         history.drained_ms = world.scheduler.time_ms
-        host, idle = world.rng.choice(self.services), 0
+        idle = 0
         while idle < 2:
-            if leases := self.executor.lease(20, ttl=30, host=host):
-                self.executor.send(leases, host=host, outcome="complete")
+            self._await_owners()
+            hosts = [x for x in self.services if any(map(x.owns, world.engines))]
+            if leases := [y for x in hosts for y in self.executor.lease(20, ttl=30, host=x)]:
+                self.executor.complete(leases)
                 idle = 0
             else:
                 idle += world.scheduler.time_ms >= world.thawed_ms
-                world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # every scanner has looked again
+                world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # timers have fired meanwhile
         promises.check_leases(history)
         promises.check_finished(history, self._dead_serials(), patient, self._explain)
 
@@ -296,7 +247,7 @@ class Run:
         publisher = self.backend.publisher()
         publish(world, publisher, [job])
         world.scheduler.sleep(2_000)
-        leases = self.executor.lease(5)
+        leases = self.executor.lease(5, host=self.executor.host_of(up))
         if self.executor.send(leases, outcome="complete") != ["ok"]:
             raise Broken(7, f"`{up}` did not flow while `{down}` was down")
         world.engines[down].down = False
@@ -306,16 +257,19 @@ class Run:
     def _probe_shares(self):
         """An account of weight 3 with one function, against one of weight 1 with four."""
         world, tiers = self.world, list(self.world.engines)
+        while len(self.services) > 1:  # shares hold for each service
+            self.services.pop().stop()
+        self._await_owners()
         jobs = [self._job("heavy", "f") | {"tier": world.rng.choice(tiers)} for _ in range(40)]
         jobs += [self._job("wide", f"f{n % 4}") for n in range(60)]
         self._publish([*jobs, configure(["heavy"], weight=3)])
         world.scheduler.sleep(1_500)
         served = Counter()
         for _ in range(40):
-            leases = self.executor.lease(1, host=self.services[0])
+            leases = self.executor.lease(1)
             served.update(lease.enqueue.identity[0] for _, lease in leases)
             world.scheduler.time_ms += 200
-            self.executor.send(leases, host=self.services[0], outcome="complete")
+            self.executor.complete(leases)
         # 30, give or take the sequential scan's tenth and a turn.
         if not 25 <= served["heavy"] <= 35 or served.total() < 40:
             raise Broken(6, f"weights of 3 and 1 were served {dict(served)}")
@@ -337,7 +291,7 @@ class Run:
         self.backend.log.append([Entry(Topic(down, "events"), "probe", late)])
         publish(world, self.backend.publisher(), [job("new", **edit), job("e", **skip)])
         world.scheduler.sleep(3_000)
-        self.executor.send(self.executor.lease(5), outcome="complete")
+        self.executor.complete(self.executor.lease(5, host=self.executor.host_of(up)))
         world.engines[down].down = False
         self._await_quiet()
         self._drain(patient=True)

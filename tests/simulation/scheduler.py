@@ -3,7 +3,9 @@
 import heapq
 from itertools import count
 
-from greenlet import getcurrent, greenlet
+from greenlet import GreenletExit, getcurrent, greenlet
+
+FOREVER_MS = 1 << 40
 
 
 class Scheduler:
@@ -16,6 +18,7 @@ class Scheduler:
         self._timers = []
         self._awaited = {}  # each sleeping task's ticket; its other timers are stale
         self._conditions = {}
+        self._ended = False
 
     def now_ms(self):
         return self.time_ms
@@ -26,6 +29,8 @@ class Scheduler:
         return task
 
     def sleep(self, duration_ms):
+        if self._ended:  # a task that is being unwound may try to clean up
+            raise GreenletExit
         self._wake(getcurrent(), duration_ms)
         self._hub.switch()
 
@@ -52,9 +57,44 @@ class Scheduler:
                     self.time_ms = max(self.time_ms, at_ms)
                     task.switch()
         finally:
+            self._ended = True
             for task in list(self._awaited):
                 task.throw()
 
     def _wake(self, task, delay_ms):
         self._awaited[task] = ticket = next(self._tickets)
         heapq.heappush(self._timers, (self.time_ms + delay_ms, ticket, task))
+
+
+class Lock:
+    """In place of a thread's, which would block every task. The longest waiting is next."""
+
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+        self._line = []
+
+    def __enter__(self):
+        line, task = self._line, getcurrent()
+        line.append(task)
+        self._scheduler.wait(lambda: line[0] is task, FOREVER_MS)
+
+    def __exit__(self, *_):
+        del self._line[0]
+        if self._line:
+            self._scheduler.poke()
+
+
+class Event:
+    """In place of a thread's. A task waits for it with `Scheduler.wait`."""
+
+    def __init__(self, scheduler):
+        self.is_set = False
+        self._scheduler = scheduler
+
+    def set(self):
+        if not self.is_set:
+            self.is_set = True
+            self._scheduler.poke()
+
+    def clear(self):
+        self.is_set = False

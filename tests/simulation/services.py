@@ -6,12 +6,15 @@ from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.maintenance.timers import TimerRunner
+from fairlane.dequeue.owner import RENEW_MS
 from fairlane.dequeue.service import DequeueService
-from fairlane.fdb_layer import layout, timers, work_signal
+from fairlane.fdb_layer import layout, timers
+from fairlane.fdb_layer.owners import serving_owner
 from fairlane.processors.apply import Processor
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from tests.simulation.process import Crash, Process
+from tests.simulation.scheduler import FOREVER_MS, Event, Lock
 from tests.simulation.world import PARTITIONS
 
 
@@ -48,6 +51,8 @@ class ProcessorHost(_Supervised):
         for lane in INPUT_LANES:
             self.repeat(self._follow, processor, Topic(self._database, lane), {})
         self.repeat(self._maintain, processor)
+        if self.world.rng.random() < 0.3:
+            self.repeat(self._stand_in)
 
     def _follow(self, process, processor, topic, positions):
         world, rng = self.world, self.world.rng
@@ -60,7 +65,7 @@ class ProcessorHost(_Supervised):
                 or (n in positions and processor.behind(topic, n))
             ]
 
-        world.scheduler.wait(lagging, 1 << 40)
+        world.scheduler.wait(lagging, FOREVER_MS)
         process.sleep(rng.choice((0, 5, 30, 700 if world.stormy and topic.lane != "moves" else 0)))
         if not (partitions := lagging()):  # another processor has caught up meanwhile
             return
@@ -103,6 +108,15 @@ class ProcessorHost(_Supervised):
             20_000,
         )
 
+    def _stand_in(self, process):
+        """While no service owns its database, a processor applies the arrivals itself."""
+        world, database = self.world, process.backend.databases[self._database]
+        world.scheduler.wait(lambda: world.count(database.name, layout.ARRIVALS), FOREVER_MS)
+        if database.engine.read(lambda tx: serving_owner(tx, process.now_ms())) is None:
+            process.backend.apply_arrivals(database)
+            world.reached["stand-in"] += 1
+        process.sleep(500)
+
 
 def _has_gone_back(processor):
     """Whether another processor's commit has undone its passing over a flood."""
@@ -111,46 +125,91 @@ def _has_gone_back(processor):
 
 
 class ServiceHost(_Supervised):
-    """Every host is the leader of every database, so that each is the others' zombie."""
+    """The hosts compete for each database. One that has been replaced goes on until it is told."""
 
     def restart(self):
-        self.process = Process(self.world, "service", self.restart)
-        backend = self.process.backend
-        self.service = DequeueService(backend)
-        self.process.claiming = False
-        for name, database in backend.databases.items():
-            relay = WatchedRelay(self.world, backend.log, database)
-            self.repeat(self._scan, self.service.clients[name], name)
-            self.repeat(self._move, Mover(backend, database, relay), relay, name)
-            self.repeat(self._fire, TimerRunner(database), name)
-            if self.world.history.window_ms < 60_000:
-                self.repeat(self._sweep, Sweeper(backend, database), name)
+        world = self.world
+        self.process = process = Process(world, "service", self._crashed)
+        backend = process.backend
+        self.service = service = DequeueService(backend)
+        service.crew.has_ended = world.seems_gone
+        service.crew.stopwatch = lambda: world.scheduler.time_ms / 1000
+        world.services[service.crew.process] = process
+        for owner in service.owners.values():
+            owner.turn, owner.woken = Lock(world.scheduler), Event(world.scheduler)
+            relay = WatchedRelay(world, backend.log, owner.database)
+            self.repeat(self._schedule, service, owner)
+            self.repeat(_owning(self._move), owner, Mover(backend, owner.database, relay), relay)
+            self.repeat(_owning(self._fire), owner, TimerRunner(owner))
+            if world.history.window_ms < 60_000:
+                self.repeat(_owning(self._sweep), owner, Sweeper(backend, owner))
 
-    def _scan(self, process, client, name):
-        signal = self._peek(name, work_signal.KEYS)
-        findings = client.scan()
-        process.sleep(1 if findings.behind else 150)
-        self._watch(name, signal, findings.next_ms - process.now_ms())
+    def stop(self):
+        """Gracefully, and for good."""
+        process = self.process
+        self.service.crew.stopping = True
+        self.service.close()
+        process.dead = True
 
-    def _move(self, process, mover, relay, name):
+    def owns(self, name):
+        """Whether it thinks so."""
+        return self.service.owners[name].leasing
+
+    def _crashed(self):
+        self.restart()
+        self.world.scheduler.poke()
+
+    def _schedule(self, process, service, owner):
+        """Rounds, until one fails."""
+        world, scheduler, name = self.world, self.world.scheduler, owner.database.name
+        crew = service.crew
+        owner.refuse()
+
+        def has_news():
+            stored = world.peek(name, layout.SEQUENCE)
+            return owner.state and layout.read_counters(stored, 1)[0] != owner.sequence
+
+        signal = world.peek(name, layout.OWNER_SIGNAL)
+        while True:
+            owner.check_fences()
+            if signal != (signal := world.peek(name, layout.OWNER_SIGNAL)):
+                owner.verify()
+            state, holder = owner.state, owner.holder
+            owner.step(look=bool(has_news()) or world.rng.random() < 0.3)
+            if owner.state and not state:
+                world.reached["owner replaced"] += bool(holder) and holder.process != crew.process
+            elif owner.state:
+                world.reached["filed"] += any(x.filed for x in state.functions.values())
+            if world.suffers("rolling restart"):
+                crew.stopping = True
+                service.close()
+                process.kill()
+            wait_ms = min(RENEW_MS, owner.next_ms - process.now_ms())
+            if world.stormy and not owner.state:
+                wait_ms = min(wait_ms, 300)
+            if wait_ms > 0:
+                scheduler.wait(lambda: owner.woken.is_set or process.dead or has_news(), wait_ms)
+            process.sleep(world.rng.choice((1, 1, 20, 200)) if world.stormy else 1)
+
+    def _move(self, process, name, mover, relay):
         signal = self._peek(name, [layout.MOVE_SIGNAL])
         if mover.step():
             process.sleep(1)
         else:
             if self.world.rng.random() < 0.5:
                 relay.drain()
-            self._watch(name, signal, 300 if mover.active else 1_500)
+            self._watch(name, signal, 20 if mover.awaits_owner else 300 if mover.active else 1_500)
 
-    def _fire(self, process, runner, name):
+    def _fire(self, process, name, runner):
         # A service keeps looking. Here it rests while that would find nothing.
-        self.world.scheduler.wait(lambda: self.world.count(name, layout.TIMERS), 1 << 40)
+        self.world.scheduler.wait(lambda: self.world.count(name, layout.TIMERS), FOREVER_MS)
         signal = self._peek(name, [layout.TIMER_SIGNAL])
         if runner.step():
             process.sleep(1)
         else:
             self._watch(name, signal, min(timers.POLL_MS, (runner.next_ms or 0) - process.now_ms()))
 
-    def _sweep(self, process, sweeper, name):
+    def _sweep(self, process, name, sweeper):
         markers = self.world.count(name, layout.RECORDS)
         busy = sweeper.step()
         self.world.reached["swept"] += self.world.count(name, layout.RECORDS) < markers
@@ -161,6 +220,15 @@ class ServiceHost(_Supervised):
 
     def _watch(self, name, seen, timeout_ms):
         self.world.scheduler.wait(lambda: self._peek(name, seen) != seen, max(1, timeout_ms))
+
+
+def _owning(chore):
+    def step(process, owner, *arguments):
+        process.world.scheduler.wait(lambda: owner.state or process.dead, FOREVER_MS)
+        process.check_alive()
+        chore(process, owner.database.name, *arguments)
+
+    return step
 
 
 class WatchedRelay(Relay):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.scheduler import recovery, rounds
 from fairlane.fdb_layer import layout
 from fairlane.processors import apply
 from fairlane.processors.outcomes import publish_outbox
@@ -14,7 +15,10 @@ from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.assignments import AccountQuery
 from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.routes import Topic
+from tests.support.defaults import lease_all, set_defaults
+from tests.support.moving import MovingRig
 from tests.support.rig import Rig
 
 HOUR = 3_600
@@ -34,12 +38,25 @@ def rebuild(rig, name):
 
 
 def sweep(rig, name):
-    sweeper = Sweeper(rig.backend, rig.databases[name])
+    sweeper = Sweeper(rig.backend, rig.service.owners[name])
     rig.clock.advance(10)
     rig.send(name, [])
     rig.apply(name)
     while sweeper.step():
         pass
+
+
+def apply_bulk_lane(rig):
+    """And leave the held events where they are."""
+    topic = Topic("free", "bulk")
+    for partition in range(len(rig.log.bounds(topic))):
+        if records := rig.log.read(topic, partition, 0):
+            rig.processors["free"].apply(topic, partition, records)
+
+
+def move_on(rig, name):
+    rig.service.scan()
+    return rig.movers[name].step()
 
 
 def state(unit):
@@ -167,13 +184,13 @@ def test_a_fence_holds_though_the_lost_source_had_begun_a_move_of_its_own(rig, m
     shard = rig.backend.directory.find(["acme"])["acme"].shard
     rig.publish({"type": "move", "account": "acme", "to": {"pro-0": "pro-1"}.get(shard, "pro-0")})
     rig.apply("pro")
-    rig.movers["pro"].step()
+    move_on(rig, "pro")
     rig.engines["pro"].down = True
     replay(rig.backend, "free", "pro", source_lost=True)
     rig.clock.advance(60)
     rig.engines["pro"].down = False
     rig.restart()
-    while mover_first and rig.movers["pro"].step():
+    while mover_first and move_on(rig, "pro"):
         pass
     assert ids(rig.drain()) == ["x"]
     assert Operations(rig.backend).check().problems == []
@@ -195,9 +212,10 @@ def test_markers_are_kept_for_the_events_that_the_last_snapshot_found_held(rig):
 def test_a_refused_replay_leaves_the_account_with_its_source(rig):
     rig.enqueue("acme", id="x")
     rig.publish({"type": "move", "account": "acme", "to": "pro"})
-    while rig.databases["pro"].view(state) != "owner":
-        rig.apply("free")
-        rig.movers["free"].step()
+    while (reached := rig.databases["pro"].view(state)) != "owner":
+        if reached != "catching_up":  # the source never hears that the last batch has come
+            rig.apply("free")
+        move_on(rig, "free")
         rig.apply("pro")
     rig.relays["pro"].drain()
     rig.engines["pro"].down = True
@@ -234,7 +252,7 @@ def test_a_replay_refuses_an_account_that_is_on_its_way_from_a_third_database():
     while rig.backend.directory.find(["acme"])["acme"].database != "pro":
         rig.apply("pro")
         rig.apply("free")
-        rig.movers["free"].step()
+        move_on(rig, "free")
     with pytest.raises(Refused, match="`acme` is between `pro` and another"):
         replay(rig.backend, "max", "pro")
     assert ids(rig.drain()) == ["x"]
@@ -252,6 +270,7 @@ def test_a_database_that_is_emptied_while_an_account_catches_up_is_only_unavaila
     free = rig.databases["free"]
     home = free.view(lambda unit: unit.account(layout.account_id("acme")).home)
     free.change(lambda unit: unit.set_home(replace(home, state="catching_up")))
+    rig.service.scan()
     free.engine.interleave = lambda: (setattr(free.engine, "interleave", None), free.engine.wipe())
     with pytest.raises(Unavailable, match="is empty"):
         rig.processors["free"].maintain()
@@ -276,7 +295,7 @@ def test_markers_count_though_a_rebuilt_destination_reads_a_forward_first(rig):
     while rig.backend.directory.find(["acme"])["acme"].database != "pro":
         rig.apply("pro")
         rig.apply("free")
-        rig.movers["free"].step()
+        move_on(rig, "free")
     rig.send("free", JOB)
     rig.apply("free")
     rebuild(rig, "pro")
@@ -297,7 +316,7 @@ def test_the_destination_of_a_return_is_not_rebuilt_as_still_leaving(
     while rig.databases["free"].view(state) != "gone":
         rig.apply("pro")
         rig.apply("free")
-        rig.movers["free"].step()
+        move_on(rig, "free")
     rig.send("pro", {"type": "cancel", **JOB})
     rig.send("pro", {"type": "move", "account": "acme", "to": "free"})
     with monkeypatch.context() as patch, suppress(Unavailable):
@@ -305,10 +324,10 @@ def test_the_destination_of_a_return_is_not_rebuilt_as_still_leaving(
             patch.setattr(apply, "publish_outbox", publish_late)
         while rig.databases["pro"].view(state) != "leaving":
             rig.apply("pro")
-            rig.movers["pro"].step()
+            move_on(rig, "pro")
             rig.apply("free")
     rig.apply("pro")
-    rig.movers["pro"].step()
+    move_on(rig, "pro")
     rebuild(rig, "free")
     for _ in range(3):
         rig.advance(60)
@@ -325,10 +344,72 @@ def test_a_new_item_waits_for_settings_that_a_replay_has_held(rig, key):
     rig.apply("free")
     rebuild(rig, "free")
     rig.publish(JOB | {"key": key}, bulk=True)
-    topic = Topic("free", "bulk")
-    for partition in range(len(rig.log.bounds(topic))):
-        if records := rig.log.read(topic, partition, 0):
-            rig.processors["free"].apply(topic, partition, records)
+    apply_bulk_lane(rig)
     assert rig.lease() == []
     rig.command("configure", "acme", function="f", concurrency=None)
     assert ids(rig.drain()) == ["x"]
+
+
+def test_a_first_tick_waits_for_an_earlier_event_of_its_schedule_that_a_replay_has_held(rig):
+    schedule = {"type": "schedule", **JOB, "every": 10, "catch_up": "all"}
+    rig.publish(schedule)
+    rig.apply("free")
+    rebuild(rig, "free")
+    rig.clock.advance(20)
+    rig.publish(schedule, bulk=True)
+    apply_bulk_lane(rig)
+    rig.advance(10)
+    rig.timers["free"].step()
+    rig.advance(1)
+    assert len(rig.drain()) == 3
+
+
+def test_a_snooze_that_comes_during_a_slow_round_counts_from_then(rig, monkeypatch):
+    rig.enqueue("acme", id="x")
+    (lease,) = rig.lease(ttl=HOUR)
+
+    def slowly(*arguments):
+        monkeypatch.undo()
+        rig.clock.advance(2)
+        rig.service.report([Result(lease.token, "snooze", delay=3)])
+        return rounds.take_in(*arguments)
+
+    monkeypatch.setattr(rounds, "take_in", slowly)
+    rig.service.scan()
+    rig.advance(2)
+    assert rig.lease() == []
+    rig.advance(1)
+    assert ids(rig.lease()) == ["x"]
+
+
+def test_an_owner_that_is_replaced_while_it_loads_is_only_unavailable(rig, monkeypatch):
+    rig.enqueue("acme", id="x")
+    rig.restart()
+    slow = rig.service.owners["free"]
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        rig.restart()
+        rig.drain()
+        recovery.restore(*arguments)
+
+    monkeypatch.setattr(recovery, "restore", overtaken)
+    with pytest.raises(Unavailable, match="no longer owns"):
+        slow.step()
+
+
+@pytest.mark.timeout(30)  # the fault is a request that never ends
+def test_a_database_takes_no_part_in_the_total_of_an_account_that_has_just_left_it():
+    rig = MovingRig()
+    set_defaults(rig, tier="pro", function="f", total_concurrency=1)
+    rig.enqueue("acme", count=2)
+    rig.lease(ttl=HOUR)
+    rig.enqueue("paying", "other", tier="pro", delay=HOUR)
+    rig.ask_move("pro")
+    rig.step_to("free", "leaving")
+    ask = rig.service.ask(LeaseRequest("e", 1))
+    for name in ("pro", "free"):  # one picks its item, and the other then learns of the move
+        rig.service.owners[name].step()
+    rig.service.asks.close(ask)
+    rig.enqueue("paying", count=2)
+    assert [lease.account for lease in lease_all(rig)] == ["paying"]

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,7 @@ PATHS = {
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
     *("queue full", "full account"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
-    "account behind",
+    *("account behind", "filed", "owner replaced", "usurped owner", "rolling restart", "stand-in"),
     *("repeated group", "half a group"),
     *(f"skipped by {option}" for option in ("debounce", "singleton", "start_within")),
 }
@@ -59,13 +58,17 @@ def test_the_promises_hold_on_every_path():
 )
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else SEEDS
+    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(150)  # a few show in one of 15
     seeds = GROUP_SEEDS if plant in GROUP_FAULTS else seeds
     seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
-            with suppress(AttributeError):  # a fault may crash one seed, and must break another
+            try:
                 Run(seed).play()
+            except Broken:
+                raise
+            except Exception:  # a fault may crash one seed, and must break another
+                continue
 
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed():

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from fairlane.fdb_layer.queue import settle
+from fairlane.dequeue.scheduler import results
 from fairlane.schemas.schedules import ScheduleState
 from tests.simulation.history import Broken
 from tests.simulation.run import Run
@@ -39,7 +39,7 @@ def a_replaced_schedule_keeps_its_old_rule(monkeypatch):
 
 
 def a_snooze_pauses_nothing(monkeypatch):
-    monkeypatch.setattr(settle, "pause_for_handler", lambda *_: None)
+    monkeypatch.setattr(results, "pause_for_handler", lambda *_: None)
 
 
 def test_each_tick_is_one_item_and_each_pause_holds():

@@ -10,8 +10,8 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
+from fairlane.fdb_layer.homes import decode_home
 from fairlane.fdb_layer.meta import decode_cursor
-from fairlane.fdb_layer.queue.account import decode_home
 from fairlane.ingest.log.memory import MemoryLog
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.schemas.config import parse_config
@@ -23,7 +23,7 @@ from tests.simulation.scheduler import Scheduler
 PARTITIONS = 2
 ACCOUNTS = ("ant", "bee", "cat")
 
-# These mostly have no settings but a concurrency limit, so their items pass through the inbox.
+# These mostly have no settings but a concurrency limit.
 SMALL_ACCOUNTS = ("doe", "elk", "fly")
 
 # The one that may be erased. Of settings it gets only a weight and a pause.
@@ -39,6 +39,8 @@ _OTHER_FAULTS = {
     "redelivery": 0.2,
     "dead cache": 0.8,
     "stale cache": 0.8,
+    "usurped owner": 0.2,
+    "rolling restart": 0.01,
 }
 
 
@@ -47,6 +49,7 @@ class World:
         self.rng = rng = Random(seed)
         self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
         self.uses_groups = 62 <= seed % 100 < 85
+        self.probes_shares = seed % 20 == 1
         self.group_numbers = count()
         self.scheduler = Scheduler()
         self.reached = Counter()
@@ -55,6 +58,7 @@ class World:
         self.freezes_ms = rng.choice(((100, 400), (100, 400, 1_500, 6_000)))
         self.switching = rng.choice((0.1, 0.4, 0.8))
         self.read_bytes = rng.choice((1, 500, 1 << 20))
+        self.impatient = rng.random() < 0.75  # see `seems_gone`
         self.accounts = ACCOUNTS[: rng.randint(1, len(ACCOUNTS))]
         self.accounts += SMALL_ACCOUNTS[: rng.choice((0, 1, 1, 3))]
         self.purges, self.erases = seed % 50 >= 40, seed % 50 >= 45
@@ -72,6 +76,7 @@ class World:
         self.log = MemoryLog(self.scheduler, PARTITIONS)
         self.engines = {name: SimulatedEngine(Faults(rng)) for name in self.config.databases}
         self.cached = {}
+        self.services = {}  # their processes, by id
         self.outages = Counter()
         self.ends = Counter()  # by topic and partition
         self.stormy = False
@@ -99,6 +104,15 @@ class World:
         if happens:
             self.reached[fault] += 1
         return happens
+
+    def seems_gone(self, holder):
+        """Whether an owner is replaced before its term is over, as if terms were short.
+
+        A storm is hardly longer than a term, and the fence must hold whatever the time.
+        """
+        process = self.services.get(holder.process)
+        stopped = process and (process.dead or process.thawed_ms > self.scheduler.time_ms)
+        return self.impatient and (stopped or self.suffers("usurped owner"))
 
     def start(self, work, *arguments):
         """Start a task that must have ended before the system counts as quiet."""
@@ -155,11 +169,12 @@ class World:
                 (layout.UNSETTLED, "a move or a replay"),
                 (layout.HELD, "held events"),
                 (layout.PURGES, "purged items to clear"),
-                (layout.GRANTS, "leases"),
+                (layout.ARRIVALS, "arrivals"),
+                (layout.LEASES, "leases"),
             ):
                 if self.count(name, space):
                     return f"`{name}` still has {what}"
-            if self.peek(name, layout.DEFAULTS_REVIEW):
+            if self.peek(name, layout.REVIEWED) == b"?":
                 return f"`{name}` is still following a change of the defaults"
             for topic in (Topic(name, lane) for lane in INPUT_LANES):
                 for partition in range(PARTITIONS):
