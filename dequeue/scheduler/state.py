@@ -142,7 +142,10 @@ class State:
         return account.environments.setdefault(node, Scope(node, {}))
 
     def total(self, function: Function) -> Total | None:
-        return self.total_named(function.total) if self.defaults.totals else None
+        """None too if its account has left, since its new tier's totals are another owner's."""
+        if self.defaults.totals and function.account.known_home.at.database == self.database:
+            return self.total_named(function.total)
+        return None
 
     def total_named(self, name: TierFunction) -> Total | None:
         limits = self.defaults.totals.get(name)
