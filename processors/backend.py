@@ -1,12 +1,10 @@
 """The log, cache and databases of one installation, as the services hold them."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from random import Random
 
-from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.engines.seam import Engine
@@ -20,15 +18,15 @@ from fairlane.ingest.publisher import Publisher
 from fairlane.ingest.routing import Router
 from fairlane.runtime.clock import Clock, SystemClock
 from fairlane.schemas.config import Config
-from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.routes import Lane, Topic
 from fairlane.schemas.stamps import partition_id
 
-_POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 60
-
 
 class Backend:
+    # Returns once a database's owner has applied all that it has been handed so far. That may take
+    # a scheduler, so whoever assembles the process sets it, from `dequeue/commands.py`.
+    apply_arrivals: Callable[[Database], None]
+
     def __init__(
         self,
         config: Config,
@@ -49,8 +47,6 @@ class Backend:
         self.databases = {
             name: Database(name, engine, config, clock, rng) for name, engine in engines.items()
         }
-        # Returns once a database's owner has applied all that it has been handed so far.
-        self.apply_arrivals: Callable[[Database], None] = _await_owner
         self.guard = Guard(self.databases) if guarded else None
         if self.guard:
             self.databases = {
@@ -83,14 +79,6 @@ class Backend:
             for number, (first, end) in enumerate(self.log.bounds(topic)):
                 found[partition_id(topic_id, number)] = (topic, number, first, end)
         return found
-
-
-def _await_owner(database: Database) -> None:
-    goal, until = database.engine.read(read_sequence), time.monotonic() + _PATIENCE_SECONDS
-    while database.engine.read(read_applied) < goal:
-        if time.monotonic() > until:
-            raise Unavailable(f"no service applies the events of database `{database.name}`")
-        time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
