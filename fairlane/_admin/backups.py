@@ -21,7 +21,9 @@ from fairlane.schemas.config import Config
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 
 _MANIFEST = "fairlane-backup.json"
-_DAMAGED = (BadZipFile, EOFError, KeyError, zlib.error, msgspec.MsgspecError)
+# What zipfile raises for a header with a version, a cipher or a name that it cannot read.
+_UNREADABLE = (RuntimeError, ValueError)
+_DAMAGED = (BadZipFile, EOFError, KeyError, zlib.error, msgspec.MsgspecError, *_UNREADABLE)
 
 
 class _Manifest(Struct):
@@ -29,6 +31,7 @@ class _Manifest(Struct):
     made_at: datetime
     namespace: str
     stores: list[str]  # each is also the name of a file in the archive
+    empty: list[str] = []  # those that hold nothing at all
 
 
 def back_up(config: Config, file: Path) -> int:
@@ -40,13 +43,21 @@ def back_up(config: Config, file: Path) -> int:
         layout.FORMAT_VERSION, datetime.now(UTC), config.namespace, sorted(stores.values())
     )
     try:
-        if file.exists() and file.stat().st_size and not _is_backup(file):
-            raise Refused(f"{file} exists and is not a backup; choose another name")
+        earlier = _earlier_backup(file)
+        file = file.resolve()  # a link stays, and leads to the new backup
         with TemporaryDirectory(prefix=".fairlane-backup-", dir=file.parent) as folder:
             targets = {path: Path(folder, str(number)) for number, path in enumerate(stores)}
             for target in targets.values():
                 target.mkdir()
             copy_together(targets)
+            for path, name in stores.items():
+                if not has_key_outside(targets[path], ()):
+                    manifest.empty.append(name)
+                    if earlier and name in earlier.stores and name not in earlier.empty:
+                        raise Refused(
+                            f"{path} has lost its data, and {file} may be the only copy of it; "
+                            "to back up what is left, choose another name"
+                        )
             whole = Path(folder, "whole")
             whole.touch(0o600)  # it has every payload
             with ZipFile(whole, "w", ZIP_DEFLATED, compresslevel=1) as archive:
@@ -66,7 +77,7 @@ def restore(config: Config, file: Path) -> datetime:
         raise InvalidInput(f"there is no file {file}")
     try:
         with ZipFile(file) as archive, ExitStack() as stack:
-            manifest = msgspec.json.decode(archive.read(_MANIFEST), type=_Manifest)
+            manifest = _read_manifest(archive)
             _check_fit(config, manifest, file)
             _require_empty(config)
             unpacked = {}
@@ -101,12 +112,21 @@ def _stores(config: Config) -> dict[Path, str]:
     return {path: "+".join(names) for path, names in stores.items()}
 
 
-def _is_backup(file: Path) -> bool:
+def _earlier_backup(file: Path) -> _Manifest | None:
+    """The one that would be replaced. Raises Refused if anything else would be."""
+    if file.exists() and not file.is_file():
+        raise Refused(f"{file} is not a regular file; a backup cannot go to a pipe or a device")
+    if not file.exists() or not file.stat().st_size:
+        return None
     try:
         with ZipFile(file) as archive:
-            return _MANIFEST in archive.namelist()
-    except BadZipFile:
-        return False
+            return _read_manifest(archive)
+    except _DAMAGED:
+        raise Refused(f"{file} exists and is not a backup; choose another name") from None
+
+
+def _read_manifest(archive: ZipFile) -> _Manifest:
+    return msgspec.json.decode(archive.read(_MANIFEST), type=_Manifest)
 
 
 def _check_fit(config: Config, manifest: _Manifest, file: Path) -> None:

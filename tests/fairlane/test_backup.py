@@ -1,17 +1,22 @@
 """`fairlane backup` and `restore`."""
 
+import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from contextlib import suppress
+from itertools import count, product
 
 import pytest
 from click.testing import CliRunner
 
 from fairlane import Admin, Producer
+from fairlane._admin.backups import restore
 from fairlane._cli import main
 from fairlane._services import ROLES, running, running_dev
 from fairlane.fdb_layer.engines.lmdb_environment import Environment
 from fairlane.runtime.config import load_config
+from fairlane.schemas.errors import InvalidInput, Unavailable
 from tests.servers import write_config
 from tests.support.deployment import Deployment
 from tests.support.running_service import until
@@ -141,3 +146,39 @@ def test_backup_replaces_a_backup_and_says_why_it_cannot_do_more(backup, tmp_pat
         status, text = command(source, "backup", file)
         assert (status, words in text) == (1, True)
     assert list(tmp_path.rglob(".fairlane-backup-*")) == []
+
+
+def test_backup_does_not_replace_a_pipe(backup, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    status, text = command(tmp_path / "old" / "fairlane.toml", "backup", pipe)
+    assert (status, "not a regular file" in text, pipe.is_fifo()) == (1, True, True)
+
+
+def test_backup_writes_where_a_link_leads(backup, tmp_path):
+    (link := tmp_path / "latest.zip").symlink_to(backup)
+    before = backup.read_bytes()
+    assert command(tmp_path / "old" / "fairlane.toml", "backup", link)[0] == 0
+    assert link.is_symlink()
+    assert backup.read_bytes() != before
+
+
+@pytest.mark.parametrize("lost", ["log", "free"])
+def test_a_good_backup_is_not_replaced_by_one_that_lacks_a_store(backup, tmp_path, lost):
+    config = tmp_path / "old" / "fairlane.toml"
+    assert command(config, "init")[0] == command(config, "backup", backup)[0] == 0
+    before = backup.read_bytes()
+    shutil.rmtree(folder := tmp_path / "old" / ".fairlane" / lost)
+    status, text = command(config, "backup", backup)
+    assert (status, str(folder) in text) == (1, True)
+    assert backup.read_bytes() == before
+    assert command(config, "backup", tmp_path / "what-is-left.zip")[0] == 0
+
+
+def test_any_damaged_byte_of_the_zip_files_directory_is_reported(backup, tmp_path):
+    whole, config = backup.read_bytes(), load_config(site(tmp_path / "new"))
+    start = whole.index(b"PK\x01\x02")
+    for place, bits in product(range(start, start + 70), (0x01, 0xFF)):
+        backup.write_bytes(whole[:place] + bytes([whole[place] ^ bits]) + whole[place + 1 :])
+        with suppress(InvalidInput, Unavailable):
+            restore(config, backup)  # some fields do not matter
+            shutil.rmtree(tmp_path / "new" / ".fairlane")
