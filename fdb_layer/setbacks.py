@@ -21,6 +21,7 @@ class Serials(Struct, frozen=True, omit_defaults=True):
 
     issued: int = 0
     confirmed: int = 0
+    confirmed_ms: int = 0  # when; serials stay ahead of a clock that has been set back
     copied_ms: int | None = None  # set while this is an older copy that has yet to catch up
 
 

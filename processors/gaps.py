@@ -102,7 +102,7 @@ def _setbacks(backend: Backend, name: str, thorough: bool) -> Iterator[LogWarnin
         if each.at_ms > backend.clock.now_ms() - _SETBACK_SHOWN_MS:
             yield "warn", f"{utc_text(each.at_ms)}: {each.text}"
     if serials.copied_ms is not None or (logged or 0) > serials.issued:
-        copied_ms = serials.confirmed if serials.copied_ms is None else serials.copied_ms
+        copied_ms = serials.confirmed_ms if serials.copied_ms is None else serials.copied_ms
         text = f"{describe_copy(name, copied_ms)}; run `fairlane init`, which brings it up to date"
         try:
             if thorough:

@@ -103,9 +103,9 @@ def publish_outbox(log: Log, database: Database, last: Published = _NOTHING) -> 
         clear_outbox(tx, rows)
         serials = read_serials(tx)
         if serials.confirmed < serial <= serials.issued:
-            write_serials(tx, replace(serials, confirmed=serial))
+            write_serials(tx, replace(serials, confirmed=serial, confirmed_ms=now_ms()))
 
-    anything = False
+    anything, now_ms = False, database.clock.now_ms
     while True:
         rows, found = database.engine.read(read)
         cursors = found.checkpoint
@@ -142,7 +142,7 @@ def _write_checkpoint(log: Log, database: Database, cursors: Cursors) -> int:
         return Checkpoint(cursors, serial, status.setback_ms)
 
     # A new serial would hide a loss, which can only have happened in a pause.
-    if abs(database.clock.now_ms() - database.engine.read(read_serials).confirmed) >= PAUSE_MS:
+    if abs(database.clock.now_ms() - database.engine.read(read_serials).confirmed_ms) >= PAUSE_MS:
         compare_serials(log, database)
     checkpoint = database.transact(issue)
     log.append([outcome_entry(database.name, [checkpoint])])
@@ -163,8 +163,8 @@ def compare_serials(log: Log, database: Database) -> int | None:
     def note(logged: int, unit: UnitOfWork) -> tuple[Serials, bool]:
         serials, lost = read(unit.tx), False
         if logged > serials.issued:
-            copied_ms = serials.confirmed if serials.copied_ms is None else serials.copied_ms
-            serials = Serials(logged, logged, copied_ms)
+            copied_ms = serials.confirmed_ms if serials.copied_ms is None else serials.copied_ms
+            serials = replace(serials, issued=logged, confirmed=logged, copied_ms=copied_ms)
             ask_for_snapshot(unit)  # which makes it catch up first
         elif logged < before.confirmed <= serials.confirmed:
             serials, lost = replace(serials, confirmed=logged), True

@@ -35,7 +35,7 @@ from fairlane.schemas.times import utc_text
 
 logger = logging.getLogger(__name__)
 
-_SKEW_MS = 5_000  # between a serial and the log's time for the same moment
+_SKEW_MS = 5_000  # between a service's time and the log's for the same moment
 _STAYING = ("owner", "preparing", "rehoming", "catching_up")
 
 # Catching up is safe to do twice at once. This only saves each thread of a process doing it.
@@ -85,7 +85,9 @@ def changes_since(backend: Backend, database: Database, copied_ms: int) -> Surve
     ):
         raise refusal("retention has removed some of what has happened since")
     found = read_outcomes(backend, name, starts=starts)
-    found.snapshot = SnapshotEnd(b"", copied_ms, cursors, starts)
+    # After a loss in the log, a snapshot is all that it has of some items and results.
+    later = found.snapshot.snapshot if found.snapshot and found.setback_ms >= copied_ms else b""
+    found.snapshot = SnapshotEnd(later, copied_ms, cursors, starts)
     found.progress = rewound_cursors(backend, name, INPUT_LANES, found.progress)
     own = {home.account: home for home in all_homes(database)}
     found.homes = own | {x: home for x, home in found.homes.items() if _is_newer(home, own.get(x))}

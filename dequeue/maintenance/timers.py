@@ -8,6 +8,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.timers import HANDLERS, fire
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Span, Transaction
+from fairlane.fdb_layer.setbacks import read_serials
 from fairlane.fdb_layer.timers import Timer
 
 # For each kind, a step fires the oldest timers, and some of other accounts from further back.
@@ -51,7 +52,8 @@ class TimerRunner:
 
     def _choose(self, tx: Transaction) -> list[list[Timer]]:
         now_ms = self._database.clock.now_ms()
-        firsts = _firsts(tx)
+        # An older copy's timers may be for items that have started and schedules that are gone.
+        firsts = _firsts(tx) if read_serials(tx).copied_ms is None else []
         self.next_ms = min((timer.due_ms for timer in firsts), default=None)
         return [self._due(tx, first, now_ms) for first in firsts if first.due_ms <= now_ms]
 
