@@ -171,6 +171,8 @@ def test_shares_hold_across_services_that_own_a_database_each(tmp_path, kafka, f
             trial.work(proxy=proxy)
             time.sleep(3)
             shares = trial.shares("across two owners", 15)
+            for executor in trial.executors:
+                executor.stop()
     assert shares == approx({"long": 0.25, "short": 0.25, "double": 0.5}, abs=0.05)
 
 
