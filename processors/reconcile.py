@@ -25,7 +25,7 @@ from fairlane.processors.outcomes import compare_serials, main_partition
 from fairlane.processors.replay.restore import Restorer
 from fairlane.processors.replay.survey import Survey, read_outcomes
 from fairlane.processors.rewinds import rewind, rewound_cursors, stored_cursors
-from fairlane.schemas.erasures import counted_epoch
+from fairlane.schemas.erasures import base_of, counted_epoch
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import SnapshotEnd
@@ -92,6 +92,8 @@ def changes_since(backend: Backend, database: Database, copied_ms: int) -> Surve
     own = {home.account: home for home in all_homes(database)}
     found.homes = own | {x: home for x, home in found.homes.items() if _is_newer(home, own.get(x))}
     for account, home in found.homes.items():
+        if account in own and base_of(home.at.epoch) > base_of(own[account].at.epoch):
+            raise refusal(f"account `{account}` has been erased and used again since")
         if _has_travelled(own.get(account), home):
             raise refusal(f"account `{account}` has moved between databases since")
     return found

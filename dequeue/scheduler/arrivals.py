@@ -6,6 +6,7 @@ from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.groups.ending import cancel_on_arrival
 from fairlane.dequeue.scheduler.items import current_copies, load_queues, merge_copies, place_item
+from fairlane.dequeue.scheduler.results import drop_ended_leases
 from fairlane.dequeue.scheduler.schedules import merge_schedules
 from fairlane.dequeue.scheduler.settings import adopt_all, follow_settings
 from fairlane.dequeue.scheduler.state import State
@@ -33,6 +34,8 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
     if copies:
         if arrival.from_events:
             cancel_on_arrival(state, copies)
+        if arrival.replaying:
+            drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)
     resolve_keys(state, from_events=arrival.from_events, replaying=arrival.replaying)
     for node, copying in arrival.copying.items():

@@ -1,7 +1,7 @@
 """Ending and extending leases: results, retries, dead letters and revocation."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from heapq import heappush
 from random import Random
 
@@ -30,6 +30,7 @@ from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RES
 from fairlane.schemas.messages import Ended, pack
 from fairlane.schemas.records import (
     Copy,
+    FunctionName,
     Record,
     completed,
     ending_mark,
@@ -87,6 +88,19 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
 
 def end_leases(state: State, leases: Iterable[Running], result: Result | None) -> None:
     settle(state, [Settlement(each.entry.identity, each.grant.id, result) for each in leases])
+
+
+def drop_ended_leases(state: State, logged: Mapping[FunctionName, Sequence[Copy]]) -> None:
+    """An older copy of a database has leases whose ends are in the log. Merge `logged` next."""
+    for name, copies in logged.items():
+        function = state.named(name)
+        for copy in copies if function.leases else ():
+            lease = function.leases.get(function.id + layout.digest(copy.record.id))
+            if lease and (history := copy.record.history):
+                entry = lease.entry
+                if history.stamp == entry.item.stamp and history.revision > entry.item.revision:
+                    _free_slots(state, function, lease, None)
+                    place_item(state, function, entry.identity, entry.record, entry.data)
 
 
 def backoff_ms(settings: Settings, failures: int, rng: Random) -> int:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+from msgspec import Raw, json
 
 from fairlane.processors import reconcile
 from fairlane.processors.outcomes import publish_outbox
@@ -61,3 +62,43 @@ def test_no_timer_fires_in_a_copy_while_another_thread_catches_it_up():
     rig.restart()
     rig.wait(HOUR)
     assert rig.run_all() == {"retried": 1}
+
+
+@pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
+def test_what_was_running_in_the_copy_ends_as_it_did_since(kind, request):
+    with rig_on(kind, request) as rig:
+        for id in ("dead", "retried", "done", "running"):
+            rig.enqueue("acme", id=id)
+        leases = {each.id: [each] for each in rig.lease(4, ttl=600)}
+        put_back = copy_database(rig)
+        rig.settle(leases["dead"], "fail", fatal=True)
+        rig.settle(leases["retried"], "fail", delay=HOUR)
+        rig.settle(leases["done"], result=Raw(b"42"))
+        rig.pump()
+        put_back()
+        rig.pump()
+        status = rig.operations.account("acme")
+        assert (status.queued, status.running, status.dead) == (1, 1, 1)
+        assert rig.settle(leases["running"]) == ["ok"]
+        for _ in range(3):
+            rig.wait(600)
+            assert rig.drain() == []
+        assert json.encode(rig.operations.explain("acme", "f", "done").result) == b"42"
+        rig.wait(HOUR)
+        assert [(each.id, each.attempt) for each in rig.drain()] == [("retried", 2)]
+        assert rig.operations.check().problems == []
+
+
+def test_a_copy_from_before_a_name_was_used_again_says_so():
+    rig = MovingRig()
+    rig.enqueue("acme", id="old")
+    put_back = copy_database(rig)
+    rig.command("erase", "acme")
+    rig.wait(HOUR)
+    rig.enqueue("acme", id="new")
+    put_back()
+    with pytest.raises(Unavailable, match="`acme` has been erased and used again since"):
+        reconcile.reconcile(rig.backend, rig.databases["free"])
+    rig.lose("free")
+    rig.replay("free")
+    assert rig.run_all() == {"new": 1}
