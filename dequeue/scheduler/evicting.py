@@ -20,14 +20,12 @@ _IDLE_MS = 300_000
 _CROWDED_IDLE_MS = 1_000  # when there are too many
 _LAP_MS = 60_000
 _MOST_LOOKS = 400  # of one round
+_MOST_NEW_KEYS = 3_000  # as many as a round's arrivals can bring
 
 
 def tidy(state: State) -> None:
     """Look at some of what is in memory, in turn."""
-    for function in list(islice(state.crowded, 1)):
-        del state.crowded[function]
-        for queue in _in_turn(function.queues, min(_MOST_LOOKS, len(function.queues) - MOST_KEYS)):
-            evict_queue(state, queue)
+    _thin_out_keys(state)
     count = max(len(state.functions), len(state.accounts))
     crowded = len(state.functions) > _MOST_FUNCTIONS
     looks = _MOST_LOOKS if crowded else count * (state.now_ms - state.tidied_ms) // _LAP_MS
@@ -36,13 +34,28 @@ def tidy(state: State) -> None:
         return
     state.tidied_ms, looks = state.now_ms, min(looks, _MOST_LOOKS)
     before_ms = state.now_ms - (_CROWDED_IDLE_MS if crowded else _IDLE_MS)
+    keys_left = _MOST_LOOKS  # letting go of a key may move its pointer
     for function in _in_turn(state.functions, looks):
-        if function.seen_ms < before_ms and not function.account.away:
+        keys = len(function.queues) - (function.id in function.queues) if function.filed else 0
+        idle = function.seen_ms < before_ms and not function.account.away
+        if idle and not (function.running or function.unfiled) and (keys_left > 0 or not keys):
+            keys_left -= keys
             evict_function(state, function)
     for account in _in_turn(state.accounts, looks):
         needed = account.functions or account.unloaded or account.blocked or account.away
         if account.seen_ms < before_ms and not needed and account not in state.touched_accounts:
             del state.accounts[account.id]
+
+
+def _thin_out_keys(state: State) -> None:
+    """Of functions that have too many. It keeps up with a round, however many that has added."""
+    looks = _MOST_LOOKS + min(state.new_queues, _MOST_NEW_KEYS)
+    while state.crowded and looks > 0:
+        del state.crowded[function := next(iter(state.crowded))]
+        queues = _in_turn(function.queues, min(looks, len(function.queues) - MOST_KEYS))
+        looks -= len(queues)
+        if sum(evict_queue(state, queue) for queue in queues) and len(function.queues) > MOST_KEYS:
+            state.crowded[function] = None
 
 
 def evict_queue(state: State, queue: Queue) -> bool:

@@ -23,6 +23,8 @@ from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
+_PAGE_BYTES = 4_000_000
+_ITEM_BYTES = 500  # about what filing one writes, beside its payload and history
 _MOST_ITEMS = 50_000  # not filed, in the whole database; a new owner reads them all
 _MOST_BYTES = 32 << 20
 _MOST_OF_A_FUNCTION = 20_000
@@ -124,8 +126,15 @@ def file_pending(state: State, until_ms: int, most: int) -> None:
     """Those that have been in a roster since that time, the oldest first."""
     old = takewhile(lambda each: each[1] <= until_ms, state.pending.items())
     identities = islice((x for roster, _ in old for _, x in roster.present()), most)
-    functions = state.functions
-    file_items(state, [functions[x[: layout.FUNCTION_BYTES]].waiting[x] for x in identities])
+    entries, size = [], 0
+    for identity in identities:
+        entry = state.functions[identity[: layout.FUNCTION_BYTES]].waiting[identity]
+        entries.append(entry)
+        history = entry.record.history
+        size += _ITEM_BYTES + len(entry.data or b"") + (len(pack(entry.record)) if history else 0)
+        if size > _PAGE_BYTES:
+            break
+    file_items(state, entries)
 
 
 def file_items(state: State, entries: Iterable[Entry]) -> None:

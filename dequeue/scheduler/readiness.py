@@ -32,6 +32,7 @@ def update(state: State, shares: Shares) -> None:
     functions, state.touched_functions = state.touched_functions, {}
     accounts, state.touched_accounts = state.touched_accounts, {}
     unoffered, state.unoffered = state.unoffered, []
+    state.touched_wholly.clear()
     offers = [
         (function, _ready_items(state, function)) for function in functions if function.exists
     ]
@@ -97,8 +98,10 @@ def update_queue(state: State, queue: Queue) -> None:
 def touch_all(state: State, account: Account) -> None:
     """After a change that bears on all of an account's work."""
     state.touched_accounts[account] = None
-    state.touched_functions |= dict.fromkeys(account.functions.values())
-    state.unoffered += [(account, node) for node in account.unloaded]
+    if account not in state.touched_wholly:
+        state.touched_wholly.add(account)
+        state.touched_functions |= dict.fromkeys(account.functions.values())
+        state.unoffered += [(account, node) for node in account.unloaded]
 
 
 def wake_due(state: State) -> None:
@@ -138,6 +141,8 @@ def _ready_items(state: State, function: Function) -> tuple[int, int]:
         room = min(function.room(now_ms), function.filed + function.unfiled or 1)
         if not room and (start_ms := function.next_start_ms()) > now_ms:
             wake_ms = start_ms
+    elif function.ready:  # the clock has been set back
+        wake_ms = min(oldest_ms, wake_ms or LAST_MS)
     if wake_ms != function.wake_ms:
         _wake_at(state, function, wake_ms if wake_ms < LAST_MS else 0)
     return room, oldest_ms

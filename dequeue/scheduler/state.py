@@ -68,6 +68,7 @@ class State:
         self.touched_queues: dict[Queue, None] = {}
         self.touched_functions: dict[Function, None] = {}
         self.touched_accounts: dict[Account, None] = {}
+        self.touched_wholly: set[Account] = set()  # with all their functions
         self.unoffered: list[tuple[Account, bytes]] = []  # see `Account.unloaded`
         self.ended: dict[Charge, list[float]] = defaultdict(list)  # how long each lease lasted
 
@@ -81,6 +82,7 @@ class State:
         self.timers = Timers(tx, now_ms)
         self.groups = Tally(tx, now_ms, self.window_ms)
         self.new: list[Entry] = []
+        self.new_queues = 0  # how many it has brought into memory
         self.rosters: dict[Roster, None] = {}  # those that have changed
         self.backlogs: dict[Function, list[int]] = {}  # the change in filed and in dead items
         self.unfiled_from: dict[Queue, None] = {}
@@ -125,6 +127,7 @@ class State:
                 self.load_queues([node])
                 return function.queues[node]
             queue = function.queues[node] = Queue(function, node, {})
+            self.new_queues += 1
         return queue
 
     def scope(self, node: bytes) -> Scope:
@@ -179,6 +182,7 @@ class State:
         if not wanted:
             return
         pages = self.tx.scan_many(list(map(scope_span, wanted)))
+        self.new_queues += len(wanted)
         cut = []
         for (node, function), rows in zip(wanted.items(), pages, strict=True):
             queue = function.queues[node] = Queue(function, node, fields_in(node, rows))
