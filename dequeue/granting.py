@@ -13,6 +13,7 @@ from fairlane.fdb_layer import layout
 # A pass can come back short, because of a limit or an offer that was too high.
 _MOST_PASSES = 30
 _ROUND_ITEMS = 2_000
+_PASS_ITEMS = 500  # sure to fit a transaction, whatever their options and names
 
 Handed = tuple[Ask, Pool, list[Pick]]
 
@@ -36,16 +37,21 @@ class Granting:
         self._handed = handed
         self._wake = wake
 
-    def run(self, state: State) -> None:
+    def run(self, state: State, has_room: Callable[[], bool]) -> None:
+        def room() -> int:
+            return min(_PASS_ITEMS, _ROUND_ITEMS - len(state.waits)) if has_room() else 0
+
         own = self._handed[self._database]
-        while own:
+        while own and room() > 0:
             ask, pool, picks = own.popleft()
             self._parts[ask] += 1
             self._grant(state, ask, pool, picks)
+        if own:
+            self._wake(self._database)
         with self._shares.lock:
             asks = [*self._parts, *self._asks.waiting] if self._shares.offers else []
         for ask in asks:
-            while (room := _ROUND_ITEMS - len(state.waits)) > 0 and (mine := self._pick(ask, room)):
+            while (most := room()) > 0 and (mine := self._pick(ask, most)):
                 self._grant(state, *mine)
 
     def answer(self, committed: bool) -> None:

@@ -57,7 +57,7 @@ _CATCH_UP_MS = 500
 # Rounds that have not got through for this long were frozen, or their database was.
 _BREAK_SECONDS = 3.5
 
-# A round takes no more arrivals, results or jobs once they have this much each to write.
+# A round takes no more arrivals, results, jobs or requests once they have this much each to write.
 _ROUND_BYTES = 700_000
 _STEP_RESULTS = 100
 _STEP_VALUE_BYTES = 500_000
@@ -232,21 +232,23 @@ class Owner:
         return True
 
     def _round(self, state: State, granting: Granting, look: bool) -> bool:
-        database, shares, holder = self.database, self._shares, self.holder
-        assert holder is not None
+        database, shares = self.database, self._shares
+        assert self.holder is not None
+        loading = self.holder.round == 0
         front = self._read_front() if look or self._unread else None
-        rows = RoundRows(database.engine, TIMEOUT_SECONDS)
-        state.begin(rows, database.clock.now_ms())
+        began_ms = database.clock.now_ms()
+        rows = RoundRows(database.engine, TIMEOUT_SECONDS, partial(self._keep_term, began_ms))
+        state.begin(rows, began_ms)
 
         def room_for_more() -> Callable[[], bool]:
-            most = rows.size + self._round_bytes
-            return lambda: rows.size <= most
+            most = rounds.cost(state, rows) + self._round_bytes
+            return lambda: rounds.cost(state, rows) <= most
 
         if front and front[1]:
             use_defaults(state, front[1])
             with shares.lock:
                 shares.totals.forget(database.name)
-        if holder.round == 0:
+        if loading:
             recover(state)
         # Each has room of its own, so that a flood of arrivals holds up no result.
         if front:
@@ -256,30 +258,42 @@ class Owner:
             settle(state, undelivered)
         reports = self._settle(state, room_for_more())
         jobs = self._run_jobs(state, room_for_more())
+        if loading and state.now_ms - began_ms >= RENEW_MS:
+            self.reaper.interrupted()  # no executor could renew meanwhile
+            self.reaper.answered(state.now_ms)
         rounds.catch_up(state, shares, self.reaper.deadline_ms if self.leasing else None)
         catching_up = state.unsure.all and 0 <= state.now_ms - state.loaded_ms < _CATCH_UP_MS
         if self.leasing and not catching_up and not (front and front[0].more_notices):
-            granting.run(state)
+            granting.run(state, room_for_more())
         rounds.finish(state, shares)
 
         worked = bool(rows.size or reports or jobs or undelivered)
-        renewed = holder.round > 0 and 0 <= state.now_ms - (holder.until_ms - TERM_MS) < RENEW_MS
+        renewed = not loading and 0 <= state.now_ms - (self.holder.until_ms - TERM_MS) < RENEW_MS
         if worked or not renewed or self._unverified:
             self._unverified = False
-            holder = replace(
-                holder, round=holder.round + 1, until_ms=database.clock.now_ms() + TERM_MS
-            )
-            commit = partial(commit_round, database=database.name, mine=holder, rows=rows)
-            database.engine.transact(commit, timeout=TIMEOUT_SECONDS)
-            self.holder = holder
+            self._commit(rows)
             self.reaper.answered(state.now_ms)
         self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
         del self._undelivered[: len(undelivered)]
         self._crew.on_round(state)
-        granting.answer(committed=True)
+        granting.answer(committed=self.leasing)  # else picks that were handed to it would wait
         self._answer(reports, jobs)
-        behind = self._plan(state, holder)
+        behind = self._plan(state, self.holder)
         return worked or behind
+
+    def _commit(self, rows: RoundRows) -> None:
+        database, old = self.database, self.holder
+        assert old is not None
+        new = replace(old, round=old.round + 1, until_ms=database.clock.now_ms() + TERM_MS)
+        commit = partial(commit_round, database=database.name, mine=new, rows=rows)
+        database.engine.transact(commit, timeout=TIMEOUT_SECONDS)
+        self.holder = new
+
+    def _keep_term(self, began_ms: int) -> None:
+        """In a long round. Else each service would take over from the last before it had loaded."""
+        assert self.holder is not None
+        if self.database.clock.now_ms() - max(began_ms, self.holder.until_ms - TERM_MS) >= RENEW_MS:
+            self._commit(RoundRows(self.database.engine, TIMEOUT_SECONDS))
 
     @contextmanager
     def _unless_deposed(self) -> Iterator[None]:

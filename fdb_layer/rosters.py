@@ -4,18 +4,21 @@ A round writes one for the waiting items that it has not filed, and one for each
 The list of identities never changes. A second, small row says which of them have gone since.
 """
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec import Struct
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.schemas.messages import pack
 
 ID_BYTES = 14
 MOST_MEMBERS = 500
 
 _MEMBERS, _CHANGES = b"\x00", b"\x01"
-_ALL_ROWS = 1 << 30
+_PAGE_ROWS = 5_000
+_ROW_BYTES, _TERMS_BYTES = 250, 50  # about what each counts towards a transaction's limit
 
 
 class Holder(Struct, frozen=True, array_like=True, gc=False):
@@ -89,6 +92,11 @@ class Roster:
             if not self.gone[slot] and identity.startswith(prefix)
         ]
 
+    @property
+    def size(self) -> int:
+        """About what it takes to write a change."""
+        return _ROW_BYTES + len(self.gone) + _TERMS_BYTES * len(self.terms)
+
     def write(self, tx: Transaction) -> None:
         prefix = (layout.LEASES if self.holder else layout.PENDING) + self.id
         if not self.left:
@@ -107,7 +115,7 @@ def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Ros
     """Of PENDING or LEASES. With a `prefix`, at least those that have members under it."""
     rosters: list[Roster] = []
     size = layout.IDENTITY_BYTES
-    for key, value in tx.scan(layout.under(space, _ALL_ROWS), snapshot=True):
+    for key, value in _rows(tx, space):
         if key.endswith(_MEMBERS) and prefix in value:
             members = _decode_members(value)
             roster, packed = Roster(key[1:-1], members.holder), members.identities
@@ -123,6 +131,16 @@ def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Ros
                 changes.gone.count(0),
             )
     return rosters
+
+
+def _rows(tx: Transaction, space: bytes) -> Iterator[Row]:
+    """In pages, since each of a round's reads has a time limit."""
+    begin = b""
+    while True:
+        yield from (rows := tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True))
+        if len(rows) < _PAGE_ROWS:
+            return
+        begin = layout.after(rows[-1][0])
 
 
 def listed_under(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[bytes]:

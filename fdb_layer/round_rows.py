@@ -1,15 +1,20 @@
 """A round's view of its database: the stored rows, under the writes that it has yet to commit."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, islice
+from typing import TypeVar
 
 from fairlane.fdb_layer.engines.checked import added
 from fairlane.fdb_layer.engines.mvcc import Ranges
 from fairlane.fdb_layer.engines.seam import Engine, Row, Span, Transaction
 
 _WRITE_BYTES = 220  # what the engines charge for a typical key
+_READS = 1_000  # keys or ranges in one transaction, which has a time limit
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class RoundRows:
@@ -22,9 +27,14 @@ class RoundRows:
     attempt = 0
     maybe_committed = False
 
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(
+        self, engine: Engine, timeout: float, before_read: Callable[[], object] = bool
+    ) -> None:
         self.size = 0  # about what the writes count towards a transaction's limit
-        self._read = partial(engine.read, timeout=timeout)
+        self.scanned = 0  # the bytes that scans have returned
+        self._engine = engine
+        self._timeout = timeout
+        self._before_read = before_read
         self._values: dict[bytes, bytes | None] = {}
         self._added: dict[bytes, tuple[int, int]] = {}  # to values that have not been read
         self._cleared = Ranges()
@@ -36,7 +46,7 @@ class RoundRows:
     def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:
         values, cleared = self._values, self._cleared
         unknown = [key for key in keys if self._needs_read(key) and key not in cleared]
-        found = self._read(lambda tx: tx.get_many(unknown, snapshot=True)) if unknown else []
+        found = self._read(unknown, lambda page, tx: tx.get_many(page, snapshot=True))
         stored = dict(zip(unknown, found, strict=True))
         return [
             self._value(key, stored.get(key)) if key in values else stored.get(key) for key in keys
@@ -57,10 +67,12 @@ class RoundRows:
             for span, own in zip(spans, written, strict=True)
         ]
         wanted = list(chain.from_iterable(parts))
-        pages = iter(self._read(lambda tx: tx.scan_many(wanted, snapshot=True)) if wanted else ())
+        pages = iter(self._read(wanted, lambda page, tx: tx.scan_many(page, snapshot=True)))
         results = []
         for span, own, gaps in zip(spans, written, parts, strict=True):
             rows = [row for _ in gaps for row in next(pages)]
+            if rows:
+                self.scanned += sum(len(value) for _, value in rows)
             if own or len(gaps) > 1:
                 stored = dict(rows)
                 merged = stored | {key: self._value(key, stored.get(key)) for key in own}
@@ -112,6 +124,14 @@ class RoundRows:
                 tx.add(key, *self._added[key])
             else:
                 tx.clear(key)
+
+    def _read(self, wanted: list[K], read: Callable[[list[K], Transaction], list[V]]) -> list[V]:
+        found: list[V] = []
+        for start in range(0, len(wanted), _READS):
+            self._before_read()
+            work = partial(read, wanted[start : start + _READS])
+            found += self._engine.read(work, timeout=self._timeout)
+        return found
 
     def _needs_read(self, key: bytes) -> bool:
         return key not in self._values or key in self._added

@@ -25,8 +25,16 @@ from fairlane.dequeue.scheduler.usage import next_usage_ms, write_old_usage
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Front, arrival_in, sequence_of
 from fairlane.fdb_layer.engines.seam import Row
+from fairlane.fdb_layer.round_rows import RoundRows
 
 _MOST_ITEMS = 2_000  # of one round's arrivals
+_READ_PER_WRITTEN = 10  # bytes, for the same cost
+
+
+def cost(state: State, rows: RoundRows) -> int:
+    """Of the round so far, in bytes to write."""
+    rosters = sum(roster.size for roster in state.rosters)
+    return rows.size + rosters + rows.scanned // _READ_PER_WRITTEN
 
 
 def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
