@@ -34,7 +34,12 @@ def check_survivors(history, accounted_for):
         for each in enqueues:
             if not accounted_for(each) and reasons(history, each) == {"skip"}:
                 holders = [x for x in _rivals(history, each) if _may_hold(history, x, each)]
-                if not any(accounted_for(x) or reasons(history, x) - {"skip"} for x in holders):
+                if not any(
+                    accounted_for(x)
+                    or reasons(history, x) - {"skip"}
+                    or _ran_before_redrive(history, x)
+                    for x in holders
+                ):
                     raise Broken(1, f"{each.identity} was skipped for no item that was let in")
         for rule in ("debounce", "replace"):
             own = [each for each in enqueues if each.rule == rule]
@@ -157,6 +162,13 @@ def _may_hold(history, other, enqueue):
         if x.did("complete") or (x.did("fail") and x.ending.fields.get("fatal"))
     )
     return not any(each.ending.answered < own.events[0].tick for each in ended)
+
+
+def _ran_before_redrive(history, enqueue):
+    """Then it was let in, though it may have been skipped when it was decided again."""
+    story = history.stories[enqueue.identity]
+    redrives = story.of("redrive")
+    return any(not x.voided and x.got < y.settled for x in story.leases for y in redrives)
 
 
 def _deadline_ms(enqueue, due_times):
