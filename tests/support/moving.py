@@ -135,7 +135,7 @@ class MovingRig(Rig):
         engines = {name: self.engines[name] for name in self.config.databases}
         old = self.backend
         self.backend = Backend(self.config, self.log, old.cache, engines, self.clock, old.rng)
-        self.backend.apply_arrivals = old.apply_arrivals
+        self.backend.apply_arrivals = self._apply_arrivals
         self.databases, self.operations = self.backend.databases, Operations(self.backend)
         self.publisher = self.backend.publisher()
         self.restart()
