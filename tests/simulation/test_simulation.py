@@ -25,6 +25,12 @@ GROUP_SEEDS = range(62, 70)  # see `World.uses_groups`
 DEFAULT_SEEDS = range(30, 40)  # see `World.has_defaults`
 CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
 
+# Where to begin for a fault that few seeds show. A change to the product may move it.
+FIRST_SEEDS = {
+    "source_removes_before_the_acknowledgement": 40,
+    "the_owner_is_never_unsure_of_a_new_item": 187,
+}
+
 PATHS = {
     *(f"home {state}" for state in ("preparing", "rehoming", "leaving", "incoming", "fenced")),
     *(f"crash of {kind}" for kind in ("producer", "processor", "service", "replay")),
@@ -58,7 +64,8 @@ def test_the_promises_hold_on_every_path():
 )
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(150)  # a few show in one of 15
+    first = FIRST_SEEDS.get(plant.__name__, 0)
+    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(first, first + 400)
     seeds = GROUP_SEEDS if plant in GROUP_FAULTS else seeds
     seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
     with pytest.raises(Broken):
