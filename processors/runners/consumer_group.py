@@ -1,8 +1,11 @@
 """The direct runner's member of a Kafka consumer group."""
 
+import logging
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +24,12 @@ from fairlane.processors.runners.workers import (
 from fairlane.runtime.retries import RetryPacer
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.routes import Topic
 
+logger = logging.getLogger(__name__)
+
+_STUCK_SECONDS = 20.0
+_CLOSE_SECONDS = 8.0  # by then its session has run out anyway
 _IDLE_SECONDS = 0.25
 _PAUSED_SECONDS = 0.02  # how soon a feed that wants records is noticed
 _SETTINGS = {
@@ -40,10 +48,31 @@ _SETTINGS = {
 }
 
 
+def stay_in_group(config: Config, workers: Workers, halted: threading.Event) -> None:
+    """Run a member until `halted`. After a broker's outage, a call to its client may never return.
+
+    So its thread can be left behind. Time is counted in waits, which a frozen process skips.
+    """
+    while not halted.is_set():
+        member = GroupMember(config, workers)
+        threading.Thread(target=member.run, args=[halted], name="member", daemon=True).start()
+        while not wait([member.ended], _IDLE_SECONDS).done:
+            member.silent_seconds += _IDLE_SECONDS
+            if member.silent_seconds >= (_CLOSE_SECONDS if halted.is_set() else _STUCK_SECONDS):
+                logger.warning("leaving a Kafka client of `%s` that is stuck", workers.database)
+                member.abandon()
+                break
+        else:
+            member.ended.result()
+
+
 class GroupMember:
     """Fetches one database's topics for its workers."""
 
     def __init__(self, config: Config, workers: Workers) -> None:
+        self.ended: Future[None] = Future()
+        self.silent_seconds = 0.0
+        self._abandoned = False
         self._workers = workers
         self._namespace = config.namespace
         self._topics = {topic.name(config.namespace): topic for topic in workers.topics}
@@ -55,6 +84,23 @@ class GroupMember:
 
     def run(self, halted: threading.Event) -> None:
         try:
+            self._run(halted)
+        except BaseException as error:
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+    def abandon(self) -> None:
+        """If its call does return, it leaves the group, and the workers to its successor."""
+        self._hold([])
+        self._abandoned = True
+
+    def _hold(self, partitions: Iterable[tuple[Topic, int]]) -> None:
+        if not self._abandoned:
+            self._workers.hold(partitions)
+
+    def _run(self, halted: threading.Event) -> None:
+        try:
             self._consumer.subscribe(
                 list(self._topics),
                 on_assign=self._on_assign,
@@ -62,7 +108,8 @@ class GroupMember:
                 on_lost=self._forget,
             )
             next_commit = 0.0
-            while not halted.is_set():
+            while not (halted.is_set() or self._abandoned):
+                self.silent_seconds = 0.0
                 self._fetch(_IDLE_SECONDS if self._steer() else _PAUSED_SECONDS)
                 if time.monotonic() >= next_commit:
                     self._commit()
@@ -77,7 +124,7 @@ class GroupMember:
             return
         feeds = self._flowing
         messages: list[Any] = [first, *self._consumer.consume(999, 0)]
-        if feeds is not self._flowing:  # a rebalance ran inside consume()
+        if feeds is not self._flowing or self._abandoned:  # a rebalance may run inside consume()
             return
         fetched: dict[tuple[str, int], list[LogRecord]] = defaultdict(list)
         for message in messages:
@@ -126,14 +173,14 @@ class GroupMember:
 
     def _on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
         consumer.assign([])  # each is added once its stored offset is known
-        self._workers.hold((self._topics[place.topic], place.partition) for place in places)
+        self._hold((self._topics[place.topic], place.partition) for place in places)
 
     def _on_revoke(self, consumer: Consumer, places: list[TopicPartition]) -> None:
         self._commit()
         self._forget(consumer, places)
 
     def _forget(self, consumer: Consumer, places: list[TopicPartition]) -> None:
-        self._workers.hold([])
+        self._hold([])
         self._flowing, self._committed = {}, {}
 
     def _place(self, feed: Feed, offset: int) -> TopicPartition:

@@ -34,14 +34,12 @@ def run_direct(
             supervisor.start("fetch", partial(_follow, log, pools, supervisor.halted))
             supervisor.start("expire", partial(_expire, log, pools, supervisor.halted))
         elif ids := await_topics(log, appliers, stop):
-            from fairlane.processors.runners.consumer_group import GroupMember
+            from fairlane.processors.runners.consumer_group import stay_in_group
 
             supervisor.start("topics", partial(watch_topics, log, ids, supervisor.halted))
             for applier in appliers:
-                member = GroupMember(config, Workers(applier, supervisor))
-                supervisor.start(
-                    f"fetch-{applier.database}", partial(member.run, supervisor.halted)
-                )
+                fetch = partial(stay_in_group, config, Workers(applier, supervisor))
+                supervisor.start(f"fetch-{applier.database}", partial(fetch, supervisor.halted))
         while not supervisor.halted.is_set() and not stop.wait(_IDLE_SECONDS):
             pass
     finally:

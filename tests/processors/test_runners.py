@@ -15,7 +15,7 @@ from confluent_kafka.admin import AdminClient
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry
-from fairlane.processors.runners import direct, topics, workers
+from fairlane.processors.runners import consumer_group, direct, topics, workers
 from fairlane.processors.runners.direct import run_direct
 from fairlane.processors.runners.faust_app import run_faust
 from fairlane.processors.runners.workers import Workers, group_name
@@ -288,3 +288,31 @@ def test_a_replacement_takes_over_after_kill_9(rig, request):
     assert stalled
     rig.start()
     until(lambda: rig.free.values[EVENTS] == numbers(0, 10))
+
+
+@pytest.mark.parametrize("rig", ["direct"], indirect=True)
+def test_a_kafka_client_that_hangs_is_replaced_and_does_not_hold_up_a_stop(rig, monkeypatch):
+    released, clients = threading.Event(), []
+
+    class Hanging(Consumer):
+        def subscribe(self, *given, **options):
+            clients.append(self)
+            if len(clients) == 1:
+                released.wait()
+            super().subscribe(*given, **options)
+
+        def close(self):
+            released.wait()
+            super().close()
+
+    monkeypatch.setattr(consumer_group, "Consumer", Hanging)
+    monkeypatch.setattr(consumer_group, "_STUCK_SECONDS", 2)
+    monkeypatch.setattr(consumer_group, "_CLOSE_SECONDS", 0.5)
+    try:
+        stop, ended = rig.start()
+        rig.send(EVENTS, [b"1"])
+        until(lambda: rig.free.values[EVENTS] == [b"1"])
+        stop.set()
+        assert ended.result(30) is None
+    finally:
+        released.set()
