@@ -100,10 +100,10 @@ class Metrics(Collector):
         for what, meaning in _ENGINE_STATS.items() if stats else ():
             values = {(name,): each[what] for name, each in stats.items()}
             yield _counter(f"database_{what}", meaning, ["database"], values)
-        if self._databases:
+        if self.dequeue is not None:
             skips = {
-                (name, reason): each.skips[reason]
-                for name, each in self._databases.items()
+                (name, reason): self.dequeue.skips[name, reason]
+                for name in self._databases
                 for reason in get_args(SkipReason)
             }
             yield _counter("skipped_items", "Items ended as skipped", ["database", "reason"], skips)
@@ -142,7 +142,7 @@ class Metrics(Collector):
         values: dict[tuple[str, str], int] = {}
         for name in databases:
             with suppress(Unavailable, Refused):
-                functions = unserved_functions(dequeue.scheduler, self._databases[name])
+                functions = unserved_functions(dequeue.shares, self._databases[name])
                 values |= {(name, function): 1 for function in functions}
         meaning = "The function has items that could start, and no executor asks for them"
         return _gauge("unserved", meaning, ["database", "function"], values)
@@ -193,6 +193,12 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         "Accounts on the shard",
         ["database", "shard"],
         {(shard.database, shard.name): shard.accounts for shard in shards},
+    )
+    yield _gauge(
+        "database_owned",
+        "Whether a dequeue service owns the database",
+        ["database"],
+        {(each.name,): bool(each.owned) for each in databases},
     )
     yield _gauge(
         "log_lag_records",

@@ -1,6 +1,6 @@
 """The log, cache and databases of one installation, as the services hold them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from random import Random
@@ -23,6 +23,10 @@ from fairlane.schemas.stamps import partition_id
 
 
 class Backend:
+    # Returns once a database's owner has applied all that it has been handed so far. That may take
+    # a scheduler, so whoever assembles the process sets it, from `dequeue/commands.py`.
+    apply_arrivals: Callable[[Database], None]
+
     def __init__(
         self,
         config: Config,

@@ -11,14 +11,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.intake import owning_state
 from fairlane.fdb_layer.meta import read_cursor, read_cursors, write_cursor
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, store_erasures
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.homes import all_homes, in_pages
-from fairlane.fdb_layer.queue import held
-from fairlane.fdb_layer.queue.intake import owning_state
 from fairlane.fdb_layer.setbacks import note_setback, read_serials, write_serials
 from fairlane.ingest.log.seam import first_since
 from fairlane.processors.backend import Backend
@@ -26,7 +25,7 @@ from fairlane.processors.outcomes import compare_serials, main_partition
 from fairlane.processors.replay.restore import Restorer
 from fairlane.processors.replay.survey import Survey, read_outcomes
 from fairlane.processors.rewinds import rewind, rewound_cursors, stored_cursors
-from fairlane.schemas.erasures import counted_epoch
+from fairlane.schemas.erasures import base_of, counted_epoch
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import SnapshotEnd
@@ -36,7 +35,7 @@ from fairlane.schemas.times import utc_text
 
 logger = logging.getLogger(__name__)
 
-_SKEW_MS = 5_000  # between a serial and the log's time for the same moment
+_SKEW_MS = 5_000  # between a service's time and the log's for the same moment
 _STAYING = ("owner", "preparing", "rehoming", "catching_up")
 
 # Catching up is safe to do twice at once. This only saves each thread of a process doing it.
@@ -86,11 +85,15 @@ def changes_since(backend: Backend, database: Database, copied_ms: int) -> Surve
     ):
         raise refusal("retention has removed some of what has happened since")
     found = read_outcomes(backend, name, starts=starts)
-    found.snapshot = SnapshotEnd(b"", copied_ms, cursors, starts)
+    # After a loss in the log, a snapshot is all that it has of some items and results.
+    later = found.snapshot.snapshot if found.snapshot and found.setback_ms >= copied_ms else b""
+    found.snapshot = SnapshotEnd(later, copied_ms, cursors, starts)
     found.progress = rewound_cursors(backend, name, INPUT_LANES, found.progress)
     own = {home.account: home for home in all_homes(database)}
     found.homes = own | {x: home for x, home in found.homes.items() if _is_newer(home, own.get(x))}
     for account, home in found.homes.items():
+        if account in own and base_of(home.at.epoch) > base_of(own[account].at.epoch):
+            raise refusal(f"account `{account}` has been erased and used again since")
         if _has_travelled(own.get(account), home):
             raise refusal(f"account `{account}` has moved between databases since")
     return found
@@ -154,8 +157,6 @@ def _adopt(unit: UnitOfWork, home: Home) -> None:
         return
     if own:
         account.home = replace(own, version=home.version)  # later versions must pass the log's
-    if own and own.at != home.at and not home.departed:
-        home = replace(home, state="rehoming")  # its pointers still name the old shard
-    elif home.state == "owner":
+    if home.state == "owner":
         home = replace(home, state=owning_state(unit, home.account))
     set_home_and_index(unit, home)

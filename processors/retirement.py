@@ -9,9 +9,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from fairlane.fdb_layer.assignments import all_assignments
+from fairlane.fdb_layer.held import has_held
 from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
-from fairlane.fdb_layer.queue.held import has_held
 from fairlane.fdb_layer.topology import update_topology
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
@@ -155,5 +155,6 @@ class Retirement:
             database = self.backend.databases[self.database]
             if database.engine.read(partial(has_held, prefix=b"")):
                 return f"`{self.database}` still holds events that cannot be applied yet"
+            self.backend.apply_arrivals(database)  # or the last checkpoint would lag
             publish_outbox(self.backend.log, database)  # `init` reads there that it is empty
         return None

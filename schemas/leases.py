@@ -74,6 +74,14 @@ class LeaseReply(Struct):
     leases: list[Lease]
 
 
+class Waiting(Struct, frozen=True):
+    """The accounts at one owner that have work for a lease request."""
+
+    weight: float = 0.0  # in all; 0 if there are none
+    running: float = 0.0  # the slots that they hold
+    served: float = 0.0  # the sum over time, in seconds, of `running` over `weight`
+
+
 class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     token: Annotated[str, Meta(max_length=512)]
     outcome: Outcome
@@ -102,6 +110,10 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     @property
     def has_values(self) -> bool:
         return self.progress is not UNSET or self.result is not UNSET or bool(self.result_error)
+
+    @property
+    def values_size(self) -> int:
+        return len(json_of(self.progress)) + len(json_of(self.result))
 
 
 def json_of(value: Raw | UnsetType) -> bytes:

@@ -7,11 +7,12 @@ from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves import source
-from fairlane.fdb_layer.moves.homes import unsettled_homes
+from fairlane.fdb_layer.moves.homes import KnownHomes, unsettled_homes
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import obey_fences
 from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 from fairlane.schemas.routes import Assignment, Topic
 
@@ -27,11 +28,13 @@ class Mover:
 
     def __init__(self, backend: Backend, database: Database, relay: Relay) -> None:
         self.active = False  # whether the last step found a move under way
+        self.awaits_owner = False  # whether one of them waits for a round
         self._backend = backend
         self._database = database
         self._relay = relay
         self._resting_until_ms = 0
         self._fences_due_ms = 0
+        self._known = KnownHomes(database)
 
     def step(self) -> bool:
         """Take each move one step on, and say whether another step would do more right now."""
@@ -42,15 +45,17 @@ class Mover:
             obey_fences(self._backend, self._database)
             self._fences_due_ms = now_ms + _FENCES_MS
         erased: dict[str, bytes] = {}
-        busy = [self._advance(home.account, erased) for home in homes]
+        known = self._known.among(homes)
+        self.awaits_owner = len(known) < len(homes)
+        busy = [self._advance(home, erased) for home in known]
         if erased:
             keep_later_events(self._backend, self._database, erased)
         return any(busy)
 
-    def _advance(self, name: str, erased: dict[str, bytes]) -> bool:
+    def _advance(self, home: Home, erased: dict[str, bytes]) -> bool:
         """Adds the account to `erased` if its erase now needs the log to be read."""
-        account = layout.account_id(name)
-        step = self._database.change(partial(_advance, account))
+        name, account = home.account, layout.account_id(home.account)
+        step = self._database.change(partial(_advance, account, home))
         if step.later_than:
             erased[name] = step.later_than
         if step.erased:
@@ -83,6 +88,8 @@ class Mover:
         return True
 
 
-def _advance(account: bytes, unit: UnitOfWork) -> source.Step:
-    # The database may have been emptied since its moves were listed.
-    return source.advance(unit, account) if unit.account(account).home else source.Step()
+def _advance(account: bytes, known: Home, unit: UnitOfWork) -> source.Step:
+    home = unit.account(account).home
+    if home is None:  # the database has been emptied since its moves were listed
+        return source.Step()
+    return source.advance(unit, account) if home == known else source.Step(busy=True)

@@ -3,10 +3,10 @@
 from functools import partial, reduce
 
 from fairlane._operations.holdups import Holdups
+from fairlane.dequeue.views.explain import ItemView, view_item
+from fairlane.dequeue.views.items import held_page
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.views.explain import ItemView, view_item
-from fairlane.fdb_layer.views.items import held_page
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import Enqueue
 from fairlane.schemas.records import FunctionName, merge
@@ -19,7 +19,7 @@ _HELD_PAGES = 50
 
 def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
     fanout = holdups.fanout
-    read = partial(view_item, name=name, item_id=id)
+    read = partial(view_item, name=name, identity=layout.function_id(name) + layout.digest(id))
     _, sides, missing = fanout.follow(name.account, read)
     seen = _truest([side.found for side in sides.values() if side.found and side.holds])
     if seen is None:
@@ -34,7 +34,7 @@ def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
             raise fanout.unavailable(missing)
         raise NotFound(
             f"function `{name.function}` of account `{name.account}` has no item `{id}` in "
-            f"environment `{name.env}`: it was never enqueued, has not yet been read from the "
+            f"environment `{name.env}`: it was never enqueued, has not yet been applied from the "
             "log, or ended before the dedupe window"
         )
     return holdups.explain(seen, seen.explanation)

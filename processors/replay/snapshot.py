@@ -64,7 +64,7 @@ def take_snapshot(
     gathered: list[Raw] = []
     for message in chain(
         map(Defaulted, defaults_of(database)),
-        export(database, snapshot),
+        export(database, snapshot, backend.apply_arrivals),
         _assignments(database) if status.directory else (),
     ):
         packed = pack(message)

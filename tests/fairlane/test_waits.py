@@ -7,7 +7,6 @@ import pytest
 from fairlane._operations import Operations
 from fairlane.dequeue.maintenance.wait_index import WaitIndexCleaner
 from fairlane.fdb_layer import layout, wait_index
-from fairlane.processors.prepare import prepare
 from fairlane.schemas.times import to_datetime
 from tests.support.moving import MovingRig
 from tests.support.rig import Rig
@@ -20,6 +19,7 @@ def waits(rig, limit=50):
 
 
 def clean(rig):
+    rig.file_pending()
     for database in rig.databases.values():
         cleaner = WaitIndexCleaner(database)
         for _ in range(10):
@@ -102,21 +102,21 @@ def test_neither_priority_nor_a_due_time_in_the_past_hides_an_older_item():
     rig = Rig()
     rig.enqueue("ranked", priority=-3)
     rig.enqueue("backdated")
-    rig.file_inbox()
+    rig.file_pending()
     rig.advance(100)
     rig.enqueue("ranked", priority=2)
     rig.enqueue("backdated", at=to_datetime(rig.clock.now_ms() - 1_000_000).isoformat())
-    rig.file_inbox()
+    rig.file_pending()
     clean(rig)
     assert sorted(waits(rig)) == [("backdated", 100), ("ranked", 100)]
 
 
-@pytest.mark.parametrize("how", ["move", "replay", "migration"])
+@pytest.mark.parametrize("how", ["move", "replay", "restart"])
 def test_a_wait_outlasts(how, engine):
     rig = MovingRig({"free": engine})
     rig.enqueue("acme", key="k", tier="pro" if how == "move" else "free")
     rig.enqueue("other")
-    rig.file_inbox()
+    rig.file_pending()
     began_ms = rig.clock.now_ms()
     rig.advance(50)
     if how == "move":
@@ -125,9 +125,7 @@ def test_a_wait_outlasts(how, engine):
         rig.lose("free")
         rig.replay("free")
     else:
-        engine.transact(lambda tx: tx.clear_range(layout.WAITS, layout.end_of(layout.WAITS)))
-        engine.transact(lambda tx: tx.set(layout.FORMAT, b"1"))
-        prepare(rig.backend)
+        rig.restart()
     rig.pump()
     waited = (rig.clock.now_ms() - began_ms) / 1000
     assert sorted(waits(rig)) == [("acme", waited), ("other", waited)]
@@ -136,7 +134,7 @@ def test_a_wait_outlasts(how, engine):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_waits_are_those_of_the_items_whatever_has_happened(seed, monkeypatch):
     monkeypatch.setattr(wait_index, "ROW_ENTRIES", 3)
-    monkeypatch.setattr("fairlane.fdb_layer.views.waits._PAGE_ROWS", 2)
+    monkeypatch.setattr("fairlane.dequeue.views.waits._PAGE_ROWS", 2)
     monkeypatch.setattr("fairlane.dequeue.maintenance.wait_index._PAGE_ENTRIES", 4)
     rig, draw, ready, running = Rig(seed=seed), Random(seed), {}, []
     cleaner = WaitIndexCleaner(rig.databases["free"])
@@ -198,6 +196,7 @@ def test_leases_and_completions_leave_the_index_to_the_cleaner():
     for number in range(30):
         rig.enqueue("acme", count=2, key=str(number))
     rig.enqueue("acme", key="0", delay=DAY)
+    rig.file_pending()
     before = entries(rig)
     assert len(rig.drain()) == 60
     assert entries(rig) == before

@@ -50,7 +50,7 @@ def test_fifty_edits_give_one_run_with_the_last_data(rig, together):
     rig.wait(0.1)
     assert [json.loads(bytes(lease.data))[0] for lease in rig.drain()] == [49]
     assert told(rig, "e48")[:2] == told(rig, "e0")[:2] == ("skipped", "debounce")
-    assert rig.databases["free"].skips == {"debounce": 49}
+    assert rig.service.skips == {("free", "debounce"): 49}
     assert not [key for key in rig.rows("free") if key[:1] in (layout.PAYLOADS, layout.KEY_QUEUES)]
 
 
@@ -188,9 +188,12 @@ def test_a_key_runs_several_at_once_again_when_its_debounced_item_has_gone(rig):
 
 
 @pytest.mark.parametrize("damage", ["lost", "left behind"])
-def test_check_repairs_a_keys_list(damage):
+@pytest.mark.parametrize("filed", [False, True])
+def test_check_repairs_a_keys_list(damage, filed):
     rig = MovingRig()
     send(rig, "a")
+    if filed:
+        rig.file_pending()
     key = layout.scope_prefix(KEY_QUEUE) + layout.INFO
     value = rig.rows("free")[key]
     if damage == "lost":

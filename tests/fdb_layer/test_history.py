@@ -4,8 +4,7 @@ import pytest
 
 from fairlane import InvalidInput
 from fairlane._operations import account_items
-from fairlane.fdb_layer.queue import settle
-from fairlane.fdb_layer.views import history
+from fairlane.dequeue.views import history
 from fairlane.schemas.errors import Refused
 from tests.support.moving import MovingRig
 
@@ -52,7 +51,7 @@ def test_history_outlives_completion_a_replay_and_a_move(engine):
     assert rig.operations.explain("acme", "f", "a") == found
 
 
-@pytest.mark.parametrize("delay", [0, 1], ids=["inbox", "queue"])
+@pytest.mark.parametrize("delay", [0, 1], ids=["at once", "delayed"])
 def test_a_first_success_is_one_run(delay):
     rig = MovingRig()
     rig.enqueue("acme", id="a", delay=delay)
@@ -90,7 +89,8 @@ def test_a_later_item_with_the_same_id_has_its_own_history():
 
 
 def test_results_whose_histories_fill_a_transaction_go_on_in_another(monkeypatch):
-    monkeypatch.setattr(settle, "_HISTORY_BYTES", 500)
+    monkeypatch.setattr("fairlane.dequeue.owner._ROUND_BYTES", 500)
+    monkeypatch.setattr("fairlane.dequeue.owner._STEP_RESULTS", 2)
     rig = MovingRig()
     rig.enqueue("acme", id="a", count=9)
     assert rig.settle(rig.lease(9), "fail", delay=0) == ["ok"] * 9
@@ -188,5 +188,6 @@ def test_purged_items_are_listed_as_cancelled_before_they_are_cleared():
     (running,) = rig.lease()
     rig.publish({"type": "purge", "account": "acme"})
     rig.apply("free")
+    rig.service.catch_up("free")
     assert [state for _, state in listed(rig)] == ["running", "cancelled"]
     assert listed(rig, state="running") == [(running.id, "running")]

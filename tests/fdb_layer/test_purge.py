@@ -7,8 +7,8 @@ import pytest
 
 from fairlane import InvalidInput, Producer
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.scheduler import purging
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.queue import purging
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.leases import Result
 from tests.support.moving import HOUR, Killed, MovingRig, kill_points, once
@@ -25,6 +25,7 @@ def purge(rig, **scope):
     rig.publish({"type": "purge", "account": "acme", **scope})
     rig.advance(0.001)
     rig.apply("free")
+    rig.service.scan()
 
 
 def ids(leases):
@@ -59,7 +60,7 @@ def test_it_cancels_its_scope_and_nothing_else(rig, scope, left, filed):
         rig.enqueue("acme", id=id, **fields)
     rig.enqueue("other", id="other")
     if filed:
-        rig.file_inbox()
+        rig.file_pending()
     purge(rig, **scope)
     early = rig.lease(50) + rig.lease(50)
     rig.settle(early)
@@ -115,6 +116,7 @@ def test_an_item_that_was_still_in_the_log_never_starts(rig, count):
         {"type": "purge", "account": "acme"}, {"account": "acme", "function": "f", "id": "new"}
     )
     rig.apply("free")  # the `events` lane first
+    rig.service.scan()
     assert rig.operations.explain("acme", "f", "old0").state == "cancelled"
     assert ids(rig.drain()) == ["new"]
     expect_empty(rig)
@@ -170,6 +172,7 @@ def test_it_holds_at_any_step_of_a_move(step, scope, monkeypatch):
     purge(rig, **scope)
     rig.publish({"account": "acme", "function": "f", "id": "new", "key": "k"})
     rig.apply("free"), rig.apply("pro")
+    rig.service.scan()
     early = rig.lease(50)
     rig.settle(early)
     rig.finish()
@@ -245,13 +248,14 @@ def test_a_function_s_purge_is_swept_only_once_it_is_cleared():
     rig = MovingRig(dedupe_window=1)
     rig.enqueue("acme", count=100, id="old")
     purge(rig, function="f")
-    sweeper = Sweeper(rig.backend, rig.databases["free"])
+    sweeper = Sweeper(rig.backend, rig.service.owners["free"])
 
     def sweep():
         for _ in range(4):
             rig.advance(700)
             rig.publish({"account": "other", "function": "f", "delay": 10 * HOUR})
             rig.apply("free")
+            rig.service.scan()
             take_snapshot(rig.backend, "free")
             while sweeper.step():
                 pass

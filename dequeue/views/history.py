@@ -1,0 +1,88 @@
+"""Reading an account's records a page at a time, and the report of an item's runs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.views.look import look_at
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.records import decode_record
+from fairlane.fdb_layer.rosters import listed_under
+from fairlane.schemas import reports
+from fairlane.schemas.records import Record
+from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.times import to_datetime
+
+_FUNCTION_ROWS = 500
+
+
+class RecordPage(NamedTuple):
+    records: dict[bytes, Record]  # by identity: the function's id, then the id's digest
+    last: bytes | None  # the last identity that the page covers, if there may be more
+
+
+def record_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> RecordPage:
+    span = layout.under(layout.RECORDS + node, limit, layout.after(layout.RECORDS + after))
+    rows = unit.tx.scan(span, snapshot=True)
+    records = _decoded(unit, rows)
+    return RecordPage(records, rows[-1][0][1:] if len(rows) == limit else None)
+
+
+def records_with_id(unit: UnitOfWork, node: bytes, after: bytes, id: str) -> RecordPage:
+    """One get for each function under `node`."""
+    begin = layout.after(layout.NAMES + after[: layout.FUNCTION_BYTES])
+    rows = unit.tx.scan(layout.under(layout.NAMES + node, _FUNCTION_ROWS, begin), snapshot=True)
+    keys = [layout.record_key(layout.function_of(key), id) for key, _ in rows]
+    found = zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True)
+    records = _decoded(unit, found)
+    return RecordPage(records, keys[-1][1:] if len(rows) == _FUNCTION_ROWS else None)
+
+
+def records_of(unit: UnitOfWork, identities: list[bytes]) -> dict[bytes, Record]:
+    keys = [layout.RECORDS + each for each in identities]
+    return _decoded(unit, zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True))
+
+
+def _decoded(unit: UnitOfWork, rows: Iterable[tuple[bytes, bytes | None]]) -> dict[bytes, Record]:
+    """With the cancels of a purge that has yet to be cleared."""
+    look, records = look_at(unit), {key[1:]: decode_record(value) for key, value in rows if value}
+    live = {identity: record for identity, record in records.items() if record.item}
+    look.load_accounts(identity[: layout.ACCOUNT_BYTES] for identity in live)
+    for identity, record in live.items():
+        if look.account(identity[: layout.ACCOUNT_BYTES]).purged_within:
+            function = look.function(identity[: layout.FUNCTION_BYTES])
+            records[identity] = with_purge(look, function, record) if function.exists else record
+    return records
+
+
+def running_identities(unit: UnitOfWork, node: bytes) -> set[bytes]:
+    return set(listed_under(unit.tx, layout.LEASES, node))
+
+
+def past_of(record: Record) -> dict[str, Any]:
+    """The fields that an explanation and a listing share. An item that never ran has fewer."""
+    fields: dict[str, Any] = {}
+    if history := record.own_history:
+        runs = [
+            reports.Run(
+                started_at=to_datetime(run.started_ms),
+                ended_at=to_datetime(run.ended_ms),
+                executor=run.executor,
+                outcome=run.outcome,
+                error=run.error or None,
+            )
+            for run in history.runs
+        ]
+        fields = {"history": runs, "key": history.key or None, "error": history.error}
+        fields["progress"] = Raw(history.progress or b"null")
+    if item := record.item:
+        fields |= {"key": item.key, "error": item.error, "due_at": to_datetime(record.due_ms(item))}
+        if record.follows and record.follows.awaits_group:
+            del fields["due_at"]
+    if known := record.item or history:
+        fields |= {"attempts": known.attempts, "expiries": known.expiries}
+        fields["enqueued_at"] = to_datetime(stamp_ms(known.stamp))
+    return fields
