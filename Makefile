@@ -14,7 +14,7 @@ demo: .venv/.installed
 	"$(BIN)/fairlane" demo $(ARGS)
 
 test: .venv/.installed-dev
-	"$(BIN)/python" -m pytest $(PARALLEL) $(ARGS)
+	"$(BIN)/python" -m pytest $(PARALLEL) $(or $(ARGS),-m "not slow")
 
 # mypy and import-linter cannot follow the folder mapping in pyproject.toml, so they check an
 # installed copy.

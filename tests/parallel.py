@@ -1,6 +1,7 @@
 """How a run is spread over pytest-xdist's workers."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,12 @@ LONGEST = [
     "tests/simulation/",
 ]
 
+# A plain `make test` leaves these out, so as to stay quick. `.ci/run` goes on to them.
+SLOW = re.compile(
+    r"tests/(fairlane/dashboard/|project/test_benchmarks|system/test_live_.*\[embedded)"
+    r"|.*::test_a_planted_fault_is_caught"
+)
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
@@ -36,12 +43,16 @@ def pytest_xdist_auto_num_workers(config):
     return min(2 * os.cpu_count() + 1, 8)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def rank(item):
         ranks = (n for n, prefix in enumerate(LONGEST) if item.nodeid.startswith(prefix))
         return next(ranks, len(LONGEST))
 
     items.sort(key=rank)
+    for item in items:
+        if SLOW.match(item.nodeid) and not FULL:
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)
