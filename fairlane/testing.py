@@ -229,7 +229,7 @@ class MemoryQueue:
         return found
 
     def _explain_exactly(self, account: str, function: str, id: str, env: str) -> Explanation:
-        return self._admin._operations.explain(account, function, id, env)
+        return self._admin._operations.explain(account, function, id, env=env)
 
     def _pump(self) -> None:
         with self._pumping, self._log.unrecorded():

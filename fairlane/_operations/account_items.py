@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from heapq import nsmallest
 from itertools import islice
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts, scope_node
@@ -18,7 +18,7 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.schemas import reports
-from fairlane.schemas.errors import InvalidInput, Refused, unknown_name
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.records import FunctionName, Record, merge, own_function
 from fairlane.schemas.times import to_datetime
@@ -38,11 +38,6 @@ class _Found(NamedTuple):
     place: _Place
     state: str
     record: Record
-
-
-def check_state(state: str | None) -> None:
-    if state is not None and state not in get_args(reports.State):
-        raise InvalidInput(unknown_name("state", state, get_args(reports.State)))
 
 
 def list_account_items(

@@ -171,7 +171,7 @@ def test_a_cancel_ends_waiting_running_and_late_members(engine, monkeypatch):
     rig.finish()
     send(rig, rows)
     assert (rig.drain(), len(rig.operations.dead().dead), status(rig).cancelled) == ([], 1, 10)
-    assert len(rig.operations.account_items("acme").items) == 13
+    assert len(rig.operations.items("acme").items) == 13
 
 
 @pytest.mark.parametrize("steps", range(0, 12, 2))
@@ -230,7 +230,7 @@ def test_a_group_outlasts_the_dedupe_window_and_then_leaves_nothing():
     sweep(rig, 6 * DAY)
     with pytest.raises(NotFound):
         status(rig)
-    assert rig.operations.account_items("acme").items == []
+    assert rig.operations.items("acme").items == []
 
 
 def test_an_id_that_is_used_again_after_the_window_is_a_new_group():

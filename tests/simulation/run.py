@@ -171,7 +171,7 @@ class Run:
         account, env, function, id = identity
         if self.world.history.window_ms < FAR_SECONDS * 1000:
             return None
-        found = Operations(self.backend).explain(account, function, id, env)
+        found = Operations(self.backend).explain(account, function, id, env=env)
         self.world.reached[f"skipped by {found.reason}"] += 1
         return found.state, found.reason, found.skipped_by
 
