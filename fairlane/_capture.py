@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from fairlane._admin import Admin
 from fairlane._admin.maintenance import Maintenance
 from fairlane._memory import MemorySystem
 from fairlane._operations import Operations
+from fairlane._operations.definition import Operation
 from fairlane.executor.client import LeaseCalls, LeaseClient
 from fairlane.executor.waiting import TICK_SECONDS
 from fairlane.ingest.encoding import to_event
@@ -43,8 +43,8 @@ class MemoryAdmin(Admin):
         self._pump()
         return self._in_memory
 
-    def _answer(self, name: str, arguments: Struct) -> Any:
-        return getattr(self._operations, name)(**asdict(arguments))
+    def _answer(self, call: Operation, arguments: Struct) -> Any:
+        return self._operations._perform(call, arguments)
 
     def _publish(self, kind: str, fields: Iterable[Mapping[str, Any]]) -> None:
         events = [to_event({**each, "type": kind}) for each in fields]

@@ -4,11 +4,11 @@ from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from fairlane._operations import Operations
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Refused, Unavailable
 
 if TYPE_CHECKING:
-    from fairlane._operations import Operations
     from fairlane.processors.backend import Backend
 
 
@@ -37,9 +37,7 @@ class Servers:
         return self.backend
 
     @cached_property
-    def operations(self) -> "Operations":
-        from fairlane._operations import Operations
-
+    def operations(self) -> Operations:
         return Operations(self.prepared, with_executors=True)
 
     def close(self) -> None:

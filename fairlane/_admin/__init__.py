@@ -5,9 +5,12 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from fairlane._admin.connection import ignore, item_fields
 from fairlane._admin.maintenance import Maintenance
-from fairlane._admin.reading import Reading
+from fairlane._operations.definition import Operation
 from fairlane.runtime.clock import SystemClock
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput, NotFound, Refused, Unavailable
@@ -22,7 +25,7 @@ def _is_target(to: str, shard: str) -> bool:
     return to in (shard, shard.rpartition("-")[0])
 
 
-class Admin(Reading, Maintenance):
+class Admin(Maintenance):
     """Operates an installation through the service at `server.url`, with an admin token.
 
     `init`, `check`, `snapshot`, `replay`, `backup`, `restore`, `accept_gap`, `export_rejected` and
@@ -225,11 +228,18 @@ class Admin(Reading, Maintenance):
                 raise Unavailable(f"the move has not ended yet, and goes on: {message}")
             time.sleep(_POLL_SECONDS)
 
-    def rebalance(
-        self, *, apply: bool = False, window: float | timedelta = 2
-    ) -> reports.RebalancePlan:
-        """Plan moves from the load measured over `window`, and with `apply` start them."""
-        return self._ask("rebalance", reports.RebalancePlan, apply=apply, window=seconds(window))
+    def _perform(self, operation: Operation, arguments: Struct) -> Any:
+        try:
+            report = super()._perform(operation, arguments)
+        except NotFound as error:
+            # Any other NotFound is from a service that lacks the route.
+            if operation.name == "items" and str(error).startswith("unknown account"):
+                return reports.AccountItemList(items=[], next=None)
+            raise
+        # One request looks through only so many functions.
+        while operation.name == "find" and report.next and not (report.items or report.unreachable):
+            report = super()._perform(operation, replace(arguments, after=report.next))
+        return report
 
     def _act_on_dead(
         self,

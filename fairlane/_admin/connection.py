@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import asdict, replace
 
-from fairlane._calls import CALLS, read_arguments
+from fairlane._operations import AdminOperations, Operations
+from fairlane._operations.definition import Operation
 from fairlane._servers import Servers
 from fairlane.ingest.encoding import to_event
 from fairlane.runtime.addresses import Address
@@ -22,15 +23,13 @@ from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 
 if TYPE_CHECKING:
-    from fairlane._operations import Operations
     from fairlane.processors.backend import Backend
 
-T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 30
 
 
-class Connection:
+class Connection(AdminOperations):
     def __init__(self, config: ConfigSource = None) -> None:
         self._config = config = load_config(config)
         self._service = ServiceClient(config.server)
@@ -57,31 +56,30 @@ class Connection:
         return self._servers.get().prepared
 
     @property
-    def _operations(self) -> "Operations":
+    def _operations(self) -> Operations:
         return self._servers.get().operations
 
-    def _ask(self, name: str, reply: type[T], /, **values: Any) -> T:
-        given = {name: value for name, value in values.items() if value is not None}
-        found: T = self._shown(self._answer(name, read_arguments(CALLS[name].arguments, given)))
-        return found
+    def _perform(self, operation: Operation, arguments: Struct) -> Any:
+        return self._shown(self._answer(operation, arguments))
 
     def _shown(self, report: Any) -> Any:
         return _with_plain_values(report)
 
-    def _answer(self, name: str, arguments: Struct) -> Any:
-        call = CALLS[name]
+    def _answer(self, call: Operation, arguments: Struct) -> Any:
+        if call.direct:
+            return self._operations._perform(call, arguments)
         try:
             if call.method == "GET":
-                given = {key: each for key, each in asdict(arguments).items() if each is not None}
-                path = f"{call.path}?{urlencode(given)}"
-                text = self._service.call("GET", path, timeout=_TIMEOUT_SECONDS)
+                values = msgspec.to_builtins(arguments).items()
+                query = urlencode([each for each in values if each[1] is not None], doseq=True)
+                text = self._service.call("GET", f"{call.path}?{query}", timeout=_TIMEOUT_SECONDS)
             else:
                 body, timeout = msgspec.json.encode(arguments), _TIMEOUT_SECONDS + MAX_WAIT_SECONDS
                 text = self._service.call("POST", call.path, body, timeout=timeout)
         except Unavailable:
             if not self._embedded:
                 raise
-            return getattr(self._operations, name)(**asdict(arguments))
+            return self._operations._perform(call, arguments)
         try:
             return msgspec.json.decode(text, type=call.reply)
         except msgspec.MsgspecError as error:

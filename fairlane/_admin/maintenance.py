@@ -26,9 +26,6 @@ class Maintenance(Connection):
 
         prepare(self._backend, progress)
 
-    def check(self, *, repair: bool = False) -> reports.CheckReport:
-        return self._operations.check(repair)
-
     def snapshot(
         self, database: str | None = None, *, progress: Callable[[str, int], object] = ignore
     ) -> dict[str, int]:

@@ -7,7 +7,6 @@ import click
 from fairlane._cli import (
     changes,
     clean_up,
-    finding,
     inspection,
     outbox,
     publishing,
@@ -44,7 +43,6 @@ for module in (
     outbox,
     publishing,
     inspection,
-    finding,
     settings,
     changes,
     schedules,

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fairlane._admin import Admin
-from fairlane._cli import options
+from fairlane._cli import derived, options
 from fairlane._cli.options import Parsed
 from fairlane._cli.output import (
     attributes,
@@ -18,7 +18,7 @@ from fairlane._cli.output import (
     say,
 )
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.reports import DeadGroups, MoveStatus
+from fairlane.schemas.reports import DeadGroups, MoveStatus, RebalancePlan
 
 
 def _published(as_json: bool, what: str, count: int = 1) -> None:
@@ -85,14 +85,9 @@ def reschedule(admin: Admin, as_json: bool, **item: Any) -> None:
 @click.argument(
     "action", type=click.Choice(["list", "groups", "redrive", "discard"]), default="list"
 )
-@click.argument("account", required=False)
-@click.argument("function", required=False)
+@derived.arguments(Admin.dead)
 @click.argument("id", required=False)
-@click.option("--env", help="Only this environment.")
-@click.option("--error", help="Only those of this group, as `dead groups` prints it.")
 @click.option("--all", "every", is_flag=True, help="Act on all of the account or function.")
-@options.limit
-@options.after
 @options.operator
 def dead(
     admin: Admin,
@@ -174,15 +169,8 @@ def move(
     conclude(as_json, found, f"{account} is on {found.shard}, in database {found.database}.")
 
 
-@click.command()
-@click.option("--apply", is_flag=True, help="Start the planned moves.")
-@options.duration("--window", "Measure lease rates for this long.", "2s")
-@options.operator
-def rebalance(admin: Admin, apply: bool, window: float, as_json: bool) -> None:
-    """Plan moves that even out the load within each tier."""
-    plan = admin.rebalance(apply=apply, window=window)
-    if as_json:
-        return print_json(plan)
+@derived.report(Admin.rebalance)
+def rebalance(plan: RebalancePlan) -> None:
     attributes(plan.shards, "name", "accounts", "backlog", "lease_rate")
     say("")
     if plan.moves:
@@ -191,4 +179,3 @@ def rebalance(admin: Admin, apply: bool, window: float, as_json: bool) -> None:
         say(f"Published {moves}." if plan.applied else f"Add --apply to start {moves}.")
     else:
         say("No move is needed.")
-    page_end(None, plan.unreachable)

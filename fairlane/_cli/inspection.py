@@ -2,23 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Any, get_args
 
 import click
 
 from fairlane._admin import Admin
-from fairlane._cli import options
-from fairlane._cli.output import attributes, counted, details, page_end, print_json, say, table
+from fairlane._cli import derived, options
+from fairlane._cli.output import attributes, counted, details, print_json, say, table
 from fairlane._cli.settings import show_defaults
-from fairlane.schemas.reports import (
-    NO_OWNER,
-    AccountOrder,
-    AccountSummary,
-    MoveStatus,
-    Run,
-    State,
-    SystemStatus,
-)
+from fairlane.schemas import reports
 
 _LOAD = ("queued", "running", "dead")
 _USAGE = (*_LOAD, "oldest_wait", "weight", "concurrency", "paused")
@@ -47,7 +38,7 @@ def status(admin: Admin, account: str | None, as_json: bool) -> None:
         _show_waits(waits)
 
 
-def _show_system(report: SystemStatus) -> None:
+def _show_system(report: reports.SystemStatus) -> None:
     rows: list[list[object]] = []
     for each in report.databases:
         state = "up" if each.ready else "not ready" if each.reachable else "down"
@@ -96,7 +87,7 @@ def _show_system(report: SystemStatus) -> None:
             say(f"{name}: {error}", err=True)
     for each in report.databases:
         if each.ready and each.owned is False:
-            say(NO_OWNER.format(database=each.name), err=True)
+            say(reports.NO_OWNER.format(database=each.name), err=True)
     for warning in dict.fromkeys(text for each in report.databases for text in each.warnings):
         say(warning, err=True)
     for warning in report.log_warnings:
@@ -133,99 +124,65 @@ def _show_account(admin: Admin, account: str, as_json: bool) -> None:
         attributes(report.recent_moves, "ended_at", "source", "to", "force", "outcome")
 
 
-def _show_moves(moves: list[MoveStatus]) -> None:
+def _show_moves(moves: list[reports.MoveStatus]) -> None:
     if moves:
         say("")
         attributes(moves, "account", "to", "epoch", "next_to", "step", "copied", "left", "message")
 
 
-@click.command()
-@click.argument("search", default="")
-@click.option("--order", type=click.Choice(get_args(AccountOrder)), default="name")
-@click.option("--reverse", is_flag=True, help="In the opposite order.")
-@options.limit
-@options.after
-@options.operator
-def accounts(
-    admin: Admin,
-    search: str,
-    order: AccountOrder,
-    reverse: bool,
-    limit: int,
-    after: str | None,
-    as_json: bool,
-) -> None:
-    """List the accounts, or those whose names hold SEARCH."""
-    page = admin.accounts(search, order=order, reverse=reverse, after=after, limit=limit)
-    if as_json:
-        return print_json(page)
+@derived.report(Admin.accounts)
+def accounts(page: reports.AccountList) -> None:
     attributes(page.accounts, "account", "shard", *_USAGE)
-    page_end(page.next, page.unreachable)
 
 
-@click.command()
-@click.argument("account")
-@click.option("--function", help="Only this function's.")
-@click.option("--env", help="Only this environment's. With --function, `default` if left out.")
-@click.option("--state", type=click.Choice(get_args(State)), help="Only those in this state.")
-@click.option("--id", help="Only those with this id, each with its runs.")
-@options.limit
-@options.after
-@options.operator
-def items(admin: Admin, account: str, as_json: bool, **wanted: Any) -> None:
-    """List an account's items: those that have not ended, then the newest ends."""
-    page = admin.items(account, **wanted)
-    if as_json:
-        return print_json(page)
+@derived.report(Admin.items, "function")
+def items(page: reports.AccountItemList, id: str | None) -> None:
     if not page.items:
         return say("No such items. One that has ended is kept for the dedupe window.")
     names = ("env", "function", "id", "state", "enqueued_at", "ended_at", "attempts", "error")
-    if wanted["id"] is None:
-        attributes(page.items, *names)
+    if id is None:
+        return attributes(page.items, *names)
+    for number, item in enumerate(page.items):
+        if number:
+            say("")
+        attributes([item], *names)
+        _show_history(item.history)
+
+
+@derived.report(Admin.find)
+def find(page: reports.FoundList) -> None:
+    if page.items:
+        attributes(page.items, "account", "env", "function", "id")
     else:
-        for number, item in enumerate(page.items):
-            if number:
-                say("")
-            attributes([item], *names)
-            _show_history(item.history)
-    page_end(page.next)
+        say("No such item. One that has ended is kept for the dedupe window.")
 
 
-@click.command()
-@click.argument("account")
-@click.argument("id")
-@options.operator
-def group(admin: Admin, account: str, id: str, as_json: bool) -> None:
-    """Show how many of a group's members have ended, and how."""
-    report = admin.group(account, id)
-    if as_json:
-        return print_json(report)
+@derived.report(Admin.item_data)
+def data(report: reports.ItemData) -> None:
+    print_json(report.data)
+
+
+@derived.report(Admin.group)
+def group(report: reports.GroupStatus) -> None:
     counts = ("size", "pending", "completed", "dead", "cancelled", "skipped")
     details(report, *counts, "finished", "was_cancelled")
 
 
-def _show_history(runs: list[Run]) -> None:
+def _show_history(runs: list[reports.Run]) -> None:
     if runs:
         say("")
         attributes(runs, "started_at", "ended_at", "executor", "outcome", "error")
 
 
-@click.command()
-@options.limit
-@options.operator
-def waits(admin: Admin, limit: int, as_json: bool) -> None:
-    """List the accounts whose due items have waited longest, and why."""
-    page = admin.waits(limit=limit)
-    if as_json:
-        return print_json(page)
+@derived.report(Admin.waits)
+def waits(page: reports.WaitList) -> None:
     if page.accounts:
         _show_waits(page.accounts)
     else:
         say("No due item is waiting.")
-    page_end(None, page.unreachable)
 
 
-def _show_waits(waiting: list[AccountSummary]) -> None:
+def _show_waits(waiting: list[reports.AccountSummary]) -> None:
     rows: list[list[object]] = []
     for each in waiting:
         item = [each.why.function, each.why.id, each.why.message] if each.why else [None] * 3
@@ -233,31 +190,17 @@ def _show_waits(waiting: list[AccountSummary]) -> None:
     table(["account", "queued", "oldest wait", "function", "id", "why"], rows)
 
 
-@click.command()
-@options.limit
-@options.after
-@options.operator
-def executors(admin: Admin, limit: int, after: str | None, as_json: bool) -> None:
-    """List the executors that ask for work or hold leases."""
-    page = admin.executors(after=after, limit=limit)
-    if as_json:
-        return print_json(page)
+@derived.report(Admin.executors)
+def executors(page: reports.ExecutorList) -> None:
     if page.executors:
         times = ("running_since", "asked_at")
         attributes(page.executors, "executor", "state", "running", *times, "functions")
     else:
         say("No executor is running.")
-    page_end(page.next, page.unreachable)
 
 
-@click.command()
-@options.item
-@options.operator
-def explain(admin: Admin, account: str, function: str, id: str, env: str, as_json: bool) -> None:
-    """Say what has happened to an item, and why it waits."""
-    report = admin.explain(account, function, id, env=env)
-    if as_json:
-        return print_json(report)
+@derived.report(Admin.explain)
+def explain(report: reports.Explanation) -> None:
     say(report.message)
     if report.note:
         say(report.note)
@@ -290,9 +233,8 @@ def explain(admin: Admin, account: str, function: str, id: str, env: str, as_jso
 
 
 @click.command()
-@click.option("--database", help="Only this one's.")
+@derived.arguments(Admin.rejected, "database")
 @click.option("--export", is_flag=True, help="Print them all, whole, for `fairlane publish`.")
-@options.limit
 @options.operator
 def rejected(admin: Admin, database: str | None, export: bool, limit: int, as_json: bool) -> None:
     """List the latest events that processors could not accept."""

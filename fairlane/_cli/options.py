@@ -13,7 +13,6 @@ from fairlane.runtime.addresses import Address
 from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import FairlaneError, InvalidInput
 from fairlane.schemas.events import DEFAULT_ENV
-from fairlane.schemas.reports import DEFAULT_PAGE, MAX_PAGE
 from fairlane.schemas.times import seconds
 
 Command = Callable[..., None]
@@ -26,10 +25,6 @@ config = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 env = click.option("--env", default=DEFAULT_ENV, show_default=True, help="The environment.")
-limit = click.option(
-    "--limit", type=click.IntRange(1, MAX_PAGE), default=DEFAULT_PAGE, help="At most this many."
-)
-after = click.option("--after", metavar="CURSOR", help="Go on where the last page ended.")
 
 
 class Parsed(click.ParamType):
@@ -47,8 +42,8 @@ class Parsed(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
-def duration(name: str, help: str, default: str | None = None) -> Callable[[Command], Command]:
-    return click.option(name, type=Parsed(seconds), metavar="DURATION", default=default, help=help)
+def duration(name: str, help: str) -> Callable[[Command], Command]:
+    return click.option(name, type=Parsed(seconds), metavar="DURATION", help=help)
 
 
 def address(name: str, help: str) -> Callable[[Command], Command]:

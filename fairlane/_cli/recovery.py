@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from fairlane._admin import Admin
-from fairlane._cli import options
+from fairlane._cli import derived, options
 from fairlane._cli.output import attributes, conclude, counted, print_json, progress_bar, say
 from fairlane.schemas.errors import InvalidInput
 
@@ -22,7 +22,7 @@ def init(admin: Admin, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--repair", is_flag=True, help="Rebuild pointers and counters that are wrong.")
+@derived.arguments(Admin.check)
 @options.operator
 def check(admin: Admin, repair: bool, as_json: bool) -> None:
     """Audit the databases while they run."""

@@ -6,11 +6,11 @@ from typing import Any, get_args
 import click
 
 from fairlane._admin import Admin
-from fairlane._cli import options
+from fairlane._cli import derived, options
 from fairlane._cli.options import Parsed
-from fairlane._cli.output import cell, conclude, page_end, print_json, say, table
+from fairlane._cli.output import cell, conclude, say, table
 from fairlane.schemas.events import CatchUp, Overlap
-from fairlane.schemas.reports import ScheduleSummary
+from fairlane.schemas.reports import ScheduleList, ScheduleSummary
 
 
 @click.command()
@@ -40,24 +40,13 @@ def unschedule(admin: Admin, as_json: bool, **item: str) -> None:
     conclude(as_json, {"published": 1}, "Published the schedule's removal.")
 
 
-@click.command()
-@click.argument("account", required=False)
-@options.limit
-@options.after
-@options.operator
-def schedules(
-    admin: Admin, account: str | None, limit: int, after: str | None, as_json: bool
-) -> None:
-    """List schedules, with each one's last and next tick."""
-    page = admin.schedules(account, after=after, limit=limit)
-    if as_json:
-        return print_json(page)
+@derived.report(Admin.schedules)
+def schedules(page: ScheduleList) -> None:
     if page.schedules:
         headers = ["account", "env", "function", "id", "when", "last tick", "next tick"]
         table(headers, map(_row, page.schedules))
     else:
         say("No schedules.")
-    page_end(page.next, page.unreachable)
 
 
 def _row(each: ScheduleSummary) -> list[object]:

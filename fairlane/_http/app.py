@@ -5,15 +5,16 @@ import logging
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
-from fairlane._calls import read_arguments
 from fairlane._http.access import Access, Unauthenticated
 from fairlane._http.bodies import SMALL_BYTES, BodyReader, TooLarge, decode_body
 from fairlane._http.connections import Connections
 from fairlane._http.handlers import Context, Parts, Threads, json_response
 from fairlane._http.route import Route
+from fairlane._operations.definition import Operation
 from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.errors import (
     Denied,
@@ -108,17 +109,26 @@ class _Endpoint:
         route = self._route
         if route.arguments is None:
             return None
-        if route.method == "GET":
-            values = {**request.query, **request.match_info}
-            if len(values) < len(request.query) + len(request.match_info):
-                raise InvalidInput("a parameter is given twice")
-            return read_arguments(route.arguments, values)
+        if route.operation and route.method == "GET":
+            return route.operation.read(_query(request, route.operation))
         if request.query_string:
             raise InvalidInput(f"{route.path} takes a JSON body, and no query")
         body = await self._bodies.read(request, held)
         read = route.read or partial(decode_body, kind=route.arguments, listed=route.listed)
         decode = partial(read, body)
         return decode() if len(body) <= SMALL_BYTES else await self._threads.run(decode)
+
+
+def _query(request: web.Request, operation: Operation) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, text in (*request.query.items(), *request.match_info.items()):
+        if name in operation.parameters and operation.parameters[name].repeats:
+            values.setdefault(name, []).append(text)
+        elif name in values:
+            raise InvalidInput("a parameter is given twice")
+        else:
+            values[name] = text
+    return values
 
 
 def make_app(

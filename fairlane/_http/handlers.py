@@ -16,7 +16,6 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
-from fairlane._calls import AwaitedItem
 from fairlane._http.peers import Sender
 from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
@@ -223,11 +222,11 @@ async def operate(name: str, context: Context, arguments: Struct) -> Any:
     return await context.threads.run(partial(method, **asdict(arguments)))
 
 
-async def explain(context: Context, item: AwaitedItem) -> Explanation:
-    parts, names = context.parts, (item.account, item.function, item.id, item.env)
+async def explain(context: Context, item: Any) -> Explanation:
+    parts, names = context.parts, (item.account, item.function, item.id)
     if item.wait:
-        return await parts.waiters.explain(*names, item.wait)
-    return await context.threads.run(partial(parts.operations.explain, *names))
+        return await parts.waiters.explain(*names, item.env, item.wait)
+    return await context.threads.run(partial(parts.operations.explain, *names, env=item.env))
 
 
 async def activity(context: Context, _: None) -> Activity:

@@ -7,8 +7,11 @@ from typing import Any
 from msgspec import Struct
 
 from fairlane._http.handlers import Context
+from fairlane._operations.definition import Operation
 from fairlane.schemas.config import Role
 from fairlane.schemas.limits import MAX_REQUEST_BYTES
+
+Handler = Callable[[Context, Any], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Route:
     method: str
     path: str
     summary: str
-    handler: Callable[[Context, Any], Awaitable[object]]
+    handler: Handler
     reply: Any  # a type, or the media type of a reply that is not JSON
     arguments: type[Struct] | None = None  # a POST's body, or a GET's path and query
     role: str | None = None  # of `fairlane serve`; None for every one
@@ -25,4 +28,5 @@ class Route:
     status: int = 200
     listed: str | None = None  # the body's list of objects
     read: Callable[[bytes], object] | None = None  # for a body that is not simply `arguments`
+    operation: Operation | None = None  # that it was made from
     max_bytes: int = MAX_REQUEST_BYTES

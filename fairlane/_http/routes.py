@@ -4,13 +4,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fairlane._calls import CALLS, AwaitedItem
 from fairlane._http import handlers
 from fairlane._http.access import Caller
 from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
 from fairlane._http.results import read_results
-from fairlane._http.route import Route
+from fairlane._http.route import Handler, Route
+from fairlane._http.waiters import WAIT
+from fairlane._operations import Operations
+from fairlane._operations.definition import Operation, definition_of, operations_of
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.event_json import json_schema
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest, Waiting
@@ -31,24 +33,23 @@ async def _caller(context: Context, _: None) -> Caller:
     return Caller(sorted(context.caller))
 
 
-_OPERATOR = {
-    name: Route(
-        name,
+def _route(call: Operation, handler: Handler | None = None) -> Route:
+    return Route(
+        call.id,
         call.method,
         call.path,
-        call.summary,
-        partial(handlers.operate, name),
+        call.summary.rstrip("."),
+        handler or partial(handlers.operate, call.name),
         call.reply,
         call.arguments,
         role="admin",
         token="read" if call.method == "GET" else "admin",
+        operation=call,
     )
-    for name, call in CALLS.items()
-}
 
-_OPERATOR["explain"] = replace(
-    _OPERATOR["explain"], handler=handlers.explain, arguments=AwaitedItem
-)
+
+_OPERATOR = {call.name: _route(call) for call in operations_of(Operations)}
+_OPERATOR["explain"] = _route(definition_of(Operations.explain).taking(WAIT), handlers.explain)
 
 # All that `--metrics` serves.
 PROBES = (

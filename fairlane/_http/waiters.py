@@ -7,11 +7,18 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from fairlane._operations import Operations
+from fairlane._operations.definition import Parameter
 from fairlane._operations.ends import watch_item
+from fairlane._operations.parameters import duration
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound
+from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import Explanation
+
+# Only a service waits, so this is a parameter of the route alone.
+_ABOUT = duration("Answer when the item ends, or after this many seconds.", 0, MAX_WAIT_SECONDS)
+WAIT = Parameter("wait", _ABOUT.sent_as, 0, False, _ABOUT)
 
 # Few, so that a crowd of waiters leaves the interpreter to the threads that lease.
 _THREADS = 8
@@ -39,7 +46,7 @@ class Waiters:
         """Once the item has ended, or the time is up."""
         deadline = self._loop.time() + wait
         name = FunctionName(account, env, function)
-        explain = partial(self._operations.explain, account, function, id, env)
+        explain = partial(self._operations.explain, account, function, id, env=env)
 
         def look(changed: Callable[[], None], watches: ExitStack) -> Explanation | None:
             if watch_item(self._backend, name, id, changed, watches):

@@ -5,7 +5,7 @@ from fairlane.dequeue.scheduler.limits import Total
 from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.schemas.defaults import NO_DEFAULTS, DefaultsTable, TierFunction
-from fairlane.schemas.reports import DefaultSummary
+from fairlane.schemas.reports import DefaultList, DefaultSummary
 from fairlane.schemas.times import to_datetime
 
 
@@ -38,3 +38,17 @@ def read_defaults(fanout: Fanout) -> list[DefaultSummary]:
                 )
             )
     return sorted(summaries, key=lambda each: (each.function or "", each.tier or ""))
+
+
+def list_defaults(fanout: Fanout, tier: str | None, function: str | None) -> DefaultList:
+    """With `tier` or `function`, only those that can hold for it."""
+    if tier is not None:
+        fanout.backend.config.shards_of(tier)
+    found = [
+        each
+        for each in read_defaults(fanout)
+        if (tier is None or each.tier in (None, tier)) and function in (None, each.function)
+    ]
+    if len(fanout.errors) == len(fanout.backend.databases):
+        raise fanout.unavailable(list(fanout.errors))
+    return DefaultList(defaults=found, unreachable=list(fanout.errors))

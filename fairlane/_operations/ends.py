@@ -5,7 +5,6 @@ from contextlib import ExitStack, suppress
 from functools import reduce
 
 from fairlane._operations.fanout import Fanout
-from fairlane._operations.paging import check_names
 from fairlane.dequeue.views.owners import is_owned
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
@@ -19,7 +18,6 @@ def watch_item(
     backend: Backend, name: FunctionName, id: str, changed: Callable[[], object], watches: ExitStack
 ) -> bool:
     """Whether the item has ended. If not, `changed` hears of changes until `watches` ends."""
-    check_names(account=name.account, function=name.function, id=id, env=name.env)
     fanout = Fanout(backend)
     key = layout.record_key(layout.function_id(name), id)
     names = None  # a new account may be placed in any database

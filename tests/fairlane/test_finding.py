@@ -23,7 +23,7 @@ def test_an_id_is_found_in_every_account_across_pages(monkeypatch):
     rig.drain()
     found, after = [], ""
     while after is not None:
-        page = rig.operations.find("it", after, limit=2)
+        page = rig.operations.find("it", after=after, limit=2)
         found, after = found + [each.account for each in page.items], page.next
     assert sorted(found) == sorted(f"a{n}" for n in range(0, 20, 3))
 

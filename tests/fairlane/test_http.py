@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from fairlane import InvalidInput, Unavailable
-from fairlane._calls import CALLS
 from fairlane._http import handlers
 from fairlane._http.bodies import decode_body
 from fairlane._http.routes import ROUTES
 from fairlane._operations import Operations
+from fairlane._operations.definition import operations_of
 from fairlane._services import running
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.runtime.config import load_config
@@ -223,7 +223,8 @@ def test_the_dashboard_is_served_under_a_strict_policy(site, tmp_path, monkeypat
 
 
 def test_every_operation_has_a_route():
-    assert CALLS.keys() == {name for name in vars(Operations) if not name.startswith("_")}
+    served = {route.operation.name for route in ROUTES if route.operation}
+    assert served == {name for name in dir(Operations) if not name.startswith("_")}
 
 
 def test_the_openapi_document_matches_the_service(site):
@@ -332,7 +333,7 @@ def test_no_post_causes_a_5xx_or_stalls_a_partition(site):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([call for call in CALLS.values() if call.method == "GET"]), st.data())
+@given(st.sampled_from([x for x in operations_of(Operations) if x.method == "GET"]), st.data())
 def test_no_get_causes_a_5xx(site, call, data):
     fields = call.arguments.__struct_fields__
     good = {name: _ITEM[name] for name in fields if name in _ITEM}

@@ -72,10 +72,10 @@ def test_each_view_agrees_with_what_was_done(engine):
     assert (function.function, function.queued, function.running, function.dead) == ("f", 3, 1, 1)
     (key,) = operations.keys("acme", "f").keys
     assert (key.key, key.queued, key.running, key.concurrency, key.oldest_wait) == ("k", 2, 1, 1, 7)
-    items = operations.items("acme", "f")
+    items = operations.queue("acme", "f")
     assert [x.id for x in items.waiting] == ["a1", "a2", "later"]
     assert [(x.id, x.executor) for x in items.running] == [("a0", "e1")]
-    assert [x.id for x in operations.items("acme", "f", key="k", limit=1).waiting] == ["a1"]
+    assert [x.id for x in operations.queue("acme", "f", key="k", limit=1).waiting] == ["a1"]
     (letter,) = json.loads(msgspec.json.encode(operations.dead()))["dead"]
     assert (letter["data"], letter["error"]) == ({"big": "x" * 100_000}, "boom")
     rig.command("discard", "acme", function="f", id="dead", death=letter["death"])
@@ -137,8 +137,8 @@ def test_functions_keys_and_dead_letters_are_paged(rig, operations):
     rig.enqueue("acme", env="qa")
     rig.settle(rig.lease(100), "fail", fatal=True)
     assert len({(x.account, x.function, x.id) for x in pages(operations.dead, "dead", 4)}) == 19
-    counts = [("acme",), ("acme", "f"), ("acme", None, "qa"), ("big", "h")]
-    assert [len(operations.dead(*narrow).dead) for narrow in counts] == [10, 3, 1, 3]
+    counts = [("acme", None, None), ("acme", "f", None), ("acme", None, "qa"), ("big", "h", None)]
+    assert [len(operations.dead(a, f, env=env).dead) for a, f, env in counts] == [10, 3, 1, 3]
     functions = pages(partial(operations.functions, "acme"), "functions", 2)
     assert sorted(x.env + x.function for x in functions) == [f"default{x}" for x in "fgh"] + ["qaf"]
 

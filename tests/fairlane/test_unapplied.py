@@ -99,5 +99,5 @@ def test_reports_read_few_of_many_pending_items(rig, operations):
     before = stats.reads + stats.rows
     assert (free(operations).queued, free(operations).oldest_wait) == (8_000, 1)
     assert [(x.queued, x.oldest_wait) for x in operations.accounts().accounts] == [(2_000, 1)] * 4
-    assert [each.id for each in operations.items("a0", "f", limit=2).waiting] == ["0", "4"]
+    assert [each.id for each in operations.queue("a0", "f", limit=2).waiting] == ["0", "4"]
     assert stats.reads + stats.rows - before < 1_000

@@ -15,7 +15,7 @@ DAY = 86_400
 
 
 def waits(rig, limit=50):
-    return [(x.account, x.oldest_wait) for x in Operations(rig.backend).waits(limit).accounts]
+    return [(x.account, x.oldest_wait) for x in Operations(rig.backend).waits(limit=limit).accounts]
 
 
 def clean(rig):
@@ -186,7 +186,7 @@ def test_status_and_the_longest_waits_cost_no_more_with_more_accounts():
         rig.advance(5)
         clean(rig)
         assert waits(rig, 8)[0] == ("oldest", 10)
-        costs.append(cost(rig, operations.status) + cost(rig, lambda: operations.waits(8)))  # noqa: B023
+        costs.append(cost(rig, operations.status) + cost(rig, lambda: operations.waits(limit=8)))  # noqa: B023
     assert costs[1] < costs[0] + 100 < 700
 
 

@@ -23,7 +23,7 @@ def runs(rig, id="a"):
 def listed(rig, limit=3, **wanted):
     items, after = [], None
     while True:
-        page = rig.operations.account_items("acme", after=after, limit=limit, **wanted)
+        page = rig.operations.items("acme", after=after, limit=limit, **wanted)
         items += [(each.id, each.state) for each in page.items]
         if (after := page.next) is None:
             return items
@@ -163,7 +163,7 @@ def test_an_id_is_found_without_its_function(monkeypatch):
     rig = MovingRig()
     for number in range(7):
         rig.enqueue("acme", f"f{number}", id="ab"[number % 2])
-    found = rig.operations.account_items("acme", id="a").items
+    found = rig.operations.items("acme", id="a").items
     assert sorted(each.function for each in found) == ["f0", "f2", "f4", "f6"]
     assert listed(rig, 1, id="b") == [("b", "queued")] * 3
     assert listed(rig, id="c") == []
@@ -175,7 +175,7 @@ def test_a_list_that_cannot_be_made_says_why(monkeypatch):
     with pytest.raises(InvalidInput, match="nearest known one is `completed`"):
         listed(rig, state="complete")
     with pytest.raises(InvalidInput, match="`after`"):
-        rig.operations.account_items("acme", after="nonsense")
+        rig.operations.items("acme", after="nonsense")
     monkeypatch.setattr(account_items, "_PAGE_ROWS", 2)
     monkeypatch.setattr(account_items, "_MOST_RECORDS", 4)
     with pytest.raises(Refused, match="name a `function`"):

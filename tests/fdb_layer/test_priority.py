@@ -144,7 +144,7 @@ def test_a_far_off_backlog_hides_it_from_neither_a_listing_nor_a_move(keyed):
     due = [each | {"priority": (-1, 4)[n % 2], "delay": 0} for n, each in enumerate(events[:10])]
     rig.publish(*due, *events[10:])
     rig.pump()
-    listed = rig.operations.items("acme", "f", limit=10).waiting
+    listed = rig.operations.queue("acme", "f", limit=10).waiting
     assert {each.id for each in listed} == {each["id"] for each in due}
     rig.ask_move("pro")
     rig.step_until(lambda: rig.contents("pro", fields=()))

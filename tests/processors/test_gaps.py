@@ -61,7 +61,7 @@ def test_accepting_a_gap_names_the_loss_and_lets_all_go_on(kind, request, tmp_pa
         with running(config, databases=["free"]):
             await_queued(config, 1)
         assert operations.status().log_warnings == []
-        assert "retention removed" in operations.rejected(None, 10).rejected[0].reason
+        assert "retention removed" in operations.rejected(limit=10).rejected[0].reason
         assert admin.replay("pro", source="free").accounts == 1
 
 

@@ -88,7 +88,7 @@ def _shown(default):
 
 def _reports():
     for name, kind in vars(fairlane.reports).items():
-        if inspect.isclass(kind) and kind.__module__ == fairlane.reports.__name__:
+        if inspect.isclass(kind) and kind.__module__.startswith(fairlane.reports.__name__):
             members = (each for each in dir(kind) if not each.startswith("_"))
             if not name.startswith("_"):
                 yield from (f"export fairlane.reports.{name}.{each}" for each in members)
