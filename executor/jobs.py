@@ -49,13 +49,14 @@ def drive_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 class Job:
-    __slots__ = ("completion", "failure", "handler", "item", "lease", "verdict")
+    __slots__ = ("completion", "failure", "forced", "handler", "item", "lease", "verdict")
 
     def __init__(self, handler: Handler, lease: Lease, item: Item | None = None) -> None:
         self.handler = handler
         self.lease = lease
         self.item = item or item_of(lease, None, handler.context)
         self.verdict: Result | None = None  # set when it is cut short; it outranks the run's result
+        self.forced = False  # whether a forced cancel has ended its lease
         self.failure: Result | None = None  # what `run_async` returned, if the handler raised
         self.completion: Result | None = None  # with what the handler returned, if that is kept
 
@@ -81,6 +82,12 @@ class Job:
 
     def cancelled(self) -> bool:
         return all(member.item.cancelled for member in self.members)
+
+    def must_stop(self) -> bool:
+        """Whether a cancel is to cut the run short. A batch goes on while any item is wanted."""
+        return self.cancelled() and (
+            self.handler.interruptible or any(member.forced for member in self.members)
+        )
 
     def released(self) -> Result:
         return Result(self.lease.token, "release")

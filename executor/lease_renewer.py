@@ -209,6 +209,7 @@ class LeaseRenewer:
         for job, reply in zip(jobs, replies, strict=True):
             if reply.cancelled:
                 job.item.cancelled = True
+                job.forced |= reply.status == "lost"
             elif reply.status == "lost" and job in self._running:  # Else its result came first.
                 job.item.cancelled = True
                 self._lost.add(job)
@@ -249,7 +250,7 @@ class LeaseRenewer:
             for end, reply in zip(ends, replies, strict=True):
                 if reply.status == "retry":
                     repeats.append(end)
-                elif reply.status == "lost":
+                elif reply.status == "lost" and not end[0].forced:
                     job, result = end
                     job.item.cancelled = True
                     logger.warning(

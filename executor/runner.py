@@ -79,7 +79,7 @@ class Runner:
         if isolated := {name: each for name, each in self._handlers.items() if each.isolate}:
             self._children = ChildPool(isolated, self._lifespan_source)
         await self._lifespan.open()
-        if any(each.timeout or each.interruptible for each in self._local):
+        if self._local:
             guarded_thread(self.watchdog.run, self._on_failure).start()
 
     def start(self, jobs: Iterable[Job]) -> None:
@@ -139,9 +139,7 @@ class Runner:
                 self._tasks[job] = task
 
     async def _run_task(self, job: Job) -> None:
-        watched = job.handler.timeout or job.handler.interruptible
-        if watched:
-            self.watchdog.watch(job, asyncio.current_task(self._loop))
+        self.watchdog.watch(job, asyncio.current_task(self._loop))
         try:
             if self.stopping or (job.item.cancelled and job.cancelled()):
                 result = job.released()
@@ -151,8 +149,7 @@ class Runner:
             # When an awaited future holds this error, Python closes the inner coroutines, drops
             # what they return, and raises it here.
             result = job.failure or job.failed(error)
-        if watched:
-            self.watchdog.forget(job)
+        self.watchdog.forget(job)
         self._finish(job, job.verdict or result)
         self._tasks.pop(job, None)
 
@@ -169,11 +166,9 @@ class Runner:
     def _run_here(self, job: Job) -> Result:
         if self.stopping or (job.item.cancelled and job.cancelled()):
             return job.released()
-        if job.handler.timeout:
-            self.watchdog.watch(job)
+        self.watchdog.watch(job)
         result = job.run(self._drive)
-        if job.handler.timeout:
-            self.watchdog.forget(job)
+        self.watchdog.forget(job)
         if self._interrupted and result.outcome == "fail":
             result = job.released()  # The exit itself may be the cause.
         return job.verdict or result

@@ -62,9 +62,10 @@ class Stepper:
         end: asyncio.Future[Result] = self._loop.create_future()
         self._ends[job] = end
         self._runner.start([job])
-        while job.handler.interruptible and not end.done():
+        if job.handler.interruptible:
             hear_cancels(job)
-            await asyncio.wait([end], timeout=TICK_SECONDS)
+        while not (await asyncio.wait([end], timeout=TICK_SECONDS))[0]:
+            hear_cancels(job)
         return await end
 
     def check(self) -> None:

@@ -31,7 +31,7 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.event_json import parse_event, split_record
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms
-from fairlane.schemas.leases import Result
+from fairlane.schemas.leases import ABANDON, Result
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
 from fairlane.schemas.reports import (
     MAX_PAGE,
@@ -248,6 +248,7 @@ class MemoryQueue:
         renewals = [Result(each.lease.token, "extend", ttl=MAX_TTL_SECONDS) for each in job.members]
         for member, reply in zip(job.members, self._system.service.settle(renewals), strict=True):
             member.item.cancelled |= bool(reply.cancelled)
+            member.forced |= reply == ABANDON
 
     def _hearing(self, stepper: Stepper) -> AbstractContextManager[None]:
         isolates = any(handler.isolate for handler in stepper.handlers.values())

@@ -98,6 +98,7 @@ POLLS = _space(b"X", Owner.DATABASE)  # digest of an executor and its filter -> 
 REPORTS = _space(b"Y", Owner.DATABASE)  # process -> activity.Report
 HISTORY = _space(b"Z", Owner.DATABASE)  # time -> Sample
 TIMERS = _space(b"W", Owner.DATABASE)  # kind + due + subject -> nothing; see `timers.py`
+RECEIPTS = _space(b"r", Owner.DATABASE)  # hour + identity + receipt -> nothing; see `receipts.py`
 HORIZONS = _space(b"H", Owner.DATABASE)  # the last snapshot, or a database -> what may still act
 ENDED_MOVES = _space(b"E", Owner.DATABASE)  # time + account -> nothing; see `moves/history.py`
 REPLAYS = _space(b"j", Owner.DATABASE)  # source database -> how far an unfinished replay has read

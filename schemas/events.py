@@ -127,6 +127,7 @@ class Cancel(_ItemEvent, tag="cancel", kw_only=True):
     """End an item, and keep its id from being enqueued for the dedupe window."""
 
     id: Name
+    force: bool = False  # also end its lease, if it is running
 
     def __post_init__(self) -> None:
         _check_names(self)

@@ -150,6 +150,7 @@ class ResultReply(Struct):
 
 OK = ResultStatus("ok")
 LOST = ResultStatus("lost")
+ABANDON = ResultStatus("lost", cancelled=True)  # to a renewal, after a forced cancel
 RETRY = ResultStatus("retry")
 
 

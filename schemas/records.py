@@ -140,6 +140,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     newest: Newest | None = None  # only in a key's own record; see `dequeue/scheduler/exclusion.py`
     history: History | None = None
     groups: Memberships = ()
+    forced: Mark | None = None  # the last cancel that also ends a lease
 
     @property
     def closed_until_ms(self) -> int:
@@ -201,6 +202,9 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
 
+    def forces(self, item: ItemState) -> bool:
+        return self.forced is not None and stamp_ms(item.stamp) <= self.forced.until_ms
+
     @property
     def follows(self) -> Membership | None:
         """If its item is a group's `then`, that place. Of several, one that it still awaits."""
@@ -237,6 +241,7 @@ _LATEST_WINS = (
     "discard",
     "history",
     "newest",
+    "forced",
 )
 
 
@@ -327,7 +332,8 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
         return Copy(record, data)
     until_ms = time_ms + window_ms
     if isinstance(event, Cancel):
-        return Copy(Record(event.id, cancelled=Mark(until_ms, time_ms)))
+        mark = Mark(until_ms, time_ms)
+        return Copy(Record(event.id, cancelled=mark, forced=mark if event.force else None))
     if isinstance(event, CancelGroup):
         places = (Membership(event.id, CANCEL, 0, stamp, Ending.CANCELLED),)
         return Copy(Record(f"cancel {event.id}", cancelled=Mark(until_ms, time_ms), groups=places))
@@ -358,7 +364,8 @@ def _merged(ours: Record, theirs: Record, running: bool) -> Record:
         for name in _LATEST_WINS
         if (value := getattr(theirs, name))
     }
-    record = replace(ours, lacks_payload=False, **latest)
+    receipt = max((x.history is not None, x.history, x.receipt) for x in (ours, theirs))[2]
+    record = replace(ours, lacks_payload=False, receipt=receipt, **latest)
     if running:
         return record
     items = [item for item in (ours.item, theirs.item) if item and not record.closes(item)]

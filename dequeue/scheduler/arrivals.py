@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.expiry import revoke
+from fairlane.dequeue.scheduler.forcing import end_forced
 from fairlane.dequeue.scheduler.groups.ending import cancel_on_arrival
 from fairlane.dequeue.scheduler.items import current_copies, load_queues, merge_copies, place_item
 from fairlane.dequeue.scheduler.results import drop_ended_leases
@@ -37,6 +38,7 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         if arrival.replaying:
             drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)
+        end_forced(state, copies)
     resolve_keys(state, from_events=arrival.from_events, replaying=arrival.replaying)
     for node, copying in arrival.copying.items():
         if (function := state.functions[node]).exists and function.info.copying != copying:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from fairlane.dequeue.scheduler.deadlines import handed_back
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.items import (
-    current_copies,
     drop_item,
     place_item,
     store_terms,
@@ -18,12 +17,14 @@ from fairlane.dequeue.scheduler.items import (
     write_result,
 )
 from fairlane.dequeue.scheduler.keys import charge_end
+from fairlane.dequeue.scheduler.late_results import FORCED_LETTER, answer_late
 from fairlane.dequeue.scheduler.pauses import pause_for_handler
 from fairlane.dequeue.scheduler.purged import with_purge
 from fairlane.dequeue.scheduler.scopes import Function, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import Settlement
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.receipts import keep_receipts
 from fairlane.schemas.history import History, new_run
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus, fault_in, json_of
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RESULT_BYTES
@@ -44,6 +45,7 @@ from fairlane.schemas.times import to_datetime
 
 RELEASED = Result("", "release")
 REVOKED = Result("", "release")  # told apart by identity: its handler may have begun
+FORCED = Result("", "release")  # likewise: a forced cancel has ended it
 
 _LONGEST_SPREAD_MS = 30_000
 
@@ -55,17 +57,16 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
         lease = function.leases.get(identity) if function else None
         # The id of a roster that a migration has made goes on after its grant's.
         leases.append(lease if lease and lease.grant.id.startswith(grant) else None)
-    gone = [each.identity for each, lease in zip(settlements, leases, strict=True) if not lease]
-    stored = current_copies(state, gone) if gone else {}
+    late: dict[int, Settlement] = {}
     ended: dict[Function, list[Record]] = defaultdict(list)
-    statuses = []
+    statuses: list[ResultStatus] = []
     for (identity, grant, result), lease in zip(settlements, leases, strict=True):
         receipt = b""
         if result and result is not RELEASED and result is not REVOKED:
-            receipt = grant + result.outcome[0].encode()  # the outcomes' first letters differ
+            receipt = grant + (FORCED_LETTER if result is FORCED else result.outcome[0].encode())
         if lease is None or lease.grant.gone[lease.slot]:
-            copy = Copy(lease.entry.record) if lease else stored.get(identity)
-            statuses.append(OK if copy and copy.record.receipt == receipt else LOST)
+            late[len(statuses)] = Settlement(identity, grant, result)
+            statuses.append(LOST)
             continue
         function = functions[identity[: layout.FUNCTION_BYTES]]
         if result and result.outcome == "extend":
@@ -83,6 +84,9 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
     for function, records in ended.items():
         state.outbox.add_records(function.info.name, function.account.known_home.since, records)
     resolve_keys(state)
+    if late:
+        for place, status in zip(late, answer_late(state, list(late.values())), strict=True):
+            statuses[place] = status
     return statuses
 
 
@@ -131,6 +135,8 @@ def _end(
 ) -> Record:
     entry, holder, now_ms = lease.entry, lease.holder, state.now_ms
     item, before = entry.item, entry.record
+    if before.receipt:
+        keep_receipts(state.tx, now_ms, [entry.identity + before.receipt])
     outcome = result.outcome if result else "expired"
     error = (result.error or "failed") if result and outcome == "fail" else ""
     run = new_run(holder.started_ms, now_ms, holder.executor, outcome, error)

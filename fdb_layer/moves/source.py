@@ -10,6 +10,7 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves import erasures, transfers
 from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.transfers import Transfer
+from fairlane.fdb_layer.receipts import keep_receipts_of
 from fairlane.fdb_layer.rosters import listed_under
 from fairlane.fdb_layer.settings import rules_of
 from fairlane.schemas.homes import Home
@@ -161,6 +162,7 @@ def _send(unit: UnitOfWork, transfer: Transfer, batch: MoveBatch) -> Step:
     transfer.resend_ms = unit.now_ms + min(_MAX_RESEND_MS, _RESEND_MS + waited_ms)
     transfer.sequence, transfer.running = batch.sequence, batch.running
     transfer.final = batch.final
+    keep_receipts_of(unit.tx, unit.now_ms, batch.parts)
     transfer.records = sum(len(part.copies) for part in batch.parts)
     return Step(batch=batch)
 

@@ -4,8 +4,8 @@ These are all the exceptions:
 
 - A lease whose end had not been relayed to the log when its database was lost may count or not:
   the item may run again, even from another enqueue of its identity. Throttles then start afresh.
-- A result that was sent again and then answered `lost` may have been taken the first time.
-- A forced move or a replay into another database may end a lease early.
+- A result that is sent again after its database was lost may be answered `lost`, though taken.
+- A forced cancel, a forced move or a replay into another database may end a lease early.
 - From an event's publication until the system is next quiet, it may or may not have been applied.
   So an enqueue adds nothing if it may have met an item whose cancel was still on its way, and
   `ordered` holds between two such enqueues only within a partition, with no move or replay.
