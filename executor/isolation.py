@@ -125,7 +125,7 @@ class ChildPool:
                 for member in job.members:
                     if member.lease.token == token:
                         member.item.save_progress(msgspec.json.decode(progress))
-            if job.verdict or (handler.interruptible and job.cancelled()):
+            if job.verdict or job.must_stop():
                 self._end(child)
                 return job.released()
             if time.monotonic() >= deadline:

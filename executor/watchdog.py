@@ -1,4 +1,4 @@
-"""Cuts short the tasks and threads that pass their timeout, or are interruptible and cancelled.
+"""Cuts short the tasks and threads that pass their timeout, or that a cancel must stop.
 
 It works on a thread of its own, since a handler may be blocking the event loop.
 """
@@ -91,7 +91,7 @@ class Watchdog:
                 (job, run)
                 for job, run in self._runs.copy().items()  # `watch` takes no lock
                 if run.deadline <= now
-                or (job.handler.interruptible and not job.verdict and job.cancelled())
+                or (job.item.cancelled and not job.verdict and job.must_stop())
             ]
             stuck = [job for job, run in self._abandoned.items() if blocker and run.task is blocker]
         for job, run in due:
@@ -100,7 +100,7 @@ class Watchdog:
                 starved = blocked_for > (job.handler.timeout or 0) / 2
                 run.at_fault = not (run.task and blocker not in (None, run.task) and starved)
                 self._cut_short(job, run, run.at_fault and run.deadline <= now, blocker)
-            if run.deadline <= now:
+            if run.deadline <= now or run.task is None:
                 self._abandon(job, run)
         if stuck and blocked_for > _STUCK_LOOP_SECONDS:
             self.close()
@@ -135,7 +135,7 @@ class Watchdog:
                 self._abandoned[job] = run
             count = len(self._abandoned)
         if count >= self._most_abandoned:
-            message = f"{count} handlers are still running past their timeout; {_REMEDY}"
+            message = f"{count} handlers are still running past their timeout or cancel; {_REMEDY}"
             self._on_failure(FairlaneError(message))
         self._finish(job, job.verdict)
         if run.at_fault:

@@ -123,9 +123,11 @@ class Producer(_Base):
         """Cancel the members that have not ended. `then` still runs."""
         self._publisher.publish([to_event({"type": "cancel_group", "account": account, "id": id})])
 
-    def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
-        """End an item. Its id stays cancelled for the dedupe window."""
-        self._publisher.publish(_one("cancel", account, env, function, id=id))
+    def cancel(
+        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV, force: bool = False
+    ) -> None:
+        """End an item, and with `force` its lease. Its id stays cancelled for the dedupe window."""
+        self._publisher.publish(_one("cancel", account, env, function, id=id, force=force))
 
     def reschedule(
         self,
@@ -270,9 +272,13 @@ class AsyncProducer(_Base):
         event = to_event({"type": "cancel_group", "account": account, "id": id})
         await self._publisher.publish_async([event])
 
-    async def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
+    async def cancel(
+        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV, force: bool = False
+    ) -> None:
         """See `Producer.cancel`."""
-        await self._publisher.publish_async(_one("cancel", account, env, function, id=id))
+        await self._publisher.publish_async(
+            _one("cancel", account, env, function, id=id, force=force)
+        )
 
     async def reschedule(
         self,

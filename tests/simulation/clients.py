@@ -66,6 +66,7 @@ class Workload:
             self.move: rng.choice((0, 0.5, 2)),
             self.default: world.has_defaults,
         }
+        self._cancels = 0
         self._recent = []  # enqueues with options
         if world.uses_options:
             weights |= {self._with_options: 16, self._amend_recent: rng.choice((0, 2))}
@@ -138,7 +139,7 @@ class Workload:
             return self._with_options(account)
         item = self._rng.choice(self._recent)
         if self._rng.random() < 0.5:
-            return {"type": "cancel"} | item
+            return self._cancel() | item
         return {"type": "reschedule"} | item | self._time()
 
     def again(self, event):
@@ -198,9 +199,14 @@ class Workload:
         at = self._world.scheduler.time_ms // 1000 + int(seconds) - 1
         return {"at": datetime.fromtimestamp(at, UTC).isoformat()}
 
+    def _cancel(self):
+        """Every third is forced."""
+        self._cancels += 1
+        return {"type": "cancel"} | ({} if self._cancels % 3 else {"force": True})
+
     def _amend(self, account):
         if self._rng.random() < 0.5:
-            return {"type": "cancel"} | self._item(account)
+            return self._cancel() | self._item(account)
         return {"type": "reschedule"} | self._item(account) | self._time()
 
     def _judge(self, account):

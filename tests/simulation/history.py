@@ -78,7 +78,7 @@ class Ending:
     answered: float = inf
     answered_ms: float = inf
     status: str | None = None
-    repeated: bool = False  # so `lost` may be the answer to a repeat of what had been taken
+    repeated: bool = False
     relayed: bool = False
 
 
@@ -106,7 +106,7 @@ class Lease:
         return (
             ending is not None
             and ending.fields["outcome"] in outcomes
-            and (ending.status != "lost" or ending.repeated)
+            and (ending.status != "lost" or (ending.repeated and self.voided))
         )
 
 
@@ -253,7 +253,11 @@ class History:
             lease.held = max(lease.held, ending.sent if ending else sent)
         if status == "ok" and not ending:
             lease.expires_ms = _ms(reply["expires_at"])
-        if status == "lost" and not (ending and ending.repeated) and self.is_safe(lease):
+        if (
+            status == "lost"
+            and not (ending and ending.relayed and self.losses)
+            and self.is_safe(lease)
+        ):
             raise Broken(3, f"{lease.enqueue.identity} lost a lease that had not run out")
 
     def abandoned(self, lease):
@@ -266,7 +270,9 @@ class History:
         place = lease.database, lease.enqueue.identity[0]
         revocable = any(self._revoking.get((why, *place), 0) > lease.asked for why in _REVOKERS)
         expired = self.now_ms + self.skew_ms >= lease.expires_ms
-        return not (expired or revocable or lease.voided)
+        cancels = self.stories[lease.enqueue.identity].of("cancel")
+        forced = any(x.fields.get("force") and x.settled > lease.asked for x in cancels)
+        return not (expired or revocable or forced or lease.voided)
 
     def revoking(self, why, database, account, under_way):
         key = why, database, account

@@ -1,0 +1,26 @@
+"""The answer to a result or a renewal whose lease has already ended."""
+
+from collections.abc import Sequence
+
+from fairlane.dequeue.scheduler.items import current_copies
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.tokens import Settlement
+from fairlane.fdb_layer.receipts import kept_receipts
+from fairlane.schemas.leases import ABANDON, LOST, OK, ResultStatus
+
+# A receipt is a grant's id and one letter: this for a forced cancel, else its outcome's first.
+FORCED_LETTER = b"!"
+
+
+def answer_late(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus]:
+    """`ok` for a repeat of the result that was taken. Any other has lost its lease."""
+    hopes = [
+        (identity + grant + FORCED_LETTER, ABANDON)
+        if result is None or result.outcome == "extend"
+        else (identity + grant + result.outcome[0].encode(), OK)
+        for identity, grant, result in settlements
+    ]
+    copies = current_copies(state, [each.identity for each in settlements])
+    known = {identity + copy.record.receipt for identity, copy in copies.items()}
+    known |= kept_receipts(state.tx, state.now_ms, [x for x, _ in hopes if x not in known])
+    return [status if receipt in known else LOST for receipt, status in hopes]
