@@ -82,6 +82,8 @@ SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_I
 PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
 ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
 GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups.py`
+WAITERS = _space(b"K", Owner.ACCOUNT)  # account + kind + item, then a waiter; see `waiters.py`
+INCOMPLETE = _space(b"F", Owner.ACCOUNT)  # account + group's digest -> nothing; it lacks members
 
 POINTERS = _space(b"s", Owner.DATABASE)  # shard + \0 + time + function -> FunctionName
 CURSORS = _space(b"R", Owner.DATABASE)  # partition id -> Cursor

@@ -18,7 +18,7 @@ from fairlane.schemas.events import (
     Reschedule,
     due_ms,
 )
-from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, ended, joined
+from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, joined
 from fairlane.schemas.history import MAX_RUNS, History, Run
 from fairlane.schemas.stamps import stamp_ms
 
@@ -265,9 +265,23 @@ def completed(record: Record, mark: Mark, receipt: bytes, history: History | Non
 
 
 def with_endings(record: Record) -> Record:
-    """Give its places in groups the way in which its item has ended, if it has."""
-    how = ("dead" if record.item.dead else None) if record.item else record.ending
-    return replace(record, groups=ended(record.groups, Ending[how.upper()])) if how else record
+    """Bring its places in groups up to date with what has become of its item."""
+    places = (each if each.ending else _after(record, each) for each in record.groups)
+    return replace(record, groups=tuple(places))
+
+
+def _after(record: Record, place: Membership) -> Membership:
+    item, end = record.item, record.end
+    if place.awaits:  # unless it was replaced as it ran, and has completed all the same
+        ran = record.history is not None and record.history.stamp <= place.stamp
+        done = ran and item is None and record.ending == "completed"
+        return replace(place, ending=Ending.COMPLETED) if done else place
+    if item and not record.closes(item):
+        return place if place.index == THEN else place.with_death(item.dead)
+    if isinstance(end, Skip) and end.by and place.index != THEN:
+        return replace(place.with_death(False), awaits=end.by)
+    how = None if item else record.ending
+    return replace(place, ending=Ending[how.upper()]) if how else place
 
 
 def history_after(record: Record, item: ItemState, run: Run) -> History:

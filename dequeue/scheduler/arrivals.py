@@ -5,7 +5,7 @@ from collections import defaultdict
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.forcing import end_forced
-from fairlane.dequeue.scheduler.groups.ending import cancel_on_arrival
+from fairlane.dequeue.scheduler.groups.cancelling import cancel_on_arrival
 from fairlane.dequeue.scheduler.items import current_copies, load_queues, merge_copies, place_item
 from fairlane.dequeue.scheduler.results import drop_ended_leases
 from fairlane.dequeue.scheduler.schedules import merge_schedules

@@ -92,7 +92,7 @@ def merge_copies(
         if (ours := stored.get(identity)) is None:
             state.unsure.add(identity)
         elif ours.record.groups and copy.record.groups:
-            record, copy, stand_ins = make_room(ours.record, copy, state.window_ms)
+            record, copy, stand_ins = make_room(function.id, ours.record, copy, state.window_ms)
             ours = Copy(record, ours.data)
             for each in stand_ins:
                 spilled[own_function(function.info.name.account)].append(each)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from fairlane.dequeue.scheduler.deadlines import check_deadlines
 from fairlane.dequeue.scheduler.exclusion import REPLACE_TIMER, go_on_replacing
 from fairlane.dequeue.scheduler.groups.ending import look_at_groups
+from fairlane.dequeue.scheduler.groups.waiting import tell_waiters
 from fairlane.dequeue.scheduler.items import DEADLINE_TIMER
 from fairlane.dequeue.scheduler.pauses import end_pauses
 from fairlane.dequeue.scheduler.purging import clear_purged
@@ -12,6 +13,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.ticks import make_ticks, resume_schedules
 from fairlane.fdb_layer.groups import GROUP_TIMER
 from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, RESUME, TICK, Timer
+from fairlane.fdb_layer.waiters import WAITERS_TIMER
 
 # It gets due timers of accounts that live here, though some may still be moving in. The timers
 # are removed in the same round. To be called again, it sets new ones.
@@ -23,6 +25,7 @@ HANDLERS: dict[bytes, Handler] = {
     RESUME: resume_schedules,
     TICK: make_ticks,
     GROUP_TIMER: look_at_groups,
+    WAITERS_TIMER: tell_waiters,
     DEADLINE_TIMER: check_deadlines,
     REPLACE_TIMER: go_on_replacing,
 }

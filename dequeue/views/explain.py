@@ -65,7 +65,8 @@ def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView
     record = with_purge(look, function, record)
     say = partial(Explanation, **name._asdict(), id=record.id, **past_of(record))
     say = partial(say, **_result(unit, function, record))
-    places = (x for x in record.groups if not record.item or x.stamp >= record.item.stamp)
+    since = record.item.stamp if record.item else b""
+    places = (x for x in record.groups if x.group and x.stamp >= since)
     if place := max(places, key=lambda each: each.stamp, default=None):
         say = partial(say, group=place.group)
     say = partial(say, note=tier_note(unit.account(function.account.id)))

@@ -79,7 +79,7 @@ def check_finished(history, dead, patient, explain):
         if groups.place_of(enqueue).get("then"):
             if not groups.group_has_ended(history, enqueue, has_ended):
                 return True
-        elif groups.group_is_cancelled(history, enqueue):
+        elif groups.may_be_cancelled(history, enqueue):
             return True
         if any(each.fields["data"]["serial"] in dead for each in story.of("enqueue")):
             return True
@@ -139,6 +139,7 @@ def _check_one_item(history, story, lease, earlier, others):
             completed = any(each.may_have("complete") for each in others)
             ends = story.of("cancel", "discard", "purge", before=lease.got)
             ends += [other.enqueue] if options.reasons(history, other.enqueue) else []
+            ends += [other.enqueue] if groups.may_be_cancelled(history, other.enqueue) else []
             if not completed and not any(end.time_ms + window_ms < enqueue.time_ms for end in ends):
                 raise Broken(2, f"{_name(lease)} is a second item of its identity")
     for cancel in story.of("cancel"):
@@ -253,16 +254,14 @@ def _check_order(history, scope, lease):
 
 
 def _check_dead(history, story, letter):
-    if letter and not _may_die(history, story, letter):
+    if letter and not (_may_die(history, story, letter) or groups.may_be_given_up(history, letter)):
         raise Broken(7, f"{letter.identity} is dead for no reason")
     if letter and any(_covers(end, letter) for end in story.of("purge", "erase")):
         raise Broken(8, f"the dead letter of {letter.identity} outlived a purge or an erase")
     last = story.leases[-1] if story.leases else None
     if last is None or not _killed(last) or any(each.voided for each in story.leases):
         return
-    if "index" in groups.place_of(last.enqueue) and groups.group_is_cancelled(
-        history, last.enqueue, last.ending.answered
-    ):
+    if groups.may_be_cancelled(history, last.enqueue, last.ending.answered):
         return
     if not all(_precedes(each, last) for each in story.leases[:-1]):
         return

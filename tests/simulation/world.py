@@ -48,7 +48,7 @@ class World:
     def __init__(self, seed):
         self.rng = rng = Random(seed)
         self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
-        self.uses_groups = 62 <= seed % 100 < 85
+        self.uses_groups = 62 <= seed % 100 < 85 or 93 <= seed % 100 < 98
         self.probes_shares = seed % 20 == 1
         self.group_numbers = count()
         self.scheduler = Scheduler()
