@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.schemas.groups import Ending
+from fairlane.schemas.groups import Ending, Membership
 
 HEADER = b"\x00"
 COUNTS = b"\x01"  # the number of seats with each Ending
@@ -28,6 +28,10 @@ class Header(Struct, frozen=True, array_like=True):
     cancelled_ms: int = 0
     touched_ms: int = 0  # it is kept for a span from then, at least
     cursor: int | None = None  # members from this index on may not have seen the cancel
+    put_off: int | None = None  # the first member that the cancel has to come back to
+    id: str = ""
+    listed: bool = False  # whether it has a row in INCOMPLETE
+    given_up: bool = False  # the members that it lacks can no longer come
 
     def is_over_by(self, time_ms: int, span_ms: int) -> bool:
         """Whether an event of this time begins a new group with the same id."""
@@ -42,7 +46,9 @@ class Header(Struct, frozen=True, array_like=True):
 
     def with_event(self, time_ms: int, size: int, span_ms: int) -> "Header":
         if self.is_over_by(time_ms, span_ms):
-            return Header(size, time_ms, time_ms, self.cancelled_ms, self.touched_ms)
+            return Header(
+                size, time_ms, time_ms, self.cancelled_ms, self.touched_ms, listed=self.listed
+            )
         first_ms, last_ms = min(self.first_ms, time_ms), max(self.last_ms, time_ms)
         return replace(self, size=max(self.size, size), first_ms=first_ms, last_ms=last_ms)
 
@@ -52,6 +58,26 @@ class Seat(Struct, frozen=True, array_like=True, gc=False):
     ending: Ending
     function: bytes
     id: str
+    turns: int = 0
+    final: bool = False
+
+    @classmethod
+    def of(cls, place: Membership, function: bytes, id: str) -> "Seat":
+        return cls(place.stamp, place.counts_as, function, id, place.turns, bool(place.ending))
+
+    @property
+    def identity(self) -> bytes:
+        return self.function + layout.digest(self.id)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its member is pending, or a dead letter that may be redriven."""
+        return not self.final and self.ending in (Ending.PENDING, Ending.DEAD)
+
+    @property
+    def progress(self) -> tuple[bytes, bool, int, Ending]:
+        """Of two views of a seat, the greater is the later."""
+        return self.stamp, not self.is_open, self.turns, self.ending
 
 
 decode_header = msgspec.msgpack.Decoder(Header).decode
@@ -64,6 +90,7 @@ class Standing(NamedTuple):
     header: Header
     counts: list[int]  # by Ending. Members that have yet to arrive are pending.
     live: int  # members that have arrived, and not ended
+    missing: int  # those that have not arrived
 
     @property
     def finished(self) -> bool:
@@ -82,6 +109,19 @@ def seat_key(prefix: bytes, index: int) -> bytes:
     return prefix + SEATS + index.to_bytes(4)
 
 
+def then_key(prefix: bytes, identity: bytes) -> bytes:
+    return prefix + THENS + identity
+
+
+def incomplete_key(prefix: bytes) -> bytes:
+    return layout.INCOMPLETE + prefix[len(layout.GROUPS) :]
+
+
+def has_then(tx: Transaction, prefix: bytes) -> bool:
+    """Whether an item waits for the group."""
+    return bool(tx.scan(layout.under(prefix + THENS, 1), snapshot=True))
+
+
 def read_headers(tx: Transaction, prefixes: list[bytes], snapshot: bool) -> dict[bytes, Header]:
     values = tx.get_many([prefix + HEADER for prefix in prefixes], snapshot=snapshot)
     return {prefix: decode_header(x) for prefix, x in zip(prefixes, values, strict=True) if x}
@@ -95,5 +135,6 @@ def read_standing(tx: Transaction, prefix: bytes, span: int, settled: bool) -> S
     header, counts = decode_header(value), layout.read_counters(counters, len(Ending))
     live, missing = counts[Ending.PENDING], header.size - sum(counts)
     # Those of a cancelled group are cancelled as they arrive, so it need not wait for them.
-    counts[Ending.CANCELLED if settled and header.is_cancelled(span) else Ending.PENDING] += missing
-    return Standing(header, counts, live)
+    closed = settled and (header.given_up or header.is_cancelled(span))
+    counts[Ending.CANCELLED if closed else Ending.PENDING] += missing
+    return Standing(header, counts, live, missing)

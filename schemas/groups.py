@@ -14,10 +14,11 @@ MAX_GROUP_ITEMS = 1_000_000
 # In place of a member's index.
 THEN = -1
 CANCEL = -2
+AWAITED = -3  # of no group: places in other records wait for this item
 
 
 class Ending(IntEnum):
-    """How a member first ended. Where two views differ, the greater is the true one."""
+    """How a member's work has ended. Where two views differ, the greater is the true one."""
 
     PENDING = 0
     CANCELLED = 1
@@ -39,13 +40,32 @@ class Membership(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
     index: int
     size: int
     stamp: bytes  # of the latest event that named this place
-    ending: Ending = Ending.PENDING
+    ending: Ending = Ending.PENDING  # for good, so a dead letter has none
     release: Release | None = None
+    turns: int = 0  # deaths and redrives of the item that does its work: odd while that is dead
+    awaits: str = ""  # the id of that item, if it is not the record's own
+    function: bytes = b""  # and its function, if that is not the record's own
+    left: bool = False  # it has stopped waiting, and its item went on
 
     @property
     def awaits_group(self) -> bool:
         released = self.release is not None and self.release.stamp >= self.stamp
         return self.index == THEN and not (self.ending or released)
+
+    @property
+    def dead(self) -> bool:
+        return self.turns % 2 == 1
+
+    @property
+    def counts_as(self) -> Ending:
+        """A dead letter counts as dead even once it is discarded, but not once it is redriven."""
+        return Ending.DEAD if self.dead and self.ending <= Ending.CANCELLED else self.ending
+
+    def with_death(self, dead: bool) -> "Membership":
+        return self if dead == self.dead else replace(self, turns=self.turns + 1)
+
+    def leaving(self) -> "Membership":
+        return replace(self, ending=Ending.CANCELLED, left=True)
 
 
 Memberships = tuple[Membership, ...]
@@ -56,11 +76,9 @@ def joined(memberships: Iterable[Membership]) -> Memberships:
     places: dict[tuple[str, int], Membership] = {}
     for each in memberships:
         other = places.setdefault((each.group, each.index), each)
-        release = max(filter(None, (each.release, other.release)), default=None)
-        latest = max(each, other, key=lambda one: (one.stamp, one.ending))
-        places[each.group, each.index] = replace(latest, release=release)
+        if other is not each:
+            release = max(filter(None, (each.release, other.release)), default=None)
+            latest = max(each, other, key=lambda x: (x.stamp, x.ending, x.left, x.awaits))
+            turns = max(each.turns, other.turns)
+            places[each.group, each.index] = replace(latest, release=release, turns=turns)
     return tuple(places[place] for place in sorted(places))
-
-
-def ended(memberships: Memberships, ending: Ending) -> Memberships:
-    return tuple(each if each.ending else replace(each, ending=ending) for each in memberships)

@@ -70,6 +70,9 @@ def use_everything(rig):
     rig.settle(rig.lease(functions=["member"]), result=Raw(f'"{SECRET}"'))
     rig.command("cancel_group", "acme", id=SECRET)
     rig.enqueue("acme", "then", data=SECRET, group={"id": f"{SECRET}2", "size": 1, "then": True})
+    for index in range(2):  # the second waits for the first
+        place = {"id": f"{SECRET}3", "size": 2, "index": index}
+        rig.enqueue("acme", "member", key=SECRET, singleton="skip", group=place)
     rig.enqueue("acme", "flood", 200, data=SECRET, delay=60)
     rig.command("schedule", "acme", function=SECRET, id=SECRET, every=3_600, data=SECRET)
     rig.command("configure", "acme", function="paused", paused=True)

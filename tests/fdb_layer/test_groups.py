@@ -1,4 +1,4 @@
-"""A group's `then` runs once, after each member has first ended, whatever happens meanwhile."""
+"""A group's `then` runs once, after each member has ended, whatever happens meanwhile."""
 
 from random import Random
 
@@ -70,7 +70,8 @@ def test_then_has_the_count_of_each_way_to_end(engine):
     assert "1 of its 5" in told.message
     assert (summaries(rig), status(rig).pending, status(rig).finished) == ([], 1, False)
     rig.settle(members(rig))
-    rig.command("redrive", "acme", function="row0", id="dead")
+    rig.pump()
+    rig.command("redrive", "acme", function="row0", id="dead")  # too late for `then`
     rig.settle(members(rig))
     (first,) = rig.lease(functions=["done"])
     rig.settle([first], "fail", delay=0)
@@ -133,24 +134,6 @@ def test_a_member_that_is_a_duplicate_ends_with_the_item_that_it_meets(engine, s
     assert rig.drain() == []
 
 
-def test_an_item_in_more_groups_than_its_record_holds_strands_none():
-    rig = MovingRig()
-    for number in range(20):
-        send(
-            rig,
-            group_events(
-                "acme", [{"function": "row0", "id": "a"}], f"g{number}", {"function": "done"}
-            ),
-        )
-    rig.settle(members(rig))
-    rig.move("pro")
-    rig.finish()
-    found = summaries(rig)
-    assert (len(found), found.count({"size": 1, "completed": 1})) == (20, 16)
-    functions = rig.operations.functions("acme").functions
-    assert sorted(each.function for each in functions) == ["done", "row0"]
-
-
 def test_a_cancel_ends_waiting_running_and_late_members(engine, monkeypatch):
     monkeypatch.setattr(ending, "_CHANGED_ITEMS", 2)
     monkeypatch.setattr(ending, "_SEARCHED_SEATS", 2)
@@ -188,6 +171,7 @@ def test_members_may_end_on_both_sides_of_a_move(steps):
     assert summaries(rig) == []
     rig.settle(running)
     rig.finish()
+    rig.wait(1)
     rig.settle(members(rig))
     assert summaries(rig) == [{"size": 9, "completed": 8, "dead": 1}]
     assert not [key for key in rig.rows("free") if key.startswith(layout.GROUPS)]

@@ -4,7 +4,19 @@ from contextlib import suppress
 
 from fairlane.schemas.errors import Unavailable
 from tests.simulation.clients import publish
+from tests.simulation.group_promises import place_of
 from tests.simulation.process import Crash, Process
+from tests.simulation.world import LEAVER
+
+_SHARING = (
+    {},
+    {},
+    {"id": "m0"},
+    {"id": "m1"},
+    {"key": "s", "singleton": "skip"},
+    {"key": "r", "singleton": "replace"},
+    {"key": "d", "debounce": 1},
+)
 
 
 def produce_groups(world, workload):
@@ -22,27 +34,53 @@ def produce_groups(world, workload):
         rng.shuffle(parts)
         for part in filter(None, parts):
             _send(world, workload, part)
+        if rng.random() < 0.5 and (others := _beside_groups(world, events[0]["account"])):
+            _send(world, workload, others)
 
 
 def _new_group(world, workload):
-    """Its members are duplicates of other items, or else it may be cancelled."""
+    """Its members meet any other items, or else those of other groups, and may be cancelled."""
     rng = world.rng
-    account, size = rng.choice(world.accounts), rng.choice((0, 1, 2, 3, 5))
-    name, shares_ids = f"g{next(world.group_numbers)}", rng.random() < 0.5
-    place = {"id": name, "size": size}
+    account = rng.choice((rng.choice(world.accounts), world.accounts[0]))
+    name, size = f"g{next(world.group_numbers)}", rng.choice((0, 1, 2, 3, 5))
+    place, meets_any = {"id": name, "size": size}, rng.random() < 0.3
     events = []
     for index in range(size):
-        member = workload.enqueue(account)
-        if not (shares_ids and "id" in member):
-            member["id"] = f"{name}/{index}"
-        if not shares_ids:
-            member["function"] = "member"
-        events.append(member | {"group": place | {"index": index}})
+        member = workload.enqueue(account) if meets_any else _member(rng, account)
+        events.append({"id": f"{name}/{index}"} | member | {"group": place | {"index": index}})
     then = {"account": account, "function": "then", "id": name, "data": None}
     events.append(then | {"group": place | {"then": True}})
-    if not shares_ids and rng.random() < 0.5:
+    if not meets_any and rng.random() < 0.4:
         cancel = {"type": "cancel_group", "account": account, "id": name}
-        events.insert(rng.randrange(len(events) + 1), cancel)
+        events.insert(rng.choice((len(events), rng.randrange(len(events)))), cancel)
+    return events
+
+
+def _member(rng, account):
+    member = {"account": account, "function": "member", "data": None}
+    if account != LEAVER:
+        member |= rng.choice(_SHARING)
+    if "debounce" not in member and rng.random() < 0.3:
+        member["delay"] = rng.choice((0.25, 3))
+    return member | ({"max_attempts": 1} if rng.random() < 0.5 else {})
+
+
+def _beside_groups(world, account):
+    """Redrives of members, an item of no group that may stand in for some, and a later cancel."""
+    rng, history = world.rng, world.history
+    failed = [x.enqueue for x in history.leases if x.may_have("fail") and place_of(x.enqueue)]
+    events = [
+        {"type": rng.choice(("redrive", "redrive", "discard"))}
+        | dict(zip(("account", "env", "function", "id"), each.identity, strict=False))
+        for each in failed[-2:]
+    ]
+    if "key" in (plain := _member(rng, account)):
+        events.append(plain | {"id": f"p{next(world.group_numbers)}"})
+    members = [x for x in history.enqueues.values() if place_of(x) and x.identity[2] == "member"]
+    if members and rng.random() < 0.4:
+        member = rng.choice(members[-8:])
+        cancel = {"type": "cancel_group", "account": member.identity[0]}
+        events.append(cancel | {"id": place_of(member)["id"]})
     return events
 
 

@@ -110,8 +110,9 @@ def _first(history, enqueue):
 
 
 def _is_simple(history, enqueue):
-    """Whether it is the only event of its identity."""
-    return len(history.stories[enqueue.identity].events) == 1
+    """Whether it is the only event of its identity, and in no group that is cancelled."""
+    group = enqueue.identity[0], enqueue.fields.get("group", {}).get("id")
+    return len(history.stories[enqueue.identity].events) == 1 and group not in history.group_cancels
 
 
 def _check_alone(history, lease):

@@ -1,59 +1,28 @@
-"""Ending groups: cancelling their members, and releasing their `then` items."""
-
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+"""Ending groups: releasing their `then` items, and listing those that lack members."""
 
 from msgspec.structs import replace
 
-from fairlane.dequeue.scheduler.items import merge_copies
+from fairlane.dequeue.scheduler.groups.cancelling import cancel_some
+from fairlane.dequeue.scheduler.groups.waiting import again_ms, merge_records
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import groups as rows
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.groups import Header, Seat, Standing
+from fairlane.fdb_layer import layout, waiters
+from fairlane.fdb_layer.groups import Header, Standing
 from fairlane.fdb_layer.records import decode_record
 from fairlane.fdb_layer.timers import Timer
-from fairlane.schemas.groups import Release
+from fairlane.schemas.groups import Ending, Release
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy, FunctionName, Mark, Record, merge
-from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.records import ItemState, Record
 
 # Of one transaction, whatever the number of its groups.
 _CHANGED_ITEMS = 200
 _SEARCHED_SEATS = 10  # for each of those
-
-_AGAIN_MS = 1_000
 
 
 def standing_of(state: State, prefix: bytes) -> Standing | None:
     home = state.account(prefix[1 : 1 + layout.ACCOUNT_BYTES]).home
     settled = home is not None and not (home.arriving or home.departed)
     return rows.read_standing(state.tx, prefix, rows.span_ms(state.window_ms), settled)
-
-
-def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]]) -> None:
-    """Make the enqueues of a cancelled group's new members into markers."""
-    members = [
-        (rows.group_prefix(layout.account_id(name.account), place.group), place, copy)
-        for name, copies in incoming.items()
-        for copy in copies
-        for place in copy.record.groups
-        if place.index >= 0
-    ]
-    if not members:
-        return
-    span_ms = rows.span_ms(state.window_ms)
-    headers = rows.read_headers(state.tx, list({prefix: None for prefix, _, _ in members}), True)
-    late = [
-        (rows.seat_key(prefix, place.index), stamp_ms(place.stamp), copy)
-        for prefix, place, copy in members
-        if (header := headers.get(prefix))
-        and header.with_event(stamp_ms(place.stamp), 0, span_ms).is_cancelled(span_ms)
-    ]
-    seats = state.tx.get_many([key for key, _, _ in late], snapshot=True)
-    for (_, time_ms, copy), seat in zip(late, seats, strict=True):
-        if seat is None:  # else it is a repeat, and may be a dead letter that must stay
-            cancel = Record(copy.record.id, cancelled=Mark(time_ms + state.window_ms, time_ms))
-            copy.record, copy.data = merge(copy.record, cancel), None
 
 
 def look_at_groups(state: State, timers: list[Timer]) -> None:
@@ -63,6 +32,7 @@ def look_at_groups(state: State, timers: list[Timer]) -> None:
     room = dict.fromkeys(accounts, max(1, _CHANGED_ITEMS // len(accounts)))
     for timer in {timer.subject: timer for timer in timers}.values():
         prefix = layout.GROUPS + timer.subject
+        state.groups.flush(state.timers, state.sweep_index)  # the last group's work may count here
         if room[timer.account] <= 0:
             state.timers.set(*timer)  # it keeps its time, and so comes ahead of those that had room
         elif standing := standing_of(state, prefix):
@@ -72,14 +42,25 @@ def look_at_groups(state: State, timers: list[Timer]) -> None:
 def _look_at(state: State, prefix: bytes, standing: Standing, room: int) -> int:
     """Return how much work it was, in items."""
     header, subject, work = standing.header, prefix[len(layout.GROUPS) :], 0
+    account = subject[: layout.ACCOUNT_BYTES]
     cancelled = header.is_cancelled(rows.span_ms(state.window_ms))
+    # Missing members, or the redrive of a dead one, may be among what has yet to be brought.
+    unsure = cancelled or standing.counts[Ending.DEAD] > 0
     if cancelled and header.cursor is not None:
-        header, work = _cancel_some(state, prefix, header, room), room
-        state.timers.set(rows.GROUP_TIMER, state.now_ms, subject)
+        header, work = cancel_some(state, prefix, header, room, room * _SEARCHED_SEATS), room
+        at_once = header.cursor is not None or header.put_off is None
+        if not at_once:
+            header = replace(header, cursor=header.put_off, put_off=None)
+        state.timers.set(rows.GROUP_TIMER, state.now_ms if at_once else again_ms(state), subject)
+    elif unsure and state.account(account).known_home.arriving:
+        state.timers.set(rows.GROUP_TIMER, again_ms(state), subject)
     elif standing.finished:
-        work = _release(state, prefix, standing, room)
-    elif cancelled and state.account(subject[: layout.ACCOUNT_BYTES]).known_home.arriving:
-        state.timers.set(rows.GROUP_TIMER, state.now_ms + _AGAIN_MS, subject)
+        if standing.counts[Ending.DEAD] and (item := waiters.first_untold(state.tx, account)):
+            state.timers.set(waiters.WAITERS_TIMER, state.now_ms, item)
+            state.timers.set(rows.GROUP_TIMER, state.now_ms, subject)
+        else:
+            work = _release(state, prefix, standing, room)
+    header = _listed(state, prefix, header, bool(standing.missing) and not cancelled)
     if not standing.live:
         header = replace(header, touched_ms=max(header.touched_ms, state.now_ms))
     if work or header != standing.header:
@@ -87,26 +68,18 @@ def _look_at(state: State, prefix: bytes, standing: Standing, room: int) -> int:
     return work
 
 
-def _cancel_some(state: State, prefix: bytes, header: Header, room: int) -> Header:
-    span = layout.under(
-        prefix + rows.SEATS, room * _SEARCHED_SEATS, rows.seat_key(prefix, header.cursor or 0)
-    )
-    found = state.tx.scan(span, snapshot=True)
-    more = len(found) == span.limit
-    pending: list[Seat] = []
-    for key, value in found:
-        if not (seat := rows.decode_seat(value)).ending:
-            pending.append(seat)
-        header = replace(header, cursor=int.from_bytes(key[-4:]) + 1)
-        if len(pending) == room:
-            more = True
-            break
-    records = []
-    for seat in pending:
-        at_ms = max(state.now_ms, stamp_ms(seat.stamp))
-        records.append((seat, Record(seat.id, cancelled=Mark(at_ms + state.window_ms, at_ms))))
-    _merge(state, records)
-    return header if more else replace(header, cursor=None)
+def _listed(state: State, prefix: bytes, header: Header, incomplete: bool) -> Header:
+    if incomplete == header.listed:
+        return header
+    if not incomplete:
+        state.tx.clear(rows.incomplete_key(prefix))
+    elif header.is_over_by(state.now_ms, rows.span_ms(state.window_ms)) and not rows.has_then(
+        state.tx, prefix
+    ):
+        return header  # it was swept long ago, and a member's dead letter has brought it back
+    else:
+        state.tx.set(rows.incomplete_key(prefix), b"")
+    return replace(header, listed=incomplete)
 
 
 def _release(state: State, prefix: bytes, standing: Standing, room: int) -> int:
@@ -122,15 +95,33 @@ def _release(state: State, prefix: bytes, standing: Standing, room: int) -> int:
             if each.awaits_group and rows.group_prefix(prefix[1:], each.group) == prefix
         )
         if released:
-            records.append((rows.decode_seat(seat), Record(record.id, groups=released)))
-    _merge(state, records)
+            item = _changed_then(state, record, standing)
+            records.append(
+                (rows.decode_seat(seat).function, Record(record.id, item, groups=released))
+            )
+    merge_records(state, records)
     return len(found)
 
 
-def _merge(state: State, records: Iterable[tuple[Seat, Record]]) -> None:
-    by_function: dict[bytes, list[Copy]] = defaultdict(list)
-    for seat, record in records:
-        by_function[seat.function].append(Copy(record))
-    state.load_functions(by_function)
-    functions = [state.functions[node] for node in by_function]
-    merge_copies(state, {each.info.name: by_function[each.id] for each in functions if each.exists})
+def _changed_then(state: State, record: Record, standing: Standing) -> ItemState | None:
+    """A `then` whose group was given up is a dead letter, until the group is published again."""
+    item, header = record.item, standing.header
+    if item is None:
+        return None
+    death, revision = item.stamp.hex(), item.revision + 1
+    if not standing.missing or header.is_cancelled(rows.span_ms(state.window_ms)):
+        revived = item.dead and item.death == death
+        return replace(item, revision=revision, dead=False, error=None) if revived else None
+    actions = (each.stamp for each in (record.redrive, record.discard) if each)
+    return replace(
+        item,
+        revision=revision,
+        dead=True,
+        death=death,
+        died_ms=state.now_ms,
+        acted_on=max(actions, default=item.acted_on),
+        error=(
+            f"group `{header.id}` was only partly published: {standing.missing} of its "
+            f"{header.size} members never came; publish it again, or redrive this to run it without"
+        ),
+    )

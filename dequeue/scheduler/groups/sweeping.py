@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import groups as rows
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, waiters
+from fairlane.schemas.groups import AWAITED
+from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Record
 from fairlane.schemas.stamps import stamp_ms
 
@@ -23,12 +27,25 @@ def remove_groups(state: State, due: Mapping[bytes, int]) -> None:
         until_ms = standing.header.touched_ms + span_ms
         if home is None or home.departed:
             until_ms += _AHEAD_OF_A_MOVE_MS
-        elif standing.live or tx.scan(layout.under(prefix + rows.THENS, 1), snapshot=True):
+        elif (has_then := rows.has_then(tx, prefix)) or standing.live:
             until_ms = max(before_ms, state.now_ms) + span_ms
+            if has_then and standing.missing and not standing.header.given_up:
+                until_ms = _give_up(state, prefix, standing.header, before_ms) or until_ms
         if until_ms < before_ms:
             tx.clear_range(prefix, layout.end_of(prefix))
+            tx.clear(rows.incomplete_key(prefix))
         else:
             state.sweep_index.add(prefix, until_ms)
+
+
+def _give_up(state: State, prefix: bytes, header: rows.Header, before_ms: int) -> int | None:
+    """Stop waiting for members once no event can bring one, or else say when that will be."""
+    last_chance_ms = header.last_ms + rows.span_ms(state.window_ms)
+    if last_chance_ms >= before_ms:
+        return last_chance_ms
+    state.tx.set(prefix + rows.HEADER, pack(replace(header, given_up=True)))
+    state.timers.set(rows.GROUP_TIMER, state.now_ms, prefix[len(layout.GROUPS) :])
+    return None
 
 
 def kept_for_groups(state: State, markers: Mapping[bytes, Record]) -> set[bytes]:
@@ -38,6 +55,7 @@ def kept_for_groups(state: State, markers: Mapping[bytes, Record]) -> set[bytes]
         (key, rows.group_prefix(layout.function_of(key), each.group), stamp_ms(each.stamp))
         for key, record in markers.items()
         for each in record.groups
+        if each.index != AWAITED
     ]
     headers = rows.read_headers(state.tx, list({prefix: None for _, prefix, _ in places}), True)
     kept = set()
@@ -45,4 +63,9 @@ def kept_for_groups(state: State, markers: Mapping[bytes, Record]) -> set[bytes]
         if prefix in headers and not headers[prefix].began_after(time_ms, span_ms):
             kept.add(key)
             state.sweep_index.add(key, max(state.now_ms, headers[prefix].touched_ms) + span_ms)
+    awaited = [key[1:] for key, x in markers.items() if any(y.index == AWAITED for y in x.groups)]
+    for identity, found in zip(awaited, waiters.read_waiters(state.tx, awaited, 1), strict=True):
+        if found:
+            kept.add(layout.RECORDS + identity)
+            state.sweep_index.add(layout.RECORDS + identity, state.now_ms + span_ms)
     return kept

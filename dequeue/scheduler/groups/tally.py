@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import groups as rows
-from fairlane.fdb_layer import layout
+from fairlane.fdb_layer import layout, waiters
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.groups import Header, Seat
 from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.fdb_layer.timers import Timers
-from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership
+from fairlane.schemas.groups import AWAITED, CANCEL, THEN, Ending, Membership
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Record
 from fairlane.schemas.stamps import stamp_ms
@@ -26,13 +26,19 @@ class Tally:
         self._now_ms = now_ms
         self._span_ms = rows.span_ms(window_ms)
         self._noted: dict[bytes, _Noted] = defaultdict(list)
+        self._awaited: dict[bytes, None] = {}  # items whose waiters may have to be told
 
     def note(self, function: bytes, record: Record) -> None:
+        """For each write of a record with places. It is how an end reaches all who wait for it."""
         for each in record.groups:
-            seat = Seat(each.stamp, each.ending, function, record.id)
-            self._noted[rows.group_prefix(function, each.group)].append((each, seat))
+            if each.index != AWAITED:
+                seat = Seat.of(each, function, record.id)
+                self._noted[rows.group_prefix(function, each.group)].append((each, seat))
+        self._awaited |= dict.fromkeys(waiters.write_waits(self._tx, function, record))
 
     def flush(self, timers: Timers, sweep_index: SweepIndex) -> None:
+        while self._awaited:
+            timers.set(waiters.WAITERS_TIMER, self._now_ms, self._awaited.popitem()[0])
         if not self._noted:
             return
         tx = self._tx
@@ -45,7 +51,8 @@ class Tally:
         for prefix, header in headers.items():
             header = self._seat(prefix, header, seats[prefix], values)
             if header != stored.get(prefix, Header()):
-                header = replace(header, touched_ms=max(self._now_ms, header.last_ms))
+                touched_ms, id = max(self._now_ms, header.last_ms), self._noted[prefix][0][0].group
+                header = replace(header, touched_ms=touched_ms, id=id)
                 tx.set(prefix + rows.HEADER, pack(header))
                 if prefix not in stored:
                     sweep_index.add(prefix, header.touched_ms + self._span_ms)
@@ -65,7 +72,7 @@ class Tally:
                     header = replace(header, cancelled_ms=time_ms, cursor=0)
                 continue
             if each.index == THEN:
-                key = prefix + rows.THENS + seat.function + layout.digest(seat.id)
+                key = rows.then_key(prefix, seat.identity)
                 if not each.awaits_group:
                     tx.clear(key)
                     continue
@@ -78,7 +85,8 @@ class Tally:
                 seats.clear()
             header = header.with_event(time_ms, each.size, span_ms)
             if each.index != THEN:
-                seats[rows.seat_key(prefix, each.index)] = seat
+                key = rows.seat_key(prefix, each.index)
+                seats[key] = max(seat, seats.get(key, seat), key=lambda one: one.progress)
         return header, seats
 
     def _seat(
@@ -91,7 +99,7 @@ class Tally:
         changes: Counter[Ending] = Counter()
         for key, seat in seats.items():
             was = rows.decode_seat(value) if (value := old[key]) else None
-            if was and (was.stamp, was.ending) >= (seat.stamp, seat.ending):
+            if was and was.progress >= seat.progress:
                 continue
             self._tx.set(key, pack(seat))
             changes[seat.ending] += 1
@@ -100,7 +108,7 @@ class Tally:
             if was is None or not seat.ending:
                 # A write of the header, so that a cancel or a sweep under way cannot miss this.
                 header = replace(header, touched_ms=header.touched_ms + 1)
-            if not seat.ending and header.is_cancelled(self._span_ms):
+            if seat.is_open and header.is_cancelled(self._span_ms):
                 header = replace(header, cursor=0)
         if delta := layout.counters(*(changes[each] for each in Ending)):
             self._tx.add(prefix + rows.COUNTS, delta, 8 * len(Ending))
