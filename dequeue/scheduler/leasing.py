@@ -58,7 +58,7 @@ class Grant:
         if filed:
             find_due_keys(state, filed)
             update_queues(state)
-            read_ahead(state, [each for each in filed if len(each[0].ready) == 1])
+            read_ahead(state, [each for each in filed if len(each[0].ready) <= 4 * each[1]])
         taken = [
             self._visit(x, pick, pool) if x else []
             for x, pick in zip(functions, picks, strict=True)

@@ -47,8 +47,10 @@ def update(state: State, shares: Shares) -> None:
                 state, shares, function.account, function.id, function.info.name, ready, oldest_ms
             )
         for account, node in unoffered:
-            if pointer := account.unloaded.get(node):
-                _offer(state, shares, account, node, pointer[0], 1, pointer[1])
+            if unloaded := account.unloaded.get(node):
+                ready, wake_ms = unloaded.startable(account, state.defaults, now_ms)
+                _wake_at(state, unloaded, wake_ms)
+                _offer(state, shares, account, node, unloaded.name, ready, unloaded.due_ms)
             elif node not in state.functions:
                 shares.withdraw(place_of(database, node))
         if state.totals:
@@ -115,6 +117,8 @@ def wake_due(state: State) -> None:
                 state.touched_functions[scope] = None
             elif isinstance(scope, Account):
                 state.touched_accounts[scope] = None
+            else:
+                state.unoffered.append((state.accounts[scope.id[: layout.ACCOUNT_BYTES]], scope.id))
 
 
 def next_wake_ms(state: State) -> int | None:
@@ -163,7 +167,7 @@ def _offer(
     if not ready or home is None or home.departed or (environment and environment.settings.paused):
         shares.withdraw(place)
         return
-    function = account.functions.get(node)
+    function = account.functions.get(node) or account.unloaded.get(node)
     weights = (
         1.0,
         account.settings.weight,
@@ -196,5 +200,7 @@ def _wake_at(state: State, scope: Scope, wake_ms: int) -> None:
 def _sleepers(state: State, at_ms: int, node: bytes) -> list[Scope]:
     """A function and its own queue have one id."""
     function = state.functions.get(node[: layout.FUNCTION_BYTES])
-    found = [state.accounts.get(node)] if function is None else [function.queues.get(node)]
-    return [x for x in (*found, state.functions.get(node)) if x and x.wake_ms == at_ms]
+    account = state.accounts.get(node[: layout.ACCOUNT_BYTES])
+    inner = function.queues.get(node) if function else account and account.unloaded.get(node)
+    found = inner, state.functions.get(node), state.accounts.get(node)
+    return [x for x in found if x and x.wake_ms == at_ms]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fairlane.dequeue.scheduler.limits import UNLIMITED, Scope
 from fairlane.dequeue.scheduler.queues import Entry, Queue
 from fairlane.dequeue.scheduler.shares.charges import Charge
+from fairlane.dequeue.scheduler.unloaded import Unloaded, key_rules_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.homes import Residence
@@ -19,7 +20,6 @@ from fairlane.schemas.defaults import DefaultsTable, TierFunction
 from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import FunctionName
 
 _FIRST_ESTIMATE_MS = 100.0
 
@@ -59,8 +59,7 @@ class Account(Scope):
         super().__init__(node, fields)
         self.environments: dict[bytes, Scope] = {}  # those that have settings
         self.functions: dict[bytes, Function] = {}
-        # Functions that are due and known only by their pointers, each with that one's time.
-        self.unloaded: dict[bytes, tuple[FunctionName, int]] = {}
+        self.unloaded: dict[bytes, Unloaded] = {}
         self.unfiled = self.seen_ms = 0
         self.blocked = False  # as the share tree has it
         self.read_home(fields)
@@ -179,9 +178,7 @@ class Function(Scope):
 
     @property
     def key_rules(self) -> bytes:
-        """The settings that say when its keys can start an item."""
-        settings = self.settings
-        return pack((settings.key_concurrency, settings.key_throttle, settings.ordered))
+        return key_rules_of(self.settings)
 
     def unread_ms(self) -> int:
         """When the first of the keys that are not in memory is due."""

@@ -63,6 +63,9 @@ class State:
         self.full_review: bytes | None = None
         self.unbilled: dict[Function, int] = {}  # since when each has usage to write
         self.crowded: dict[Function, None] = {}  # they have too many keys in memory
+        self.headroom = self.excess = 0  # of memory; see `evicting.py`
+        self.next_account = b""  # see `loading.find_due_functions`
+        self.filing_rests_until_ms = 0
         self.loaded_ms = self.tidied_ms = self.billed_ms = 0
         # What may have become able or unable to start an item; see `readiness.py`.
         self.touched_queues: dict[Queue, None] = {}
@@ -212,6 +215,7 @@ class State:
         if identity not in function.waiting:
             entry = function.waiting[identity] = new_entry(identity, copy.record, copy.data)
             entry.filed = True
+            self.headroom -= 1
             queue.add(entry)
 
     def _load(self, account_ids: Iterable[bytes], function_ids: list[bytes]) -> None:
@@ -224,6 +228,7 @@ class State:
         ):
             self._add_account(node, rows, environments)
         cut, keyed = [], []
+        self.headroom -= 2 * len(function_ids)
         for node, rows in zip(function_ids, pages[len(accounts) :], strict=False):
             account = self.accounts[node[: layout.ACCOUNT_BYTES]]
             function = Function(account, node, fields_in(node, rows))

@@ -64,7 +64,7 @@ class Pool:
         self.root = new_root(service)
         self.sequential_share = sequential_share
         self.seen_ms = 0
-        self.filled = False  # whether it has all the due work that its filter admits
+        self.filled = False  # whether it has enough of the work that it admits to pick fairly
 
     def __del__(self) -> None:
         self.root.dismantle()
