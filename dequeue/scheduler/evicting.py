@@ -1,13 +1,21 @@
-"""Letting go of keys, functions and accounts, so that memory follows the work that is near."""
+"""Letting go of keys, functions and accounts, so that memory follows the work that is near.
 
+The size of memory is counted in filed items, each about a kilobyte. A queue counts as one and a
+function as two. Whatever adds to it takes from `State.headroom`. When that has run out the size is
+counted again, and the rounds that follow let go of the `excess`, the least recently used first.
+"""
+
+from collections.abc import Collection
 from itertools import islice
+from operator import attrgetter
 from typing import TypeVar
 
-from fairlane.dequeue.scheduler.filing import point_to_function, point_to_key
+from fairlane.dequeue.scheduler.filing import point_to_function, point_to_key, trim
 from fairlane.dequeue.scheduler.keys import delist
-from fairlane.dequeue.scheduler.loading import load_oldest
+from fairlane.dequeue.scheduler.loading import load_oldest, stand_in
 from fairlane.dequeue.scheduler.queues import Queue
-from fairlane.dequeue.scheduler.scopes import Function
+from fairlane.dequeue.scheduler.scopes import Account, Function
+from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State, key_position
 from fairlane.dequeue.scheduler.usage import write_usage
 from fairlane.fdb_layer import layout
@@ -15,25 +23,27 @@ from fairlane.fdb_layer.queues import key_pointer
 from fairlane.schemas.events import LAST_MS
 
 MOST_KEYS = 5_000  # of one function; further ones take turns
-_MOST_FUNCTIONS = 50_000
+_MOST_SIZE = 350_000
+_SLACK = 16  # the size may pass that by this part of it before it is counted again
+_MOST_ACCOUNTS = 100_000
+_KEPT_KEYS = 32  # of a function that is in use, however short memory is
 _IDLE_MS = 300_000
-_CROWDED_IDLE_MS = 1_000  # when there are too many
+_CROWDED_IDLE_MS = 1_000  # when memory is short
 _LAP_MS = 60_000
 _MOST_LOOKS = 400  # of one round
 _MOST_NEW_KEYS = 3_000  # as many as a round's arrivals can bring
 
+_QUEUES, _WAITING, _SEEN = attrgetter("queues"), attrgetter("waiting"), attrgetter("seen_ms")
 
-def tidy(state: State) -> None:
+
+def tidy(state: State, shares: Shares) -> None:
     """Look at some of what is in memory, in turn."""
     _thin_out_keys(state)
+    _shed_excess(state)
     count = max(len(state.functions), len(state.accounts))
-    crowded = len(state.functions) > _MOST_FUNCTIONS
-    looks = _MOST_LOOKS if crowded else count * (state.now_ms - state.tidied_ms) // _LAP_MS
-    if looks <= 0:
-        state.tidied_ms = min(state.tidied_ms, state.now_ms)
-        return
-    state.tidied_ms, looks = state.now_ms, min(looks, _MOST_LOOKS)
-    before_ms = state.now_ms - (_CROWDED_IDLE_MS if crowded else _IDLE_MS)
+    looks = min(_MOST_LOOKS, count * (state.now_ms - state.tidied_ms) // _LAP_MS)
+    state.tidied_ms = state.now_ms if looks > 0 else min(state.tidied_ms, state.now_ms)
+    before_ms = state.now_ms - _IDLE_MS
     keys_left = _MOST_LOOKS  # letting go of a key may move its pointer
     for function in _in_turn(state.functions, looks):
         keys = len(function.queues) - (function.id in function.queues) if function.filed else 0
@@ -41,10 +51,62 @@ def tidy(state: State) -> None:
         if idle and not (function.running or function.unfiled) and (keys_left > 0 or not keys):
             keys_left -= keys
             evict_function(state, function)
+    if len(state.accounts) > _MOST_ACCOUNTS:
+        looks, before_ms = _MOST_LOOKS, state.now_ms - _CROWDED_IDLE_MS
     for account in _in_turn(state.accounts, looks):
-        needed = account.functions or account.unloaded or account.blocked or account.away
-        if account.seen_ms < before_ms and not needed and account not in state.touched_accounts:
-            del state.accounts[account.id]
+        if account.seen_ms < before_ms:
+            evict_account(state, shares, account)
+
+
+def size_of(functions: Collection[Function]) -> int:
+    """With their items that are not filed."""
+    held = sum(map(len, map(_QUEUES, functions))) + sum(map(len, map(_WAITING, functions)))
+    return 2 * len(functions) + held
+
+
+def _shed_excess(state: State) -> None:
+    state.headroom -= state.new_queues
+    if state.headroom < 0:
+        size = size_of(state.functions.values()) - state.unfiled
+        state.excess = size - _MOST_SIZE
+        state.headroom = max(_MOST_SIZE - size, _MOST_SIZE // _SLACK)
+    # The more there is, the more each round does, so that it keeps up with what rounds add.
+    keys_left = _MOST_LOOKS + min(state.excess // _SLACK, _MOST_NEW_KEYS)
+    while state.excess > 0 and keys_left > 0 and state.functions:
+        sample = sorted(_in_turn(state.functions, _MOST_LOOKS // 4), key=_SEEN)
+        before_ms = min(sample[len(sample) // 2].seen_ms, state.now_ms - _CROWDED_IDLE_MS)
+        for function in sample:
+            size, keys = size_of([function]), len(function.queues)
+            if keys_left > 0 and not function.account.away:
+                idle = function.seen_ms <= before_ms
+                count = min(keys_left, keys if idle else max(0, keys - _KEPT_KEYS) // 2)
+                _shrink(state, function, count, idle)
+                keys_left -= count + 1
+            kept = size_of([function]) if function.id in state.functions else 0
+            state.excess -= max(1, size - kept)  # so that it ends even if nothing can go
+        if len(sample) < _MOST_LOOKS // 4:
+            return
+
+
+def _shrink(state: State, function: Function, queues: int, idle: bool) -> None:
+    if idle and queues == len(function.queues):
+        evict_function(state, function)
+    for queue in _in_turn(function.queues, queues):
+        if not evict_queue(state, queue, keep_place=True):
+            for line in queue.lines.values():
+                line.depth = 0
+                trim(queue, line)
+            state.touched_queues[queue] = None
+
+
+def evict_account(state: State, shares: Shares, account: Account) -> None:
+    """Unless it has work in memory, or on offer."""
+    if account.functions or account.unloaded or account.away or account in state.touched_accounts:
+        return
+    del state.accounts[account.id]
+    if account.blocked:
+        with shares.lock:
+            shares.block(state.database, account.id, False)
 
 
 def _thin_out_keys(state: State) -> None:
@@ -58,8 +120,11 @@ def _thin_out_keys(state: State) -> None:
             state.crowded[function] = None
 
 
-def evict_queue(state: State, queue: Queue) -> bool:
-    """Unless it has an item that runs or is not filed. Its pointers then say when it is wanted."""
+def evict_queue(state: State, queue: Queue, keep_place: bool = False) -> bool:
+    """Unless it has an item that runs or is not filed. Its pointers then say when it is wanted.
+
+    It goes to the back of the line of keys; with `keep_place`, only if it has had a turn.
+    """
     function = queue.function
     entries = [entry for line in queue.lines.values() for entry in line.entries]
     if queue.running or not queue.keyed or not all(entry.filed for entry in entries):
@@ -74,10 +139,13 @@ def evict_queue(state: State, queue: Queue) -> bool:
         LAST_MS if queue.blocked else max(queue.next_start_ms(), oldest.due_ms if oldest else 0)
     )
     for priority, line in queue.lines.items():
-        due_ms = max(line.first_ms(), state.now_ms)  # to the back of the line of keys
+        due_ms = max(line.first_ms(), state.now_ms)
         if start_ms > due_ms and not function.info.key_rules:
             function.update(state.tx, key_rules=function.key_rules)
-        if queue.pointers.get(priority) != (time_ms := max(due_ms, start_ms)):
+        time_ms, old_ms = max(due_ms, start_ms), queue.pointers.get(priority)
+        if keep_place and old_ms and not queue.share.seen_ms and time_ms == state.now_ms:
+            time_ms = min(time_ms, old_ms)
+        if time_ms != old_ms:
             point_to_key(state, queue, priority, time_ms)
         position = key_position(key_pointer(queue.id, priority, time_ms))
         function.unread[priority] = min(position, function.unread.get(priority, position))
@@ -91,22 +159,23 @@ def evict_queue(state: State, queue: Queue) -> bool:
 
 
 def evict_function(state: State, function: Function) -> None:
-    """Unless it has work that its pointer could not stand for."""
+    """Unless it has work that its rows do not show."""
     if function.running or function.unfiled or function in state.reviews:
         return
     if function.filed:
         keys = [queue for queue in function.queues.values() if queue.keyed]
-        if sum(evict_queue(state, queue) for queue in keys[:_MOST_LOOKS]) < len(keys):
+        if sum(evict_queue(state, x, keep_place=True) for x in keys[:_MOST_LOOKS]) < len(keys):
             return
         own = function.queues.get(function.id)
         times = [line.first_ms() for line in own.lines.values()] if own else []
         time_ms = min(
             [*times, *(layout.time_at(x, 0) for x in function.unread.values())], default=0
         )
-        if time_ms <= state.now_ms and function.room(state.now_ms):
-            function.account.unloaded[function.id] = function.info.name, time_ms
-        elif time_ms <= state.now_ms or function.info.key_rules:
-            return  # only memory can tell when its limits let it go on
+        # A pointer that had been put off would not hear that a default has lifted a limit.
+        if time_ms <= state.now_ms or function.info.key_rules:
+            unloaded = stand_in(function.account, function.id, function.info.name, time_ms)
+            unloaded.filed, unloaded.key_rules = function.filed, function.info.key_rules
+            unloaded.stored, unloaded.bucket = function.stored, function.bucket
         else:
             point_to_function(state, function, time_ms)
             prefix = layout.shard_prefix(function.account.shard)

@@ -23,6 +23,7 @@ from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
+_REST_MS = 250  # between such pages while leases run, since the items may be about to start
 _PAGE_BYTES = 4_000_000
 _ITEM_BYTES = 500  # about what filing one writes, beside its payload and history
 _MOST_ITEMS = 50_000  # not filed, in the whole database; a new owner reads them all
@@ -110,15 +111,17 @@ def keep_new_items(state: State) -> None:
 def next_filing_ms(state: State) -> int | None:
     if state.unfiled > _MOST_ITEMS or state.unfiled_bytes > _MOST_BYTES:
         return state.now_ms
-    return next((since_ms + _SOON_MS for since_ms in state.pending.values()), None)
+    times = (max(x + _SOON_MS, state.filing_rests_until_ms) for x in state.pending.values())
+    return next(times, None)
 
 
 def file_old_items(state: State) -> None:
-    """A page of those that have waited long, if the round has had little else to do."""
+    """A page of those that have waited long, or as many as there are too many."""
     excess = max(state.unfiled - _MOST_ITEMS, _PAGE_ITEMS * (state.unfiled_bytes > _MOST_BYTES))
     if excess > 0:
         file_pending(state, LAST_MS, min(excess, 20 * _PAGE_ITEMS))
-    elif len(state.waits) < _PAGE_ITEMS // 2:
+    elif not 0 < state.filing_rests_until_ms - state.now_ms <= _REST_MS:
+        state.filing_rests_until_ms = state.now_ms + _REST_MS * bool(state.grants)
         file_pending(state, state.now_ms - _SOON_MS, _PAGE_ITEMS)
 
 
@@ -148,6 +151,7 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
             tx.set(layout.ORDER + entry.queue + item.stamp, place)
         state.wait_index.add(key)
         entry.filed = True
+        state.headroom -= 1
         if entry.roster:
             _unlist(state, entry, entry.roster)
         _count_unfiled(state, function, -1, -len(entry.data or b""))
@@ -162,7 +166,7 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
             point_to_key(state, queue, priority, due_ms)
         if function.pointer is None or due_ms < pointer_ms(function.pointer):
             point_to_function(state, function, due_ms)
-        _trim(queue, queue.lines[priority])
+        trim(queue, queue.lines[priority])
         state.touched_queues[queue] = None
 
 
@@ -265,7 +269,7 @@ def _clear_rows(state: State, queue: Queue, entries: list[Entry]) -> None:
     state.unfiled_from[queue] = None
 
 
-def _trim(queue: Queue, line: Line) -> None:
+def trim(queue: Queue, line: Line) -> None:
     """Let go of the filed items that are not among the line's first."""
     kept = min(line.loaded(), max(_KEPT_ITEMS, line.depth))
     rest = line.entries[kept:]

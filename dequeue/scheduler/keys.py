@@ -98,6 +98,7 @@ def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
     function, share = queue.function, queue.share
     used = (max(1.0, lasted_ms) - lease.charged_ms) / share.weight
     share.used += used
+    share.seen_ms = function.seen_ms
     if used < 0 and share.used < function.clock:  # the clock had followed what is being refunded
         function.clock = max(share.used, function.clock + used)
     elif not function.ready and share.used > function.clock:  # lone use is no debt

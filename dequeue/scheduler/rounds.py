@@ -15,6 +15,7 @@ from fairlane.dequeue.scheduler.filing import (
     next_filing_ms,
     write_backlogs,
 )
+from fairlane.dequeue.scheduler.items import load_queues
 from fairlane.dequeue.scheduler.loading import find_due_functions, review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
 from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, let_go
@@ -23,7 +24,7 @@ from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.usage import next_usage_ms, write_old_usage
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import Arrival, Front, arrival_in, sequence_of
+from fairlane.fdb_layer.arrivals import Arrival, Created, Front, arrival_in, sequence_of
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.round_rows import RoundRows
 
@@ -58,6 +59,8 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
     state.load_functions(
         x.identity[: layout.FUNCTION_BYTES] for y, _ in arrivals for x in y.created
     )
+    if len(arrivals) > 1:
+        _load_keys(state, [x for arrival, _ in arrivals for x in arrival.created])
     for arrival, rows in arrivals:
         if applied and not has_room():
             break
@@ -74,6 +77,14 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
         sequence = front.sequence
     state.unsure.applied(sequence)
     return front.more or applied < len(front.arrivals)
+
+
+def _load_keys(state: State, created: list[Created]) -> None:
+    keyed = (x for x in created if (item := x.copy.record.item) and item.key is not None)
+    items = [
+        (state.function(x.identity[: layout.FUNCTION_BYTES]), x.copy.record.item) for x in keyed
+    ]
+    load_queues(state, (each for each in items if each[0].exists))
 
 
 def catch_up(state: State, shares: Shares, deadline: Deadline | None) -> None:
@@ -101,7 +112,7 @@ def finish(state: State, shares: Shares) -> None:
     write_backlogs(state)
     list_full_accounts(state)
     write_old_usage(state)
-    tidy(state)
+    tidy(state, shares)
     let_go(state)
     update(state, shares)
     for roster in state.rosters:

@@ -1,6 +1,6 @@
 """Changes of settings and of defaults. Each holds at once, for the items that already wait too."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fairlane.dequeue.scheduler.filing import note_key_row
 from fairlane.dequeue.scheduler.limits import Scope
@@ -70,21 +70,37 @@ def follow_settings(state: State, function: Function, old: Settings | None = Non
 
 
 def follow_defaults(state: State, account: Account) -> None:
-    """After a change of the defaults, or of the account's tier."""
-    account.inherit(state.defaults)
-    for function in account.functions.values():
-        old = function.settings
-        function.inherit(state.defaults)
-        follow_settings(state, function, old)
+    """After a change of the account's tier."""
+    _inherit(state, account)
     touch_all(state, account)
     state.recounted[account] = None
 
 
 def use_defaults(state: State, defaults: DefaultsTable) -> None:
-    state.defaults, state.totals = defaults, {}
+    """Only what the change bears on is offered again, since every account waits for this."""
+    old, state.defaults, state.totals = state.defaults, defaults, {}
+    scopes = {*old.by_scope, *defaults.by_scope}
+    changed = {x[1] for x in scopes if old.by_scope.get(x) != defaults.by_scope.get(x)}
     for account in state.accounts.values():
-        follow_defaults(state, account)
+        if None in changed:  # a tier's, for accounts
+            follow_defaults(state, account)
+            continue
+        _inherit(state, account, changed)
+        for node, unloaded in account.unloaded.items():
+            if unloaded.name.function in changed:
+                state.unoffered.append((account, node))
     start_review(state)
+
+
+def _inherit(state: State, account: Account, names: Container[str | None] | None = None) -> None:
+    """For the account and all its functions, or only for the functions that have these names."""
+    if names is None:
+        account.inherit(state.defaults)
+    for function in account.functions.values():
+        if names is None or (function.exists and function.info.name.function in names):
+            old = function.settings
+            function.inherit(state.defaults)
+            follow_settings(state, function, old)
 
 
 def _store(state: State, scope: Scope, configured: Configured) -> None:

@@ -9,6 +9,7 @@ from fairlane.dequeue.scheduler.sweeping import sweep
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.horizons import Horizon
 from fairlane.schemas.defaults import NO_DEFAULTS, Default
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.settings import Configured
 from tests.support.defaults import by_account, has_filed, lease_all, set_defaults
 from tests.support.evicting import evict
@@ -77,8 +78,10 @@ def test_a_change_in_the_middle_of_a_review_reaches_the_pages_before_it(monkeypa
     assert lease_all(rig) == []
     rig.publish({"type": "defaults", "function": "f", "key_concurrency": 1})
     rig.apply("free")
-    for _ in range(2):
-        owner.step()
+    owner.step()
+    node = layout.function_id(FunctionName("acme", "default", "f"))
+    owner.run(lambda state: state.function(node))  # as a pick would
+    owner.step()
     assert owner.state.reviews
     rig.publish({"type": "defaults", "function": "f", "key_concurrency": 3})
     rig.pump()

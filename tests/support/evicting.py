@@ -1,6 +1,8 @@
 """Empties an owner's memory, as a long idle time or a crowd of other work would."""
 
-from fairlane.dequeue.scheduler.evicting import evict_function, evict_queue
+from functools import partial
+
+from fairlane.dequeue.scheduler.evicting import evict_account, evict_function, evict_queue
 
 
 def evict(rig):
@@ -9,7 +11,7 @@ def evict(rig):
     for owner in rig.service.owners.values():
         if owner.state:
             owner.run(_evict_functions)
-            owner.run(_evict_accounts)
+            owner.run(partial(_evict_accounts, rig.service.shares))
 
 
 def _evict_functions(state):
@@ -19,8 +21,6 @@ def _evict_functions(state):
         evict_function(state, function)
 
 
-def _evict_accounts(state):
+def _evict_accounts(shares, state):
     for account in list(state.accounts.values()):
-        busy = account.functions or account.unloaded or account.blocked or account.away
-        if not (busy or account in state.touched_accounts):
-            del state.accounts[account.id]
+        evict_account(state, shares, account)

@@ -15,7 +15,9 @@ from fairlane.dequeue.scheduler.shares.pool import Pool, PoolFilter
 from fairlane.schemas.records import FunctionName
 
 STEP = 250  # places or nodes
+_CATEGORIES_PER_PLACE = 10  # for the same time
 FORGET_MS = 60_000
+_FAIR_STEPS = 40  # after so many, a pool that has work is picked from while it fills
 
 # Beyond this many pools, quiet ones are dropped early. One that is in use is never dropped.
 _MANY_POOLS = 200
@@ -39,23 +41,25 @@ class Pools:
         self._service = service
         self._categories: dict[str, dict[tuple[str, str], Category]] = {}  # by function name
         self._by_function: dict[str | None, dict[Pool, None]] = {}  # None: they take any function
-        self._filling: dict[Pool, Iterator[None]] = {}
+        self._filling: dict[Pool, tuple[Iterator[None], int]] = {}  # with the steps taken
         self._cleaning: deque[Iterator[None]] = deque()
         self._pruned_ms = 0
 
     def get(self, wanted: PoolFilter, show: Callable[[bytes, Pool], None], now_ms: int) -> Pool:
-        """Until the pool is filled, each call has `show` put a step's worth of places in it."""
+        """Until the pool has them all, each call has `show` put a step's worth of places in it."""
         pool = self.by_filter.pop(wanted, None)
         if pool is None:
             pool = Pool(wanted, self._sequential_share, self._service)
             for function in _functions(wanted):
                 self._by_function.setdefault(function, {})[pool] = None
-            self._filling[pool] = self._fill(pool, show)
+            self._filling[pool] = self._fill(pool, show), 0
         self.by_filter[wanted] = pool
         pool.seen_ms = now_ms
-        if not pool.filled and _step(self._filling[pool]):
-            pool.filled = True
-            del self._filling[pool]
+        if pool in self._filling:
+            work, steps = self._filling.pop(pool)
+            if not (done := _step(work)):
+                self._filling[pool] = work, steps + 1
+            pool.filled = done or (steps >= _FAIR_STEPS and bool(pool.root.line))
         return pool
 
     def category(self, name: FunctionName, shard: str, database: str) -> Category:
@@ -100,15 +104,20 @@ class Pools:
             self._cleaning.popleft()
 
     def _fill(self, pool: Pool, show: Callable[[bytes, Pool], None]) -> Iterator[None]:
-        for category in self.categories(pool.filter.functions):
+        """It joins its categories first, so that what is offered meanwhile waits for nothing."""
+        joined = []
+        for number, category in enumerate(self.categories(pool.filter.functions), 1):
             # A category that was made after the pool has had it from the start.
             if pool.filter.admits(category.name, category.shard) and pool not in category.pools:
                 category.pools.append(pool)
-                for place in list(category.places):
-                    if place in category.places:
-                        show(place, pool)
-                    yield
-            else:
+                joined.append(category)
+            if not number % _CATEGORIES_PER_PLACE:
+                yield
+        joined.sort(key=lambda each: len(each.places))
+        for category in joined:
+            for place in list(category.places):
+                if place in category.places:
+                    show(place, pool)
                 yield
 
     def _prune(self, before_ms: int) -> Iterator[None]:
