@@ -44,6 +44,7 @@ from fairlane.processors.fences import before_leasing
 from fairlane.schemas.defaults import DefaultsTable
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, ResultStatus
+from fairlane.schemas.stamps import CLOCK_STEP_MS
 
 logger = logging.getLogger(__name__)
 
@@ -212,6 +213,9 @@ class Owner:
         elif self.state and now - self._began > _BREAK_SECONDS:
             self.reaper.interrupted()  # a round that is merely slow must not cost a reload
             self.reaper.answered(self.database.clock.now_ms())
+        if self.state and self.database.clock.now_ms() < self.state.now_ms - CLOCK_STEP_MS:
+            self._forget()  # the times in memory are from before the clock stepped back
+            self.reaper = Reaper()
         self._began = now
 
     def _load(self, leasing: bool) -> State:

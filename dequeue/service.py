@@ -188,6 +188,7 @@ class DequeueService:
         database = state.database
         self.after_round()
         counts = {"leased": len(state.waits), "expired": state.expired}
+        counts["missed_ticks"] = state.missed_ticks
         counts |= {"ended": state.leases_ended, "spent_ms": state.spent_ms}
         with self.shares.lock:
             self.counts.update({(database, what): count for what, count in counts.items() if count})

@@ -43,7 +43,7 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
         event = each.event
         if type(event) is Enqueue and not replaying:
             name = FunctionName(event.account, event.env, event.function)
-            copy = copy_of(event, each.stamp, window_ms)
+            copy = copy_of(event, each.stamp, window_ms, unit.now_ms)
             enqueues.append((layout.function_id(name) + layout.digest(copy.record.id), name, copy))
         else:
             enqueues.append(None)
@@ -107,7 +107,8 @@ def _add_command(unit: UnitOfWork, each: Stamped, arrival: Arrival) -> None:
         arrival.parts.append(Part(name, schedules=[ScheduleState.by(event, stamp)]))
     elif not isinstance(event, Configure | Purge):
         name = FunctionName(event.account, event.env, event.function)
-        arrival.parts.append(Part(name, copies=[copy_of(event, stamp, unit.window_ms)]))
+        copy = copy_of(event, stamp, unit.window_ms, unit.now_ms)
+        arrival.parts.append(Part(name, copies=[copy]))
     elif not event.changes():
         return  # its `tier` has placed the account
     elif event.function is not None:

@@ -70,7 +70,7 @@ KEY_POINTERS = _space(b"c", Owner.FUNCTION)  # function + band + time + key's di
 ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless the stamp's time
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
 SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
-PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> nothing; it has no timer for now
+PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> its due time; it has no timer
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only
@@ -123,6 +123,7 @@ SEQUENCE = GENERAL + b"sequence"  # rises with each transaction that writes arri
 HOMES_VERSION = GENERAL + b"homes"  # changes when a settled account's home does
 MOVE_SIGNAL = GENERAL + b"move"  # changes when the mover has something to do
 TIMER_SIGNAL = GENERAL + b"timer"  # changes when a timer is set that is due soon
+TICKED = GENERAL + b"ticked"  # the time of the last ticks, which shows a step of the clock
 REPAIR = GENERAL + b"repair"  # changes with each repair, so that two never add the same correction
 WORK_DONE = COUNTERS + b"work"  # activity.Work, summed over all processes
 

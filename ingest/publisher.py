@@ -33,7 +33,7 @@ from fairlane.runtime.clock import Clock, SystemClock
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.config import Config
-from fairlane.schemas.cron import check_steps
+from fairlane.schemas.cron import check_steps, check_timezone
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.event_json import encode_event
@@ -170,10 +170,11 @@ class Publisher:
         return ids
 
     def check(self, event: Event) -> None:
-        """Raise InvalidInput for an unknown tier or shard, or a cron step that is too long."""
+        """Raise InvalidInput for an unknown tier, shard or zone, or too long a cron step."""
         check_targets(self._config, event)
         if isinstance(event, Schedule) and event.cron:
             check_steps(event.cron)
+            check_timezone(event.timezone or "UTC")
 
     def close(self) -> None:
         """Wait for the calls under way."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 
-from fairlane.schemas.cron import check_cron, check_timezone
+from fairlane.schemas.cron import check_cron
 from fairlane.schemas.decoding import check_data
 from fairlane.schemas.groups import MAX_GROUP_ITEMS
 from fairlane.schemas.levels import LEVEL_SETTINGS, SETTINGS, TOTALS, where_set
@@ -202,7 +202,6 @@ class Schedule(_ItemEvent, tag="schedule", kw_only=True):
             raise ValueError("a schedule needs `cron` or `every`, and not both")
         if self.cron is not None:
             check_cron(self.cron)
-            check_timezone(self.timezone or "UTC")
         elif self.timezone is not None:
             raise ValueError("`timezone` needs `cron`; `every` counts real time")
         check_data(bytes(self.data), MAX_SCHEDULE_DATA_BYTES)

@@ -20,7 +20,7 @@ from fairlane.schemas.events import (
 )
 from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, joined
 from fairlane.schemas.history import MAX_RUNS, History, Run
-from fairlane.schemas.stamps import stamp_ms
+from fairlane.schemas.stamps import CLOCK_STEP_MS, stamp_ms
 
 
 class FunctionName(NamedTuple):
@@ -88,6 +88,7 @@ class Options(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     first_ms: int = 0  # the time of the first debounced item that it has replaced
     start_within_ms: int = 0
     started: int = 0  # the item's revision at its first start, if it has `start_within_ms`
+    sent_ms: int = 0  # when it came, if the clock had stepped back to before its stamp
 
 
 class ItemState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -325,7 +326,17 @@ def options_of(event: Enqueue) -> Options | None:
     )
 
 
-def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
+def _ahead_of_clock(item: ItemState, event: Enqueue, now_ms: int) -> ItemState:
+    """Stamps never go back, and an item with a key would otherwise wait for its stamp's time."""
+    options = replace(item.options or Options(), sent_ms=now_ms)
+    if event.debounce:
+        return replace(
+            item, due_ms=due_ms(event, now_ms), options=replace(options, first_ms=now_ms)
+        )
+    return replace(item, options=options)
+
+
+def copy_of(event: ItemEvent, stamp: bytes, window_ms: int, now_ms: int = LAST_MS) -> Copy:
     """Say what an event knows about its identity."""
     time_ms = stamp_ms(stamp)
     if isinstance(event, Enqueue):
@@ -339,6 +350,8 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int) -> Copy:
             traceparent=event.traceparent,
             options=options_of(event),
         )
+        if event.key is not None and time_ms > now_ms + CLOCK_STEP_MS:
+            item = _ahead_of_clock(item, event, now_ms)
         record = Record(event.id or stamp.hex(), item)
         if place := event.group:
             index = THEN if place.index is None else place.index

@@ -10,6 +10,8 @@ from fairlane.schemas.events import Event
 from fairlane.schemas.routes import Assignment
 
 STAMP_BYTES = 22
+# A stored time that is further ahead of the clock than this shows that the clock has stepped back.
+CLOCK_STEP_MS = 1_000
 _CHECKED_BYTES = 4_096  # a long record is fingerprinted once for each of its transactions
 
 

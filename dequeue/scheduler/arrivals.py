@@ -30,7 +30,7 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         state.named(part.name)
         copies[part.name] += part.copies
     adopt_all(state, [*arrival.rules, *(each for part in parts for each in part.rules)])
-    merge_schedules(state, parts)
+    merge_schedules(state, parts, replaying=arrival.replaying)
     _admit(state, created)
     if copies:
         if arrival.from_events:

@@ -144,13 +144,14 @@ def read_ahead(state: State, wanted: Iterable[tuple[Function, int]]) -> None:
 def load_oldest(state: State, queues: Iterable[Queue]) -> None:
     """Read what `Queue.oldest` needs."""
     queues = [queue for queue in queues if queue.partly_read]
-    state.read_lines(
-        [
-            (queue, 0, min(_LEAST_KEYS, 2 * line.depth + _LEAST_ITEMS))
-            for queue in queues
-            if (line := queue.lines.get(0)) and line.more is not None and line.loaded() < 2
-        ]
-    )
+    while short := [
+        (queue, 0, min(_LEAST_KEYS, 2 * line.depth + _LEAST_ITEMS) + line.loaded())
+        for queue in queues
+        if (line := queue.lines.get(0))
+        and line.more is not None
+        and len(line.first_two(line.loaded())) < 2
+    ]:
+        state.read_lines(short)
     unknown = [queue for queue in queues if not queue.oldest_known]
     pages = state.tx.scan_many([layout.under(layout.ORDER + queue.id, 1) for queue in unknown])
     places = {

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
+from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -56,6 +57,11 @@ def new_entry(identity: bytes, record: Record, data: bytes | None) -> Entry:
     return Entry(identity, record, item, data, queue, due_ms, layout.time(due_ms) + item.stamp)
 
 
+def _is_early(entry: Entry) -> bool:
+    options = entry.item.options
+    return options is not None and options.sent_ms > 0 and entry.off_time
+
+
 class Line(Struct, eq=False):
     """A queue's items of one priority.
 
@@ -71,6 +77,11 @@ class Line(Struct, eq=False):
         if self.more is None:
             return len(self.entries)
         return bisect_left(self.entries, self.more, key=_POSITION)
+
+    def first_two(self, among: int | None = None) -> list[Entry]:
+        """Leaving out those that a step of the clock has put before their stamps' times."""
+        entries = islice(self.entries, among)
+        return list(islice((x for x in entries if not _is_early(x)), 2))
 
     def first_ms(self) -> int:
         """Never later than its first item is due."""
@@ -174,7 +185,7 @@ class Queue(Scope):
         Apart from one debounced item, none lies before its stamp's time. So it is one of the first
         two with no priority, or else it is off time.
         """
-        first = self.lines[0].entries[:2] if 0 in self.lines else []
+        first = self.lines[0].first_two() if 0 in self.lines else []
         return min(first + self.off_time[:1], key=_STAMP, default=None)
 
     def upcoming(self, now_ms: int) -> tuple[int | None, int, int]:

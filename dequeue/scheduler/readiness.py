@@ -74,6 +74,7 @@ def update_queue(state: State, queue: Queue) -> None:
     if queue.lines and not queue.blocked:
         priority, due_ms, wake_ms = queue.upcoming(now_ms)
         if priority is not None and (queue.throttle or queue.resting_until_ms):
+            queue.follow_clock(now_ms)
             start_ms = max(queue.next_start_ms(), queue.resting_until_ms)
             if start_ms > now_ms:
                 priority, wake_ms = None, start_ms

@@ -15,6 +15,7 @@ from fairlane.fdb_layer.queues import pointer_prefixes
 from fairlane.fdb_layer.records import read_copies
 from fairlane.fdb_layer.rosters import Roster, read_rosters
 from fairlane.schemas.defaults import TierFunction
+from fairlane.schemas.stamps import CLOCK_STEP_MS
 
 _PAGE_ITEMS = 2_000
 
@@ -52,6 +53,8 @@ def _restore_lease(
 ) -> None:
     assert grant.holder is not None
     terms = grant.terms.get(slot) or first_terms(grant.holder, entry.record, entry.item)
+    if terms.expires_ms > state.now_ms + terms.ttl_ms + CLOCK_STEP_MS:
+        terms.expires_ms = state.now_ms + terms.ttl_ms
     total = TierFunction(grant.tiers[slot], function.info.name.function)
     entry.waits = False
     function.leases[entry.identity] = Running(entry, grant, slot, grant.holder, terms, total)

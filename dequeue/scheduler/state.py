@@ -91,7 +91,7 @@ class State:
         self.unfiled_from: dict[Queue, None] = {}
         self.exclusive: dict[Queue, None] = {}  # whose list of exclusive items may have changed
         self.recounted: dict[Account, None] = {}
-        self.leases_ended = self.spent_ms = self.expired = 0
+        self.leases_ended = self.spent_ms = self.expired = self.missed_ticks = 0
         self.skips: list[str] = []  # the reason for each item that it has skipped
         self.waits: list[float] = []  # in seconds, of each item that it has leased
         self.used_up: list[tuple[Scope, int, float]] = []  # limits, starts and a job's length
@@ -161,6 +161,7 @@ class State:
             node = layout.total_id(*name)
             total = Total(name, fields_in(node, self.tx.scan(scope_span(node))), limits)
             total.running = self.running[name]
+            total.follow_clock(self.now_ms)
             self.totals[name] = total
         return total
 

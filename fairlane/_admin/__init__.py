@@ -81,8 +81,10 @@ class Admin(Maintenance):
     ) -> None:
         self.configure(account, env=env, function=function, key=key, paused=None)
 
-    def cancel(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
-        self._publish("cancel", [item_fields(account, env, function, id)])
+    def cancel(
+        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV, force: bool = False
+    ) -> None:
+        self._publish("cancel", [item_fields(account, env, function, id) | {"force": force}])
 
     def cancel_group(self, account: str, id: str) -> None:
         self._publish("cancel_group", [{"account": account, "id": id}])

@@ -53,10 +53,11 @@ def resume(admin: Admin, as_json: bool, **level: Any) -> None:
 
 @click.command()
 @options.item
+@click.option("--force", is_flag=True, help="Also end its lease now, if it is running.")
 @options.operator
-def cancel(admin: Admin, as_json: bool, **item: str) -> None:
+def cancel(admin: Admin, as_json: bool, force: bool, **item: str) -> None:
     """Cancel an item."""
-    admin.cancel(**item)
+    admin.cancel(**item, force=force)
     _published(as_json, "the cancel")
 
 

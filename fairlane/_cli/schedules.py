@@ -43,7 +43,7 @@ def unschedule(admin: Admin, as_json: bool, **item: str) -> None:
 @derived.report(Admin.schedules)
 def schedules(page: ScheduleList) -> None:
     if page.schedules:
-        headers = ["account", "env", "function", "id", "when", "last tick", "next tick"]
+        headers = ["account", "env", "function", "id", "when", "last tick", "next tick", "missed"]
         table(headers, map(_row, page.schedules))
     else:
         say("No schedules.")
@@ -51,5 +51,6 @@ def schedules(page: ScheduleList) -> None:
 
 def _row(each: ScheduleSummary) -> list[object]:
     when = f"{each.cron} in {each.timezone}" if each.cron else f"every {cell(each.every)} s"
-    following = "paused" if each.paused else each.next_tick_at
-    return [each.account, each.env, each.function, each.id, when, each.last_tick_at, following]
+    following = "paused" if each.paused else each.problem or each.next_tick_at
+    names = [each.account, each.env, each.function, each.id]
+    return [*names, when, each.last_tick_at, following, each.missed]

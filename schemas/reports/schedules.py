@@ -25,6 +25,8 @@ class ScheduleSummary(Report, frozen=True, kw_only=True):
     last_tick: str | None  # the id of the last item that it made
     last_tick_at: datetime | None
     next_tick_at: datetime | None
+    missed: int = 0  # how many ticks `catch_up` has dropped
+    problem: str | None = None  # why it makes no tick, apart from a pause
 
 
 class ScheduleList(Report, frozen=True, kw_only=True):
