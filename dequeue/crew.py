@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fairlane.dequeue.owner import Owner
 
 _LOADING_MS = 5_000  # added to the first term
+_WATCHED_MS = 30_000
 
 # Short, since a request that is waiting on one database is not served by the others.
 TIMEOUT_SECONDS = 3.0
@@ -45,6 +46,8 @@ class Crew:
     on_round: Callable[[State], object] = lambda _: None
     # Told when a database is seen to have another owner, or none.
     on_change: Callable[[], object] = lambda: None
+    # Terms that end too far ahead, each with when it was first seen.
+    _ahead: dict[Ownership, int] = field(default_factory=dict)
 
     def bid(
         self, database: Database, may_lease: Callable[[], bool]
@@ -84,7 +87,17 @@ class Crew:
         """A command gives way to any service, since nothing is leased while it is the owner."""
         if holder.process == self.process or (self.serves and not holder.serves):
             return True
-        return holder.until_ms <= now_ms or self._succeeds(holder, now_ms) or self.has_ended(holder)
+        lapsed = holder.until_ms <= now_ms or self._stands_still(holder, now_ms)
+        return lapsed or self._succeeds(holder, now_ms) or self.has_ended(holder)
+
+    def _stands_still(self, holder: Ownership, now_ms: int) -> bool:
+        """Whether it has gone a whole term with no commit. The clock may have stepped back."""
+        if holder.until_ms <= now_ms + TERM_MS + _LOADING_MS:
+            return False
+        since_ms = min(now_ms, self._ahead.get(holder, now_ms))
+        self._ahead = {x: ms for x, ms in self._ahead.items() if ms > now_ms - _WATCHED_MS}
+        self._ahead[holder] = since_ms
+        return now_ms - since_ms > TERM_MS + _LOADING_MS * (holder.round == 0)
 
     def _outranks(self, holder: Ownership, now_ms: int) -> bool:
         """Databases gather in the oldest service that has any, to be in one share tree."""

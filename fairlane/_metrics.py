@@ -151,6 +151,7 @@ class Metrics(Collector):
         for name, what, meaning in (
             ("leases", "leased", "Leases granted"),
             ("expired_leases", "expired", "Leases that ran out"),
+            ("missed_ticks", "missed_ticks", "Ticks that `catch_up` dropped"),
         ):
             values = {(database,): counts[database, what] for database in self._databases}
             yield _counter(name, meaning, ["database"], values)

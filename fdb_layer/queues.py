@@ -33,11 +33,12 @@ def filed_ms(record: Record, item: ItemState) -> int:
 
     A debounced item is the exception. Past `max_delay` it keeps the place of those it replaces,
     or edits that never pause would keep sending their key to the back of the line.
+    So is an item that came after the clock had stepped back.
     """
     due_ms = record.due_ms(item)
     if item.key is None or item.rule == "debounce":
         return due_ms
-    return max(due_ms, stamp_ms(item.stamp))
+    return max(due_ms, (item.options and item.options.sent_ms) or stamp_ms(item.stamp))
 
 
 def queue_id(function: bytes, item: ItemState) -> bytes:

@@ -5,10 +5,11 @@ after a change of half an hour, and can go backwards from within a repeated hour
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
 
@@ -31,6 +32,8 @@ _RANGE_TO_SUNDAY = re.compile(r"\b(MON|TUE|WED|THU|FRI|SAT|[1-7])-(?:SUN|0)\b")
 
 # cronsim searches 50 years, and the calendar repeats every 28, so any start gives the same verdict.
 _ANY_START = datetime(2001, 1, 1)
+
+_DAY_MS = 86_400_000
 
 
 @lru_cache(maxsize=1024)
@@ -72,14 +75,21 @@ def check_steps(cron: str) -> None:
                 )
 
 
+def knows_zone(timezone: str) -> bool:
+    return timezone == "UTC" or timezone in _zones()
+
+
 def check_timezone(timezone: str) -> None:
-    if timezone != "UTC" and timezone not in _zones():
-        raise ValueError(f"`timezone`: {unknown_name('time zone', timezone, _zones())}")
+    """Only producers ask, since hosts differ in the zones that they have."""
+    if not knows_zone(timezone):
+        raise InvalidInput(f"`timezone`: {unknown_name('time zone', timezone, _zones())}")
 
 
 @lru_cache(maxsize=4096)
 def next_time_ms(cron: str, timezone: str, after_ms: int) -> int | None:
     """The first time that is later than `after_ms`, unless there is none in 50 years."""
+    if not knows_zone(timezone):
+        raise ZoneInfoNotFoundError(f"this host has no time zone {timezone!r}")
     fields, zone = _fields(cron), ZoneInfo(timezone)
     # With a `*` in its minute or hour it follows the clock. Otherwise each of its times runs once.
     once = not (fields[0].startswith("*") or fields[1].startswith("*"))
@@ -92,6 +102,23 @@ def next_time_ms(cron: str, timezone: str, after_ms: int) -> int | None:
         for start, fold in searches
     )
     return min(filter(None, firsts), default=None)
+
+
+@lru_cache(maxsize=4096)
+def count_times(cron: str, timezone: str, after_ms: int, until_ms: int) -> int:
+    """It takes a day at a time, since a long pause may have missed millions."""
+    matcher, zone = CronSim(" ".join(_fields(cron)), _ANY_START), ZoneInfo(timezone)
+    daily = sorted((60 * x + y) * 60_000 for x in matcher.hours for y in matcher.minutes)
+    count = 0
+    while (time_ms := next_time_ms(cron, timezone, after_ms)) and time_ms <= until_ms:
+        local = to_datetime(time_ms).astimezone(zone)
+        of_day_ms = (60 * local.hour + local.minute) * 60_000
+        after_ms = min(until_ms, time_ms - of_day_ms + _DAY_MS - 1)
+        if to_datetime(after_ms).astimezone(zone).utcoffset() != local.utcoffset():
+            after_ms = time_ms  # the clock changes later that day
+        last_ms = of_day_ms + after_ms - time_ms
+        count += 1 + bisect_right(daily, last_ms) - bisect_right(daily, of_day_ms)
+    return count
 
 
 def _times_ms(cron: str, start: datetime, fold: int, once: bool) -> Iterator[int]:

@@ -8,13 +8,13 @@ from hashlib import blake2b
 from itertools import islice
 from zoneinfo import ZoneInfoNotFoundError
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.schemas.cron import next_time_ms
-from fairlane.schemas.events import CatchUp, Enqueue, Overlap, Schedule, Unschedule
-from fairlane.schemas.records import Copy, FunctionName, copy_of
-from fairlane.schemas.stamps import STAMP_BYTES, Stamped, stamp_ms
+from fairlane.schemas.cron import count_times, next_time_ms
+from fairlane.schemas.events import LAST_MS, CatchUp, Overlap, Schedule, Unschedule
+from fairlane.schemas.records import Copy, FunctionName, ItemState, Options, Record
+from fairlane.schemas.stamps import CLOCK_STEP_MS, STAMP_BYTES, stamp_ms
 from fairlane.schemas.times import to_datetime
 
 # A schedule that is further behind than this has been through an outage. A shorter wait, as for a
@@ -22,6 +22,9 @@ from fairlane.schemas.times import to_datetime
 OUTAGE_MS = 60_000
 
 _CAUGHT_UP: dict[CatchUp, int] = {"none": 0, "latest": 1, "all": 1_000}
+
+# After the clock has stepped back, an interval is longer by one part in this many.
+_SLEW = 20
 
 
 class Timing(Struct, frozen=True, array_like=True, gc=False):
@@ -45,6 +48,11 @@ class Timing(Struct, frozen=True, array_like=True, gc=False):
             if time_ms > until_ms:
                 return
             yield time_ms
+
+    def count(self, after_ms: int, until_ms: int) -> int:
+        if self.cron is None:
+            return max(0, until_ms // self.every_ms - after_ms // self.every_ms)
+        return count_times(self.cron, self.timezone or "UTC", after_ms, until_ms)
 
     def last_between(self, after_ms: int, until_ms: int, count: int) -> list[int]:
         """It bisects, since a long pause may have missed millions."""
@@ -71,22 +79,29 @@ class Rule(Struct, frozen=True, array_like=True, gc=False):
     catch_up: CatchUp
 
 
-class Progress(Struct, frozen=True, array_like=True, gc=False):
-    """Times of ticks, whichever rule they came from. Each only rises."""
+class Progress(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """How far its ticks have come, whichever rule they were from. Each field only rises."""
 
     done_ms: int = 0  # every tick up to this one has been made, skipped or missed
     made_ms: int = 0  # the last that became an item
-    paused_ms: int = 0  # the last that was found to be held back by a pause
+    paused_ms: int = 0  # the last that was found to be held back, by a pause or `max_queued`
+    missed: int = 0  # how many `catch_up` has dropped
+    closed_ms: int = 0  # a change of rule at this time has been applied, and ended the old one
+    # The schedule had reached the first time when the clock was found to be so far before it.
+    set_back: tuple[int, int] = (0, 0)
 
     def merge(self, other: "Progress") -> "Progress":
         return Progress(
             max(self.done_ms, other.done_ms),
             max(self.made_ms, other.made_ms),
             max(self.paused_ms, other.paused_ms),
+            max(self.missed, other.missed),
+            max(self.closed_ms, other.closed_ms),
+            max(self.set_back, other.set_back),
         )
 
 
-class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
+class ScheduleState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """With no `rule` it has been unscheduled, and stays to keep an older event from acting."""
 
     id: str
@@ -95,6 +110,8 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     since: bytes = b""  # of the first event that has had this timing since `changed`
     changed: bytes = b""  # of the latest event with another timing, or none
     progress: Progress = Progress()
+    # Set on a *remnant*: a rule that was replaced at this time, and may still owe ticks up to it.
+    ends_ms: int = LAST_MS
 
     @classmethod
     def by(cls, event: Schedule | Unschedule, stamp: bytes) -> "ScheduleState":
@@ -120,6 +137,11 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         return self.rule.timing if self.rule else None
 
     @property
+    def row_name(self) -> str:
+        """A remnant is stored beside its schedule."""
+        return self.id if self.ends_ms == LAST_MS else f"{self.id}\0{self.stamp.hex()}"
+
+    @property
     def needed_until_ms(self) -> int:
         """Once it has been unscheduled, the last stamp time that it can still affect."""
         return max(stamp_ms(self.stamp), self.progress.done_ms)
@@ -137,15 +159,26 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         progress = self.progress.merge(other.progress)
         return replace(newer, since=since, changed=changed, progress=progress)
 
-    def offset_ms(self, name: FunctionName) -> int:
-        """How long after its time each tick is due."""
-        if not (self.rule and self.rule.jitter_ms):
-            return 0
-        return int.from_bytes(_digest(8, *name, self.id)) % self.rule.jitter_ms
+    def due_ms(self, name: FunctionName, time_ms: int) -> int:
+        """When the tick of this time is due."""
+        return self._on_clock(time_ms + self._offset_ms(name))
+
+    def last_due_ms(self, name: FunctionName, now_ms: int) -> int:
+        """Ticks up to this time are due. It undoes `due_ms`."""
+        reached_ms, step_ms = self._set_back
+        if step_ms:
+            passed_ms = now_ms - (reached_ms - step_ms)
+            now_ms = max(now_ms, reached_ms + ((passed_ms + 1) * _SLEW - 1) // (_SLEW + 1))
+        return min(self.ends_ms, now_ms - self._offset_ms(name))
+
+    def next_ms(self) -> int | None:
+        """The time of its next tick."""
+        time_ms = next(self.rule.timing.after(self._start_ms), None) if self.rule else None
+        return time_ms if time_ms and time_ms <= self.ends_ms else None
 
     def next_due_ms(self, name: FunctionName) -> int | None:
-        time_ms = next(self.rule.timing.after(self._start_ms), None) if self.rule else None
-        return None if time_ms is None else time_ms + self.offset_ms(name)
+        time_ms = self.next_ms()
+        return time_ms and self.due_ms(name, time_ms)
 
     def known_due_ms(self, name: FunctionName) -> int | None:
         """Likewise, but None on a host that lacks its time zone."""
@@ -154,28 +187,43 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         except ZoneInfoNotFoundError:
             return None
 
+    def clock_step(self, now_ms: int) -> Progress | None:
+        """What keeps it ticking, if the clock has stepped back by more than its `every`.
+
+        A tick's time is its id, so no time can come twice. It goes on from the time that it had
+        reached, ahead of the clock, and a little slower until the clock has caught up.
+        """
+        every_ms = self.rule.timing.every_ms if self.rule else 0
+        start_ms = self._start_ms
+        if every_ms and self._on_clock(start_ms) - now_ms > max(every_ms, CLOCK_STEP_MS):
+            return Progress(set_back=(start_ms, start_ms - now_ms))
+        return None
+
     def has_missed(self, name: FunctionName, now_ms: int) -> bool:
         """Whether a pause or an outage has held back its next tick, so that `catch_up` decides."""
-        due_ms, paused_ms = self.next_due_ms(name), self.progress.paused_ms + self.offset_ms(name)
-        return due_ms is not None and (due_ms < now_ms - OUTAGE_MS or due_ms <= paused_ms)
+        time_ms = self.next_ms()
+        return time_ms is not None and (
+            time_ms <= self.progress.paused_ms or self.due_ms(name, time_ms) < now_ms - OUTAGE_MS
+        )
 
-    def owed(
-        self, name: FunctionName, now_ms: int, at_least: CatchUp = "none"
-    ) -> tuple[list[int], int]:
-        """The times of the ticks to make now, and the `done_ms` that follows the last of them.
+    def due_times(self, name: FunctionName, now_ms: int) -> list[int]:
+        assert self.rule is not None
+        return list(self.rule.timing.between(self._start_ms, self.last_due_ms(name, now_ms)))
 
-        Of missed ticks it makes `at_least`, if that is more than its `catch_up`.
+    def caught_up(
+        self, name: FunctionName, now_ms: int, at_least: CatchUp
+    ) -> tuple[list[int], Progress]:
+        """Of the ticks that it has missed, the times of those to make, and a step past the others.
+
+        It makes `at_least`, if that is more than its `catch_up`.
         """
-        if self.rule is None:
-            return [], self.progress.done_ms
-        timing, until_ms = self.rule.timing, now_ms - self.offset_ms(name)
-        if self.has_missed(name, now_ms):
-            count = max(_CAUGHT_UP[self.rule.catch_up], _CAUGHT_UP[at_least])
-            passed = timing.last_between(self._start_ms, until_ms, max(1, count))
-            times = passed[:count]
-        else:
-            times = passed = list(timing.between(self._start_ms, until_ms))
-        return times, max(passed, default=self.progress.done_ms)
+        assert self.rule is not None
+        timing, start_ms = self.rule.timing, self._start_ms
+        count = max(_CAUGHT_UP[self.rule.catch_up], _CAUGHT_UP[at_least])
+        last = timing.last_between(start_ms, self.last_due_ms(name, now_ms), max(1, count))
+        done_ms = last[0] - 1 if count else last[0]
+        missed = self.progress.missed + timing.count(start_ms, done_ms)
+        return last[:count], Progress(done_ms, missed=missed)
 
     def tick_id(self, time_ms: int) -> str:
         moment = to_datetime(time_ms).isoformat(
@@ -183,22 +231,16 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         )
         return f"{self.id}@{moment.removesuffix('+00:00')}Z"
 
-    def tick(self, name: FunctionName, time_ms: int) -> Stamped:
-        """The same enqueue, with the same stamp, in whichever database or replay makes it."""
-        assert self.rule is not None
-        due_ms = time_ms + self.offset_ms(name)
-        event = Enqueue(
-            account=name.account,
-            env=name.env,
-            function=name.function,
-            id=self.tick_id(time_ms),
-            data=Raw(self.rule.data),
-            key=self.rule.key,
-            at=to_datetime(due_ms),
-            priority=self.rule.priority,
-        )
-        stamp = due_ms.to_bytes(6) + _digest(STAMP_BYTES - 6, self.stamp.hex(), self.id)
-        return Stamped(stamp, event)
+    def tick(self, name: FunctionName, time_ms: int) -> Copy:
+        """The same item, with the same stamp, in whichever database or replay makes it."""
+        rule, at_ms = self.rule, time_ms + self._offset_ms(name)
+        assert rule is not None
+        stamp = at_ms.to_bytes(6) + _digest(STAMP_BYTES - 6, self.stamp.hex(), self.id)
+        due_ms = self._on_clock(at_ms)
+        sent_ms = due_ms if due_ms < at_ms else 0
+        options = Options(rule.priority, sent_ms=sent_ms) if rule.priority or sent_ms else None
+        item = ItemState(stamp, due_ms, len(rule.data), rule.key, options=options)
+        return Copy(Record(self.tick_id(time_ms), item), rule.data)
 
     def as_replayed(
         self, name: FunctionName, times: list[int]
@@ -207,13 +249,29 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
 
         Not the rule, since that word may reach the log after the rule's `unschedule` is forgotten.
         """
-        ticks = (self.tick(name, time_ms) for time_ms in times)
-        copies = [copy_of(x.event, x.stamp, 0) for x in ticks if isinstance(x.event, Enqueue)]
+        copies = [self.tick(name, time_ms) for time_ms in times]
         return copies, ScheduleState(self.id, progress=self.progress)
 
     @property
     def _start_ms(self) -> int:
         return max(stamp_ms(self.since), self.progress.done_ms)
+
+    @property
+    def _set_back(self) -> tuple[int, int]:
+        """A cron expression or a long interval keeps to the clock."""
+        set_back = self.progress.set_back
+        return set_back if self.rule and 0 < self.rule.timing.every_ms < set_back[1] else (0, 0)
+
+    def _on_clock(self, time_ms: int) -> int:
+        reached_ms, step_ms = self._set_back
+        if not step_ms:
+            return time_ms
+        return min(time_ms, reached_ms - step_ms + (time_ms - reached_ms) * (_SLEW + 1) // _SLEW)
+
+    def _offset_ms(self, name: FunctionName) -> int:
+        if not (self.rule and self.rule.jitter_ms):
+            return 0
+        return int.from_bytes(_digest(8, *name, self.id)) % self.rule.jitter_ms
 
 
 def _digest(size: int, *names: str) -> bytes:

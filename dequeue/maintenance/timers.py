@@ -4,12 +4,14 @@ from collections import Counter
 from functools import partial
 
 from fairlane.dequeue.owner import Owner
+from fairlane.dequeue.scheduler.schedules import wake_set_back
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.timers import HANDLERS, fire
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.fdb_layer.setbacks import read_serials
-from fairlane.fdb_layer.timers import Timer
+from fairlane.fdb_layer.timers import TICK, Timer
+from fairlane.schemas.stamps import CLOCK_STEP_MS
 
 # For each kind, a step fires the oldest timers, and some of other accounts from further back.
 _OLDEST = 100
@@ -34,7 +36,10 @@ class TimerRunner:
 
     def step(self) -> bool:
         """Fire some of the due timers, and say whether there were any."""
-        batches = self._database.engine.read(self._choose)
+        batches, ticked_ms = self._database.engine.read(self._choose)
+        if ticked_ms > self._database.clock.now_ms() + CLOCK_STEP_MS:
+            self._follow_clock(ticked_ms)
+            return True
         for timers in batches:
             self._owner.run(partial(self._fire, timers))
             self._last_busy_ms = self._database.clock.now_ms()
@@ -48,14 +53,30 @@ class TimerRunner:
     def _fire(self, timers: list[Timer], state: State) -> None:
         if state.now_ms > self._last_busy_ms + _BREAK_MS:
             self._busy_since_ms = state.now_ms
+        if timers[0].kind == TICK:
+            state.tx.set(layout.TICKED, layout.time(state.now_ms))
         fire(state, timers, self._busy_since_ms)
 
-    def _choose(self, tx: Transaction) -> list[list[Timer]]:
+    def _follow_clock(self, ticked_ms: int) -> None:
+        """It has stepped back. An interval that is shorter than the step has its timer in range."""
+        now_ms = self._database.clock.now_ms()
+        begin, end = (Timer(TICK, x, b"").key for x in (now_ms + 1, 2 * ticked_ms - now_ms))
+        while timers := self._database.engine.read(partial(_read, span=Span(begin, end, _OLDEST))):
+            self._owner.run(partial(wake_set_back, timers=timers))
+            begin = layout.after(timers[-1].key)
+        self._owner.run(lambda state: state.tx.clear(layout.TICKED))
+
+    def _choose(self, tx: Transaction) -> tuple[list[list[Timer]], int]:
+        """With the time of the last ticks, if any schedule waits for its next."""
         now_ms = self._database.clock.now_ms()
         # An older copy's timers may be for items that have started and schedules that are gone.
         firsts = _firsts(tx) if read_serials(tx).copied_ms is None else []
         self.next_ms = min((timer.due_ms for timer in firsts), default=None)
-        return [self._due(tx, first, now_ms) for first in firsts if first.due_ms <= now_ms]
+        ticked = (
+            tx.get(layout.TICKED, snapshot=True) if any(x.kind == TICK for x in firsts) else b""
+        )
+        batches = [self._due(tx, first, now_ms) for first in firsts if first.due_ms <= now_ms]
+        return batches, int.from_bytes(ticked or b"")
 
     def _due(self, tx: Transaction, first: Timer, now_ms: int) -> list[Timer]:
         end = Timer(first.kind, now_ms + 1, b"").key
@@ -64,8 +85,12 @@ class TimerRunner:
         begin = max(cursor if cursor < end else b"", layout.after(chosen[-1].key))
         if len(chosen) < _OLDEST:
             return chosen
-        found = _read(tx, Span(begin, end, _SEARCHED_ROWS))
-        if _add_others(chosen, found):
+        # In a crowd of many accounts the first rows are enough.
+        found = _read(tx, Span(begin, end, _OTHERS))
+        if not (filled := _add_others(chosen, found)) and len(found) == _OTHERS:
+            more = _read(tx, Span(layout.after(found[-1].key), end, _SEARCHED_ROWS))
+            filled, found = _add_others(chosen, more), more
+        if filled:
             self._cursors[first.kind] = chosen[-1].key
         elif len(found) == _SEARCHED_ROWS:
             # Step over the last account's other timers of the same instant, however many.

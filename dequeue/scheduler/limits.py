@@ -14,6 +14,7 @@ from fairlane.schemas.settings import (
     spend,
     starts_allowed,
 )
+from fairlane.schemas.stamps import CLOCK_STEP_MS
 
 UNLIMITED = 1 << 40
 
@@ -62,7 +63,13 @@ class Scope:
             return 0
         if self.throttle is None:
             return self.free_slots()
+        self.follow_clock(now_ms)
         return min(self.free_slots(), starts_allowed(self.throttle, self.bucket, now_ms))
+
+    def follow_clock(self, now_ms: int) -> None:
+        """If the clock has stepped back, its throttle refills from now on."""
+        if self.bucket and self.bucket.at_ms > now_ms + CLOCK_STEP_MS:
+            self.bucket = Bucket(now_ms, self.bucket.spent)
 
     def next_start_ms(self) -> int:
         """When its throttle next has room."""

@@ -1,10 +1,13 @@
 """`max_queued`: the list of full accounts, from which producers learn whom to refuse."""
 
 from fairlane.dequeue.scheduler.limits import UNLIMITED
+from fairlane.dequeue.scheduler.scopes import Account
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.timers import RESUME
 from fairlane.schemas.messages import pack
 
+RESUME_MS = 1_000
 _PAGE_ROWS = 2_000
 
 
@@ -18,7 +21,19 @@ def list_full_accounts(state: State) -> None:
                 state.tx.set(layout.FULL + account.id, pack((account.known_home.account, limit)))
         elif state.full.pop(account.id, None):
             state.tx.clear(layout.FULL + account.id)
+            state.timers.set(RESUME, resume_ms(state.now_ms), account.id)
     state.recounted = {}
+
+
+def resume_ms(now_ms: int) -> int:
+    """When held schedules learn of room. An account at its limit may gain some in each round."""
+    return now_ms + -now_ms % RESUME_MS
+
+
+def resume_when_not_full(state: State, account: Account) -> None:
+    """Even if that is later in this round."""
+    state.full.setdefault(account.id, UNLIMITED)
+    state.recounted[account] = None
 
 
 def start_review(state: State) -> None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.records import decode_schedule
-from fairlane.fdb_layer.timers import TICK
-from fairlane.schemas.messages import Part, pack
+from fairlane.fdb_layer.timers import TICK, Timer
+from fairlane.schemas.messages import Part, Ticked, pack
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.schedules import ScheduleState
+from fairlane.schemas.stamps import stamp_ms
 
 
 def read_schedules(state: State, nodes: Iterable[bytes]) -> dict[bytes, ScheduleState]:
@@ -16,10 +20,10 @@ def read_schedules(state: State, nodes: Iterable[bytes]) -> dict[bytes, Schedule
     return {node: decode_schedule(x) for node, x in zip(nodes, values, strict=True) if x}
 
 
-def merge_schedules(state: State, parts: Sequence[Part]) -> None:
+def merge_schedules(state: State, parts: Sequence[Part], *, replaying: bool = False) -> None:
     """From events, a move or a replay, into functions that exist."""
     work = [
-        (part.name, layout.schedule_id(layout.function_id(part.name), schedule.id), schedule)
+        (part.name, layout.schedule_id(layout.function_id(part.name), schedule.row_name), schedule)
         for part in parts
         for schedule in part.schedules
     ]
@@ -28,7 +32,10 @@ def merge_schedules(state: State, parts: Sequence[Part]) -> None:
     stored = read_schedules(state, (node for _, node, _ in work))
     for name, node, schedule in work:
         old = stored.get(node)
-        stored[node] = new = old.merge(schedule) if old else schedule
+        new = old.merge(schedule) if old else schedule
+        if old and old.timing != schedule.timing:
+            new = _close(state, name, min(old, schedule, key=lambda x: x.stamp), new, replaying)
+        stored[node] = new
         if new == old:
             continue
         state.tx.set(layout.SCHEDULES + node, pack(new))
@@ -37,6 +44,36 @@ def merge_schedules(state: State, parts: Sequence[Part]) -> None:
         if old and (due_ms := old.known_due_ms(name)):
             state.timers.cancel(TICK, due_ms, node)
         if new.rule:
-            state.timers.set(TICK, new.known_due_ms(name) or state.now_ms, node)
+            due_ms = None if new.clock_step(state.now_ms) else new.known_due_ms(name)
+            state.timers.set(TICK, due_ms or state.now_ms, node)
         else:
             state.sweep_index.add(layout.SCHEDULES + node, new.needed_until_ms + state.window_ms)
+
+
+def wake_set_back(state: State, timers: Sequence[Timer]) -> None:
+    """Bring forward the timers of schedules that a step of the clock would stop."""
+    schedules = read_schedules(state, (timer.subject for timer in timers))
+    for timer in timers:
+        if (schedule := schedules.get(timer.subject)) and schedule.clock_step(state.now_ms):
+            state.timers.cancel(*timer)
+            state.timers.set(TICK, state.now_ms, timer.subject)
+
+
+def _close(
+    state: State, name: FunctionName, older: ScheduleState, new: ScheduleState, replaying: bool
+) -> ScheduleState:
+    """End the older rule, and tell the log, which then has every tick that the rule has made.
+
+    A replay that has not been told may lack some. It keeps a remnant of the rule, to make them.
+    """
+    ends_ms = stamp_ms(new.since) if older.rule else 0
+    if ends_ms <= new.progress.closed_ms:
+        return new
+    new = replace(new, progress=replace(new.progress, closed_ms=ends_ms))
+    if replaying:
+        remnant = replace(older, progress=replace(new.progress, closed_ms=0), ends_ms=ends_ms)
+        merge_schedules(state, [Part(name, schedules=[remnant])])
+    else:
+        since = state.named(name).account.known_home.since
+        state.outbox.add(Ticked(name, since, ScheduleState(new.id, progress=new.progress), []))
+    return new

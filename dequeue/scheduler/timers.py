@@ -22,8 +22,8 @@ Handler = Callable[[State, list[Timer]], None]
 HANDLERS: dict[bytes, Handler] = {
     PURGE_PAGE: clear_purged,
     PAUSE_END: end_pauses,
-    RESUME: resume_schedules,
     TICK: make_ticks,
+    RESUME: resume_schedules,
     GROUP_TIMER: look_at_groups,
     WAITERS_TIMER: tell_waiters,
     DEADLINE_TIMER: check_deadlines,
@@ -34,16 +34,11 @@ _REPLAY_WAIT_MS = 2_000
 
 
 def fire(state: State, timers: Sequence[Timer], busy_since_ms: int | None = None) -> None:
-    """Call the handler for timers of one kind, leaving out any that have fired meanwhile."""
+    """Call the handler for timers of one kind. Any may have fired or been cancelled meanwhile."""
     state.timers.busy_since_ms = busy_since_ms or state.now_ms
     if state.unsure.all:
         return  # the arrivals that piled up before this owner began may call any of them off
-    rows = state.tx.get_many([timer.key for timer in timers])
-    timers = [
-        timer
-        for timer, row in zip(timers, rows, strict=True)
-        if row is not None and timer.due_ms <= state.now_ms  # the clock may have been set back
-    ]
+    timers = [x for x in timers if x.due_ms <= state.now_ms]  # the clock may have been set back
     state.load_accounts(timer.account for timer in timers)
     for timer in timers:
         state.timers.cancel(*timer)

@@ -38,7 +38,7 @@ _SKIPPED: dict[SkipReason, str] = {
     "debounce": "`{by}` is a newer debounced item of its key",
     "singleton": "its key is a singleton, and `{by}` had or took that place",
     "start_within": "it had not started in the time that `start_within` allows",
-    "overlap": "its schedule's last tick, `{by}`, was still waiting or running",
+    "overlap": "`{by}`, another tick of its schedule, was waiting or running",
 }
 
 _Say = Callable[..., Explanation]

@@ -10,6 +10,8 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.records import decode_schedule
+from fairlane.schemas.cron import knows_zone
+from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import ScheduleSummary
 from fairlane.schemas.schedules import ScheduleState
@@ -22,21 +24,27 @@ class FoundSchedule(NamedTuple):
     name: FunctionName
     state: ScheduleState
     paused: bool
+    full: bool  # whether its account has reached `max_queued`
 
     def merge(self, other: "FoundSchedule") -> "FoundSchedule":
         """During a move both databases may know it."""
-        return FoundSchedule(self.name, self.state.merge(other.state), self.paused or other.paused)
+        state = self.state.merge(other.state)
+        return FoundSchedule(self.name, state, self.paused or other.paused, self.full or other.full)
 
     def summary(self, now_ms: int) -> ScheduleSummary | None:
         """None if it has been unscheduled."""
         state, rule = self.state, self.state.rule
-        if rule is None:
+        if rule is None or state.ends_ms < LAST_MS:
             return None
-        made_ms, offset_ms = state.progress.made_ms, state.offset_ms(self.name)
+        made_ms, problem = state.progress.made_ms, None
         next_ms = state.known_due_ms(self.name)
-        if self.paused and next_ms and next_ms <= now_ms:
-            following = next(rule.timing.after(now_ms - offset_ms), None)
-            next_ms = following and following + offset_ms
+        if not knows_zone(zone := rule.timing.timezone or "UTC"):
+            problem = f"this host has no time zone `{zone}`; correct the name, or upgrade tzdata"
+        elif self.paused and next_ms and next_ms <= now_ms:
+            following = next(rule.timing.after(state.last_due_ms(self.name, now_ms)), None)
+            next_ms = following and state.due_ms(self.name, following)
+        elif self.full and next_ms and next_ms <= now_ms:
+            problem = "its account has reached `max_queued`, so its next tick waits"
         return ScheduleSummary(
             **self.name._asdict(),
             id=state.id,
@@ -51,8 +59,10 @@ class FoundSchedule(NamedTuple):
             catch_up=rule.catch_up,
             paused=self.paused,
             last_tick=state.tick_id(made_ms) if made_ms else None,
-            last_tick_at=to_datetime(made_ms + offset_ms) if made_ms else None,
+            last_tick_at=to_datetime(state.due_ms(self.name, made_ms)) if made_ms else None,
             next_tick_at=to_datetime(next_ms) if next_ms else None,
+            missed=state.progress.missed,
+            problem=problem,
         )
 
 
@@ -70,8 +80,12 @@ def schedule_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> Li
         if not functions[key[1:]].account.known_home.vacated
     }
     pauses = find_pauses(look, states)
+    keys = list({layout.FULL + each.account.id for each in functions.values()})
+    full = {key[1:] for key, value in zip(keys, unit.tx.get_many(keys), strict=True) if value}
     found = {
-        each: FoundSchedule(functions[each].info.name, state, each in pauses)
+        each: FoundSchedule(
+            functions[each].info.name, state, each in pauses, functions[each].account.id in full
+        )
         for each, state in states.items()
     }
     return found, max(functions) if len(rows) > limit else None

@@ -168,8 +168,9 @@ def test_a_schedule_that_is_removed_during_a_pause_leaves_nothing_to_run():
 def test_overlap_skips_ticks_while_the_last_is_waiting_or_running(engine):
     rig = Timed({"free": engine})
     rig.schedule(every=10, overlap="skip")
-    rig.advance(20)
-    rig.pump()
+    for _ in range(2):
+        rig.advance(10)
+        rig.pump()
     leases = rig.lease(5, ttl=100)
     assert [rig.second_of(each) for each in leases] == [10]
     assert rig.ran(10) == []
@@ -297,17 +298,6 @@ def test_a_zone_that_this_host_lacks_holds_up_only_its_own_schedules(monkeypatch
     assert "`acme`" in caplog.text and "Europe/Unknown" in caplog.text
     rig.advance(60)
     assert [lease.account for lease in rig.drain()] == ["acme"]
-
-
-def test_a_replay_names_a_zone_that_its_host_lacks(monkeypatch, caplog):
-    rig = Timed()
-    rig.schedule(cron="@daily", timezone="Europe/Oslo")
-    with monkeypatch.context() as patch:
-        patch.setattr(cron, "_zones", frozenset)
-        rig.undergo("replay")
-    assert "leaves out 1 invalid events" in caplog.text and "Europe/Oslo" in caplog.text
-    rig.schedule(cron="@daily", timezone="Europe/Oslo")
-    assert len(rig.ran(after=DAY)) == 1
 
 
 def test_a_purge_spares_a_tick_that_jitter_makes_due_after_it():

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairlane import InvalidInput
-from fairlane.ingest.encoding import to_event
 from fairlane.schemas.cron import next_time_ms
 from fairlane.schemas.schedules import Timing
 from fairlane.schemas.times import to_datetime, to_ms
+from tests.support.rig import Rig
 
 NEW_YORK, LORD_HOWE = "America/New_York", "Australia/Lord_Howe"
 CHANGES = [
@@ -112,5 +112,5 @@ def test_the_next_time_is_the_same_from_wherever_the_search_starts(change, cron,
 )
 def test_a_wrong_schedule_is_refused_by_name(fields, complaint):
     with pytest.raises(InvalidInput) as refusal:
-        to_event({"type": "schedule", "account": "acme", "function": "f", "id": "s"} | fields)
+        Rig().publish({"type": "schedule", "account": "acme", "function": "f", "id": "s"} | fields)
     assert complaint in str(refusal.value)

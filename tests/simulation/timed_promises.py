@@ -5,7 +5,6 @@ These are the exceptions:
 
 - Until the system is next quiet, a change of a schedule may or may not have been applied. So ticks
   are sure to be made only from then on, unless every event has had the same period.
-- A tick whose database was lost may be gone, if its rule had been replaced by then.
 - While an account moves or is replayed, its other functions may not know of a handler's pause.
 """
 

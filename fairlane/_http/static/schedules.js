@@ -49,6 +49,7 @@ const lastTick = (row) =>
 
 function nextTick(row) {
   if (row.paused) return badge("warn", "Paused");
+  if (row.problem) return badge("warn", row.problem);
   return row.next_tick_at ? when(row.next_tick_at) : none;
 }
 
@@ -68,4 +69,5 @@ const schedulesTable = (rows) =>
     ["When", timing],
     ["Last tick", lastTick],
     ["Next tick", nextTick],
+    ["Missed", (row) => String(row.missed)],
     ["", (row) => h("div.actions", removeButton(row))]);
