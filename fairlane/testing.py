@@ -256,6 +256,8 @@ class MemoryQueue:
 
     def _settle(self, stepper: Stepper, job: Job, result: Result) -> list[Item]:
         self._log.collect()
+        if any(member.lease.key for member in job.members):
+            self._pump()  # what the handler has sent must find its key taken
         self._system.service.settle(list(map(Job.with_progress, job.members, job.results(result))))
         stepper.check()
         if job.handler.isolate:  # Only the child has read the data.

@@ -149,6 +149,8 @@ def _end(
         record = completed(before, ending_mark(item, now_ms, state.window_ms), receipt, history)
     else:
         record = replace(_unfinished(state, function, before, lease, result), history=history)
+    if item.key is not None:
+        state.last_ends.note(entry.queue, record.id)
     if record.groups:
         record = with_endings(record)
     entry.record = record

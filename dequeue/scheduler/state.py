@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 from random import Random
 
+from fairlane.dequeue.scheduler.exclusives import LastEnds
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Scope, Total
 from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, new_entry
@@ -56,6 +57,7 @@ class State:
         self.unread: dict[bytes, bytes] = {}  # by shard's prefix, as `Function.unread`
         self.full: dict[bytes, int] = {}  # see `max_queued.py`
         self.unsure = Unsure()
+        self.last_ends = LastEnds()
         # Work that later rounds go on with.
         self.away: dict[Account, None] = {}
         self.revoking: dict[Running, None] = {}

@@ -12,7 +12,7 @@ from fairlane.dequeue.scheduler.loading import load_oldest
 from fairlane.dequeue.scheduler.purged import with_purge
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function
-from fairlane.dequeue.views.groups import view_group
+from fairlane.dequeue.views.groups import why_then_waits
 from fairlane.dequeue.views.history import past_of
 from fairlane.dequeue.views.items import leases_under, running_items
 from fairlane.dequeue.views.look import Look, look_at
@@ -142,6 +142,8 @@ def _live(
 def _dead(item: ItemState, say: _Say) -> Explanation:
     expired = item.expiries > 0 and (item.error or "").startswith("lease expired")
     how = f"{item.expiries} expired leases" if expired else f"{item.attempts} failed attempts"
+    if not (expired or item.attempts):
+        how = "no run, as its group was only partly published"
     return say(
         state="dead",
         reason="expired" if expired else "failed",
@@ -158,10 +160,7 @@ def _waiting(
     if home.state == "replaying" or record.lacks_payload:
         return say(reason="replaying", message="Its account is being replayed from the log.")
     if (place := record.follows) and place.awaits_group:
-        group = view_group(unit, home.account, place.group)
-        left, size = (group.pending, group.size) if group else (place.size, place.size)
-        message = f"It runs after group `{place.group}`, and {left} of its {size} have yet to end."
-        return say(reason="group", message=message)
+        return say(reason="group", message=why_then_waits(unit, home.account, place))
     if record.due_ms(item) > unit.now_ms:
         due_at = to_datetime(record.due_ms(item))
         what = "Its next attempt is" if item.attempts else "It is"

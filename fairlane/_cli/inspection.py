@@ -165,7 +165,7 @@ def data(report: reports.ItemData) -> None:
 @derived.report(Admin.group)
 def group(report: reports.GroupStatus) -> None:
     counts = ("size", "pending", "completed", "dead", "cancelled", "skipped")
-    details(report, *counts, "finished", "was_cancelled")
+    details(report, *counts, "missing", "finished", "was_cancelled")
 
 
 def _show_history(runs: list[reports.Run]) -> None:

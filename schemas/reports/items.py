@@ -140,7 +140,7 @@ class ItemData(Report, frozen=True, kw_only=True):
 
 
 class GroupStatus(Report, frozen=True, kw_only=True):
-    """Each member counts by how it first ended. During a move the counts may be behind."""
+    """Each member counts by how its work has ended. During a move the counts may be behind."""
 
     account: str
     id: str
@@ -152,3 +152,4 @@ class GroupStatus(Report, frozen=True, kw_only=True):
     skipped: int
     finished: bool
     was_cancelled: bool
+    missing: int = 0  # those that have not arrived, as when a publish has failed halfway
