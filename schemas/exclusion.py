@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fairlane.schemas.history import Run
 from fairlane.schemas.records import ItemState, Newest, Rule, SkipReason
-from fairlane.schemas.stamps import STAMP_BYTES
+from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 
 class Rival(NamedTuple):
@@ -20,6 +21,18 @@ class Rival(NamedTuple):
     item: ItemState
     running: bool = False
     new: bool = False  # an event has just queued it, and nothing has been decided for it yet
+
+
+class Former(NamedTuple):
+    """An item of the key that has completed or died."""
+
+    id: str
+    runs: Sequence[Run]
+
+    def held_key_against(self, item: ItemState) -> bool:
+        """Whether it was running when the other was sent. A redrive is not a sending."""
+        sent_ms = stamp_ms(item.stamp)
+        return not item.revision and any(x.started_ms <= sent_ms < x.ended_ms for x in self.runs)
 
 
 class Drop(NamedTuple):
@@ -36,11 +49,13 @@ class Decision:
     admitted: Rival | None = None  # a new item with `singleton="skip"` that found its key free
 
 
-def decide(rivals: Sequence[Rival], newest: Mapping[Rule, Newest]) -> Decision:
+def decide(
+    rivals: Sequence[Rival], newest: Mapping[Rule, Newest], former: Sequence[Former] = ()
+) -> Decision:
     """`newest` is the last item that the key has taken under each rule, ended or not.
 
     Debounce and `replace` go by stamps, so the order in which events arrive does not matter.
-    `skip` goes by what the key has at this moment.
+    `skip` goes by what the key has at this moment, and what it ran when the item was sent.
     """
     decision = Decision()
     left = {each.id: each for each in sorted(rivals, key=lambda each: each.item.stamp)}
@@ -64,8 +79,10 @@ def decide(rivals: Sequence[Rival], newest: Mapping[Rule, Newest]) -> Decision:
         losers = [x for x in older if last.id in left or x.item.rule == "replace"]
         drop(losers, "singleton", last.id)
     for each in [each for each in left.values() if each.new and each.item.rule == "skip"]:
-        if holder := next((other for other in left.values() if _shuts_out(other, each)), None):
-            drop([each], "singleton", holder.id)
+        holders = [other.id for other in left.values() if _shuts_out(other, each)]
+        holders += [x.id for x in former if x.id != each.id and x.held_key_against(each.item)]
+        if holders:
+            drop([each], "singleton", holders[0])
         else:
             decision.admitted = each
             decision.newest["skip"] = Newest(_later(each.item.stamp, newest.get("skip")), each.id)

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from fairlane.dequeue.audit import counters, exclusives, items, pointers, schedules
+from fairlane.dequeue.audit import counters, exclusives, groups, items, pointers, schedules
 from fairlane.dequeue.audit.page import Check, Fault, Page, begin_repair
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import arrival_in, read_sequence, sequence_of
@@ -34,6 +34,10 @@ MESSAGES = {
     "wrong_order": "the index that keeps a key in order disagrees with its items",
     "wrong_exclusive": "a key's list of debounced and singleton items disagrees with its items",
     "no_timer": "a schedule has no timer, so it would never tick again",
+    "wrong_member": "a group's rows disagree with a member or its `then`, so it would end wrongly",
+    "lost_member": "a group waits for a member that has no record; cancel its `then`",
+    "wrong_group_count": "a group's counts disagree with its members",
+    "stalled_group": "a group has ended, but has no timer to start its `then`",
     "stalled_move": "a move is missing from the mover's list",
     "wrong_count": "the counters disagree with the items or functions that they count",
     "wrong_totals": "a shard's totals, which metrics show, disagree with its accounts",
@@ -64,7 +68,8 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     ),
     (layout.LEASES, 8, [items.check_rosters]),
     (layout.PENDING, 8, [items.check_rosters]),
-    (layout.RECORDS, 200, [items.check_records]),
+    (layout.RECORDS, 200, [items.check_records, groups.check_places]),
+    (layout.GROUPS, 200, [groups.check_seats, groups.check_counts, groups.check_timers]),
     (layout.SCHEDULES, 200, [schedules.check_timers]),
     (layout.NAMES, 50, [counters.count_functions]),
     (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_accounts]),

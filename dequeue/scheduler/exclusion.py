@@ -8,6 +8,7 @@ an older event that comes late is still dropped, and a replay knows what had bee
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.queues import line_prefix, queue_id
 from fairlane.fdb_layer.records import decode_copy
 from fairlane.fdb_layer.timers import Timer
-from fairlane.schemas.exclusion import Decision, Rival, decide
+from fairlane.schemas.exclusion import Decision, Former, Rival, decide
 from fairlane.schemas.records import Copy, FunctionName, Newest, Record, Rule
 from fairlane.schemas.stamps import stamp_ms
 
@@ -41,6 +42,7 @@ class _Key:
     exclusives: Exclusives
     rivals: dict[str, Rival] = field(default_factory=dict)
     newest: dict[Rule, Newest] = field(default_factory=dict)
+    former: list[Former] = field(default_factory=list)
     running: int = 0  # of its exclusive items
 
     def newest_id(self, rule: Rule) -> str:
@@ -68,7 +70,8 @@ def resolve_keys(state: State, *, from_events: bool = False, replaying: bool = F
     _read_exclusive(state, keys, from_events, replaying)
     if singletons := [key for key in keys if key.singletons()]:
         _read_others(state, singletons, replaying)
-    _carry_out(state, {key: decide(list(key.rivals.values()), key.newest) for key in keys})
+        _read_former(state, singletons)
+    _carry_out(state, {x: decide(list(x.rivals.values()), x.newest, x.former) for x in keys})
     for key in keys:
         key.exclusives.joined.clear()
         key.exclusives.contested = False
@@ -94,9 +97,10 @@ def _records(state: State, wanted: Iterable[tuple[_Key, str]]) -> list[tuple[_Ke
 
 def _read_newest(state: State, keys: list[_Key]) -> None:
     rules: dict[tuple[_Key, str], Rule] = {
-        (key, key.newest_id(each.rule)): each.rule
+        (key, key.newest_id(rule)): rule
         for key in keys
-        for each in key.exclusives.listed.values()
+        for rule in get_args(Rule)
+        if key.exclusives.has(rule) or key.exclusives.has("skip")  # see `_read_former`
     }
     for key, record in _records(state, rules):
         if record.newest:
@@ -125,6 +129,22 @@ def _read_others(state: State, keys: list[_Key], replaying: bool) -> None:
     for key, record in _records(state, unknown):
         if record.item and not record.closes(record.item) and _is_of(key, record):
             key.rivals[record.id] = Rival(record.id, record.item)
+
+
+def _read_former(state: State, keys: list[_Key]) -> None:
+    """The items that may have ended while a new `skip` singleton was on its way."""
+    wanted = [
+        (key, item_id)
+        for key in keys
+        if key.exclusives.has("skip")
+        for item_id in (state.last_ends.get(key.queue.id), *(x.id for x in key.newest.values()))
+        if item_id
+    ]
+    for key, record in _records(state, wanted):
+        history = record.own_history
+        over = record.item.dead if record.item else record.ending == "completed"
+        if over and history:
+            key.former.append(Former(record.id, history.runs))
 
 
 def _older_waiting(state: State, keys: list[_Key]) -> Iterator[tuple[_Key, str]]:

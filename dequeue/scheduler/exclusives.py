@@ -1,5 +1,6 @@
 """A key's list of its exclusive items: those that use debounce or singleton."""
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 import msgspec
@@ -8,6 +9,8 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import ItemState, Rule
+
+_MOST_LAST_ENDS = 10_000
 
 
 class Exclusive(NamedTuple):
@@ -24,6 +27,16 @@ def entry_for(item_id: str, item: ItemState) -> Exclusive | None:
     if item.rule is None or (item.dead and item.rule != "debounce"):
         return None
     return Exclusive(item_id, item.rule, item.dead)
+
+
+class LastEnds(OrderedDict[bytes, str]):
+    """By key queue, the item whose lease ended last. A plain item leaves no such row in its key."""
+
+    def note(self, queue: bytes, item_id: str) -> None:
+        self[queue] = item_id
+        self.move_to_end(queue)
+        if len(self) > _MOST_LAST_ENDS:
+            self.popitem(last=False)
 
 
 class Exclusives:

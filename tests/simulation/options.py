@@ -162,7 +162,11 @@ def _may_hold(history, other, enqueue):
         for x in story.leases
         if x.did("complete") or (x.did("fail") and x.ending.fields.get("fatal"))
     )
-    return not any(each.ending.answered < own.events[0].tick for each in ended)
+    sent_ms = own.events[0].time_ms - history.skew_ms  # it is compared with the owner's clock
+    return not any(
+        each.ending.answered < own.events[0].tick and each.ending.answered_ms <= sent_ms
+        for each in ended
+    )
 
 
 def _ran_before_redrive(history, enqueue):

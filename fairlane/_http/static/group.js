@@ -28,7 +28,7 @@ export const group = {
 
   draw: (found) => [
     heading([h("span.name", found.id), stateOf(found)],
-      "A group. Each member counts by how it first ended.",
+      "A group. Each member counts by how its work has ended.",
       !found.finished && !found.was_cancelled && cancelButton(found)),
     card("Members", null, progress(found)),
   ],
@@ -48,6 +48,7 @@ function progress(found) {
   return [
     figures("facts",
       ["Pending", number(pending)],
+      ...(found.missing ? [["Not published", number(found.missing)]] : []),
       ["Completed", number(found.completed)],
       ["Dead", deadLink(found.dead, { account })],
       ["Cancelled", number(found.cancelled)],
