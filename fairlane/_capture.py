@@ -1,6 +1,7 @@
 """Stand-ins that lead the public clients to the testing kit's queue, and to no real one."""
 
 import inspect
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fairlane._admin import Admin
 from fairlane._admin.maintenance import Maintenance
@@ -21,6 +23,7 @@ from fairlane.ingest.encoding import to_event
 from fairlane.ingest.producer import Producer, _Base
 from fairlane.ingest.publisher import Publisher
 from fairlane.outbox import Outbox
+from fairlane.schemas.config import Secret
 from fairlane.schemas.errors import Refused
 from fairlane.schemas.events import Event
 from fairlane.schemas.leases import Lease, LeaseRequest, Result, ResultStatus
@@ -33,6 +36,8 @@ class MemoryAdmin(Admin):
 
     def __init__(self, system: MemorySystem, pump: Pump) -> None:
         self._system, self._pump = system, pump
+        server = replace(system.config.server, signing_key=Secret(secrets.token_hex(32)))
+        self._config = replace(system.config, server=server)
         self._in_memory = Operations(system.backend)
 
     def close(self) -> None:
@@ -82,7 +87,7 @@ def capture(admin: MemoryAdmin, producer: Callable[[], Producer]) -> Iterator[No
         name: partial(_refuse, name) for name in vars(Maintenance) if name[0] != "_"
     }
     on_servers |= {"init": _do_nothing, "check": partial(Maintenance.check, admin)}
-    calls = {"_config": system.config, "_answer": admin._answer, "_publish": admin._publish}
+    calls = {"_config": admin._config, "_answer": admin._answer, "_publish": admin._publish}
     leasing = {"_calls": _MemoryLeaseCalls(system, pump)}
     with ExitStack() as stack:
         publisher = stack.enter_context(closing(system.backend.publisher()))

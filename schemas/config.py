@@ -1,5 +1,6 @@
 """The settings of the configuration file, and their validation."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -17,6 +18,8 @@ Role = Literal["publish", "execute", "read", "admin"]
 Label = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,59}\Z")]
 
 _CLIENT_SECTIONS = ("security", "sasl", "ssl", "https")
+_LEAST_KEY_CHARS = 32
+_ORIGIN = r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]+)?"
 
 
 class Duration(float):
@@ -70,6 +73,8 @@ class ServerConfig(_Section, frozen=True):
     url: str = "http://127.0.0.1:7480"
     token: Secret | None = None
     tokens: dict[Role, list[Secret]] = {}
+    signing_key: Secret | None = None
+    origins: list[str] = []
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_ca: Path | None = None
@@ -82,6 +87,19 @@ class ServerConfig(_Section, frozen=True):
             raise ValueError("`url` must not hold credentials; use `token`")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("give both `tls_cert` and `tls_key`")
+        if self.signing_key and len(self.signing_key.reveal()) < _LEAST_KEY_CHARS:
+            raise ValueError(
+                f"`signing_key` needs at least {_LEAST_KEY_CHARS} characters; "
+                "make one with: openssl rand -hex 32"
+            )
+        if self.origins and not self.signing_key:
+            raise ValueError("`origins` needs `signing_key`, since pages call with its tokens")
+        for origin in self.origins:
+            if not re.fullmatch(_ORIGIN, origin) or re.fullmatch("http:.*:80|https:.*:443", origin):
+                raise ValueError(
+                    f"`origins`: write `{origin}` as a browser sends it, such as "
+                    "https://app.example.com: in lower case, with no path, wildcard or default port"
+                )
 
 
 class DatabaseConfig(_Section, frozen=True):

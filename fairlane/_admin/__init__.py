@@ -1,7 +1,7 @@
 """What the CLI does, for programs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fairlane._admin.connection import ignore, item_fields
 from fairlane._admin.maintenance import Maintenance
+from fairlane._http.tokens import make_token
 from fairlane._operations.definition import Operation
 from fairlane.runtime.clock import SystemClock
 from fairlane.schemas import reports
@@ -229,6 +230,23 @@ class Admin(Maintenance):
             if time.monotonic() >= deadline:
                 raise Unavailable(f"the move has not ended yet, and goes on: {message}")
             time.sleep(_POLL_SECONDS)
+
+    def token(
+        self,
+        account: str,
+        *,
+        ttl: float | timedelta,
+        publish: Sequence[str] = (),
+        env: str = DEFAULT_ENV,
+    ) -> str:
+        """A token for a customer's pages, signed with `server.signing_key`. It makes no request.
+
+        It reads the account's items, groups, schedules and usage. It may also enqueue, signal and
+        cancel for the functions in `publish`, in the environment `env`.
+        """
+        server, namespace = self._config.server, self._config.namespace
+        now = SystemClock().now_ms() / 1000
+        return make_token(server, namespace, account, seconds(ttl), publish, env, now)
 
     def _perform(self, operation: Operation, arguments: Struct) -> Any:
         try:

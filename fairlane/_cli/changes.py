@@ -19,6 +19,7 @@ from fairlane._cli.output import (
 )
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.reports import DeadGroups, MoveStatus, RebalancePlan
+from fairlane.schemas.times import seconds
 
 
 def _published(as_json: bool, what: str, count: int = 1) -> None:
@@ -180,3 +181,15 @@ def rebalance(plan: RebalancePlan) -> None:
         say(f"Published {moves}." if plan.applied else f"Add --apply to start {moves}.")
     else:
         say("No move is needed.")
+
+
+@click.command()
+@click.argument("account")
+@click.option("--ttl", type=Parsed(seconds), metavar="DURATION", required=True, help="Such as 10m.")
+@click.option("--publish", multiple=True, metavar="FUNCTION", help="May be repeated.")
+@options.env
+@options.operator
+def token(admin: Admin, as_json: bool, **claims: Any) -> None:
+    """Make a token for one customer's pages."""
+    made = admin.token(**claims)
+    conclude(as_json, {"token": made}, made)

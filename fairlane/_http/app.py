@@ -9,11 +9,13 @@ from typing import Any
 
 from aiohttp import web
 
-from fairlane._http.access import Access, Unauthenticated
+from fairlane._http import customers
+from fairlane._http.access import Access
 from fairlane._http.bodies import SMALL_BYTES, BodyReader, TooLarge, decode_body
 from fairlane._http.connections import Connections
 from fairlane._http.handlers import Context, Parts, Threads, json_response
 from fairlane._http.route import Route
+from fairlane._http.tokens import Customer, Unauthenticated
 from fairlane._operations.definition import Operation
 from fairlane.schemas.error_replies import ErrorReply
 from fairlane.schemas.errors import (
@@ -63,7 +65,12 @@ _HEADERS = {
 
 class _Endpoint:
     def __init__(
-        self, route: Route, parts: Parts, access: Access, connections: Connections
+        self,
+        route: Route,
+        parts: Parts,
+        access: Access,
+        connections: Connections,
+        crowd: customers.Crowd,
     ) -> None:
         self._route = route
         self._parts = parts
@@ -71,8 +78,15 @@ class _Endpoint:
         self._connections = connections
         self._bodies = BodyReader(route.max_bytes)
         self._threads = Threads()
+        # Apart from the application's own calls, so that pages never hold those up.
+        self._crowd = crowd
+        self._customer_bodies = BodyReader(customers.MAX_BODY_BYTES)
+        self._customer_threads = Threads()
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
+        cors = self._access.cors_headers(request) if self._route.customers else {}
+        if cors and request.method == "OPTIONS":
+            return web.Response(status=204, headers=cors)
         try:
             response = await self._handle(request)
         except FairlaneError as error:
@@ -83,37 +97,71 @@ class _Endpoint:
             logger.exception("%s %s failed", self._route.method, self._route.path)
             response = _error_response(_Internal("the service failed; its log has the cause"))
         self._parts.metrics.requests[self._route.path, response.status] += 1
+        response.headers.update(cors)
         return response
 
     async def close(self, _: web.Application) -> None:
         await asyncio.to_thread(self._threads.close)
+        await asyncio.to_thread(self._customer_threads.close)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         route = self._route
         if request.method.replace("HEAD", "GET") != route.method:
             raise _WrongMethod(f"{route.path} takes {route.method}, not {request.method}")
         caller = self._access.admit(request, route.token)
+        customer = caller if isinstance(caller, Customer) else None
+        if customer and not route.customers:
+            raise Denied("a customer's token cannot make this call")
         if route.role and route.role not in self._parts.roles:
             raise NotFound(f"{route.path} needs a service with `--role {route.role}`")
         async with AsyncExitStack() as held:
+            if customer:
+                held.enter_context(self._crowd.admitted(customer.account))
             self._connections.waiting(request)  # anew, for the body
-            arguments = await self._arguments(request, held)
+            arguments = await self._arguments(request, held, customer)
             self._connections.serving(request)
-            context = Context(self._parts, request, caller, self._threads)
-            reply = await route.handler(context, arguments)
+            if isinstance(caller, Customer):
+                with customers.plain_outages():
+                    reply = await self._serve_customer(request, caller, arguments)
+            else:
+                context = Context(self._parts, request, caller, self._threads)
+                reply = await route.handler(context, arguments)
         return (
             reply if isinstance(reply, web.StreamResponse) else json_response(reply, route.status)
         )
 
-    async def _arguments(self, request: web.Request, held: AsyncExitStack) -> object:
+    async def _serve_customer(
+        self, request: web.Request, customer: Customer, arguments: object
+    ) -> object:
+        threads, in_turn = self._customer_threads, partial(self._crowd.in_turn, customer.account)
+        context = Context(self._parts, request, frozenset(), threads, customer)
+        handle = partial(self._route.handler, context, arguments)
+        check = partial(
+            threads.run, partial(customers.refuse_erased, self._parts.backend, customer)
+        )
+        await in_turn(check)
+        if self._route.method == "POST":
+            return await handle()
+        try:
+            waits = getattr(arguments, "wait", 0)  # on the event loop, so it needs no turn
+            return customers.for_customer(await (handle() if waits else in_turn(handle)))
+        finally:
+            await in_turn(check)  # again, since the name may have changed owners during the read
+
+    async def _arguments(
+        self, request: web.Request, held: AsyncExitStack, customer: Customer | None
+    ) -> object:
         route = self._route
         if route.arguments is None:
             return None
         if route.operation and route.method == "GET":
-            return route.operation.read(_query(request, route.operation))
+            query = _query(request, route.operation)
+            return route.operation.read(
+                customers.own_account(customer, query) if customer else query
+            )
         if request.query_string:
             raise InvalidInput(f"{route.path} takes a JSON body, and no query")
-        body = await self._bodies.read(request, held)
+        body = await (self._customer_bodies if customer else self._bodies).read(request, held)
         read = route.read or partial(decode_body, kind=route.arguments, listed=route.listed)
         decode = partial(read, body)
         return decode() if len(body) <= SMALL_BYTES else await self._threads.run(decode)
@@ -138,9 +186,9 @@ def make_app(
         response.headers.update(_HEADERS)
         connections.waiting(request, replying=True)
 
-    app = web.Application()
+    app, crowd = web.Application(), customers.Crowd()
     for route in routes:
-        endpoint = _Endpoint(route, parts, access, connections)
+        endpoint = _Endpoint(route, parts, access, connections, crowd)
         app.router.add_route("*", route.path.replace("}", r":[\s\S]+}"), endpoint.answer)
         app.on_cleanup.append(endpoint.close)
     app.router.add_route("*", r"/{path:[\s\S]*}", _no_route)

@@ -16,7 +16,9 @@ from msgspec import Raw, Struct
 from msgspec.structs import asdict
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
+from fairlane._http import customers
 from fairlane._http.peers import Sender
+from fairlane._http.tokens import Customer
 from fairlane._metrics import Metrics
 from fairlane.fdb_layer.guard import outdated
 from fairlane.fdb_layer.meta import read_topology, require_ready
@@ -24,6 +26,7 @@ from fairlane.fdb_layer.setbacks import require_caught_up
 from fairlane.processors.health import require_writable_database, require_writable_log
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
 from fairlane.schemas.config import Role
+from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import Denied, FairlaneError, InvalidInput, NotFound, Unavailable
 from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import (
@@ -153,6 +156,7 @@ class Context(NamedTuple):
     request: web.Request
     caller: frozenset[Role]
     threads: Threads
+    customer: Customer | None = None
 
 
 def json_response(reply: object, status: int = 200) -> web.Response:
@@ -184,7 +188,9 @@ async def settle(context: Context, entries: list[Result | ResultStatus]) -> Resu
 
 
 async def publish(context: Context, body: EventsRequest) -> EventsReply:
-    parse = partial(_parse_events, body.events, "admin" in context.caller)
+    if context.customer and (body.bulk is not None or len(body.events) > customers.MAX_EVENTS):
+        raise Denied(f"a customer's token sends up to {customers.MAX_EVENTS} events, and no `bulk`")
+    parse = partial(_parse_events, body.events, context)
     small = len(body.events) <= _LOOP_EVENTS
     events = parse() if small else await context.threads.run(parse)
     ids = await context.parts.publisher.publish_async(events, body.bulk) if events else []
@@ -192,19 +198,21 @@ async def publish(context: Context, body: EventsRequest) -> EventsReply:
     return EventsReply(ids)
 
 
-def _parse_events(texts: list[Raw], admin: bool) -> list[Event]:
+def _parse_events(texts: list[Raw], context: Context) -> list[Event]:
     events: list[Event] = []
+    admin, customer = "admin" in context.caller, context.customer
     try:
         for text in texts:
             event = parse_event(text)
-            if not admin and not isinstance(event, _PUBLISHERS_EVENTS):
-                raise Denied(
-                    f"events[{len(events)}]: a `{event.__struct_config__.tag}` event needs a "
-                    "token with the `admin` role"
-                )
+            if customer:
+                customers.check_event(customer, event, list(decode_json(text, dict[str, Raw])))
+            elif not admin and not isinstance(event, _PUBLISHERS_EVENTS):
+                tag = event.__struct_config__.tag
+                raise Denied(f"a `{tag}` event needs a token with the `admin` role")
             events.append(event)
-    except InvalidInput as error:
-        raise InvalidInput(f"events[{len(events)}]: {error}") from None
+    except (InvalidInput, Denied) as error:
+        kind = Denied if isinstance(error, Denied) else InvalidInput
+        raise kind(f"events[{len(events)}]: {error}") from None
     return events
 
 

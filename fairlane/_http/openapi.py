@@ -28,7 +28,7 @@ def document(routes: tuple[Route, ...]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         reply = {route.reply: {}} if isinstance(route.reply, str) else refer(route.reply)
-        roles = dict.fromkeys([route.token, "admin"])
+        roles = dict.fromkeys([route.token, "admin", *["customer"] * route.customers])
         operation = {
             "operationId": route.name,
             "summary": route.summary,

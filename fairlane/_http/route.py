@@ -25,6 +25,7 @@ class Route:
     arguments: type[Struct] | None = None  # a POST's body, or a GET's path and query
     role: str | None = None  # of `fairlane serve`; None for every one
     token: Role | None = None
+    customers: bool = False  # whether a customer's token may call it
     status: int = 200
     listed: str | None = None  # the body's list of objects
     read: Callable[[bytes], object] | None = None  # for a body that is not simply `arguments`

@@ -44,6 +44,7 @@ def _route(call: Operation, handler: Handler | None = None) -> Route:
         call.arguments,
         role="admin",
         token="read" if call.method == "GET" else "admin",
+        customers=call.customers,
         operation=call,
     )
 
@@ -68,6 +69,7 @@ ROUTES = (
         handlers.EventsRequest,
         role="admin",
         token="publish",
+        customers=True,
         status=202,
         listed="events",
     ),

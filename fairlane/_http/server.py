@@ -50,7 +50,7 @@ class Listener:
     ) -> None:
         self.url = f"{'https' if tls else 'http'}://{address}"
         self._address = address
-        self._access = Access(server, address)
+        self._server = server
         self._tls = tls
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -98,7 +98,8 @@ class Listener:
     async def _serve(self, routes: Iterable[Route], parts: Parts, halted: threading.Event) -> None:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         connections = Connections(int(files * (_SERVICE_FILES if parts.roles else _PROBE_FILES)))
-        app = make_app(routes, parts, self._access, connections)
+        namespace = parts.backend.config.namespace if parts.roles else ""
+        app = make_app(routes, parts, Access(self._server, self._address, namespace), connections)
         if "dequeue" in parts.roles:
             from fairlane._http.forwarding import Forwarder
 

@@ -90,6 +90,7 @@ class Operation:
     method: str
     id: str
     direct: bool
+    customers: bool
     added: tuple[Parameter, ...] = ()  # that its route takes, and its body does not
 
     def taking(self, parameter: Parameter) -> "Operation":
@@ -152,7 +153,12 @@ class Operable:
 
 
 def operation(
-    path: str, method: str = "GET", *, id: str | None = None, direct: bool = False
+    path: str,
+    method: str = "GET",
+    *,
+    id: str | None = None,
+    direct: bool = False,
+    customers: bool = False,
 ) -> Callable[[Method], Method]:
     """Makes a method an operation. Its docstring's first line is the summary.
 
@@ -160,11 +166,14 @@ def operation(
     since clients rewrite one that holds a name such as `..`.
 
     `id` is its OpenAPI `operationId`, if not its name. With `direct`, `Admin` reaches the
-    databases itself, and not through the service.
+    databases itself, and not through the service. With `customers`, a customer's token may
+    call it, and `account` is then always the token's.
     """
 
     def decorate(body: Method) -> Method:
-        defined = Operation(body, path, method, id or body.__name__, direct)
+        defined = Operation(body, path, method, id or body.__name__, direct, customers)
+        if customers and (method != "GET" or "account" not in defined.parameters):
+            raise TypeError(f"customers can only read by `account`, which {path} does not")
         signature = inspect.signature(body)
 
         @wraps(body)

@@ -3,6 +3,8 @@
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.schemas.erasures import erasure_before
+from fairlane.schemas.errors import NotFound
 from fairlane.schemas.reports import ErasureStatus
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
@@ -35,3 +37,22 @@ def erasure_status(fanout: Fanout, account: str) -> ErasureStatus:
         finished=bool(latest) and not pending,
         pending=pending,
     )
+
+
+def last_erase_ms(fanout: Fanout, account: str) -> int:
+    """When it was last erased, or 0. Only the metadata's and the account's databases are asked."""
+
+    def read(unit: UnitOfWork) -> bytes:
+        return unit.account(layout.account_id(account)).erased
+
+    try:
+        at, sides, missing = fanout.follow(account, read)
+    except NotFound:  # the metadata's database has said so, and it keeps the erase's stamp
+        name = fanout.backend.config.metadata_database
+        latest = fanout.backend.databases[name].view(read)
+    else:
+        if missing:
+            raise fanout.unavailable(missing)
+        stamps = [side.found for side in sides.values()]
+        latest = max([*stamps, erasure_before(at.epoch) if at else b""])
+    return stamp_ms(latest) if latest else 0

@@ -55,7 +55,7 @@ class OnAccounts(Operable):
 
         return list_functions(self._local.holdups(), account, after, limit)
 
-    @operation("/v1/schedules")
+    @operation("/v1/schedules", customers=True)
     def schedules(
         self, account: OnlyAccount = None, *, after: After = None, limit: Limit = DEFAULT_PAGE
     ) -> reports.ScheduleList:

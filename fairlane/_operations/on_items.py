@@ -27,7 +27,7 @@ _GroupId = Annotated[str, name("The group's id.")]
 
 
 class OnItems(Operable):
-    @operation("/v1/items")
+    @operation("/v1/items", customers=True)
     def explain(
         self, account: Account, function: Function, id: Id, *, env: Env = DEFAULT_ENV
     ) -> reports.Explanation:
@@ -36,7 +36,7 @@ class OnItems(Operable):
 
         return explain_item(self._local.holdups(), FunctionName(account, env, function), id)
 
-    @operation("/v1/account/items", id="account_items")
+    @operation("/v1/account/items", id="account_items", customers=True)
     def items(
         self,
         account: Account,
@@ -66,7 +66,7 @@ class OnItems(Operable):
 
         return find_items(self._local.fanout(), id, after, limit)
 
-    @operation("/v1/items/data")
+    @operation("/v1/items/data", customers=True)
     def item_data(
         self, account: Account, function: Function, id: Id, *, env: Env = DEFAULT_ENV
     ) -> reports.ItemData:
@@ -75,7 +75,7 @@ class OnItems(Operable):
 
         return item_data(self._local.fanout(), FunctionName(account, env, function), id)
 
-    @operation("/v1/groups")
+    @operation("/v1/groups", customers=True)
     def group(self, account: Account, id: _GroupId) -> reports.GroupStatus:
         """Show how many of a group's members have ended, and how."""
         from fairlane._operations.groups import group_status
