@@ -2,30 +2,32 @@
 
 Nothing is answered before its round is committed. If a round fails for any reason, memory is
 thrown away and loaded again under a new epoch, which also fences a commit that is still on its way.
+
+Rounds commit one after another. But a second thread may begin the next round, and settle results in
+memory, while the last one's commit waits for a disk.
 """
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from copy import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from fairlane.dequeue.crew import TIMEOUT_SECONDS, Crew
 from fairlane.dequeue.granting import Granting
+from fairlane.dequeue.handed_in import Answers, HandedIn, Report
 from fairlane.dequeue.reaper import Reaper
 from fairlane.dequeue.scheduler import rounds
 from fairlane.dequeue.scheduler.recovery import recover
-from fairlane.dequeue.scheduler.results import RELEASED, settle
 from fairlane.dequeue.scheduler.settings import use_defaults
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
-from fairlane.dequeue.scheduler.tokens import Settlement, parse_token
+from fairlane.dequeue.scheduler.tokens import Settlement
 from fairlane.dequeue.scheduler.usage import write_all_usage
 from fairlane.fdb_layer.arrivals import Front, read_front
 from fairlane.fdb_layer.database import Database
@@ -43,7 +45,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.fences import before_leasing
 from fairlane.schemas.defaults import DefaultsTable
 from fairlane.schemas.errors import Unavailable
-from fairlane.schemas.leases import RETRY, ResultStatus
+from fairlane.schemas.leases import ResultStatus
 from fairlane.schemas.stamps import CLOCK_STEP_MS
 
 logger = logging.getLogger(__name__)
@@ -60,16 +62,6 @@ _BREAK_SECONDS = 3.5
 
 # A round takes no more arrivals, results, jobs or requests once they have this much each to write.
 _ROUND_BYTES = 700_000
-_STEP_RESULTS = 100
-_STEP_VALUE_BYTES = 500_000
-
-
-@dataclass
-class _Report:
-    settlements: Sequence[Settlement]
-    answer: Future[list[ResultStatus]] = field(default_factory=Future)
-    statuses: list[ResultStatus] = field(default_factory=list)
-    committed: int = 0  # how many of those are
 
 
 class Owner:
@@ -83,6 +75,7 @@ class Owner:
         self.sequence = 0  # of the arrivals, when they were last read
         self.next_ms = 0  # when another round is due, unless something is handed in before
         self.turn: AbstractContextManager[object] = threading.Lock()
+        self.committing: AbstractContextManager[object] = threading.Lock()  # taken after `turn`
         self.woken = threading.Event()
         self.reaper = Reaper()
         self._backend = backend
@@ -93,14 +86,14 @@ class Owner:
         self._defaults = b""
         self._unread = False  # whether arrivals are known to be left
         self._round_bytes = _ROUND_BYTES
-        self._reports: deque[_Report] = deque()
-        self._jobs: deque[tuple[Callable[[State], Any], Future[Any]]] = deque()
-        self._undelivered: list[Settlement] = []
+        self._loading = False
+        self._failed = False  # whether memory is ahead of a commit that has failed
+        self._waiting = HandedIn()
         crew.owners[database.name] = self
 
     def settle(self, settlements: Sequence[Settlement]) -> Future[list[ResultStatus]]:
         """They are answered RETRY unless this process owns the database."""
-        self._reports.append(report := _Report(settlements))
+        self._waiting.reports.append(report := Report(settlements))
         report.answer.set_running_or_notify_cancel()
         self.woken.set()
         if self._crew.stopping and not self.state:  # no thread runs rounds any more
@@ -109,13 +102,13 @@ class Owner:
 
     def take_back(self, settlements: Iterable[Settlement]) -> None:
         """Leases that no executor has been given. It is tried until it is committed."""
-        self._undelivered += [each._replace(result=RELEASED) for each in settlements]
+        self._waiting.take_back(settlements)
         self.woken.set()
 
     def run(self, work: Callable[[State], T]) -> T:
         """Have `work` be part of a round, and return once that is committed."""
         answer: Future[T] = Future()
-        self._jobs.append((work, answer))
+        self._waiting.jobs.append((work, answer))
         return self.wait(answer)
 
     def wait(self, answer: Future[T]) -> T:
@@ -126,29 +119,46 @@ class Owner:
         self.woken.set()  # the thread that runs the rounds may have a new time to wait for
         return answer.result()
 
-    def step(self, look: bool = True, unless: Callable[[], bool] = bool) -> bool:
+    def step(
+        self,
+        look: bool = True,
+        unless: Callable[[], bool] = bool,
+        on_decided: Callable[[], object] = bool,
+    ) -> bool:
         """Run a round, first taking the database if it has no owner. Say whether it did anything.
 
-        With `look`, the round reads the arrivals.
+        With `look`, the round reads the arrivals. From `on_decided` on, the next one may begin.
         """
-        with self.turn:
+        with ExitStack() as turn:
+            turn.enter_context(self.turn)
             if unless():
                 return False
             self.woken.clear()
             self._notice_break()
-            granting = self._granting()
+            answers, has_turn = self._answers(), True
+
+            def pass_turn() -> None:
+                nonlocal has_turn
+                if has_turn:
+                    has_turn, self._ended = False, self._crew.stopwatch()
+                    turn.close()
+                    on_decided()
+
             try:
                 if state := self.state or self._take():
                     with self._unless_deposed():
-                        return self._round(state, granting, look)
-                self._give_up(granting, Unavailable(f"another process owns `{self.database.name}`"))
-            except TransactionTooLarge as error:
-                self._round_bytes = 0  # one thing at a time
-                self._give_up(granting, Unavailable(str(error)))
-                raise Unavailable(f"a round of `{self.database.name}` was too large") from error
+                        return self._round(state, answers, look, pass_turn)
+                self._give_up(answers, Unavailable(f"another process owns `{self.database.name}`"))
             except BaseException as error:
-                self._give_up(granting, error)
-                raise
+                if not has_turn:
+                    turn.enter_context(self.turn)
+                    self.woken.set()
+                if not isinstance(error, TransactionTooLarge):
+                    self._give_up(answers, error)
+                    raise
+                self._round_bytes = 0  # one thing at a time
+                self._give_up(answers, Unavailable(str(error)))
+                raise Unavailable(f"a round of `{self.database.name}` was too large") from error
             finally:
                 self._ended = self._crew.stopwatch()
             return False
@@ -158,9 +168,8 @@ class Owner:
         with self.turn:
             self.woken.clear()
             if self.state is None:
-                self._give_up(
-                    self._granting(), Unavailable(f"`{self.database.name}` is not answering")
-                )
+                error = Unavailable(f"`{self.database.name}` is not answering")
+                self._give_up(self._answers(), error)
 
     def check_fences(self) -> None:
         """Begin to lease, if that had to wait because the log could not be read."""
@@ -181,7 +190,7 @@ class Owner:
     def release(self) -> None:
         """Let another process take over at once."""
         with suppress(Unavailable):
-            if self.state and (self.state.unbilled or self._undelivered):
+            if self.state and (self.state.unbilled or self._waiting.undelivered):
                 self.run(write_all_usage)
         with self.turn:
             owned = self.holder is not None and self.holder.process == self._crew.process
@@ -221,7 +230,7 @@ class Owner:
     def _load(self, leasing: bool) -> State:
         database = self.database
         self._shares = self._crew.shares if leasing else Shares(0, b"", nullcontext())
-        self._unread, self._defaults = True, b"?"
+        self._unread, self._defaults, self._loading, self._failed = True, b"?", True, False
         self.reaper.answered(database.clock.now_ms())
         self.state, self.leasing = State(database.name, database.config, database.rng), leasing
         return self.state
@@ -235,66 +244,85 @@ class Owner:
             return False
         return True
 
-    def _round(self, state: State, granting: Granting, look: bool) -> bool:
-        database, shares = self.database, self._shares
-        assert self.holder is not None
-        loading = self.holder.round == 0
-        front = self._read_front() if look or self._unread else None
-        began_ms = database.clock.now_ms()
-        rows = RoundRows(database.engine, TIMEOUT_SECONDS, partial(self._keep_term, began_ms))
+    def _round(
+        self, state: State, answers: Answers, look: bool, pass_turn: Callable[[], None]
+    ) -> bool:
+        began_ms = self.database.clock.now_ms()
+        rows = RoundRows(self.database.engine, TIMEOUT_SECONDS, partial(self._keep_term, began_ms))
         state.begin(rows, began_ms)
+        loading, self._loading = self._loading, False
+        self._decide(state, rows, answers, look, loading)
+        assert self.holder is not None
+        worked = bool(rows.size or answers)
+        renewed = not loading and 0 <= state.now_ms - (self.holder.until_ms - TERM_MS) < RENEW_MS
+        commits, self._unverified = worked or not renewed or self._unverified, False
+        behind = self._plan(state, state.now_ms if commits else self.holder.until_ms - TERM_MS)
+        ended, leasing = copy(state), self.leasing  # the next round starts its counts again
+        self._await_commit()
+        with self.committing:
+            if commits:
+                self._commit(rows, pass_turn)
+                self.reaper.answered(ended.now_ms)
+            self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
+            self._crew.on_round(ended)
+            answers.send(leasing)
+        return worked or behind
+
+    def _decide(
+        self, state: State, rows: RoundRows, answers: Answers, look: bool, loading: bool
+    ) -> None:
+        shares, began_ms = self._shares, state.now_ms
 
         def room_for_more() -> Callable[[], bool]:
+            """Each step has room of its own, so that a flood of arrivals holds up no result."""
             most = rounds.cost(state, rows) + self._round_bytes
             return lambda: rounds.cost(state, rows) <= most
 
+        settle = partial(answers.settle, state, self.database.clock.now_ms)
+        if not loading:
+            settle(room_for_more())
+        front = self._read_front() if look or self._unread else None
         if front and front[1]:
             use_defaults(state, front[1])
             with shares.lock:
-                shares.totals.forget(database.name)
+                shares.totals.forget(self.database.name)
         if loading:
             recover(state)
-        # Each has room of its own, so that a flood of arrivals holds up no result.
         if front:
             self._unread = rounds.take_in(state, front[0], room_for_more())
-        undelivered = self._undelivered[:_STEP_RESULTS]
-        if undelivered:
-            settle(state, undelivered)
-        reports = self._settle(state, room_for_more())
-        jobs = self._run_jobs(state, room_for_more())
+        settle(room_for_more())
+        answers.run_jobs(state, room_for_more())
         if loading and state.now_ms - began_ms >= RENEW_MS:
             self.reaper.interrupted()  # no executor could renew meanwhile
             self.reaper.answered(state.now_ms)
         rounds.catch_up(state, shares, self.reaper.deadline_ms if self.leasing else None)
         catching_up = state.unsure.all and 0 <= state.now_ms - state.loaded_ms < _CATCH_UP_MS
         if self.leasing and not catching_up and not (front and front[0].more_notices):
-            granting.run(state, room_for_more())
+            answers.granting.run(state, room_for_more())
         rounds.finish(state, shares)
 
-        worked = bool(rows.size or reports or jobs or undelivered)
-        renewed = not loading and 0 <= state.now_ms - (self.holder.until_ms - TERM_MS) < RENEW_MS
-        if worked or not renewed or self._unverified:
-            self._unverified = False
-            self._commit(rows)
-            self.reaper.answered(state.now_ms)
-        self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
-        del self._undelivered[: len(undelivered)]
-        self._crew.on_round(state)
-        granting.answer(committed=self.leasing)  # else picks that were handed to it would wait
-        self._answer(reports, jobs)
-        behind = self._plan(state, self.holder)
-        return worked or behind
+    def _await_commit(self) -> None:
+        """Of the last round. Until then, what this one reads would be behind memory."""
+        with self.committing:
+            if self._failed:
+                raise Unavailable(f"the last round of `{self.database.name}` was not committed")
 
-    def _commit(self, rows: RoundRows) -> None:
+    def _commit(self, rows: RoundRows, on_written: Callable[[], object] = bool) -> None:
         database, old = self.database, self.holder
         assert old is not None
         new = replace(old, round=old.round + 1, until_ms=database.clock.now_ms() + TERM_MS)
-        commit = partial(commit_round, database=database.name, mine=new, rows=rows)
+
+        def commit(tx: Transaction) -> None:
+            commit_round(tx, database.name, new, rows)
+            on_written()  # not sooner: each write would wait for the other thread's interpreter
+
+        self._failed = True
         database.engine.transact(commit, timeout=TIMEOUT_SECONDS)
-        self.holder = new
+        self.holder, self._failed = new, False
 
     def _keep_term(self, began_ms: int) -> None:
         """In a long round. Else each service would take over from the last before it had loaded."""
+        self._await_commit()
         assert self.holder is not None
         if self.database.clock.now_ms() - max(began_ms, self.holder.until_ms - TERM_MS) >= RENEW_MS:
             self._commit(RoundRows(self.database.engine, TIMEOUT_SECONDS))
@@ -321,82 +349,40 @@ class Owner:
             changed = front.defaults != self._defaults
             return front, self.database.defaults.at(front.defaults, tx) if changed else None
 
+        self._await_commit()
         front, defaults = self.database.engine.read(read, timeout=TIMEOUT_SECONDS)
         self.sequence, self._defaults = front.sequence, front.defaults
         return front, defaults
 
-    def _settle(self, state: State, has_room: Callable[[], bool]) -> int:
-        """Return how many reports it has got on with."""
-        reports = list(self._reports)
-        # Some came after the round began, and a delay or a renewal must not count from before that.
-        state.now_ms = max(state.now_ms, self.database.clock.now_ms())
-        for number, report in enumerate(reports):
-            while (done := len(report.statuses)) < len(report.settlements):
-                if not has_room():
-                    return number + (done > report.committed)
-                report.statuses += settle(state, _step(report.settlements, done))
-        return len(reports)
-
-    def _run_jobs(self, state: State, has_room: Callable[[], bool]) -> list[Any]:
-        values = []
-        for work, _ in list(self._jobs):
-            if not has_room():
-                break
-            values.append(work(state))
-            state.groups.flush(state.timers, state.sweep_index)
-        return values
-
-    def _answer(self, reports: int, jobs: list[Any]) -> None:
-        for _ in range(reports):
-            report = self._reports[0]
-            report.committed = len(report.statuses)
-            if report.committed == len(report.settlements):
-                self._reports.popleft().answer.set_result(report.statuses)
-        for value in jobs:
-            self._jobs.popleft()[1].set_result(value)
-
-    def _plan(self, state: State, holder: Ownership) -> bool:
+    def _plan(self, state: State, renewed_ms: int) -> bool:
         """Work out when the next round is due, and say whether that is at once."""
         crew = self._crew
-        behind = bool(self._unread or self._reports or self._jobs or self._undelivered)
+        behind = bool(self._unread or self._waiting)
         behind = behind or rounds.is_behind(state) or (self.leasing and crew.asks.any_has_work())
-        times = [holder.until_ms - TERM_MS + RENEW_MS, rounds.next_round_ms(state, self.leasing)]
+        times = [renewed_ms + RENEW_MS, rounds.next_round_ms(state, self.leasing)]
         times.append(self._shares.totals.next_ms)
         self.next_ms = state.now_ms if behind else min(each for each in times if each is not None)
         return self.next_ms <= state.now_ms
 
-    def _give_up(self, granting: Granting, error: BaseException) -> None:
-        if self.state:  # its commit may have landed
-            tokens = (parse_token(x.token) for y in granting.grants.values() for x in y.leases)
-            self._undelivered += [Settlement(x[1], x[2], RELEASED) for x in tokens if x]
+    def _give_up(self, answers: Answers, error: BaseException) -> None:
         self._forget()
-        granting.answer(committed=False)
-        while self._reports:
-            report = self._reports.popleft()
-            retries = [RETRY] * (len(report.settlements) - report.committed)
-            report.answer.set_result(report.statuses[: report.committed] + retries)
-        while self._jobs:
-            self._jobs.popleft()[1].set_exception(error)
+        answers.refuse(error)
+        self._waiting.refuse(error)
 
     def _forget(self) -> None:
-        if self.state:
-            self.state, self.leasing, self.next_ms = None, False, 0
+        with self.committing:
+            state, self.state, self.leasing = self.state, None, False
+        if state:
+            self.next_ms = 0
+            self._waiting.start_over()
             self.reaper.interrupted()
             with self._shares.lock:
                 self._shares.forget(self.database.name)
 
-    def _granting(self) -> Granting:
+    def _answers(self) -> Answers:
         crew = self._crew
-        return Granting(self.database.name, crew.shares, crew.asks, crew.handed, self._wake)
+        granting = Granting(self.database.name, crew.shares, crew.asks, crew.handed, self._wake)
+        return Answers(self._waiting, granting)
 
     def _wake(self, database: str) -> None:
         self._crew.owners[database].woken.set()
-
-
-def _step(settlements: Sequence[Settlement], start: int) -> Sequence[Settlement]:
-    """As many from `start` on as are sure to fit a round."""
-    step, size = settlements[start : start + _STEP_RESULTS], 0
-    for number, (_, _, result) in enumerate(step):
-        if result and result.has_values and (size := size + result.values_size) > _STEP_VALUE_BYTES:
-            return step[: number + 1]
-    return step

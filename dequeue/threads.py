@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from fairlane.dequeue.maintenance.chores import Chores
@@ -26,7 +28,8 @@ def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
         rounds = _Rounds(service, owner, supervisor.halted)
         supervisor.wake_at_finish(rounds.wake)
         chores = Chores(service.backend, owner, supervisor.halted)
-        supervisor.start(f"scheduling {name}", rounds.run)
+        for _ in range(2):  # one begins a round while the other commits the last
+            supervisor.start(f"scheduling {name}", rounds.run)
         for activity, step in (
             ("watching", rounds.watch),
             ("relaying and moving", chores.relay_and_move),
@@ -44,24 +47,27 @@ class _Rounds:
         self._service = service
         self._owner = owner
         self._halted = halted
+        self._pacer = RetryPacer(f"scheduling {owner.database.name}")
+        self._leading = threading.Lock()  # its holder waits for work, and decides the next round
         self._look = True
         self._read = threading.Event()  # set once what a watch saw has been read
         self._signal: bytes | None = None  # as last seen; it changes with the owner
 
     def run(self) -> None:
-        owner, pacer = self._owner, RetryPacer(f"scheduling {self._owner.database.name}")
         try:
             while not self._halted.is_set():
-                try:
-                    self._step()
-                    pacer.succeeded()
-                except Deposed as error:
-                    logger.warning("%s", error)
-                except Unavailable as error:
-                    self._refuse(pacer.failed(error))
+                with ExitStack() as lead:
+                    lead.enter_context(self._leading)
+                    try:
+                        self._step(lead.close)
+                        self._pacer.succeeded()
+                    except Deposed as error:
+                        logger.warning("%s", error)
+                    except Unavailable as error:
+                        self._refuse(self._pacer.failed(error))
         finally:
             self._service.crew.stopping = True
-            owner.release()
+            self._owner.release()
 
     def watch(self) -> None:
         owner, engine = self._owner, self._owner.database.engine
@@ -87,17 +93,19 @@ class _Rounds:
         self._owner.woken.set()
         self._read.set()
 
-    def _step(self) -> None:
+    def _step(self, on_decided: Callable[[], object]) -> None:
         owner = self._owner
-        look, self._look = self._look, False
-        try:
-            owner.step(look)
-        finally:
-            if look:
-                self._read.set()
         wait_ms = min(RENEW_MS, owner.next_ms - owner.database.clock.now_ms())
         if wait_ms > 0 and not (self._look or self._halted.is_set()):
             owner.woken.wait(wait_ms / 1000)
+        if self._halted.is_set():
+            return
+        look, self._look = self._look, False
+        try:
+            owner.step(look, on_decided=on_decided)
+        finally:
+            if look:
+                self._read.set()
 
     def _verify_all(self) -> None:
         """A service that has gained one database may now gather the others."""

@@ -138,7 +138,7 @@ def test_a_poll_for_blocked_work_does_not_spin(rig, obstacle):
 
     async def check():
         for owner in rig.service.owners.values():
-            owner.step = lambda *given, step=owner.step: rounds.append(1) or step(*given)
+            owner.step = lambda *x, step=owner.step, **y: rounds.append(1) or step(*x, **y)
         assert (await Poller(rig.service).lease(LeaseRequest("e", wait=0.2))).leases == []
 
     run(rig, check)

@@ -90,7 +90,7 @@ def test_a_later_item_with_the_same_id_has_its_own_history():
 
 def test_results_whose_histories_fill_a_transaction_go_on_in_another(monkeypatch):
     monkeypatch.setattr("fairlane.dequeue.owner._ROUND_BYTES", 500)
-    monkeypatch.setattr("fairlane.dequeue.owner._STEP_RESULTS", 2)
+    monkeypatch.setattr("fairlane.dequeue.handed_in._STEP_RESULTS", 2)
     rig = MovingRig()
     rig.enqueue("acme", id="a", count=9)
     assert rig.settle(rig.lease(9), "fail", delay=0) == ["ok"] * 9

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from fairlane.dequeue import owner
+from fairlane.dequeue import handed_in, owner
 from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.scheduler import (
     deadlines,
@@ -82,7 +82,7 @@ def no_token_check(monkeypatch):
     def credulous(state, settlements):
         return results.settle(state, [for_the_holder(state, each) for each in settlements])
 
-    monkeypatch.setattr(owner, "settle", credulous)
+    monkeypatch.setattr(handed_in, "settle", credulous)
 
 
 def no_limit_on_an_accounts_leases(monkeypatch):
@@ -109,13 +109,11 @@ def a_commit_with_no_fence(monkeypatch):
 def an_answer_before_its_commit(monkeypatch):
     give_up = Owner._give_up
 
-    def too_late(self, granting, error):
+    def too_late(self, answers, error):
         if self.state:
-            granting.answer(committed=True)
-            granting.grants.clear()
-            for report in self._reports:
-                report.committed = len(report.statuses)
-        give_up(self, granting, error)
+            answers.send(leasing=True)
+            answers = self._answers()
+        give_up(self, answers, error)
 
     monkeypatch.setattr(Owner, "_give_up", too_late)
 
@@ -123,11 +121,12 @@ def an_answer_before_its_commit(monkeypatch):
 def memory_is_kept_after_a_failed_round(monkeypatch):
     give_up = Owner._give_up
 
-    def clinging(self, granting, error):
+    def clinging(self, answers, error):
         with monkeypatch.context() as patch:
             if not isinstance(error, Deposed):
                 patch.setattr(self, "_forget", lambda: None)
-            give_up(self, granting, error)
+                self._failed = False
+            give_up(self, answers, error)
 
     monkeypatch.setattr(Owner, "_give_up", clinging)
 

@@ -137,8 +137,11 @@ class ServiceHost(_Supervised):
         world.services[service.crew.process] = process
         for owner in service.owners.values():
             owner.turn, owner.woken = Lock(world.scheduler), Event(world.scheduler)
+            owner.committing = Lock(world.scheduler)
             relay = WatchedRelay(world, backend.log, owner.database)
-            self.repeat(self._schedule, service, owner)
+            decided = Event(world.scheduler)
+            self.repeat(self._schedule, service, owner, decided)
+            self.repeat(self._overlap, owner, decided)
             self.repeat(_owning(self._move), owner, Mover(backend, owner.database, relay), relay)
             self.repeat(_owning(self._fire), owner, TimerRunner(owner))
             if world.history.window_ms < 60_000:
@@ -159,7 +162,7 @@ class ServiceHost(_Supervised):
         self.restart()
         self.world.scheduler.poke()
 
-    def _schedule(self, process, service, owner):
+    def _schedule(self, process, service, owner, decided):
         """Rounds, until one fails."""
         world, scheduler, name = self.world, self.world.scheduler, owner.database.name
         crew = service.crew
@@ -175,7 +178,7 @@ class ServiceHost(_Supervised):
             if signal != (signal := world.peek(name, layout.OWNER_SIGNAL)):
                 owner.verify()
             state, holder = owner.state, owner.holder
-            owner.step(look=bool(has_news()) or world.rng.random() < 0.3)
+            owner.step(look=bool(has_news()) or world.rng.random() < 0.3, on_decided=decided.set)
             if owner.state and not state:
                 world.reached["owner replaced"] += bool(holder) and holder.process != crew.process
             elif owner.state:
@@ -190,6 +193,16 @@ class ServiceHost(_Supervised):
             if wait_ms > 0:
                 scheduler.wait(lambda: owner.woken.is_set or process.dead or has_news(), wait_ms)
             process.sleep(world.rng.choice((1, 1, 20, 200)) if world.stormy else 1)
+
+    def _overlap(self, process, owner, decided):
+        """Begin a round while the last one commits."""
+        world = self.world
+        decided.clear()
+        world.scheduler.wait(lambda: decided.is_set or process.dead, FOREVER_MS)
+        process.check_alive()
+        world.reached["rounds overlap"] += 1
+        owner.step(look=world.rng.random() < 0.3)
+        process.sleep(world.rng.choice((1, 200, 2_000)))
 
     def _move(self, process, name, mover, relay):
         signal = self._peek(name, [layout.MOVE_SIGNAL])

@@ -9,7 +9,7 @@ _SIZES = {
     "dequeue.granting._ROUND_ITEMS": 2,
     "dequeue.maintenance.sweeper._PAGE_ROWS": 5,
     "dequeue.owner._ROUND_BYTES": 500,
-    "dequeue.owner._STEP_RESULTS": 1,
+    "dequeue.handed_in._STEP_RESULTS": 1,
     "dequeue.scheduler.evicting.MOST_KEYS dequeue.scheduler.readiness.MOST_KEYS": 1,
     "dequeue.scheduler.evicting._MOST_SIZE dequeue.scheduler.evicting._MOST_ACCOUNTS": 1,
     "dequeue.scheduler.loading._ACCOUNT_ROWS dequeue.scheduler.loading._ACCOUNTS": 2,
