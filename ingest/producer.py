@@ -96,8 +96,7 @@ class Producer(_Base):
     ) -> list[str | None]:
         """Publish events of any type and return their ids, with None for a type that has none.
 
-        With `bulk` they give way to other events, and keep no order with those. It is the default
-        only for a large call that has items for over 64 accounts, none of them with a key.
+        With `bulk` they keep no order with other calls, so an account's later items need not wait.
         """
         return self._publisher.publish(to_events(events), bulk)
 

@@ -9,7 +9,6 @@ import click
 from fairlane._cli import options
 from fairlane._cli.output import ShowProgress, conclude, counted, print_json, progress_bar, say
 from fairlane.ingest.files import EventFile, FileEntry, open_events
-from fairlane.ingest.lanes import CallShape
 from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
@@ -26,12 +25,10 @@ _PROGRESS_EVENTS = 2_000
 @click.command()
 @click.argument("file")
 @click.option("--skip-invalid", is_flag=True, help="Publish the good events even if some are bad.")
-@click.option("--bulk/--no-bulk", default=None, help="Give way to other events, in any order.")
+@click.option("--bulk/--no-bulk", help="Keep no order with other calls.")
 @options.config
 @options.as_json
-def publish(
-    file: str, skip_invalid: bool, bulk: bool | None, config: Path | None, as_json: bool
-) -> None:
+def publish(file: str, skip_invalid: bool, bulk: bool, config: Path | None, as_json: bool) -> None:
     """Publish JSON Lines, a JSON array or CSV; - is standard input."""
     start_logging("text", "warning")
     with (
@@ -39,14 +36,12 @@ def publish(
         open_events(file) as events,
         progress_bar() as progress,
     ):
-        good, bad, shape = _check(events, publisher, progress)
+        good, bad = _check(events, publisher, progress)
         if bad and not skip_invalid:
             raise InvalidInput(
                 f"nothing was published: {counted(bad, 'bad event')} of {good + bad:,}; "
                 "correct the file, or add --skip-invalid"
             )
-        if bulk is None:
-            bulk = shape.suits_bulk
         sent = 0
         for line, chunk in _chunks(events, publisher):
             progress("publishing", sent, good)
@@ -85,24 +80,19 @@ def _entries(events: EventFile, publisher: Publisher) -> Iterator[FileEntry]:
         yield entry
 
 
-def _check(
-    events: EventFile, publisher: Publisher, progress: ShowProgress
-) -> tuple[int, int, CallShape]:
-    """Count the good events and the bad. The whole file is one call, and takes one lane."""
+def _check(events: EventFile, publisher: Publisher, progress: ShowProgress) -> tuple[int, int]:
+    """Count the good events and the bad."""
     seen = bad = 0
-    shape = CallShape()
     for seen, (line, event) in enumerate(_entries(events, publisher), 1):
         if isinstance(event, InvalidInput):
             bad += 1
             if bad <= _ERRORS_SHOWN:
                 say(f"line {line}: {event}", err=True)
-        else:
-            shape.add([event])
         if not seen % _PROGRESS_EVENTS:
             progress("checking", events.bytes_read, events.size)
     if bad > _ERRORS_SHOWN:
         say(f"... and {bad - _ERRORS_SHOWN:,} more", err=True)
-    return seen - bad, bad, shape
+    return seen - bad, bad
 
 
 def _chunks(events: EventFile, publisher: Publisher) -> Iterator[tuple[int, list[Event]]]:
