@@ -7,6 +7,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.homes import Residence
 from fairlane.schemas.defaults import wildcard_warning
+from fairlane.schemas.events import Enqueue
 from fairlane.schemas.stamps import Stamped
 from fairlane.schemas.topology import tier_of
 
@@ -18,6 +19,8 @@ def warn_of(unit: UnitOfWork, events: Iterable[Stamped], shards: Mapping[str, st
     asked: dict[str, str] = {}
     for each in events:
         event = each.event
+        if type(event) is Enqueue and event.tier is None:
+            continue
         if warning := wildcard_warning(event):
             logger.warning("%s", warning)
         tier = getattr(event, "tier", None)

@@ -1,7 +1,9 @@
 """Handing the events of accounts that live here to the owner, and creating their new records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
@@ -9,7 +11,7 @@ from fairlane.fdb_layer.arrivals import Arrival, Created
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.defaults import defaults_in, store_defaults
 from fairlane.fdb_layer.moves.requests import request_move
-from fairlane.fdb_layer.records import store_payload
+from fairlane.fdb_layer.records import INLINE_BYTES, store_payload
 from fairlane.schemas.events import (
     DEFAULT_ENV,
     Configure,
@@ -22,7 +24,7 @@ from fairlane.schemas.events import (
     Unschedule,
 )
 from fairlane.schemas.messages import Part, Rules, pack
-from fairlane.schemas.records import Copy, FunctionName, copy_of
+from fairlane.schemas.records import Copy, FunctionName, ItemState, copy_of
 from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import Stamped
@@ -32,37 +34,52 @@ _MOST_CREATED = 1_000
 _MOST_MERGED = 200
 
 
+class _Rows(Struct, gc=False):
+    """What an enqueue writes if its identity is new."""
+
+    key: bytes
+    value: bytes
+    created: Created
+    large: tuple[ItemState, bytes] | None  # a payload that needs rows of its own
+
+
+def prepare_rows(events: Iterable[Stamped], now_ms: int) -> None:
+    """Do all that needs no transaction. Embedded, one holds up every other writer."""
+    for each in events:
+        event = each.event
+        if type(event) is Enqueue and each.rows is None:
+            name = FunctionName(event.account, event.env, event.function)
+            copy, large = copy_of(event, each.stamp, 0, now_ms), None
+            record = copy.record
+            if record.item and copy.data and record.item.size > INLINE_BYTES:
+                large, copy.data = (record.item, copy.data), None
+            identity, value = layout.function_id(name) + layout.digest(record.id), pack(copy)
+            created = Created(identity, name, cast(Copy, Raw(value)))  # so it is encoded once
+            each.rows = _Rows(layout.RECORDS + identity, value, created, large)
+
+
 def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False) -> None:
     """An enqueue whose identity has no row gets one now: that is the idempotent apply.
 
     Any other event goes to the owner whole, since only it may change a row that exists.
     """
-    window_ms, tx = unit.window_ms, unit.tx
-    enqueues: list[tuple[bytes, FunctionName, Copy] | None] = []
-    for each in events:
-        event = each.event
-        if type(event) is Enqueue and not replaying:
-            name = FunctionName(event.account, event.env, event.function)
-            copy = copy_of(event, each.stamp, window_ms, unit.now_ms)
-            enqueues.append((layout.function_id(name) + layout.digest(copy.record.id), name, copy))
-        else:
-            enqueues.append(None)
-    keys = {each[0]: layout.RECORDS + each[0] for each in enqueues if each}
-    values = tx.get_many(list(keys.values()))
-    absent = {identity for identity, value in zip(keys, values, strict=True) if value is None}
+    tx, keys = unit.tx, []
+    if not replaying:
+        prepare_rows(events, unit.now_ms)
+        keys = [each.rows.key for each in events if each.rows]
+    absent = {key for key, value in zip(keys, tx.get_many(keys), strict=True) if value is None}
     arrival = Arrival(from_events=True, replaying=replaying)
-    for each, enqueue in zip(events, enqueues, strict=True):
+    for each in events:
         if len(arrival.created) == _MOST_CREATED or len(arrival.parts) == _MOST_MERGED:
             unit.arrivals.append(arrival)
             arrival = Arrival(from_events=True, replaying=replaying)
-        if enqueue and enqueue[0] in absent:
-            identity, name, copy = enqueue
-            absent.remove(identity)
-            assert copy.record.item and copy.data is not None
-            function = identity[: layout.FUNCTION_BYTES]
-            copy.data = store_payload(tx, function, copy.record.item, copy.data)
-            tx.set(keys[identity], pack(copy))
-            arrival.created.append(Created(identity, name, copy))
+        rows: _Rows | None = each.rows
+        if rows and rows.key in absent:
+            absent.remove(rows.key)
+            if rows.large:
+                store_payload(tx, layout.function_of(rows.key), *rows.large)
+            tx.set(rows.key, rows.value)
+            arrival.created.append(rows.created)
         else:
             _add_command(unit, each, arrival)
     if arrival.created or arrival.parts or arrival.rules:

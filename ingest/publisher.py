@@ -23,7 +23,6 @@ from fairlane.ingest.full_accounts import (
     check_room,
     producer_sources,
 )
-from fairlane.ingest.lanes import CallShape, is_large
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
@@ -49,6 +48,8 @@ RECORD_EVENTS = 1_000
 _PARTITIONS_TTL_MS = 10_000
 _ID_BYTES = 16
 _GATHER_SECONDS = 0.002
+_LARGE_EVENTS = 1_000
+_LARGE_BYTES = 4 << 20
 
 # Beyond these, an event loop prepares events on a thread, and callers wait their turn.
 _LOOP_EVENTS = 200
@@ -228,10 +229,7 @@ class Publisher:
             ids.append(getattr(event, "id", None))
             texts[event.account].append(text := encode_event(event))
             size += len(text)
-        large = is_large(len(events), size)
-        if bulk is None:
-            bulk = large and CallShape(events).suits_bulk
-        return _Call("bulk" if bulk else "events", large, ids, texts, tiers)
+        return _Call("bulk" if bulk else "events", _is_large(len(events), size), ids, texts, tiers)
 
     def _write(self, lane: Lane, calls: list[_Call]) -> _Failures:
         texts, tiers = defaultdict(list, calls[0].texts), calls[0].tiers
@@ -280,6 +278,10 @@ class Publisher:
         return count
 
 
+def _is_large(events: int, size: int) -> bool:
+    return events > _LARGE_EVENTS or size > _LARGE_BYTES
+
+
 def _cut(texts: list[bytes]) -> Iterator[bytes]:
     room = MAX_RECORD_BYTES - RECORD_EVENTS - 1  # less the commas and brackets
     ends = [0, *accumulate(map(len, texts))]
@@ -297,7 +299,7 @@ def _take_part(events: Iterator[Enqueue]) -> list[Enqueue]:
     for event in events:
         part.append(event)
         size += len(event.data)
-        if is_large(len(part), size):
+        if _is_large(len(part), size):
             break
     return part
 

@@ -1,7 +1,7 @@
 """The one apply routine. A batch and the partition's next offset commit together."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -12,31 +12,33 @@ from fairlane.fdb_layer import held
 from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
-from fairlane.fdb_layer.intake import Routing, take_in
+from fairlane.fdb_layer.intake import Routing, RoutingNeeded, take_in
+from fairlane.fdb_layer.landing import prepare_rows
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.owners import read_owner
 from fairlane.ingest.log.seam import Entry, LogRecord
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch
-from fairlane.processors.floods import Floods
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.halving import in_halves
 from fairlane.processors.holding import HeldEventApplier
 from fairlane.processors.outcomes import publish_outbox
+from fairlane.processors.places import Place, Places
 from fairlane.processors.reading import Chunk, Reader, transaction_weight
-from fairlane.processors.rewinds import follows_on, is_intact, last_read, rewind
+from fairlane.processors.rewinds import follows_on, is_intact, last_read
 from fairlane.processors.runners.applier import Rewound
-from fairlane.processors.targets import TargetCheck
 from fairlane.schemas.errors import InvalidInput, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.stamps import Cursor, Fingerprint, PartitionCursors, Stamped, partition_id
+from fairlane.schemas.stamps import Cursor, Fingerprint, PartitionCursors, Stamped
 
-# A database serves reads in turn, so each read of a small batch waits for those of a bulk one.
-# While there is other traffic, bulk batches and the turns of floods are therefore small.
-_URGENT_MS = 2_000
+# A quiet account's event waits for the turn of a flood that is under way, here and in the owner.
+# So turns are small for this long after such an event.
+_QUIET_MS = 2_000
+# And for this long after the head has passed over a flood, which a command may be about to follow.
+_PASSING_MS = 100
 
 # A log that has lost records and grown back to the same length sends nothing to show it. So one
 # partition in turn is looked at this often.
@@ -53,23 +55,12 @@ class _Overtaken(Exception):
     """The stored cursor is not the one that the batch was read from."""
 
 
-class _Place(NamedTuple):
-    """What this processor knows of a partition."""
-
-    reader: Reader
-    floods: Floods
-    stored: PartitionCursors
-    # Further than `stored` if it has since only passed over floods, which needs no transaction.
-    reached: PartitionCursors
-
-
 class _Step(NamedTuple):
-    """One partition's part in a transaction."""
+    """One partition's part in a transaction, which takes its row from `start` to `after.stored`."""
 
-    place: _Place
     start: PartitionCursors
     chunk: Chunk
-    end: PartitionCursors
+    after: Place
 
 
 class Processor:
@@ -82,27 +73,14 @@ class Processor:
         self._forwarder = Forwarder(backend, self._database)
         self.counts = self._forwarder.counts
         self._held_events = HeldEventApplier(self._database, self._forwarder)
-        self._places: dict[tuple[Topic, int], _Place] = {}
-        self._furthest: Counter[bytes] = Counter()  # the highest offset reached, by partition
-        self._check_targets = TargetCheck(self._database)
+        self._places = Places(backend, self._database)
         self._fences = FenceWatch(backend, self._database)
-        self._urgent_until_ms = 0
+        self._small_until_ms = 0
         self._looks = self._looked_ms = 0
 
     def position(self, topic: Topic, partition: int) -> int:
-        place = partition_id(self._backend.log.describe(topic).id, partition)
-
-        def read(tx: Transaction) -> PartitionCursors:
-            require_ready(tx, self.database)
-            return read_partitions(tx, [place])[0]
-
-        reader = Reader(topic, partition, place, self._check_targets)
         with self._noting_outages():
-            cursors = rewind(
-                self._backend, self._database, reader, self._database.engine.read(read)
-            )
-        self._reach(_Place(reader, Floods(self._backend.log, reader), cursors, cursors))
-        return cursors.head.offset
+            return self._places.locate(topic, partition).reached.head.offset
 
     def apply(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> int:
         """Apply the records in full, with those of any account that floods the partition."""
@@ -120,13 +98,13 @@ class Processor:
             return self._apply(topic, batches)
 
     def stored(self, topic: Topic, partition: int) -> int:
-        return self._places[topic, partition].stored.lowest.offset
+        return self._places.known[topic, partition].stored.lowest.offset
 
     def behind(self, topic: Topic, partition: int) -> bool:
-        return bool(self._places[topic, partition].reached.behind)
+        return self._places.known[topic, partition].behind
 
     def passing_over(self, topic: Topic, partition: int) -> bool:
-        return self._places[topic, partition].floods.passing_over
+        return self._places.known[topic, partition].floods.passing_over
 
     def crowded(self) -> bool:
         def read(tx: Transaction) -> bool:
@@ -139,28 +117,26 @@ class Processor:
             return self._database.engine.read(read)
 
     def read_behind(self, topic: Topic, partition: int) -> None:
-        place = self._places[topic, partition]
-        if place.reached.behind:
-            place.floods.load(place.reached)
+        self._places.known[topic, partition].floods.load()
 
     def catch_up(self, topic: Topic, partition: int) -> None:
-        place = self._places[topic, partition]
-        if place.reached.behind:
-            with self._noting_outages():
-                small = self._backend.clock.now_ms() < self._urgent_until_ms
-                chunk, end = place.floods.read_behind(place.reached, small)
-                end = replace(end, last=place.reached.last)
-                self._fences.before_storing()
-                try:
-                    self._commit([_Step(place, place.stored, chunk, end)])
-                except _Overtaken:
-                    self.position(topic, partition)
+        try:
+            with self._noting_outages(), self._places.using(topic, [partition]) as (place,):
+                if place.behind:
+                    small = self._backend.clock.now_ms() < self._small_until_ms
+                    chunk, cursors = place.floods.read_behind(small)
+                    end = replace(cursors, last=place.reached.last)
+                    after = place._replace(stored=end, behind=place.floods.behind)
+                    self._fences.before_storing()
+                    self._commit([_Step(place.stored, chunk, after)])
+        except _Overtaken:
+            self.position(topic, partition)
 
-    def maintain(self) -> bool:
+    def maintain(self, holding: Container[tuple[Topic, int]] | None = None) -> bool:
         with self._noting_outages():
             self._fences.after_outage()
             self._look_for_a_loss()
-            return self._go_back() | self._held_events.step()
+            return self._go_back(holding) | self._held_events.step()
 
     @contextmanager
     def _noting_outages(self) -> Iterator[None]:
@@ -172,122 +148,122 @@ class Processor:
 
     def _look_for_a_loss(self) -> None:
         now_ms = self._backend.clock.now_ms()
-        places = [place for place in self._places.copy().values() if place.reached != _UNREAD]
+        places = [x for x in self._places.known.copy().values() if x.reached != _UNREAD]
         if places and abs(now_ms - self._looked_ms) >= _LOOK_MS:
             self._looks, self._looked_ms = self._looks + 1, now_ms
-            reader, _, _, reached = places[self._looks % len(places)]
+            reader, _, _, reached, _ = places[self._looks % len(places)]
             if not is_intact(self._backend.log, reader.topic, reader.partition, reached):
                 self.position(reader.topic, reader.partition)  # the runner may no longer hold it
                 raise Rewound
 
-    def _go_back(self) -> bool:
+    def _go_back(self, holding: Container[tuple[Topic, int]] | None) -> bool:
         """Apply again what a replay has set the cursors back over. A runner does not refetch it.
 
         This also reads a flood again if passing over it was never stored, and learns of the
         accounts that another processor has left behind.
         """
-        places, furthest = list(self._places.values()), self._furthest.copy()
+        known = self._places.known
+        places = [x for key, x in known.copy().items() if holding is None or key in holding]
         ids = [place.reader.id for place in places]
         rows = self._database.engine.read(partial(read_partitions, partitions=ids))
         busy = False
-        for (reader, _, stored, reached), row in zip(places, rows, strict=True):
-            topic, partition, goal = reader.topic, reader.partition, furthest[reader.id]
-            offset = reached.head.offset
-            if row != stored and (row.head.offset < goal or (row.behind and not reached.behind)):
+        for place, row in zip(places, rows, strict=True):
+            reader, offset = place.reader, place.reached.head.offset
+            topic, partition, goal = (
+                reader.topic,
+                reader.partition,
+                self._places.furthest[reader.id],
+            )
+            if place.floods.in_use.locked() or known[topic, partition] is not place:
+                continue  # the thread that is at work there checks the row itself
+            if row != place.stored and (row.head.offset < goal or row.behind or place.behind):
                 offset = self.position(topic, partition)
             if offset < goal:
                 if records := self._backend.log.read(topic, partition, offset):
                     self._apply(topic, {partition: records})
                     busy = True
                 else:  # the log has lost the rest
-                    self._furthest[reader.id] = offset
+                    self._places.furthest[reader.id] = offset
         return busy
 
-    def _reach(self, place: _Place) -> None:
-        reader = place.reader
-        self._places[reader.topic, reader.partition] = place
-        self._furthest[reader.id] = max(place.reached.head.offset, self._furthest[reader.id])
-
     def _apply(self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]) -> dict[int, int]:
-        for partition in batches:
-            if (topic, partition) not in self._places:
-                self.position(topic, partition)
         while True:
-            pending: list[tuple[_Place, list[LogRecord]]] = []
-            offsets = {}
-            for partition, records in batches.items():
-                place = self._places[topic, partition]
-                cursor = place.reached.head
-                offsets[partition] = cursor.offset
-                if fresh := [record for record in records if record.offset >= cursor.offset]:
-                    if fresh[0].offset > cursor.offset:
-                        fresh = self._backend.log.read(topic, partition, cursor.offset) or fresh
-                    fresh = fresh[:1] if topic.lane == "moves" else fresh
-                    if not follows_on(self._backend.log, place.reader, place.reached, fresh):
-                        raise Rewound
-                    pending.append((place, fresh))
-            if not pending:
-                return offsets
             try:
-                if topic.lane == "moves":
-                    for place, unread in pending:
-                        self._apply_message(place, unread[0])
-                else:
-                    self._apply_events(topic, pending)
+                with self._places.using(topic, batches) as places:
+                    unread = [(x, self._unread(x, batches[x.reader.partition])) for x in places]
+                    if not (pending := [(place, records) for place, records in unread if records]):
+                        return {x.reader.partition: x.reached.head.offset for x in places}
+                    if topic.lane == "moves":
+                        for place, records in pending:
+                            self._apply_message(place, records[0])
+                    else:
+                        self._apply_events(pending)
             except _Overtaken:
-                for place, _ in pending:
-                    self.position(topic, place.reader.partition)
+                for partition in batches:
+                    self.position(topic, partition)
 
-    def _apply_events(
-        self, topic: Topic, pending: Sequence[tuple[_Place, list[LogRecord]]]
-    ) -> None:
+    def _unread(self, place: Place, records: Sequence[LogRecord]) -> list[LogRecord]:
+        """What to read next: those of the records that are new, or else the gap before them."""
+        reader, offset, log = place.reader, place.reached.head.offset, self._backend.log
+        if fresh := [record for record in records if record.offset >= offset]:
+            if fresh[0].offset > offset:
+                fresh = log.read(reader.topic, reader.partition, offset) or fresh
+            fresh = fresh[:1] if reader.topic.lane == "moves" else fresh
+            if not follows_on(log, reader, place.reached, fresh):
+                raise Rewound
+        return fresh
+
+    def _apply_events(self, pending: Sequence[tuple[Place, list[LogRecord]]]) -> None:
         """Partitions that have little to apply share a transaction."""
         self._fences.before_storing()
-        now_ms = self._backend.clock.now_ms()
-        if topic.lane == "events":
-            self._urgent_until_ms = now_ms + _URGENT_MS
-        small = topic.lane == "bulk" and now_ms < self._urgent_until_ms
         steps: list[_Step] = []
+        applied = 0
         for place, records in pending:
-            start = place.stored
-            if topic.lane == "events":
-                parts = place.floods.read_head(records, place.reached)
-            else:
-                chunks = place.reader.chunks(records, start.head, small)
-                parts = ((chunk, PartitionCursors(chunk.end)) for chunk in chunks)
-            for chunk, cursors in parts:
-                end = replace(cursors, last=last_read(place.reached, records, cursors.head))
-                if end.behind and not (chunk.weight or chunk.rejections):
-                    self._reach(place._replace(reached=end))
+            start, floods = place.stored, place.floods
+            for chunk, cursors in floods.read_head(records):
+                last = last_read(place.reached, records, chunk.end)
+                reached = PartitionCursors(chunk.end, last=last)
+                if floods.behind and not chunk.weight:  # passing over needs no transaction
+                    self._places.reach(place._replace(reached=reached, behind=True))
                     continue
                 weight = chunk.weight + sum(step.chunk.weight for step in steps)
-                if steps and (steps[-1].place is place or weight > transaction_weight(small)):
+                again = steps and steps[-1].after.floods is floods
+                if again or (steps and weight > transaction_weight(small=False)):
                     self._commit(steps)
                     steps = []
-                steps.append(_Step(place, start, chunk, end))
-                start = end
+                end = replace(cursors, last=last)
+                steps.append(
+                    _Step(start, chunk, Place(place.reader, floods, end, reached, floods.behind))
+                )
+                start, applied = end, applied + chunk.weight
+        if applied <= transaction_weight(small=True):
+            until_ms = self._backend.clock.now_ms() + (_QUIET_MS if applied else _PASSING_MS)
+            self._small_until_ms = max(self._small_until_ms, until_ms)
         if steps:
             self._commit(steps)
 
     def _commit(self, steps: Sequence[_Step]) -> None:
         def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
             due = self._still_due(unit.tx, steps)
-            events = [event for step in due for event in step.chunk.events]
-            counts = take_in(unit, events, routing) if due else Counter()
-            counts["applied"] += sum(len(step.chunk.events) for step in steps) - len(events)
-            for place, _, chunk, end in due:
+            counts = self._take_in(
+                due, [x for step in due for x in step.chunk.events], routing, unit
+            )
+            counts["applied"] += sum(len(x.chunk.events) for x in steps)
+            for _, chunk, after in due:
                 for event in chunk.newer:
                     held.write_held(unit.tx, held.NEWER, event)
+                counts["applied"] -= len(chunk.events)
                 counts["held"] += len(chunk.newer)
-                write_partition(unit.tx, place.reader.id, end)
+                write_partition(unit.tx, after.reader.id, after.stored)
             return +counts
 
-        for place, start, chunk, _ in steps:
+        for start, chunk, after in steps:
+            prepare_rows(chunk.events, self._backend.clock.now_ms())
             if chunk.rejections:
                 # Check the cursor first, or a processor that has lost the partition would report
                 # the same rejections again.
                 self._database.engine.read(
-                    partial(self._is_next, reader=place.reader, start=start, end=None)
+                    partial(self._is_next, reader=after.reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
         try:
@@ -297,29 +273,46 @@ class Processor:
                 in_halves(step.chunk.events, partial(self._apply_ahead, step))
                 self._commit([step._replace(chunk=Chunk(newer=step.chunk.newer))])
             return
-        for place, _, _, end in steps:
-            self._reach(place._replace(stored=end, reached=end))
+        for step in steps:
+            self._places.reach(step.after)
+
+    def _take_in(
+        self, steps: Sequence[_Step], events: Sequence[Stamped], routing: Routing, unit: UnitOfWork
+    ) -> Counter[str]:
+        """A command that has overtaken a new account's events places it on the tier they name."""
+        try:
+            return take_in(unit, events, routing) if steps else Counter()
+        except RoutingNeeded as needed:
+            for account, tier in (each for step in steps for each in step.chunk.tiers.items()):
+                if account in needed.tiers and tier in self._backend.config.tiers:
+                    needed.tiers[account] = tier
+            raise
 
     def _apply_ahead(self, step: _Step, events: Sequence[Stamped]) -> None:
         """Apply some of a step's events, and leave its cursor. After a crash they merge again."""
 
         def work(routing: Routing, unit: UnitOfWork) -> Counter[str]:
-            self._is_next(unit.tx, step.place.reader, step.start, None)
-            return take_in(unit, events, routing)
+            self._is_next(unit.tx, step.after.reader, step.start, None)
+            return self._take_in([step], events, routing, unit)
 
         self.counts.update(self._forwarder.commit(work))
 
     def _still_due(self, tx: Transaction, steps: Sequence[_Step]) -> list[_Step]:
-        """Those that have not been committed already. Usually all, which one round trip shows."""
-        rows = read_partitions(tx, [step.place.reader.id for step in steps])
+        """Those that have not been committed already. Usually all, which one round trip shows.
+
+        While accounts are behind, another processor may have stored the same row for other events.
+        """
+        rows = read_partitions(tx, [step.after.reader.id for step in steps])
         return [
             step
             for step, row in zip(steps, rows, strict=True)
             if row == step.start != _UNREAD
-            or self._is_next(tx, step.place.reader, step.start, step.end)
+            or self._is_next(
+                tx, step.after.reader, step.start, None if step.after.behind else step.after.stored
+            )
         ]
 
-    def _apply_message(self, place: _Place, record: LogRecord) -> None:
+    def _apply_message(self, place: Place, record: LogRecord) -> None:
         reader, start = place.reader, place.stored
         time_ms = max(start.head.time_ms, record.time_ms)
         end = PartitionCursors(Cursor(record.offset + 1, 0, time_ms), last=Fingerprint.of(*record))
@@ -353,7 +346,7 @@ class Processor:
                 )
             source = Topic(message.origin.database, "moves")
             self._backend.log.append([Entry(source, message.account, pack(receipt))])
-        self._reach(place._replace(stored=end, reached=end))
+        self._places.reach(place._replace(stored=end, reached=end))
 
     def _is_next(
         self, tx: Transaction, reader: Reader, start: PartitionCursors, end: PartitionCursors | None

@@ -1,233 +1,256 @@
-"""Passing over the events of an account that floods a partition, and finding them again.
+"""Passing over the events of accounts that flood a partition, and finding them again.
 
 The log is read at its head, where only the accounts with few events are applied. An account with
-many is left *behind*, with a cursor of its own, and catches up from there in the log's order.
+many is left *behind*, and catches up by turns, in the log's order. Only its commands overtake.
+
+Memory knows exactly what is left. The partition's row says no more than is true: where it cannot
+name all who are behind, it has only the lowest cursor. Applying an event twice changes nothing.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
-
-import msgspec
-from msgspec import Raw, Struct
 
 from fairlane.ingest.log.seam import Log, LogRecord
-from fairlane.processors.reading import (
-    BYTES_PER_WEIGHT,
-    Chunk,
-    Reader,
-    record_size,
-    transaction_weight,
-)
-from fairlane.schemas.errors import InvalidInput, Unavailable
-from fairlane.schemas.event_json import split_record
-from fairlane.schemas.limits import MAX_FLOODING_ACCOUNTS, MAX_NAME_BYTES
-from fairlane.schemas.messages import FORWARD_PREFIX
+from fairlane.processors import outlines
+from fairlane.processors.outlines import Batch, Outline, in_batches, outline
+from fairlane.processors.reading import Chunk, Reader, record_size, transaction_weight
+from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.stamps import Cursor, PartitionCursors
 
-# Accounts are weighed in batches of this size, so that a long backlog makes no small one a flood.
-_BATCH_BYTES = 256 << 10
-# An account with more than this in one batch is left behind. A small event weighs 1.
-_FLOOD_WEIGHT = 32
-# Unless the whole batch is within this many times that, and so no more work than one of its turns.
-_LIGHT_BATCH_FLOODS = 4
+_NAMED_ACCOUNTS = 64  # what the partition's row has room for
+_MOST_SPANS = 16  # of one account; beyond these, its turns also read what lies between them
+_ACCOUNT_WEIGHT = 1  # what each account of a turn adds to its events
 
-# What is kept in memory for each of them. The rest is read from the log again.
-_PAGE_BYTES = 2 << 20
-
-_UNREADABLE = (ValueError, msgspec.MsgspecError, RecursionError)
+_KEPT_BYTES = 8 << 20  # of records; the rest are read from the log again
+_READ_BYTES = 2 << 20
+_PAGE_BYTES = 512 << 10  # what one turn looks through
 
 
-class _Outline(Struct, gc=False):
-    """As much of an event, valid or not, as says whose it is and what it weighs."""
+@dataclass(slots=True)
+class _Behind:
+    """Where one account's events are that have yet to be applied."""
 
-    account: str = ""
-    data: Raw = Raw()
+    spans: list[tuple[Cursor, Cursor]]  # each from a start until an end
+    weight: int = 0  # of all that it has had here
+    overtaken: set[tuple[int, int]] | None = None  # its commands among them that have been applied
+    tier: str | None = None  # named by an event that may yet have to place the account
+    erased: bool = False
 
-
-class _Forwarded(Struct, gc=False):
-    event: _Outline
-
-
-class _Forward(Struct):
-    events: list[_Forwarded]
-
-
-_decode_outlines = msgspec.json.Decoder(list[_Outline] | _Outline).decode
-_decode_outline = msgspec.json.Decoder(_Outline).decode
-_decode_forward = msgspec.json.Decoder(_Forward).decode
-
-_Outlined = tuple[LogRecord, list[_Outline]]
+    @property
+    def cursor(self) -> Cursor:
+        return self.spans[0][0]
 
 
-class _Part(NamedTuple):
-    record: LogRecord
-    indexes: frozenset[int] | None = None  # of the events to read, if not all
-
-
-class _Page(NamedTuple):
-    """One account's view of the offsets from `start` until `end`."""
-
-    start: int
-    end: int
-    parts: Sequence[_Part]
-
-    def size(self) -> int:
-        return sum(record_size(part.record) for part in self.parts)
+@dataclass(slots=True)
+class _Turn:
+    room: int
+    taken: dict[int, list[int]] = field(default_factory=dict)  # indexes, by offset
 
 
 class Floods:
-    """Reads one partition by turns. It holds only copies of the log, so it needs no lock."""
+    """Reads one partition by turns, for whoever holds `in_use`.
 
-    def __init__(self, log: Log, reader: Reader) -> None:
+    It counts what it has given out as applied. So if that fails, it must be thrown away.
+    """
+
+    def __init__(self, log: Log, reader: Reader, stored: PartitionCursors) -> None:
+        self.in_use = threading.Lock()
+        self.head = stored.head
+        self.passing_over = False  # whether the head last had a flood, and little else
         self._log = log
         self._reader = reader
-        self._pages: dict[str, _Page] = {}
-        self.passing_over = False  # whether the head last had a flood, and little else
+        self._line = OrderedDict(
+            (account, _Behind([(cursor, stored.head)], outlines.FLOOD_WEIGHT + 1))
+            for account, cursor in stored.behind.items()
+            if cursor.is_before(stored.head)
+        )
+        # Who has just fallen behind, or has little there and has published again. The last of them
+        # has every other turn, and so does not wait for a line of thousands.
+        self._hurried: dict[str, None] = {}
+        self._hurry = False
+        self._lowest = stored.lowest  # no account's cursor is lower
+        self._served = 0  # accounts, since that was found
+        self._kept: OrderedDict[int, Outline] = OrderedDict()  # by their starts' offsets
+        self._kept_bytes = 0
+        self._lacking: Cursor | None = None  # where the next turn begins, unless that is kept
+        self._loaded: list[Outline] = []
+        self._plan()
 
-    def read_head(
-        self, records: Sequence[LogRecord], cursors: PartitionCursors
-    ) -> Iterable[tuple[Chunk, PartitionCursors]]:
-        """The events of the accounts that are not behind, and the cursors after each chunk."""
-        head, outlined = cursors.head, _outline(records)
-        behind, batches = dict(cursors.behind), _batches(outlined)
-        for account in chain.from_iterable(map(_floods, batches)):
-            if account not in behind and len(behind) < MAX_FLOODING_ACCOUNTS:
-                behind[account] = head
-                self._pages[account] = _Page(head.offset, head.offset, ())
-        for account in behind:
-            page = self._pages.get(account)
-            if page and head.offset <= page.end:
-                self._pages[account] = _extended(page, batches, account)
-        parts = _select(outlined, lambda account: account not in behind)
-        weight = 0
-        for chunk in self._chunks(parts, head, small=False):
+    @property
+    def behind(self) -> bool:
+        return bool(self._line)
+
+    def read_head(self, records: Sequence[LogRecord]) -> Iterator[tuple[Chunk, PartitionCursors]]:
+        """What need not give way, and the cursors to store with each chunk."""
+        start, weight = self.head, 0
+        only: dict[int, list[int]] = {}
+        tiers: dict[str, str] = {}
+        for consecutive in in_batches(outline(records, start)):
+            batch = Batch(consecutive)
+            for each in consecutive:
+                accounts, wide = batch.giving_way(each, self._line)
+                if accounts:
+                    only[each.record.offset] = self._pass_over(batch, each, accounts, wide, tiers)
+                if self._line:
+                    self._keep(each)
+        for chunk in self._reader.chunks(records, start, only):
             weight += chunk.weight
-            yield chunk, PartitionCursors(chunk.end, behind)
-        self.passing_over = bool(behind) and weight <= transaction_weight(small=True)
+            self.head, chunk.tiers = chunk.end, tiers
+            yield chunk, self._cursors()
+        self.passing_over = self.behind and weight <= transaction_weight(small=True)
+        self._plan()
 
-    def load(self, cursors: PartitionCursors) -> _Page:
-        """What the account whose turn it is needs next."""
-        account, cursor = next(iter(cursors.behind.items()))
-        page = self._pages.get(account)
-        if page is None or not page.start <= cursor.offset < page.end:
-            reader = self._reader
-            records = self._log.read(reader.topic, reader.partition, cursor.offset, _PAGE_BYTES)
-            if not records:
-                raise Unavailable(f"the log has not returned offset {cursor.offset} again")
-            parts = _select(_outline(records), account.__eq__)
-            page = self._pages[account] = _Page(cursor.offset, records[-1].offset + 1, parts)
+    def load(self) -> None:
+        """Read from the log what the next turn needs. Unlike the rest, safe at any time."""
+        if lacking := self._lacking:
+            self._loaded = self._read(lacking)
+
+    def read_behind(self, small: bool) -> tuple[Chunk, PartitionCursors]:
+        """The next account's turn. Others in the same records get the room that is left."""
+        first = self._next()
+        self._hurry = not self._hurry
+        page = self._page(self._line[first].cursor)
+        places = defaultdict(list)
+        for each in page:
+            for account in each.indexes:
+                places[account].append(each)
+        turn = _Turn(transaction_weight(small))
+        for account in dict.fromkeys(chain([first], places)):
+            behind = self._line.get(account)
+            if behind and page[0].start.offset <= behind.cursor.offset < page[-1].end.offset:
+                reached = self._take(account, behind, places[account], turn) or page[-1].end
+                self._advance(account, behind, reached)
+                if turn.room <= 0:
+                    break
+        self._plan()
+        parts = [
+            (each, sorted(own)) for each in page if (own := turn.taken.get(each.record.offset))
+        ]
+        chunk = self._reader.some((x.record, x.end.time_ms, own) for x, own in parts)
+        return chunk, self._cursors()
+
+    def _pass_over(
+        self, batch: Batch, each: Outline, accounts: list[str], wide: bool, tiers: dict[str, str]
+    ) -> list[int]:
+        """Leave these accounts behind in a record, and return the indexes of what remains."""
+        overtaking, weights = batch.overtaking(each), batch.weights[each]
+        placing = {
+            x.account: x.tier for x in reversed(each.events) if x.tier and type(x.tier) is str
+        }
+        for account in accounts:
+            behind = self._line.get(account)
+            if behind is None:
+                behind = self._line[account] = _Behind([(each.start, each.end)])
+            elif not behind.spans[-1][1].is_before(each.start) or len(behind.spans) >= _MOST_SPANS:
+                behind.spans[-1] = behind.spans[-1][0], each.end
+            else:
+                behind.spans.append((each.start, each.end))
+            if not wide and behind.weight <= outlines.FLOOD_WEIGHT:
+                self._hurried.pop(account, None)
+                self._hurried[account], self._hurry = None, True
+            behind.weight += weights[account]
+            behind.tier = behind.tier or placing.get(account)
+        passed = set(accounts)
+        for index in overtaking:
+            if (event := each.events[index]).account in passed:
+                behind = self._line[event.account]
+                behind.overtaken = behind.overtaken or set()
+                behind.overtaken.add((each.record.offset, index))
+                behind.erased |= event.type == "erase"
+                if behind.tier:
+                    tiers[event.account] = behind.tier
+        others = (own for account, own in each.indexes.items() if account not in passed)
+        return sorted(overtaking.union(*others))
+
+    def _take(
+        self, account: str, behind: _Behind, page: Sequence[Outline], turn: _Turn
+    ) -> Cursor | None:
+        """Add an account's events to a turn. If there is no room for all, say where it stopped."""
+        cursor, head, overtaken = behind.cursor, self.head, behind.overtaken
+        for each in page:
+            offset = each.record.offset
+            if offset < cursor.offset:
+                continue
+            first = cursor.index if offset == cursor.offset else 0
+            until = len(each.events) if offset < head.offset else head.index
+            taken = turn.taken.setdefault(offset, [])
+            for index in each.indexes[account]:
+                if overtaken and (offset, index) in overtaken:
+                    overtaken.remove((offset, index))
+                elif first <= index < until:
+                    if turn.room <= 0:
+                        return Cursor(offset, index, each.end.time_ms)
+                    taken.append(index)
+                    turn.room -= each.weight(index)
+                    behind.tier = None
+        turn.room -= _ACCOUNT_WEIGHT
+        return None
+
+    def _advance(self, account: str, behind: _Behind, reached: Cursor) -> None:
+        """The account goes last, or has caught up."""
+        self._served += 1
+        behind.spans = [(max(x, reached), end) for x, end in behind.spans if reached.is_before(end)]
+        if behind.spans:
+            self._line.move_to_end(account)
+        else:
+            del self._line[account]
+        if not behind.spans or behind.weight > outlines.FLOOD_WEIGHT:
+            self._hurried.pop(account, None)
+
+    def _next(self) -> str:
+        return next(reversed(self._hurried) if self._hurry and self._hurried else iter(self._line))
+
+    def _plan(self) -> None:
+        if self._line:
+            cursor = self._line[self._next()].cursor
+            self._lacking = None if cursor.offset in self._kept else cursor
+        else:
+            self._line, self._hurried = OrderedDict(), {}  # an emptied table keeps its size
+            self._kept, self._kept_bytes, self._lacking, self._loaded = OrderedDict(), 0, None, []
+
+    def _page(self, cursor: Cursor) -> list[Outline]:
+        """Consecutive records from the cursor on, as far as the head has read."""
+        loaded, self._loaded = self._loaded, []
+        if cursor.offset not in self._kept and all(x.start.offset != cursor.offset for x in loaded):
+            loaded = self._read(cursor)
+        known = {each.start.offset: each for each in loaded}
+        page: list[Outline] = []
+        offset, size = cursor.offset, 0
+        while size < _PAGE_BYTES and offset < self.head.reached:
+            if (each := self._kept.get(offset) or known.get(offset)) is None:
+                break
+            page.append(each)
+            offset, size = each.end.offset, size + record_size(each.record)
+        for each in loaded:
+            self._keep(each)
         return page
 
-    def read_behind(self, cursors: PartitionCursors, small: bool) -> tuple[Chunk, PartitionCursors]:
-        """One turn of the first account that is behind. It then goes last, or has caught up."""
-        (account, cursor), *others = cursors.behind.items()
-        head, page = cursors.head, self.load(cursors)
-        parts = [part for part in page.parts if cursor.offset <= part.record.offset <= head.offset]
-        if parts and parts[-1].record.offset == head.offset:
-            record, indexes = parts.pop()
-            if head.index:
-                before = frozenset(range(head.index))
-                parts.append(_Part(record, before if indexes is None else before & indexes))
-        chunk = next(iter(self._chunks(parts, cursor, small)), Chunk(cursor))
-        rest = [part for part in page.parts if part.record.offset >= chunk.end.offset]
-        read_all = not parts or chunk.end.offset > parts[-1].record.offset
-        if read_all and (page.end, 0) >= (head.offset, head.index):
-            self._pages.pop(account, None)
-            return chunk, PartitionCursors(head, dict(others))
-        self._pages[account] = _Page(chunk.end.offset, page.end, rest)
-        return chunk, PartitionCursors(head, dict([*others, (account, chunk.end)]))
+    def _read(self, cursor: Cursor) -> list[Outline]:
+        """Less at a time when many are behind, so that their records do not push each other out."""
+        size = min(_READ_BYTES, max(_PAGE_BYTES, _KEPT_BYTES // (2 * len(self._line) or 1)))
+        records = self._log.read(self._reader.topic, self._reader.partition, cursor.offset, size)
+        if not records:
+            raise Unavailable(f"the log has not returned offset {cursor.offset} again")
+        return list(outline(records, Cursor(cursor.offset, 0, cursor.time_ms)))
 
-    def _chunks(self, parts: Sequence[_Part], cursor: Cursor, small: bool) -> Iterable[Chunk]:
-        only = {record.offset: indexes for record, indexes in parts if indexes is not None}
-        return self._reader.chunks((part.record for part in parts), cursor, small, only)
+    def _keep(self, each: Outline) -> None:
+        if not each.start.index and each.start.offset not in self._kept:
+            self._kept[each.start.offset] = each
+            self._kept_bytes += record_size(each.record)
+            while self._kept_bytes > _KEPT_BYTES:
+                self._kept_bytes -= record_size(self._kept.popitem(last=False)[1].record)
 
-
-def _outline(records: Iterable[LogRecord]) -> list[_Outlined]:
-    return [(record, _outlines_in(record.value or b"")) for record in records]
-
-
-def _outlines_in(value: bytes) -> list[_Outline]:
-    """In the order in which `Reader` numbers them. What names no account has the empty name."""
-    try:
-        if value.startswith(FORWARD_PREFIX):
-            return [each.event for each in _decode_forward(value).events]
-        found = _decode_outlines(value)
-        return found if isinstance(found, list) else [found]
-    except _UNREADABLE:
-        pass
-    try:
-        return [_outline_of(text) for text in split_record(value)]
-    except InvalidInput:
-        return []
-
-
-def _outline_of(text: bytes | Raw) -> _Outline:
-    try:
-        return _decode_outline(text)
-    except _UNREADABLE:
-        return _Outline()
-
-
-def _batches(outlined: Iterable[_Outlined]) -> list[list[_Outlined]]:
-    batches: list[list[_Outlined]] = []
-    room = 0
-    for each in outlined:
-        size = record_size(each[0])
-        if size > room:
-            batches.append([])
-            room = _BATCH_BYTES
-        batches[-1].append(each)
-        room -= size
-    return batches
-
-
-def _extended(page: _Page, batches: Iterable[list[_Outlined]], account: str) -> _Page:
-    """With as many of the batches that follow it as it has room for."""
-    for batch in batches:
-        if page.size() >= _PAGE_BYTES:
-            break
-        if new := [each for each in batch if each[0].offset >= page.end]:
-            parts = [*page.parts, *_select(new, account.__eq__)]
-            page = _Page(page.start, new[-1][0].offset + 1, parts)
-    return page
-
-
-def _floods(outlined: Sequence[_Outlined]) -> list[str]:
-    """The heaviest first."""
-    weights: Counter[str] = Counter()
-    for _, outlines in outlined:
-        for each in outlines:
-            weights[each.account] += 1 + len(each.data) // BYTES_PER_WEIGHT
-    # Records of over half a batch come one at a time, however many of them follow.
-    half_full = sum(record_size(record) for record, _ in outlined) > _BATCH_BYTES // 2
-    if weights.total() <= _LIGHT_BATCH_FLOODS * _FLOOD_WEIGHT and not half_full:
-        return []
-    return [
-        account
-        for account, weight in weights.most_common(MAX_FLOODING_ACCOUNTS)
-        if weight > _FLOOD_WEIGHT and 0 < len(account.encode()) <= MAX_NAME_BYTES
-    ]
-
-
-def _select(outlined: Iterable[_Outlined], wanted: Callable[[str], bool]) -> list[_Part]:
-    """The wanted accounts' events. An empty record stands for each run of the other records.
-
-    It has their latest time, since a stamp depends on the times of all the records before it.
-    """
-    parts: list[_Part] = []
-    passed_ms: int | None = None
-    for record, outlines in outlined:
-        accounts = {each.account for each in outlines} or {""}
-        own = set(filter(wanted, accounts))
-        if not own:
-            if passed_ms is not None:
-                parts.pop()
-            passed_ms = max(passed_ms or 0, record.time_ms)
-            parts.append(_Part(LogRecord(record.offset, passed_ms, b"[]")))
-            continue
-        passed_ms = None
-        indexes = (index for index, each in enumerate(outlines) if each.account in own)
-        parts.append(_Part(record, None if own == accounts else frozenset(indexes)))
-    return parts
+    def _cursors(self) -> PartitionCursors:
+        """What to store. It names no account that is being erased, or would lose its tier."""
+        head, line = self.head, self._line
+        few = len(line) <= _NAMED_ACCOUNTS
+        if few or self._served >= len(line) // 8:  # so that finding it costs little for each
+            self._lowest = min([head, *(each.spans[0][0] for each in line.values())])
+            self._served = 0
+        if few and not any(each.erased or each.tier for each in line.values()):
+            named = {x: each.cursor for x, each in line.items() if each.cursor.is_before(head)}
+            return PartitionCursors(head, named)
+        return PartitionCursors(self._lowest)

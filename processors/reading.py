@@ -1,7 +1,9 @@
 """Turning a partition's records into stamped events, in chunks that each suit one transaction."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from math import inf
 
 import msgspec
 from msgspec import Raw
@@ -19,10 +21,10 @@ from fairlane.schemas.routes import Assignment, Topic
 from fairlane.schemas.stamps import Cursor, Stamped, record_stamp, stamp_ms
 from fairlane.schemas.times import to_datetime
 
-# In units of one small event. Each queue that a transaction touches costs as much as several.
-_CHUNK_WEIGHT = 1_500
-_SMALL_CHUNK_WEIGHT = 200
-_QUEUE_WEIGHT = 5
+# In units of one small enqueue.
+_CHUNK_WEIGHT = 1_000
+_SMALL_CHUNK_WEIGHT = 100
+_COMMAND_WEIGHT = 5
 BYTES_PER_WEIGHT = 1_000
 
 # A record this much older than an earlier one shows that the log's clock has been set back.
@@ -41,6 +43,7 @@ class Chunk:
     newer: list[HeldEvent] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
     weight: int = 0
+    tiers: Mapping[str, str] = field(default_factory=dict)  # named by events that these overtake
 
 
 def record_size(record: LogRecord) -> int:
@@ -54,6 +57,7 @@ def transaction_weight(small: bool) -> int:
 @dataclass
 class _Contents:
     events: Sequence[Enqueue | bytes | Raw]
+    indexes: Sequence[int] = ()  # of those to read
     stamps: list[bytes] | None = None
     via: Assignment | None = None
 
@@ -69,68 +73,76 @@ class Reader:
         self,
         records: Iterable[LogRecord],
         cursor: Cursor,
-        small: bool = False,
-        only: Mapping[int, Container[int]] | None = None,
+        only: Mapping[int, Sequence[int]] = {},
     ) -> Iterator[Chunk]:
         """All that lies at or after the cursor. Of a record in `only`, just those indexes."""
-        chunk, weight, time_ms = Chunk(cursor), 0, cursor.time_ms
-        queues: set[tuple[str, str, str | None]] = set()
-        most = transaction_weight(small)
-        bulk = self.topic.lane == "bulk"
+        chunk, time_ms, most = Chunk(cursor), cursor.time_ms, transaction_weight(small=False)
         for record in records:
             if record.offset < cursor.offset:
                 continue
             time_ms = max(time_ms, record.time_ms)
-            prefix = record_stamp(time_ms, self.id, record.offset)
-            try:
-                contents = self._open(record.value)
-            except InvalidInput as error:
-                chunk.rejections.append(self.rejection(record, 0, error, record.value))
-                contents = _Contents([])
-                weight += 1
-            stamps, via = contents.stamps, contents.via
-            set_back = not stamps and 0 < record.time_ms < time_ms - CLOCK_JUMP_MS
-            start = cursor.index if record.offset == cursor.offset else 0
-            wanted = only.get(record.offset) if only else None
-            for index, entry in enumerate(contents.events[start:], start):
-                if wanted is not None and index not in wanted:
-                    continue
-                if weight >= most:
-                    chunk.end, chunk.weight = Cursor(record.offset, index, time_ms), weight
-                    yield chunk
-                    chunk, weight, queues = Chunk(), 0, set()
-                stamp = stamps[index] if stamps else prefix + index.to_bytes(3)
-                weight += 1
-                try:
-                    event = entry if isinstance(entry, Enqueue) else parse_event(entry)
-                    if isinstance(event, Enqueue):
-                        weight += len(event.data) // BYTES_PER_WEIGHT
-                        queue = (event.account, event.function, event.key)
-                        if queue not in queues:
-                            queues.add(queue)
-                            weight += _QUEUE_WEIGHT
-                    else:
-                        weight += (
-                            _QUEUE_WEIGHT + len(getattr(event, "data", b"")) // BYTES_PER_WEIGHT
-                        )
-                    if self.check:
-                        self.check(event)
-                    if set_back:
-                        event = _timed_from(event, record.time_ms)
-                    chunk.events.append(Stamped(stamp, event, bulk, via))
-                    chunk.places.append((record.offset, index))
-                except InvalidInput as error:
-                    text = (
-                        msgspec.json.encode(entry) if isinstance(entry, Enqueue) else bytes(entry)
-                    )
-                    if isinstance(error, NewerEvent) and len(text) <= MAX_RECORD_BYTES:
-                        weight += len(text) // BYTES_PER_WEIGHT
-                        chunk.newer.append(HeldEvent(stamp, text, bulk, via))
-                    else:
-                        chunk.rejections.append(self.rejection(record, index, error, text))
-            chunk.end, chunk.weight = Cursor(record.offset + 1, 0, time_ms), weight
+            contents = self._open(chunk, record, only.get(record.offset))
+            indexes = contents.indexes
+            if cursor.index and record.offset == cursor.offset:
+                indexes = [index for index in indexes if index >= cursor.index]
+            left = iter(indexes)
+            while (index := self._fill(chunk, record, time_ms, contents, left, most)) is not None:
+                chunk.end = Cursor(record.offset, index, time_ms)
+                yield chunk
+                chunk, left = Chunk(), chain([index], left)
+            chunk.end = Cursor(record.offset + 1, 0, time_ms)
         if chunk.end != cursor:
             yield chunk
+
+    def some(self, parts: Iterable[tuple[LogRecord, int, Sequence[int]]]) -> Chunk:
+        """One chunk of records, each given with its stamps' time and the indexes to read."""
+        chunk = Chunk()
+        for record, time_ms, indexes in parts:
+            contents = self._open(chunk, record, indexes)
+            self._fill(chunk, record, time_ms, contents, contents.indexes, inf)
+        return chunk
+
+    def _fill(
+        self,
+        chunk: Chunk,
+        record: LogRecord,
+        time_ms: int,
+        contents: _Contents,
+        indexes: Iterable[int],
+        most: float,
+    ) -> int | None:
+        """Add events to the chunk. If it is full before they end, return the next one's index."""
+        offset, prefix = record.offset, record_stamp(time_ms, self.id, record.offset)
+        entries, stamps, via, check = contents.events, contents.stamps, contents.via, self.check
+        set_back = not stamps and 0 < record.time_ms < time_ms - CLOCK_JUMP_MS
+        bulk = self.topic.lane == "bulk"
+        for index in indexes:
+            if chunk.weight >= most:
+                return index
+            entry = entries[index]
+            stamp = stamps[index] if stamps else prefix + index.to_bytes(3)
+            try:
+                event = entry if isinstance(entry, Enqueue) else parse_event(entry)
+                if check and (type(event) is not Enqueue or event.tier is not None):
+                    check(event)
+            except InvalidInput as error:
+                text = msgspec.json.encode(entry) if isinstance(entry, Enqueue) else bytes(entry)
+                chunk.weight += 1 + len(text) // BYTES_PER_WEIGHT
+                if isinstance(error, NewerEvent) and len(text) <= MAX_RECORD_BYTES:
+                    chunk.newer.append(HeldEvent(stamp, text, bulk, via))
+                else:
+                    chunk.rejections.append(self.rejection(record, index, error, text))
+                continue
+            if type(event) is Enqueue:
+                chunk.weight += 1 + len(event.data) // BYTES_PER_WEIGHT
+            else:
+                size = len(getattr(event, "data", b""))
+                chunk.weight += _COMMAND_WEIGHT + size // BYTES_PER_WEIGHT
+            if set_back:
+                event = _timed_from(event, record.time_ms)
+            chunk.events.append(Stamped(stamp, event, bulk, via))
+            chunk.places.append((offset, index))
+        return None
 
     def rejection(
         self, record: LogRecord, index: int, error: Exception, text: bytes | None
@@ -139,24 +151,41 @@ class Reader:
         place = (self.topic.lane, self.partition, record.offset, index, record.time_ms)
         return Rejection(*place, str(error), first)
 
-    def _open(self, value: bytes | None) -> _Contents:
-        if value and value.startswith(FORWARD_PREFIX):
-            forward = decode_json(value, Forward)
-            stamps = [each.stamp for each in forward.events]
-            if forward.forward.database != self.topic.database:
-                raise InvalidInput(f"a forward for another database is on `{self.topic.database}`")
-            check_assignment(forward.forward)
-            if any(stamp_ms(stamp) > LAST_MS for stamp in stamps):
-                raise InvalidInput("a forward's stamp is out of range")
-            return _Contents([each.event for each in forward.events], stamps, forward.forward)
-        events: Sequence[Enqueue | bytes | Raw]
+    def _open(self, chunk: Chunk, record: LogRecord, only: Sequence[int] | None) -> _Contents:
+        """A record that cannot be read has no events, and is rejected in the chunk."""
+        if only is not None and not only:
+            return _Contents([], only)
+        value = record.value
         try:
-            events = decode_enqueues(value or b"")
-        except (ValueError, msgspec.MsgspecError, RecursionError):
-            events = split_record(value)
-        if len(events) >= _MAX_ARRAY:
-            raise InvalidInput(f"a record may hold at most {_MAX_ARRAY - 1} events")
-        return _Contents(events)
+            if value and value.startswith(FORWARD_PREFIX):
+                contents = self._open_forward(value)
+            else:
+                contents = _Contents(_entries(value) if only is None else split_record(value))
+            if len(contents.events) >= _MAX_ARRAY:
+                raise InvalidInput(f"a record may hold at most {_MAX_ARRAY - 1} events")
+        except InvalidInput as error:
+            chunk.rejections.append(self.rejection(record, 0, error, value))
+            chunk.weight += 1
+            return _Contents([])
+        contents.indexes = only or range(len(contents.events))
+        return contents
+
+    def _open_forward(self, value: bytes) -> _Contents:
+        forward = decode_json(value, Forward)
+        stamps = [each.stamp for each in forward.events]
+        if forward.forward.database != self.topic.database:
+            raise InvalidInput(f"a forward for another database is on `{self.topic.database}`")
+        check_assignment(forward.forward)
+        if any(stamp_ms(stamp) > LAST_MS for stamp in stamps):
+            raise InvalidInput("a forward's stamp is out of range")
+        return _Contents([each.event for each in forward.events], (), stamps, forward.forward)
+
+
+def _entries(value: bytes | None) -> Sequence[Enqueue | bytes | Raw]:
+    try:
+        return decode_enqueues(value or b"")
+    except (ValueError, msgspec.MsgspecError, RecursionError):
+        return split_record(value)
 
 
 def _timed_from(event: Event, time_ms: int) -> Event:

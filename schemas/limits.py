@@ -7,9 +7,6 @@ MAX_NAME_BYTES = 256
 MAX_REQUEST_EVENTS = 100_000
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 
-# How many accounts a processor can leave behind in one partition. Their cursors share a row.
-MAX_FLOODING_ACCOUNTS = 64
-
 # Under Kafka's default of 1 MiB a record, with room for the largest event and an envelope.
 MAX_RECORD_BYTES = 900_000
 

@@ -1,7 +1,7 @@
 """Stamps: an event's time and its place in the log, as bytes that sort in that order."""
 
 from hashlib import blake2b
-from typing import Self
+from typing import Any, Self
 from zlib import crc32
 
 from msgspec import Struct
@@ -27,6 +27,10 @@ class Cursor(Struct, frozen=True, array_like=True, order=True):
         """The first offset of which nothing has been read."""
         return self.offset + bool(self.index)
 
+    def is_before(self, other: "Cursor") -> bool:
+        """Two cursors of one place may differ in their times."""
+        return (self.offset, self.index) < (other.offset, other.index)
+
 
 class Fingerprint(Struct, frozen=True, array_like=True):
     """Tells a record from another that was given the same offset after the log had lost it."""
@@ -45,11 +49,14 @@ Cursors = dict[bytes, Cursor]
 
 
 class PartitionCursors(Struct, frozen=True, omit_defaults=True):
-    """All before `head` has been applied, except that an account in `behind` has its own cursor."""
+    """All before `head` has been applied, except that an account in `behind` has its own cursor.
+
+    Some later events may have been applied too.
+    """
 
     head: Cursor = Cursor()
     behind: dict[str, Cursor] = {}  # in the order of their turns
-    last: Fingerprint | None = None  # of the last record that the head has read
+    last: Fingerprint | None = None  # of the last record that has been read
 
     @property
     def lowest(self) -> Cursor:
@@ -62,6 +69,7 @@ class Stamped(Struct, gc=False):
     event: Event
     bulk: bool = False
     via: Assignment | None = None  # what the database that forwarded it knew
+    rows: Any = None  # what an enqueue would write, once `fdb_layer/landing.py` has prepared that
 
 
 def partition_id(topic_id: bytes, partition: int) -> bytes:

@@ -1,6 +1,6 @@
 """What a runner needs from whatever applies a database's records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Protocol
 
 from fairlane.ingest.log.seam import LogRecord
@@ -45,5 +45,5 @@ class Applier(Protocol):
     def catch_up(self, topic: Topic, partition: int) -> None:
         """Apply one small batch of an account that is behind."""
 
-    def maintain(self) -> bool:
-        """Do some background work, and say whether more are waiting."""
+    def maintain(self, holding: Container[tuple[Topic, int]]) -> bool:
+        """Do some background work for these partitions, and say whether more is waiting."""

@@ -36,8 +36,8 @@ GATHER_SECONDS = 0.01
 # A small call also waits for the lane's call under way, unless that takes longer than this.
 _SLOW_CALL_SECONDS = 0.1
 
-# The longest that a bulk batch or a flood gives way to other records, so that it is never starved.
-BULK_PATIENCE_SECONDS = 0.1
+# The longest that a flood gives way to other records, so that it is never starved.
+_FLOOD_PATIENCE_SECONDS = 0.1
 _OWNER_PATIENCE_SECONDS = 1.0  # likewise, to an owner that is behind
 _OWNER_POLL_SECONDS = 0.005
 
@@ -102,8 +102,6 @@ class Workers:
         self._halted = supervisor.halted
         self._lock = threading.Lock()
         self._lanes = {topic: _Lane(threading.Condition(self._lock)) for topic in self.topics}
-        self._bulk = self._lanes[Topic(applier.database, "bulk")]
-        self._events = self._lanes[Topic(applier.database, "events")]
         self._may_catch_up = threading.Condition(self._lock)
         supervisor.wake_at_finish(self._wake)
         supervisor.start(f"maintain-{self.database}", self._maintain)
@@ -192,7 +190,7 @@ class Workers:
                         first.topic, first.partition
                     )
                 else:
-                    if lane is not self._events:
+                    if first.topic.lane == "moves":
                         self._await_owner()
                     batches = {feed.partition: batch for feed, batch in turn.items()}
                     positions = self._applier.apply_many(first.topic, batches)
@@ -208,7 +206,6 @@ class Workers:
 
     def _take_turn(self, lane: _Lane) -> dict[Feed, list[LogRecord]]:
         with self._lock:
-            patient_until = None
             while not self._halted.is_set():
                 now = time.monotonic()
                 waiting = [
@@ -225,11 +222,6 @@ class Workers:
                 if now < lane.gather_until and sum(feed.size for feed in ready) < CALL_BYTES:
                     lane.changed.wait(lane.gather_until - now)
                     continue
-                if lane is self._bulk and self._urgent():
-                    patient_until = patient_until or now + BULK_PATIENCE_SECONDS
-                    if now < patient_until:
-                        lane.changed.wait(patient_until - now)
-                        continue
                 turn = _share_call(ready)
                 for feed in turn:
                     lane.busy.add(feed.partition)
@@ -259,13 +251,12 @@ class Workers:
                     self._may_catch_up.notify()
             stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
             lane.gather_until = time.monotonic() + GATHER_SECONDS if stream else 0
-            if lane is not self._bulk and any(f.records for f in self._bulk.feeds.values()):
-                self._bulk.changed.notify_all()
 
     def _catch_up(self) -> None:
         """On a thread of its own, so that reading a flood from the log again holds nobody up."""
-        lane, pacer = self._events, RetryPacer(f"catching up on {self.database}.events")
+        pacer = RetryPacer(f"catching up on the floods of {self.database}")
         while feed := self._next_behind():
+            lane = self._lanes[feed.topic]
             try:
                 self._applier.read_behind(feed.topic, feed.partition)
                 self._await_owner()
@@ -278,7 +269,6 @@ class Workers:
                         lane.busy.remove(feed.partition)
                         feed.stored = self._applier.stored(feed.topic, feed.partition)
                         lane.changed.notify()
-                        self._bulk.changed.notify()
                 pacer.succeeded()
             except Unavailable as error:
                 self._halted.wait(pacer.failed(error))
@@ -293,7 +283,8 @@ class Workers:
     def _next_behind(self) -> Feed | None:
         with self._lock:
             while not self._halted.is_set():
-                if behind := list(filter(self._is_behind, self._events.feeds.values())):
+                feeds = (feed for lane in self._lanes.values() for feed in lane.feeds.values())
+                if behind := list(filter(self._is_behind, feeds)):
                     feed = min(behind, key=lambda each: each.caught_up_at)
                     feed.caught_up_at = self._active_at = time.monotonic()
                     return feed
@@ -306,17 +297,15 @@ class Workers:
     def _take_from_head(self, feed: Feed) -> bool:
         """Wait until the partition is this thread's. False if the runner has stopped."""
         with self._lock:
-            busy, feed.patient_until = self._events.busy, time.monotonic() + BULK_PATIENCE_SECONDS
+            busy = self._lanes[feed.topic].busy
+            feed.patient_until = time.monotonic() + _FLOOD_PATIENCE_SECONDS
             while feed.partition in busy or not feed.catches_up_next(time.monotonic()):
                 if self._halted.is_set():
                     return False
-                self._may_catch_up.wait(BULK_PATIENCE_SECONDS)
+                self._may_catch_up.wait(_FLOOD_PATIENCE_SECONDS)
             feed.patient_until, feed.head_went_last = None, False
             busy.add(feed.partition)
             return True
-
-    def _urgent(self) -> bool:
-        return any(lane.busy for lane in self._lanes.values() if lane is not self._bulk)
 
     def _weigh(self, lane: _Lane, feed: Feed) -> None:
         share = min(PARTITION_BUFFER_BYTES, LANE_BUFFER_BYTES // (len(lane.feeds) or 1))
@@ -331,7 +320,8 @@ class Workers:
         while not self._halted.wait(pause):
             try:
                 rest = _QUIET_MAINTAIN_SECONDS if self.quiet() else MAINTAIN_SECONDS
-                pause = 0 if self._applier.maintain() else rest
+                holding = {(feed.topic, feed.partition) for feed in self.feeds()}
+                pause = 0 if self._applier.maintain(holding) else rest
                 if not pause:
                     self._await_owner()
                 pacer.succeeded()

@@ -112,12 +112,14 @@ def test_a_bad_line_stops_the_whole_file_unless_skipped(tmp_path):
     [
         ([], 1, {}, "events"),
         (["--bulk"], 1, {}, "bulk"),
-        ([], 100, {}, "bulk"),
+        ([], 100, {}, "events"),
         (["--no-bulk"], 100, {}, "events"),
         ([], 100, {"key": "k"}, "events"),
     ],
 )
-def test_the_whole_file_decides_the_lane(tmp_path, monkeypatch, flags, accounts, last, lane):
+def test_a_file_takes_the_bulk_lane_only_when_asked(
+    tmp_path, monkeypatch, flags, accounts, last, lane
+):
     monkeypatch.setattr(publishing, "_CHUNK_EVENTS", 300)
     site = Site(tmp_path)
     text = "".join(lines(1000 // accounts, account=f"a{n}") for n in range(accounts))

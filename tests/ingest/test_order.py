@@ -132,27 +132,11 @@ def test_a_resume_and_a_cancel_follow_a_large_call():
     assert {each.id for each in rig.lease(10)} == {"1", "2"}
 
 
-@pytest.mark.parametrize(
-    ("accounts", "each", "fields", "last", "lane"),
-    [
-        (65, 16, {}, {}, "bulk"),
-        (65, 1, {"data": "x" * 70_000}, {}, "bulk"),
-        (65, 15, {}, {}, "events"),
-        (64, 16, {}, {}, "events"),
-        (65, 16, {}, {"key": "k"}, "events"),
-        (65, 16, {}, {"type": "cancel"}, "events"),
-    ],
-)
-def test_only_a_large_call_for_many_accounts_and_no_key_gives_way(
-    accounts, each, fields, last, lane
-):
+@pytest.mark.parametrize(("each", "fields"), [(16, {}), (1, {"data": "x" * 70_000})])
+def test_a_large_call_for_many_accounts_stays_on_the_events_lane(each, fields):
     rig = Rig()
-    events = [event for n in range(accounts) for event in items(f"a{n}", each, **fields)]
-    rig.publish(*events, {"account": "a0", "function": "f", "id": "0"} | last)
-    used = [
-        x for x in ("events", "bulk") if any(end for _, end in rig.log.bounds(Topic("free", x)))
-    ]
-    assert used == [lane]
+    rig.publish(*(event for n in range(65) for event in items(f"a{n}", each, **fields)))
+    assert not any(end for _, end in rig.log.bounds(Topic("free", "bulk")))
 
 
 def test_a_cancel_and_a_pause_hold_for_a_bulk_call_that_they_overtake():
@@ -192,7 +176,7 @@ def test_a_large_call_holds_up_no_other_thread_of_its_producer(fields, monkeypat
         large.result()
 
 
-@pytest.mark.parametrize(("silent_seconds", "most"), [(0, 200), (3, 1_500)])
+@pytest.mark.parametrize(("silent_seconds", "most"), [(0, 100), (3, 1_000)])
 def test_a_flood_takes_long_turns_only_while_nothing_else_arrives(silent_seconds, most):
     rig = Rig()
     rig.publish(*items("noisy", 2_000))

@@ -11,10 +11,12 @@ from random import Random
 import pytest
 
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.partitioning import partition_of
-from fairlane.processors import floods, reading
+from fairlane.processors import floods, outlines, reading
 from fairlane.processors.apply import Processor
 from fairlane.processors.gaps import accept_gaps
 from fairlane.processors.replay.snapshot import take_snapshot
@@ -74,7 +76,7 @@ def test_nothing_of_a_flood_is_applied_before_a_later_quiet_item(engine, count, 
     assert processor.counts["applied"] == 1
     assert [lease.account for lease in rig.lease(10)] == ["quiet"]
     processor.catch_up(EVENTS, PARTITION)
-    assert 1 < processor.counts["applied"] <= 201
+    assert 1 < processor.counts["applied"] <= 101
     rig.apply("free")
     assert processor.counts["applied"] == count + 1
     assert rig.operations.check().problems == []
@@ -93,7 +95,8 @@ def test_the_head_takes_large_calls_only_while_it_has_little_to_apply():
     flood(rig, "noisy", 1_000)
     rig.send("free", events("quiet", [1]))
     assert read_head(rig).passing_over(EVENTS, PARTITION)
-    rig.send("free", [each for n in range(300) for each in events(f"small{n}", [1])])
+    for call in range(3):
+        rig.send("free", [each for n in range(100) for each in events(f"small{call}-{n}", [1])])
     processor = read_head(rig)
     assert processor.behind(EVENTS, PARTITION) and not processor.passing_over(EVENTS, PARTITION)
 
@@ -109,7 +112,7 @@ def test_a_burst_does_not_wait_for_a_flood():
     flood(rig, "noisy", 10_000)
     flood(rig, "bursty", 300)
     processor = read_head(rig)
-    for _ in range(4):
+    for _ in range(6):
         processor.catch_up(EVENTS, PARTITION)
     assert sorted(numbers(rig.lease(2_000), "bursty")) == list(range(300))
     rig.send("free", events("bursty", [300]))
@@ -151,13 +154,19 @@ def test_a_flood_that_was_passed_over_is_read_again_after_another_processors_com
     assert numbers(rig.lease(2_000), "noisy") == list(range(1_000))
 
 
+def stored_rows(rig, space):
+    return [row for page in all_rows(rig.databases["free"], space) for row in page]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
     """With records that mix accounts, bad events, a clock that goes back, and two processors."""
     rng = Random(seed)
     monkeypatch.setattr(reading, "_CHUNK_WEIGHT", 20)
     monkeypatch.setattr(floods, "_PAGE_BYTES", rng.choice((1, 1_500, 1 << 20)))
-    monkeypatch.setattr(floods, "MAX_FLOODING_ACCOUNTS", rng.choice((1, 2, 64)))
+    monkeypatch.setattr(floods, "_KEPT_BYTES", rng.choice((1, 3_000, 1 << 20)))
+    monkeypatch.setattr(floods, "_MOST_SPANS", rng.choice((1, 16)))
+    monkeypatch.setattr(floods, "_NAMED_ACCOUNTS", named := rng.choice((1, 64)))
     odd = [7, {"account": 5}, {"account": "a"}, {"account": "b", "v": 99}, {"account": "c" * 300}]
 
     def entry():
@@ -171,7 +180,7 @@ def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
     steps = [rng.choice((0, 10, 3_000, -3_000)) for _ in values]
 
     def stored(flood_weight):
-        monkeypatch.setattr(floods, "_FLOOD_WEIGHT", flood_weight)
+        monkeypatch.setattr(outlines, "FLOOD_WEIGHT", flood_weight)
         rig = MovingRig()
         for value, step in zip(values, steps, strict=True):
             rig.send("free", value)
@@ -187,7 +196,11 @@ def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
         rig.pump()
         counts = sum((each.counts for each in (*rivals, rig.processors["free"])), Counter())
         leases = sorted((each.id, bytes(each.data), each.due_at) for each in rig.drain())
-        return leases, rig.records("free", "rejected"), counts["held"]
+        rejects, held = Topic("free", "rejected"), stored_rows(rig, layout.HELD)
+        rejected = sorted(x.value for n in range(2) for x in rig.log.read(rejects, n, 0, 1 << 30))
+        if named == 1:  # a rival begins again at the lowest cursor, and so rejects some twice
+            return leases, set(rejected), held
+        return leases, rejected, held, counts["held"]
 
     assert stored(3) == stored(1 << 30)
 
@@ -195,8 +208,8 @@ def test_taking_turns_stores_just_what_the_logs_order_would(seed, monkeypatch):
 @pytest.fixture
 def small_turns(monkeypatch):
     monkeypatch.setattr(reading, "_SMALL_CHUNK_WEIGHT", 20)
-    monkeypatch.setattr(floods, "_PAGE_BYTES", 4_000)
-    monkeypatch.setattr(floods, "_LIGHT_BATCH_FLOODS", 1)
+    monkeypatch.setattr(floods, "_KEPT_BYTES", 4_000)
+    monkeypatch.setattr(outlines, "_LIGHT_FLOODS", 1)
 
 
 def ordered_flood(rig):
@@ -354,12 +367,12 @@ def test_a_large_call_takes_no_steady_small_account_for_a_flood():
 
 
 def test_a_large_call_keeps_no_more_of_a_flood_in_memory(monkeypatch):
-    monkeypatch.setattr(floods, "_PAGE_BYTES", 500_000)
+    monkeypatch.setattr(floods, "_KEPT_BYTES", 500_000)
     rig = MovingRig()
     flood(rig, "noisy", 3_000, data="x" * 600)
     processor = read_whole_backlog(rig)
-    (page,) = processor._places[EVENTS, PARTITION].floods._pages.values()
-    assert 500_000 <= page.size() < 500_000 + floods._BATCH_BYTES
+    kept = processor._places.known[EVENTS, PARTITION].floods._kept.values()
+    assert 0 < sum(len(each.record.value) for each in kept) <= 500_000
     rig.apply("free")
     assert processor.counts["applied"] == 3_000
 

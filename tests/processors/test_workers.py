@@ -86,7 +86,7 @@ def test_a_partition_in_trouble_does_not_hold_up_those_that_shared_its_call(pool
     until(lambda: len(recorder.values[EVENTS]) == 60)
 
 
-def test_busy_events_do_not_starve_bulk(pool):
+def test_one_lane_does_not_hold_up_another(pool):
     workers, recorder = pool
     busy = threading.Event()
 

@@ -120,8 +120,8 @@ class ProcessorHost(_Supervised):
 
 def _has_gone_back(processor):
     """Whether another processor's commit has undone its passing over a flood."""
-    places = processor._places.values()
-    return any(each.reached.head.offset < processor._furthest[each.reader.id] for each in places)
+    places = processor._places
+    return any(x.reached.head.offset < places.furthest[x.reader.id] for x in places.known.values())
 
 
 class ServiceHost(_Supervised):

@@ -71,7 +71,7 @@ class Recorder:
     def passing_over(self, topic, partition):
         return False
 
-    def maintain(self):
+    def maintain(self, holding):
         self.check()
         self.tended += 1
         return self.tended < 100
