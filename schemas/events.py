@@ -46,16 +46,16 @@ LAST_MS = 253_402_300_799_000  # the end of year 9999, which is the last that RF
 class Throttle(Struct, frozen=True, forbid_unknown_fields=True):
     """No window of `period` seconds has more than `limit + burst` starts."""
 
-    limit: Positive
-    period: Annotated[float, Meta(ge=0.001, le=366 * 86_400)] = 1
-    burst: Positive = 1
+    limit: Positive  # starts in each period
+    period: Annotated[float, Meta(ge=0.001, le=366 * 86_400)] = 1  # in seconds
+    burst: Positive = 1  # starts that may come at once
 
 
 class Backoff(Struct, frozen=True, forbid_unknown_fields=True):
     """A retry waits about `base` seconds, doubling with each attempt up to `max`."""
 
-    base: Seconds = 1
-    max: Seconds = 3600
+    base: Seconds = 1  # seconds before the first retry
+    max: Seconds = 3600  # the most seconds before any retry
 
 
 VERSION = 2  # the highest `v` that this release reads
@@ -64,7 +64,7 @@ VERSION = 2  # the highest `v` that this release reads
 class _Versioned(
     Struct, tag_field="type", kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    v: Literal[1, 2] = 1  # both mean the same
+    v: Literal[1, 2] = 1  # the event's version; both mean the same
 
 
 class _Event(_Versioned, kw_only=True):
@@ -74,10 +74,10 @@ class _Event(_Versioned, kw_only=True):
 class GroupPlace(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Makes an enqueue one of a group's `size` members, or the item that runs after them."""
 
-    id: Name
-    size: Annotated[int, Meta(ge=0, le=MAX_GROUP_ITEMS)]
-    index: Count | None = None
-    then: bool = False
+    id: Name  # the group's id
+    size: Annotated[int, Meta(ge=0, le=MAX_GROUP_ITEMS)]  # how many members it has
+    index: Count | None = None  # which member this is, from 0
+    then: bool = False  # whether this is the item that runs after them
 
     def __post_init__(self) -> None:
         if (size := len(self.id.encode())) > _GROUP_ID_BYTES:
@@ -96,20 +96,20 @@ class _ItemEvent(_Event, kw_only=True):
 class Enqueue(_ItemEvent, tag="enqueue", kw_only=True, gc=False):
     """Add an item."""
 
-    id: Name | None = None
+    id: Name | None = None  # the same id adds nothing; if null, one is made
     data: Raw = field(default_factory=lambda: NULL)
     key: Name | None = None
-    at: Moment | None = None
-    delay: Seconds | None = None
-    max_attempts: Positive | None = None
-    tier: Name | None = None
-    traceparent: TraceParent | None = None
-    priority: Priority = 0
-    debounce: Period | None = None
-    max_delay: Period | None = None
-    singleton: Literal["skip", "replace"] | None = None
-    start_within: Period | None = None
-    group: GroupPlace | None = None
+    at: Moment | None = None  # when it is due
+    delay: Seconds | None = None  # seconds until it is due, in place of `at`
+    max_attempts: Positive | None = None  # failures before it is a dead letter
+    tier: Name | None = None  # where its account goes if that is new
+    traceparent: TraceParent | None = None  # a W3C trace context, for its handler
+    priority: Priority = 0  # within its function, a higher one starts first
+    debounce: Period | None = None  # seconds in which a newer item of its key replaces it
+    max_delay: Period | None = None  # the most seconds that `debounce` may put it off
+    singleton: Literal["skip", "replace"] | None = None  # what to do if its key has an item
+    start_within: Period | None = None  # it is skipped unless it starts so soon after it is due
+    group: GroupPlace | None = None  # its place in a group
 
     def __post_init__(self) -> None:
         if self.group is not None:
@@ -136,7 +136,7 @@ class Cancel(_ItemEvent, tag="cancel", kw_only=True):
 class CancelGroup(_Event, tag="cancel_group", kw_only=True):
     """Cancel each member of a group that has not ended, even one that has yet to arrive."""
 
-    id: Name
+    id: Name  # the group's id
 
     # Its marker is kept in a function of the account's own, which no item can name.
     env: ClassVar[str] = ""
@@ -150,8 +150,8 @@ class Reschedule(_ItemEvent, tag="reschedule", kw_only=True):
     """Give an item a new due time."""
 
     id: Name
-    at: Moment | None = None
-    delay: Seconds | None = None
+    at: Moment | None = None  # when it is due
+    delay: Seconds | None = None  # seconds until it is due, in place of `at`
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -163,7 +163,7 @@ class Reschedule(_ItemEvent, tag="reschedule", kw_only=True):
 
 class _DeadLetterEvent(_ItemEvent, kw_only=True):
     id: Name
-    death: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
+    death: Annotated[str, Meta(min_length=1, max_length=64)] | None = None  # from its listing
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -180,16 +180,16 @@ class Discard(_DeadLetterEvent, tag="discard"):
 class Schedule(_ItemEvent, tag="schedule", kw_only=True):
     """Add an item at each time of `cron`, or `every` so many seconds. The same id replaces it."""
 
-    id: Name
-    cron: Name | None = None
-    timezone: Name | None = None
-    every: Annotated[float, Meta(ge=1, le=MAX_DELAY_SECONDS)] | None = None
-    data: Raw = field(default_factory=lambda: NULL)
+    id: Name  # the schedule's id
+    cron: Name | None = None  # a cron expression, such as `0 9 * * MON-FRI`
+    timezone: Name | None = None  # the IANA zone of `cron`; else UTC
+    every: Annotated[float, Meta(ge=1, le=MAX_DELAY_SECONDS)] | None = None  # in place of `cron`
+    data: Raw = field(default_factory=lambda: NULL)  # each tick's data
     key: Name | None = None
-    priority: Priority = 0
-    jitter: Seconds = 0
-    overlap: Overlap = "allow"
-    catch_up: CatchUp = "latest"
+    priority: Priority = 0  # each tick's priority
+    jitter: Seconds = 0  # delays its ticks by one steady offset below this many seconds
+    overlap: Overlap = "allow"  # with `skip`, a tick is skipped while the last one is live
+    catch_up: CatchUp = "latest"  # which missed ticks are made
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -210,26 +210,26 @@ class Schedule(_ItemEvent, tag="schedule", kw_only=True):
 class Unschedule(_ItemEvent, tag="unschedule", kw_only=True):
     """Remove a schedule. The items that it has made stay."""
 
-    id: Name
+    id: Name  # the schedule's id
 
     def __post_init__(self) -> None:
         _check_names(self)
 
 
 class WithSettings(_Versioned, kw_only=True):
-    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] | UnsetType | None = UNSET
-    concurrency: Count | NoLimit | UnsetType | None = UNSET
-    throttle: Throttle | NoLimit | UnsetType | None = UNSET
-    paused: bool | UnsetType | None = UNSET
-    key_concurrency: Count | NoLimit | UnsetType | None = UNSET
-    key_throttle: Throttle | NoLimit | UnsetType | None = UNSET
-    ordered: bool | UnsetType | None = UNSET
-    max_attempts: Positive | UnsetType | None = UNSET
-    max_expiries: Positive | UnsetType | None = UNSET
-    backoff: Backoff | UnsetType | None = UNSET
-    max_queued: Positive | NoLimit | UnsetType | None = UNSET
-    total_concurrency: Count | NoLimit | UnsetType | None = UNSET
-    total_throttle: Throttle | NoLimit | UnsetType | None = UNSET
+    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] | UnsetType | None = UNSET  # its share
+    concurrency: Count | NoLimit | UnsetType | None = UNSET  # the most leases at once
+    throttle: Throttle | NoLimit | UnsetType | None = UNSET  # a limit on starts
+    paused: bool | UnsetType | None = UNSET  # while true, nothing starts
+    key_concurrency: Count | NoLimit | UnsetType | None = UNSET  # `concurrency` for each key
+    key_throttle: Throttle | NoLimit | UnsetType | None = UNSET  # `throttle` for each key
+    ordered: bool | UnsetType | None = UNSET  # each key runs one item at a time, in order
+    max_attempts: Positive | UnsetType | None = UNSET  # failures before a dead letter
+    max_expiries: Positive | UnsetType | None = UNSET  # expired leases before a dead letter
+    backoff: Backoff | UnsetType | None = UNSET  # the wait before a retry
+    max_queued: Positive | NoLimit | UnsetType | None = UNSET  # the most items that may wait
+    total_concurrency: Count | NoLimit | UnsetType | None = UNSET  # for all of a tier together
+    total_throttle: Throttle | NoLimit | UnsetType | None = UNSET  # for all of a tier together
 
     def changes(self) -> dict[str, Any]:
         values = ((name, getattr(self, name)) for name in SETTINGS)
@@ -253,8 +253,8 @@ class Configure(WithSettings, tag="configure", kw_only=True):
     env: Name | None = None
     function: Name | None = None
     key: Name | None = None
-    tier: Name | None = None
-    duration: Seconds | None = None  # of a pause
+    tier: Name | None = None  # where the account goes if it is new
+    duration: Seconds | None = None  # seconds after which a pause ends by itself
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -301,9 +301,9 @@ class Move(_Event, tag="move", kw_only=True):
     With `epoch`, from a move's status, it forces that move if it is still under way, and no other.
     """
 
-    to: Name
-    force: bool = False
-    epoch: Positive | None = None
+    to: Name  # a shard or a tier
+    force: bool = False  # revoke the leases that it would wait for
+    epoch: Positive | None = None  # force only the move that has this epoch
 
     def __post_init__(self) -> None:
         _check_names(self)

@@ -28,12 +28,12 @@ PauseLevel = Literal["key", "function", "account"]
 
 class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     executor: Name
-    max: Annotated[int, Meta(ge=1, le=MAX_LEASES)] = 1
-    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
-    ttl: Ttl = DEFAULT_TTL_SECONDS
-    functions: Names | None = None
-    envs: Names | None = None
-    shards: Names | None = None
+    max: Annotated[int, Meta(ge=1, le=MAX_LEASES)] = 1  # at most this many leases
+    wait: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0  # seconds to wait for the first
+    ttl: Ttl = DEFAULT_TTL_SECONDS  # seconds that each lease lasts, unless it is renewed
+    functions: Names | None = None  # only these functions; null for all
+    envs: Names | None = None  # only these environments; null for all
+    shards: Names | None = None  # only these shards; null for all
     # The executor heeds a lease's `alone`, so only such a run uses up an item's last expiry.
     runs_alone: bool = False
     # For reserved slots: nothing of these accounts, and at most one item of any other.
@@ -43,57 +43,57 @@ class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
 class GroupCounts(Struct, frozen=True):
     """How the members of a group first ended."""
 
-    id: str
-    size: int
-    completed: int
+    id: str  # the group's id
+    size: int  # how many members it has
+    completed: int  # how many of them completed
     dead: int
-    cancelled: int
-    skipped: int
+    cancelled: int  # how many were cancelled
+    skipped: int  # how many were skipped
 
 
 class Lease(Struct, omit_defaults=True, gc=False):
-    token: str
+    token: str  # names this lease in a result
     account: str
     env: str
     function: str
     id: str
     key: str | None
     data: Raw
-    attempt: int
+    attempt: int  # counts from 1
     due_at: datetime
     expires_at: datetime
-    traceparent: str | None = None
+    traceparent: str | None = None  # the W3C trace context of its enqueue
     expiries: int = 0
     alone: bool = False  # it may be what kills executors: run it with nothing beside it
     last_attempt: bool = False  # a failure makes it a dead letter
-    progress: Raw | UnsetType = UNSET  # the last that an earlier run saved
-    group: GroupCounts | None = None  # on a group's `then`
+    progress: Raw | UnsetType = UNSET  # the last progress that an earlier run saved
+    group: GroupCounts | None = None  # on a group's `then`: how the members ended
 
 
 class LeaseReply(Struct):
-    leases: list[Lease]
+    leases: list[Lease]  # empty if nothing came within `wait`
 
 
 class Waiting(Struct, frozen=True):
     """The accounts at one owner that have work for a lease request."""
 
-    weight: float = 0.0  # in all; 0 if there are none
+    weight: float = 0.0  # their weights in all; 0 if there are none
     running: float = 0.0  # the slots that they hold
     served: float = 0.0  # the sum over time, in seconds, of `running` over `weight`
 
 
 class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    token: Annotated[str, Meta(max_length=512)]
-    outcome: Outcome
-    error: str | None = None
-    delay: Seconds | None = None
-    fatal: bool = False
-    ttl: Ttl | None = None
+    token: Annotated[str, Meta(max_length=512)]  # of the lease
+    outcome: Outcome  # `extend` renews the lease, and the others end it
+    error: str | None = None  # on a `fail`: what went wrong
+    delay: Seconds | None = None  # on a `fail` or a `snooze`: seconds until it runs again
+    fatal: bool = False  # on a `fail`: make it a dead letter at once
+    ttl: Ttl | None = None  # on an `extend`: seconds from now
     held: Seconds | None = None  # how long the item took up a slot; else the service's own measure
     alone: bool | None = None  # on an `extend`: whether nothing else runs in its executor now
     pause: PauseLevel | None = None  # on a `snooze`: nothing else of this starts for `delay`
-    progress: Raw | UnsetType = UNSET
-    result: Raw | UnsetType = UNSET
+    progress: Raw | UnsetType = UNSET  # JSON of up to 4 KiB, which later leases get
+    result: Raw | UnsetType = UNSET  # on a `complete`: JSON of up to 64 KiB, to keep
     result_error: str | None = None  # why a `complete` has no `result`
 
     def __post_init__(self) -> None:
@@ -132,20 +132,20 @@ def fault_in(name: str, value: bytes, most_bytes: int) -> str:
 
 
 class ResultRequest(Struct, forbid_unknown_fields=True):
-    results: Annotated[list[Result], Meta(max_length=MAX_RESULTS)]
+    results: Annotated[list[Result], Meta(max_length=MAX_RESULTS)]  # each stands alone
 
 
 class ResultStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     """`status` is `ok`, `lost`, `retry` or `invalid`; the list may grow."""
 
-    status: str
-    expires_at: datetime | None = None
-    cancelled: bool | None = None
+    status: str  # what came of the result
+    expires_at: datetime | None = None  # after an `extend`: when the lease runs out
+    cancelled: bool | None = None  # after an `extend`: true if the handler should stop
     error: str | None = None  # what is wrong with an `invalid` result
 
 
 class ResultReply(Struct):
-    results: list[ResultStatus]
+    results: list[ResultStatus]  # a status for each result, in the same order
 
 
 OK = ResultStatus("ok")
