@@ -13,22 +13,22 @@ class AccountQuery(Struct, frozen=True, forbid_unknown_fields=True):
     """`tier` counts only if the account is new."""
 
     account: Name
-    tier: Name | None = None
+    tier: Name | None = None  # where it goes if it is new
 
 
 class AssignmentsRequest(Struct, frozen=True, forbid_unknown_fields=True):
     """The accounts that are new get assigned."""
 
-    accounts: Annotated[list[AccountQuery], Meta(max_length=MAX_REQUEST_EVENTS)]
+    accounts: Annotated[list[AccountQuery], Meta(max_length=MAX_REQUEST_EVENTS)]  # those to look up
 
 
 class AssignmentsReply(Struct, frozen=True):
     """In the order of the request."""
 
-    assignments: list[Assignment]
+    assignments: list[Assignment]  # each account's place
 
 
 class FullAccountsReply(Struct, frozen=True):
     """The accounts that have reached their `max_queued`, each with that limit."""
 
-    accounts: dict[str, int]
+    accounts: dict[str, int]  # by account, its `max_queued`

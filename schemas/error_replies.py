@@ -23,15 +23,15 @@ _BY_CODE = {
 
 
 class Error(Struct):
-    code: str
-    message: str
+    code: str  # such as `invalid` or `unavailable`; the list may grow
+    message: str  # the cause and the remedy, for a person
 
 
 class ErrorReply(Struct, omit_defaults=True):
     """`ids` comes with a publish that may have been partly done."""
 
-    error: Error
-    ids: list[str | None] | None = None
+    error: Error  # what went wrong
+    ids: list[str | None] | None = None  # of the events, to send them again safely
 
     @classmethod
     def of(cls, error: FairlaneError) -> Self:

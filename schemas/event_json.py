@@ -1,8 +1,8 @@
-"""Events as JSON: the one parser that every entrance uses, the encoder and the schema."""
+"""Events as JSON: the one parser that every entrance uses, and the encoder."""
 
 import re
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import msgspec
 from msgspec import Raw, Struct
@@ -47,15 +47,3 @@ def split_record(value: bytes | None) -> Sequence[bytes | Raw]:
     if not value:
         raise InvalidInput("the record has no value; send a JSON event or an array of them")
     return decode_json(value, list[Raw]) if value.lstrip().startswith(b"[") else [value]
-
-
-def json_schema() -> dict[str, Any]:
-    """Describe one event, for producers in other languages."""
-    references, definitions = msgspec.json.schema_components(list(_TYPES.values()))
-    definitions["Enqueue"]["required"].remove("type")
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "Fairlane event",
-        "oneOf": list(references),
-        "$defs": definitions,
-    }

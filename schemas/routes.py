@@ -24,4 +24,4 @@ class Assignment(Struct, frozen=True):
 
     shard: str
     database: str
-    epoch: int
+    epoch: int  # a 64-bit integer that only rises

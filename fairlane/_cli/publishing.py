@@ -8,12 +8,12 @@ import click
 
 from fairlane._cli import options
 from fairlane._cli.output import ShowProgress, conclude, counted, print_json, progress_bar, say
+from fairlane._http.descriptions import event_schema
 from fairlane.ingest.files import EventFile, FileEntry, open_events
 from fairlane.ingest.publisher import Publisher
 from fairlane.runtime.config import load_config
 from fairlane.runtime.logs import start_logging
 from fairlane.schemas.errors import InvalidInput, PublishError, QueueFull
-from fairlane.schemas.event_json import json_schema
 from fairlane.schemas.events import Event
 
 _CHUNK_EVENTS = 20_000
@@ -67,7 +67,7 @@ def publish(file: str, skip_invalid: bool, bulk: bool, config: Path | None, as_j
 @options.as_json
 def schema(config: Path | None, as_json: bool) -> None:
     """Print the JSON Schema of an event."""
-    print_json(json_schema())
+    print_json(event_schema())
 
 
 def _entries(events: EventFile, publisher: Publisher) -> Iterator[FileEntry]:

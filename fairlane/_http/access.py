@@ -19,7 +19,7 @@ _EVERY_ROLE: frozenset[Role] = frozenset(get_args(Role))
 class Caller(Struct):
     """An `admin` token has every role."""
 
-    roles: list[Role]
+    roles: list[Role]  # what the token may do
 
 
 class Access:

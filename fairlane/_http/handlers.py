@@ -74,47 +74,47 @@ encode = msgspec.json.Encoder().encode
 
 
 class EventsRequest(Struct, forbid_unknown_fields=True):
-    events: list[Raw]
-    bulk: bool | None = None
+    events: list[Raw]  # if one is invalid, none is published
+    bulk: bool | None = None  # whether they take the `bulk` lane; null leaves it to the service
 
 
 class EventsReply(Struct):
     """In the order of the events; null for a type that has no id."""
 
-    ids: list[str | None]
+    ids: list[str | None]  # each event's id, as given or as made for it
 
 
 class Health(Struct):
-    version: str
-    time: datetime
+    version: str  # Fairlane's version
+    time: datetime  # the service's clock
 
 
 class Readiness(Struct):
     """`ready` while any of the service's roles has what it needs."""
 
-    ready: bool
-    databases: dict[str, bool]
-    log: bool
+    ready: bool  # whether it can serve
+    databases: dict[str, bool]  # by database, whether it can be used
+    log: bool  # whether the log takes writes
     warnings: list[str]  # what it lacks of the installation's tiers and databases
 
 
 class WaitHistogram(Struct):
     """`counts` has how many waited at most each of `bounds` seconds, then how many in all."""
 
-    bounds: list[float]
-    counts: list[int]
-    sum: float
+    bounds: list[float]  # in seconds, rising
+    counts: list[int]  # cumulative, and one more than `bounds`
+    sum: float  # of all the waits, in seconds
 
 
 class Activity(Struct):
     """Totals since this process started; null for the work of a part that it does not run."""
 
-    at: datetime
+    at: datetime  # when this was read
     published: int  # events taken over HTTP
-    applied: int | None  # events from every producer
-    leased: int | None
-    completed: int | None
-    waits: WaitHistogram | None
+    applied: int | None  # events applied, from every producer
+    leased: int | None  # leases granted
+    completed: int | None  # items completed
+    waits: WaitHistogram | None  # how long items waited to start
 
 
 class Threads:

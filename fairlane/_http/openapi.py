@@ -2,14 +2,15 @@
 
 import json
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
+from fairlane._http.descriptions import Schema, described
 from fairlane._http.handlers import VERSION
 from fairlane._http.route import Route
 from fairlane.schemas.error_replies import ErrorReply
-from fairlane.schemas.event_json import json_schema
+from fairlane.schemas.events import Event
 from fairlane.schemas.limits import MAX_REQUEST_EVENTS
 
 _SCHEMAS = "#/components/schemas/"
@@ -17,13 +18,19 @@ _SCHEMAS = "#/components/schemas/"
 
 @cache
 def document(routes: tuple[Route, ...]) -> dict[str, Any]:
-    event = json.loads(json.dumps(json_schema()).replace("#/$defs/", _SCHEMAS))
-    schemas: dict[str, Any] = {}
+    events = get_args(Event)
+    replies = [route.reply for route in routes if not isinstance(route.reply, str)]
+    bodies = [route.arguments for route in routes if route.method == "POST"]
+    kinds = list(dict.fromkeys([ErrorReply, *replies, *bodies, *events]))
+    references, schemas = described(kinds, _SCHEMAS, _for_generators)
+    named = dict(zip(kinds, references, strict=True))
+    schemas["EventsRequest"]["properties"]["events"] |= {
+        "items": {"oneOf": [named[kind] for kind in events]},
+        "maxItems": MAX_REQUEST_EVENTS,
+    }
 
     def refer(kind: Any) -> dict[str, Any]:
-        (schema,), found = msgspec.json.schema_components([kind], ref_template=_SCHEMAS + "{name}")
-        schemas.update(found)
-        return {"application/json": {"schema": schema}}
+        return {"application/json": {"schema": _open(named[kind])}}
 
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
@@ -43,10 +50,6 @@ def document(routes: tuple[Route, ...]) -> dict[str, Any]:
         if route.method == "POST":
             operation["requestBody"] = {"required": True, "content": refer(route.arguments)}
         paths.setdefault(route.path, {})[route.method.lower()] = operation
-    schemas["EventsRequest"]["properties"]["events"] |= {
-        "items": {"oneOf": event["oneOf"]},
-        "maxItems": MAX_REQUEST_EVENTS,
-    }
     return {
         "openapi": "3.1.0",
         "info": {
@@ -56,15 +59,43 @@ def document(routes: tuple[Route, ...]) -> dict[str, Any]:
         },
         "paths": paths,
         "components": {
-            "schemas": schemas | event["$defs"],
+            "schemas": schemas,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
+def _for_generators(struct: type[msgspec.Struct], schema: Schema) -> None:
+    """Type generators take a field that has a `default` as one that is always there.
+
+    Where it may be left out, the default moves one level down, which means the same to a validator.
+    """
+    config = struct.__struct_config__
+    optional = config.omit_defaults or config.forbid_unknown_fields  # only requests forbid them
+    for name, field in schema["properties"].items():
+        if optional and "default" in field:
+            default, description = field.pop("default"), field.pop("description", None)
+            *others, last = field.get("anyOf", [field])
+            field = {"anyOf": [*others, last | {"default": default}]}
+            if description:
+                shown = "" if default is None else f" By default, {json.dumps(default)}."
+                field["description"] = description + shown
+        schema["properties"][name] = _open(field)
+
+
+def _open(schema: Schema) -> Schema:
+    """They also take an object that lists no properties as one that has none."""
+    if schema.get("type") == "object":
+        inner = schema.get("additionalProperties")
+        return schema | {"additionalProperties": _open(inner) if inner else True}
+    return schema
+
+
 def _parameters(route: Route) -> list[dict[str, Any]]:
     in_path = route.path.partition("{")[2].rstrip("}")
-    fields: dict[str, Any] = {in_path: {"type": "string"}} if in_path else {}
+    fields: dict[str, Any] = (
+        {in_path: {"type": "string", "description": f"The {in_path}."}} if in_path else {}
+    )
     required = [in_path]
     if route.method == "GET" and route.arguments:
         (schema,) = msgspec.json.schema_components([route.arguments])[1].values()
@@ -75,6 +106,7 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
             "name": name,
             "in": "path" if name == in_path else "query",
             "required": name in required,
+            "description": schema.pop("description"),
             "schema": schema,
         }
         for name, schema in fields.items()

@@ -6,6 +6,7 @@ from typing import Any
 
 from fairlane._http import handlers
 from fairlane._http.access import Caller
+from fairlane._http.descriptions import event_schema
 from fairlane._http.handlers import Context
 from fairlane._http.openapi import document
 from fairlane._http.results import read_results
@@ -14,7 +15,6 @@ from fairlane._http.waiters import WAIT
 from fairlane._operations import Operations
 from fairlane._operations.definition import Operation, definition_of, operations_of
 from fairlane.schemas.assignments import AssignmentsReply, AssignmentsRequest, FullAccountsReply
-from fairlane.schemas.event_json import json_schema
 from fairlane.schemas.leases import LeaseReply, LeaseRequest, ResultReply, ResultRequest, Waiting
 
 # A lease request is only names, and those cost many times their size once decoded.
@@ -22,7 +22,7 @@ _MAX_LEASE_REQUEST_BYTES = 4 << 20
 
 
 async def _event_schema(context: Context, _: None) -> dict[str, Any]:
-    return json_schema()
+    return event_schema()
 
 
 async def _openapi(context: Context, _: None) -> dict[str, Any]:

@@ -16,46 +16,46 @@ class DeadLetter(Report, frozen=True, kw_only=True):
     attempts: int
     expiries: int
     death: str  # what a redrive or a discard names
-    died_at: datetime
+    died_at: datetime  # when it became a dead letter
 
 
 class DeadList(Report, frozen=True, kw_only=True):
-    dead: list[DeadLetter]
+    dead: list[DeadLetter]  # this page of dead letters
     next: str | None
     unreachable: list[str]
 
 
 class DeadGroup(Report, frozen=True, kw_only=True):
     error: str | None  # its first line, with `#` for ids and numbers; null for every error
-    count: int
-    accounts: int
+    count: int  # how many dead letters it has
+    accounts: int  # how many accounts they belong to
     by_account: dict[str, int]  # the counts of the five that have most
-    last_died_at: datetime
+    last_died_at: datetime  # when the latest died
     seen: str  # names exactly these deaths, for /v1/dead/redrive and /v1/dead/discard
 
 
 class DeadGroups(Report, frozen=True, kw_only=True):
-    total: int
-    groups: list[DeadGroup]  # the 50 largest
+    total: int  # how many dead letters there are in all groups
+    groups: list[DeadGroup]  # the 50 largest groups
     matching: DeadGroup | None  # those with the `error` that was asked for, or else all
     complete: bool  # false if a database has over 50,000, of which only the first are counted
     unreachable: list[str]
 
 
 class Published(Report, frozen=True, kw_only=True):
-    published: int  # events
+    published: int  # how many events were published
 
 
 class RejectedEvent(Report, frozen=True, kw_only=True):
     database: str
-    topic: str
-    partition: int
-    offset: int
-    index: int
-    at: datetime
-    reason: str
-    first_bytes: str
+    topic: str  # the topic that it came from
+    partition: int  # its partition there
+    offset: int  # its record's offset
+    index: int  # its place in that record, from 0
+    at: datetime  # its time
+    reason: str  # what is wrong with it
+    first_bytes: str  # how it begins
 
 
 class RejectedList(Report, frozen=True, kw_only=True):
-    rejected: list[RejectedEvent]
+    rejected: list[RejectedEvent]  # the newest first

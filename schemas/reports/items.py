@@ -19,8 +19,8 @@ class RunningItem(Report, frozen=True, kw_only=True):
     id: str
     key: str | None
     executor: str
-    attempt: int
-    started_at: datetime
+    attempt: int  # counts from 1
+    started_at: datetime  # when the lease began
     expires_at: datetime
 
 
@@ -35,18 +35,18 @@ class WaitingItem(Report, frozen=True, kw_only=True):
 class ItemList(Report, frozen=True, kw_only=True):
     """The front of a function or a key. `waiting` is in due order."""
 
-    waiting: list[WaitingItem]
-    running: list[RunningItem]
+    waiting: list[WaitingItem]  # the first items that wait
+    running: list[RunningItem]  # the items that are running
 
 
 class Run(Report, frozen=True, kw_only=True):
     """A lease that has ended. `outcome` is complete, fail, snooze, release or expired."""
 
-    started_at: datetime
-    ended_at: datetime
+    started_at: datetime  # when the lease began
+    ended_at: datetime  # when it ended
     executor: str
-    outcome: str
-    error: str | None  # its first 200 bytes
+    outcome: str  # how it ended
+    error: str | None  # the first 200 bytes of its error
 
 
 class ItemSummary(Report, frozen=True, kw_only=True):
@@ -55,22 +55,22 @@ class ItemSummary(Report, frozen=True, kw_only=True):
     env: str
     function: str
     id: str
-    state: str
+    state: str  # queued, running, completed, dead, cancelled or skipped
     key: str | None = None
     enqueued_at: datetime | None = None
     due_at: datetime | None = None
-    ended_at: datetime | None = None
-    attempts: int = 0  # that have failed
+    ended_at: datetime | None = None  # null until it has ended
+    attempts: int = 0  # how many attempts have failed
     expiries: int = 0
     error: str | None = None
-    history: list[Run] = []
+    history: list[Run] = []  # its last ten runs, the oldest first
     progress: Value = field(default_factory=lambda: NULL)
 
 
 class AccountItemList(Report, frozen=True, kw_only=True):
     """Those that have not ended, function by function, and then the others, newest end first."""
 
-    items: list[ItemSummary]
+    items: list[ItemSummary]  # this page of them
     next: str | None
 
 
@@ -88,33 +88,34 @@ class Explanation(Report, frozen=True, kw_only=True):
     env: str
     function: str
     id: str
-    state: str
-    reason: str
-    message: str
+    state: str  # where the item stands
+    reason: str  # why it is in that state
+    message: str  # the same, for a person
     key: str | None = None
-    level: Level | None = None  # of the pause, throttle or concurrency limit
-    limit: int | None = None
-    source: Source | None = None  # of the setting that holds it back
-    note: str | None = None  # as an account's
+    level: Level | None = None  # where the pause, throttle or concurrency limit is set
+    limit: int | None = None  # that limit's value
+    source: Source | None = None  # where the setting that holds it back comes from
+    note: str | None = None  # says that an event named a tier which its account is not on
     until: datetime | None = None  # when it is due, its pause ends or its throttle has a start
-    holders: list[RunningItem] = []  # some of those that hold the slots
+    holders: list[RunningItem] = []  # some of the items that hold the slots
     behind: str | None = None  # the id that leads its ordered key, or runs in its busy one
     enqueued_at: datetime | None = None
     due_at: datetime | None = None
-    attempts: int = 0  # that have failed
+    attempts: int = 0  # how many attempts have failed
     expiries: int = 0
     error: str | None = None
-    executor: str | None = None
-    started_at: datetime | None = None
+    executor: str | None = None  # the executor that runs it
+    started_at: datetime | None = None  # when its current lease began
     expires_at: datetime | None = None
-    cancelled: bool = False  # a running item that has been asked to stop
-    death: str | None = None
-    ended_at: datetime | None = None
+    cancelled: bool = False  # whether it is running and has been asked to stop
+    death: str | None = None  # names a dead letter's death, for a redrive or a discard
+    ended_at: datetime | None = None  # null until it has ended
     skipped_by: str | None = None  # the id of the item that it was dropped for
-    priority: int = 0
+    priority: int = 0  # within its function, a higher one starts first
     start_by: datetime | None = None  # it is skipped unless it has first started by then
     history: list[Run] = []  # its last ten runs, the oldest first
     progress: Value = field(default_factory=lambda: NULL)
+    # What its handler returned, if that was kept.
     result: Value = field(default_factory=lambda: NULL)
     result_error: str | None = None  # why a completed item's result was not kept
     group: str | None = None  # the id of the latest group that it is a member or the `then` of
@@ -130,7 +131,7 @@ class FoundItem(Report, frozen=True, kw_only=True):
 class FoundList(Report, frozen=True, kw_only=True):
     """A page covers 10,000 functions of each database, so an empty one may have a `next`."""
 
-    items: list[FoundItem]
+    items: list[FoundItem]  # this page of them
     next: str | None
     unreachable: list[str]
 
@@ -143,13 +144,13 @@ class GroupStatus(Report, frozen=True, kw_only=True):
     """Each member counts by how its work has ended. During a move the counts may be behind."""
 
     account: str
-    id: str
-    size: int
-    pending: int  # those that have not ended, or not yet arrived
-    completed: int
+    id: str  # the group's id
+    size: int  # how many members it has
+    pending: int  # how many have not ended, or not yet arrived
+    completed: int  # how many completed
     dead: int
-    cancelled: int
-    skipped: int
-    finished: bool
-    was_cancelled: bool
+    cancelled: int  # how many were cancelled
+    skipped: int  # how many were skipped
+    finished: bool  # whether all have ended
+    was_cancelled: bool  # whether the group was cancelled
     missing: int = 0  # those that have not arrived, as when a publish has failed halfway

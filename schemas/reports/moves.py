@@ -14,16 +14,16 @@ class MoveStatus(Report, frozen=True, kw_only=True):
     """
 
     account: str
-    source: str | None  # a database
-    destination: str  # a database
-    to: str  # a shard
-    step: str
-    force: bool
+    source: str | None  # the database that it leaves
+    destination: str  # the database that it goes to
+    to: str  # the shard that it goes to
+    step: str  # how far it has come
+    force: bool  # whether it revokes the leases that it would wait for
     copied: int  # records that the destination has committed, markers included
     left: int  # items still at the source
-    waiting_for: str
-    message: str
-    running_item: RunningItem | None = None
+    waiting_for: str  # what its next step needs
+    message: str  # the same, for a person
+    running_item: RunningItem | None = None  # the item that it waits for
     epoch: int = 0  # the account's epoch once it has moved; a `move` event names it to force it
     next_to: str | None = None  # the shard of a second move, which waits for this one
 
@@ -32,36 +32,36 @@ class EndedMove(Report, frozen=True, kw_only=True):
     """`outcome` is completed, called_off, replaced or abandoned."""
 
     account: str
-    source: str  # a shard
-    to: str
-    force: bool
-    outcome: str
-    requested_at: datetime
-    ended_at: datetime
+    source: str  # the shard that it was on
+    to: str  # the shard that was asked for
+    force: bool  # whether it was forced
+    outcome: str  # how it ended
+    requested_at: datetime  # when it was asked for
+    ended_at: datetime  # when it ended
 
 
 class MoveList(Report, frozen=True, kw_only=True):
-    moves: list[MoveStatus]  # up to 1,000 from each database
+    moves: list[MoveStatus]  # the moves under way, up to 1,000 from each database
     unreachable: list[str]  # databases left out
-    recent: list[EndedMove] = []  # the last 50, the latest first
+    recent: list[EndedMove] = []  # the last 50 that have ended, the latest first
 
 
 class PlannedMove(Report, frozen=True, kw_only=True):
     account: str
-    source: str  # a shard
-    to: str
-    reason: str  # accounts, backlog or lease_rate
+    source: str  # the shard that it leaves
+    to: str  # the shard that it goes to
+    reason: str  # what is uneven: accounts, backlog or lease_rate
 
 
 class ShardLoad(Report, frozen=True, kw_only=True):
-    name: str
-    accounts: int
-    backlog: int
+    name: str  # the shard's name
+    accounts: int  # how many accounts it holds
+    backlog: int  # how many items wait in it
     lease_rate: float  # leases ended a second
 
 
 class RebalancePlan(Report, frozen=True, kw_only=True):
-    shards: list[ShardLoad]  # as measured
-    moves: list[PlannedMove]
-    applied: bool
+    shards: list[ShardLoad]  # each shard's load, as measured
+    moves: list[PlannedMove]  # the moves that would even it out
+    applied: bool  # whether those moves have been started
     unreachable: list[str]

@@ -155,7 +155,7 @@ def _fields(path, schema, schemas, sent=False):
         if isinstance(schema.get(key), dict):
             inner.append((path + suffix, schema[key]))
     for name, each in inner:
-        if not each:
+        if each.keys() <= {"description"}:
             yield f"{name}: any"
         yield from _fields(name, each, schemas, sent)
 
