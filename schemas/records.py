@@ -20,6 +20,7 @@ from fairlane.schemas.events import (
 )
 from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, joined
 from fairlane.schemas.history import MAX_RUNS, History, Run
+from fairlane.schemas.spares import Spare
 from fairlane.schemas.stamps import CLOCK_STEP_MS, stamp_ms
 
 
@@ -142,6 +143,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     history: History | None = None
     groups: Memberships = ()
     forced: Mark | None = None  # the last cancel that also ends a lease
+    spare: Spare | None = None  # only in a record of its own; see `dequeue/scheduler/spares.py`
 
     @property
     def closed_until_ms(self) -> int:
@@ -154,7 +156,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     @property
     def needed_until_ms(self) -> int:
         """The last stamp time that a marker can still affect."""
-        waiting = (self.schedule, self.redrive, self.discard, self.newest)
+        waiting = (self.schedule, self.redrive, self.discard, self.newest, self.spare)
         return max([self.closed_until_ms] + [each.until_ms for each in waiting if each])
 
     @property
@@ -243,6 +245,7 @@ _LATEST_WINS = (
     "history",
     "newest",
     "forced",
+    "spare",
 )
 
 

@@ -21,6 +21,7 @@ from fairlane.dequeue.scheduler.groups.spilling import make_room
 from fairlane.dequeue.scheduler.purged import copy_with_purge, load_purges
 from fairlane.dequeue.scheduler.queues import Entry, Queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
+from fairlane.dequeue.scheduler.spares import Spares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id, waiting_key
@@ -86,7 +87,7 @@ def merge_copies(
     load_queues(state, ((x, copy.record.item) for x, y, copy in work if y not in records))
     load_queues(state, ((function, records[x].item) for x, function in changing.items()))
     _place_early(state, changing, stored)
-    turned = []
+    turned, spares = [], Spares(state)
     spilled: dict[FunctionName, list[Copy]] = defaultdict(list)
     for function, identity, copy in work:
         if (ours := stored.get(identity)) is None:
@@ -102,6 +103,7 @@ def merge_copies(
             write_record(state, function, identity, copy.record, data)
             place_item(state, function, identity, copy.record, data)
             continue
+        spares.meet(function, ours, copy)
         stored[identity] = new = _merge_one(state, function, identity, ours, copy, replaying)
         if copy.data is not None and copy.record.item is None:
             write_result(state, function.id, copy.record, copy.data)
@@ -110,6 +112,8 @@ def merge_copies(
             since = function.account.known_home.since
             state.outbox.add_records(function.info.name, since, [replace(new.record, history=None)])
             turned.append(new.record)
+    for name, copy in spares.to_merge():
+        spilled[name].append(copy)
     if spilled:
         merge_copies(state, spilled, replaying=replaying)
     return turned

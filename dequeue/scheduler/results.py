@@ -48,6 +48,7 @@ REVOKED = Result("", "release")  # told apart by identity: its handler may have 
 FORCED = Result("", "release")  # likewise: a forced cancel has ended it
 
 _LONGEST_SPREAD_MS = 30_000
+_LOGGED_PROGRESS_MS = 10_000  # how often a running item's progress goes to the log, for a replay
 
 
 def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus]:
@@ -124,7 +125,11 @@ def _extend(state: State, function: Function, lease: Running, result: Result) ->
     terms.expires_ms = state.now_ms + terms.ttl_ms
     store_terms(state, lease)
     if progress := json_of(result.progress):
-        entry.record = with_progress(entry.record, entry.item, progress, state.now_ms)
+        saved_ms = entry.record.history.at_ms if entry.record.history else 0
+        record = entry.record = with_progress(entry.record, entry.item, progress, state.now_ms)
+        if saved_ms // _LOGGED_PROGRESS_MS != state.now_ms // _LOGGED_PROGRESS_MS:
+            told = Record(record.id, receipt=record.receipt, history=record.history)
+            state.outbox.add_records(function.info.name, function.account.known_home.since, [told])
         state.tx.set(layout.RECORDS + entry.identity, pack(Copy(entry.record, entry.data)))
     cancelled = with_purge(state, function, entry.record).closes(entry.item)
     return ResultStatus("ok", to_datetime(terms.expires_ms), cancelled)

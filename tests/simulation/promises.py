@@ -7,7 +7,7 @@ These are all the exceptions:
 - A result that is sent again after its database was lost may be answered `lost`, though taken.
 - A forced cancel, a forced move or a replay into another database may end a lease early.
 - From an event's publication until the system is next quiet, it may or may not have been applied.
-  So an enqueue adds nothing if it may have met an item whose cancel was still on its way, and
+  So an enqueue adds nothing if it may have met an item that ran before its cancel came, and
   `ordered` holds between two such enqueues only within a partition, with no move or replay.
 - An item that is published while an erase of its account is under way may run twice. It may not run
   at all if a database is lost, or the log is cut, before the system is next quiet.
@@ -334,7 +334,8 @@ def _ended(history, story, enqueue):
             continue
         # A cancelled item that was running ends with its lease, and its window opens then.
         late = end.settled < inf and history.trace[end.settled - 1][0] + history.skew_ms
-        if enqueue in closed or (closed and enqueue.time_ms <= late + window_ms):
+        ran = closed and (story.leases or history.unseen_claims or end.kind == "discard")
+        if enqueue in closed or (ran and enqueue.time_ms <= late + window_ms):
             return True
     return False
 
