@@ -73,6 +73,7 @@ def _measure(bench, queue):
             raise Failed("the ticks ran before the quiet account had sent an item")
         starts = session.start_times(numbers)
     return {
+        "seconds": max(starts) - due,
         "ticks_per_second": count / (max(starts) - due),
         "long_tail_per_second": usual["items_per_second"],
         "schedules_set_per_second": count / seconds,
@@ -85,10 +86,9 @@ def _measure(bench, queue):
 def run(bench):
     found = medians(bench.each(bench.subjects(), _measure, runs=1))
     for queue, each in found.items():
-        rate = each["ticks_per_second"] / each["long_tail_per_second"]
         wait = each["quiet ms, beside"]["p99"] / each["quiet ms, idle"]["p99"]
         cpu = each["idle % of a core"]["with all"]
-        bench.target("ticks due in one second, to the long tail's rate", queue, rate, at_least=0.5)
+        bench.result("schedules", queue, each["seconds"])
         bench.target("a quiet account's p99 beside ticks, to its idle p99", queue, wait, at_most=3)
         bench.target("% of a core for the busiest service, schedules idle", queue, cpu, at_most=1)
     return {"schedules": found}

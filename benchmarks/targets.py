@@ -45,6 +45,7 @@ TARGETS = {
     "delays": _to_plain("with a delay"),
     "waited": _to_plain("as 20,000 accounts' items that have waited a minute"),
     "outage": Target("seconds to clear 45 s of backlog at half load", "at most", 60),
+    "schedules": Target("seconds to start 100,000 schedules due in one second", "at most", 15),
     "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
     "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
     "cold-start": Target(

@@ -11,6 +11,7 @@ from typing import Literal
 
 from fairlane.dequeue.asks import Ask
 from fairlane.dequeue.scheduler.limits import Scope
+from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.shares.pool import PoolFilter
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, ReachedLimit
 from fairlane.runtime.clock import Clock
@@ -77,6 +78,13 @@ def _cut(names: frozenset[str] | None) -> frozenset[str] | None:
     return None if names is None or sum(map(len, names)) > _FILTER_CHARS else names
 
 
+def _is_serial(scope: Scope) -> bool:
+    """Whether it is a key that runs one item at a time, whatever its limits."""
+    return isinstance(scope, Queue) and (
+        scope.ordered or bool(scope.exclusives and scope.exclusives.serial)
+    )
+
+
 class RecentLimits:
     """One database's. Safe to share between threads."""
 
@@ -91,7 +99,7 @@ class RecentLimits:
                 if (throttle := scope.throttle) and scope.next_start_ms() > now_ms:
                     taken_ms = starts * throttle.period * 1000
                     self._add(scope, "throttled", throttle.limit, throttle.period, taken_ms, now_ms)
-                if scope.concurrency and scope.free_slots() == 0:
+                if scope.concurrency and scope.free_slots() == 0 and not _is_serial(scope):
                     self._add(scope, "concurrency", scope.concurrency, 0, starts * job_ms, now_ms)
 
     def most_used(self, now_ms: int) -> list[ReachedLimit]:

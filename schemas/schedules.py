@@ -79,7 +79,7 @@ class Rule(Struct, frozen=True, array_like=True, gc=False):
     catch_up: CatchUp
 
 
-class Progress(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Progress(Struct, frozen=True, array_like=True, gc=False):
     """How far its ticks have come, whichever rule they were from. Each field only rises."""
 
     done_ms: int = 0  # every tick up to this one has been made, skipped or missed
@@ -101,7 +101,7 @@ class Progress(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         )
 
 
-class ScheduleState(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     """With no `rule` it has been unscheduled, and stays to keep an older event from acting."""
 
     id: str

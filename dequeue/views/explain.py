@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.loading import load_oldest
-from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.scheduler.purged import covering_purge, with_purge
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.views.groups import why_then_waits
@@ -22,7 +22,7 @@ from fairlane.dequeue.views.usage import paused_until
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.event_warnings import tier_note
-from fairlane.fdb_layer.queues import queue_id
+from fairlane.fdb_layer.queues import filed_ms, queue_id
 from fairlane.fdb_layer.records import decode_record
 from fairlane.fdb_layer.results import read_result
 from fairlane.schemas.records import FunctionName, ItemState, Record, Skip, SkipReason
@@ -33,6 +33,7 @@ _HOLDERS = 10
 
 # The reasons of an item that free executors would come to.
 IN_LINE = ("turn", "priority")
+TURN = "Nothing blocks it; it waits for its turn at an executor."
 
 _SKIPPED: dict[SkipReason, str] = {
     "debounce": "`{by}` is a newer debounced item of its key",
@@ -161,8 +162,8 @@ def _waiting(
         return say(reason="replaying", message="Its account is being replayed from the log.")
     if (place := record.follows) and place.awaits_group:
         return say(reason="group", message=why_then_waits(unit, home.account, place))
-    if record.due_ms(item) > unit.now_ms:
-        due_at = to_datetime(record.due_ms(item))
+    if (due_ms := filed_ms(record, item)) > unit.now_ms:
+        due_at = to_datetime(due_ms)
         what = "Its next attempt is" if item.attempts else "It is"
         if item.rule == "debounce" and not item.revision:
             what = "It is debounced, so a newer item of its key would replace it. It is"
@@ -189,6 +190,9 @@ def _waiting(
             end = paused_until(scope)
             message = f"Its {level} is paused{f' until {_clock(end)}' if end else ''}."
             return say(reason="paused", message=message, level=level, until=end)
+    if _is_behind_purged(look, function, item):
+        message = "Purged items are ahead of it in its queue, and are still being cleared."
+        return say(reason="purging", message=message)
     if key_queue and key_queue.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
@@ -197,6 +201,8 @@ def _waiting(
     for level, scope in reversed(levels.items()):
         if scope.free_slots() == 0:
             return _full(unit, level, scope, item, say)
+    for scope in levels.values():
+        scope.follow_clock(unit.now_ms)
     level, scope = max(levels.items(), key=lambda each: each[1].next_start_ms())
     if scope.throttle and scope.next_start_ms() > unit.now_ms:
         until, throttle = to_datetime(scope.next_start_ms()), scope.throttle
@@ -212,7 +218,18 @@ def _waiting(
     if (highest := look.due_priority(function)) is not None and highest > item.priority:
         message = f"Its priority is {item.priority}, and its function has items of {highest} due."
         return say(reason="priority", message=message)
-    return say(reason="turn", message="Nothing blocks it; it waits for its turn at an executor.")
+    return say(reason="turn", message=TURN)
+
+
+def _is_behind_purged(look: Look, function: Function, item: ItemState) -> bool:
+    if not function.account.purged_within:
+        return False
+    look.load_items(function)
+    lines = look.queue(function, queue_id(function.id, item)).lines
+    firsts = (
+        x.entries[0] for priority, x in lines.items() if x.entries and priority >= item.priority
+    )
+    return any(covering_purge(look, function, x.item) and x.due_ms <= look.now_ms for x in firsts)
 
 
 def _under_total(look: Look, function: Function, say: _Say) -> Explanation | None:

@@ -3,6 +3,7 @@
 A limit with quick turnover has room again most times that one looks, so the last seconds count.
 """
 
+from datetime import datetime
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from fairlane._operations.fanout import Fanout
 from fairlane.dequeue.scheduler.shares.pool import PoolFilter
 from fairlane.dequeue.views.executors import holdings
-from fairlane.dequeue.views.explain import IN_LINE, ItemView
+from fairlane.dequeue.views.explain import IN_LINE, TURN, ItemView
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.activity import RECENT_MS, Poll, ReachedLimit, read_polls, read_reports
 from fairlane.schemas.records import FunctionName
@@ -19,7 +20,8 @@ from fairlane.schemas.times import to_datetime
 from fairlane.schemas.topology import tier_of
 
 # With every executor busy, a limit is the cause only if this much of what it allows is taken.
-_DECISIVE_USE = 0.5
+_DECISIVE_USE = 0.75
+_BRIEF_MS = 250
 
 _RECENT_SECONDS = RECENT_MS // 1000
 
@@ -42,6 +44,12 @@ class Holdups:
             if told.reason in IN_LINE:
                 return replace(told, reason="no_owner", message=message)
             return replace(told, message=f"{told.message} {message}")
+        if told.reason == "throttled" and told.until and self._is_brief(told.until):
+            unblocked = replace(
+                told, reason="turn", message=TURN, level=None, limit=None, until=None, source=None
+            )
+            otherwise = self.explain(seen, unblocked)
+            return told if otherwise.reason == "throttled" else otherwise
         if told.reason not in IN_LINE:
             return told
         if database not in self._reported:
@@ -64,6 +72,10 @@ class Holdups:
         told = self._limited(seen, told, name, polls, limits)
         return seen.origins.add_to(told) if seen.origins else told
 
+    def _is_brief(self, until: datetime) -> bool:
+        """A fast throttle is empty after each start, however little of its rate is used."""
+        return until < to_datetime(self._now_ms + _BRIEF_MS)
+
     def _limited(
         self,
         seen: ItemView,
@@ -85,7 +97,8 @@ class Holdups:
             return sum(x.use for x in reached if (x.node, x.reason) == (limit.node, limit.reason))
 
         limit = max(reached, key=use, default=None)
-        spare_ms = max(poll.spare_ms for poll in polls)
+        # An executor has slots to spare only if its last request left it with some.
+        spare_ms = max((x.spare_ms for x in polls if x.spare_ms >= x.asked_ms), default=0)
         ready_at = max(filter(None, (told.due_at, told.enqueued_at)))
         # An executor that went without work while this item was due would have taken it.
         passed_over = spare_ms > since_ms and to_datetime(spare_ms) > ready_at

@@ -65,3 +65,15 @@ def test_a_completion_keeps_the_progress_that_was_saved_before(saved_by, since, 
     since(rig)
     told = rig.operations.explain("acme", "f", "a")
     assert (told.state, bytes(told.progress)) == ("completed", b"7")
+
+
+def test_a_replay_keeps_the_progress_of_an_item_that_was_running():
+    rig = MovingRig()
+    rig.enqueue("acme", id="a")
+    leases = rig.lease(ttl=600)
+    for second in range(1, 60):
+        rig.wait(1)
+        rig.settle(leases, "extend", progress=Raw(b"%d" % second))
+    replay(rig)
+    assert 49 <= int(bytes(rig.lease()[0].progress)) <= 59
+    assert rig.operations.check().problems == []

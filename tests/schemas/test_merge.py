@@ -113,6 +113,8 @@ def stored(copies, batch_size):
     rows = {}
     for space in (layout.RECORDS, layout.DEAD, layout.PAYLOADS, layout.ORDER):
         rows |= {key: value for page in all_rows(database, space) for key, value in page}
+    # Which duplicates are kept as spares depends on what they have met, until the next sweep.
+    rows = {x: y for x, y in rows.items() if x[:1] != layout.RECORDS or not decode_record(y).spare}
     for space in (layout.FUNCTIONS, layout.KEY_QUEUES):
         pages = all_rows(database, space)
         rows |= {key: value for page in pages for key, value in page if layout.is_item(key)}

@@ -11,6 +11,7 @@ const REASONS = {
   throttled: ["warn", "throttled"],
   concurrency: ["warn", "at its limit"],
   ordered: ["warn", "Behind an earlier item"],
+  purging: ["warn", "Behind purged items"],
   key_busy: ["warn", "Behind a running item"],
   priority: ["info", "Behind higher priorities"],
   group: ["quiet", "Waiting for its group"],
