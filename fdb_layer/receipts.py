@@ -7,7 +7,7 @@ drop it, or to leave the database.
 from collections.abc import Iterable, Sequence
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.schemas.messages import Part
 
 # Rows are grouped by the hour, and kept until the end of the next.
@@ -21,7 +21,8 @@ def keep_receipts(tx: Transaction, now_ms: int, receipts: Sequence[bytes]) -> No
 
 
 def clear_old_receipts(tx: Transaction, now_ms: int) -> None:
-    tx.clear_range(layout.RECEIPTS, _hour(now_ms - _HOUR_MS))
+    if tx.scan(old := Span(layout.RECEIPTS, _hour(now_ms - _HOUR_MS), 1)):
+        tx.clear_range(old.begin, old.end)
 
 
 def keep_receipts_of(tx: Transaction, now_ms: int, parts: Iterable[Part]) -> None:

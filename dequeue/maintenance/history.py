@@ -11,7 +11,6 @@ from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.history import Sample, write_sample
-from fairlane.fdb_layer.receipts import clear_old_receipts
 from fairlane.processors.backend import Backend
 from fairlane.processors.gaps import read_places
 from fairlane.processors.lag import lag_records
@@ -53,6 +52,6 @@ def remove_stale_reports(database: Database) -> None:
     def remove(tx: Transaction) -> None:
         for key in keys[:_REMOVED_AT_ONCE]:
             tx.clear(key)
-        clear_old_receipts(tx, database.clock.now_ms())
 
-    database.transact(remove)
+    if keys:
+        database.transact(remove)

@@ -10,6 +10,7 @@ from fairlane.dequeue.scheduler.sweeping import next_set_aside, sweep
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.meta import read_cursors
+from fairlane.fdb_layer.receipts import clear_old_receipts
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import Refused, Unavailable
@@ -60,6 +61,7 @@ class Sweeper:
         database = self._database
         if database.engine.read(self._ticks_without_events):
             self._log.append([Entry(Topic(database.name, "events"), database.name, b"[]")])
+        self._owner.run(lambda state: clear_old_receipts(state.tx, state.now_ms))
         horizon = yield from self._search.run()
         work = partial(sweep, horizon=horizon, margin_ms=_STRAGGLER_MS, limit=_PAGE_ROWS)
         account: bytes | None = b""  # first the index itself

@@ -3,8 +3,8 @@
 import pytest
 from msgspec import Raw
 
-from fairlane.dequeue.maintenance.history import remove_stale_reports
 from fairlane.fdb_layer import layout
+from tests.dequeue.test_sweeper import sweep
 from tests.support.moving import MovingRig
 
 OUTCOMES = {"complete": {}, "fail": {"delay": 0}, "snooze": {"delay": 0}, "release": {}}
@@ -46,7 +46,7 @@ def test_receipts_of_earlier_leases_do_not_pile_up():
         rig.settle(rig.lease(), "snooze", delay=0)
         rig.wait(3_600)
     rig.settle(rig.lease())
-    remove_stale_reports(rig.databases["free"])
+    sweep(rig)
     assert len([key for key in rig.rows("free") if key.startswith(layout.RECEIPTS)]) == 2
 
 

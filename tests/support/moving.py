@@ -168,6 +168,7 @@ class MovingRig(Rig):
             key: _decoded(key, value)
             for key, value in rows.items()
             if key[1:].startswith(node) and wanted(key) and value != msgpack.encode(None)
+            if key[:1] != layout.RECORDS or not decode_copy(value).record.spare
         }
 
     def records(self, database, lane):
