@@ -51,7 +51,7 @@ class Running(Struct, gc=False, eq=False):
 class Account(Scope):
     __slots__ = (
         *("blocked", "booked", "environments", "erased", "filed", "functions", "home"),
-        *("purged_within", "seen_ms", "unfiled", "unloaded"),
+        *("purged_within", "seen_ms", "stored_functions", "unfiled", "unloaded"),
     )
 
     def __init__(self, node: bytes, fields: Fields) -> None:
@@ -60,6 +60,7 @@ class Account(Scope):
         self.environments: dict[bytes, Scope] = {}  # those that have settings
         self.functions: dict[bytes, Function] = {}
         self.unloaded: dict[bytes, Unloaded] = {}
+        self.stored_functions: int | None = None  # see `function_reads.py`
         self.unfiled = self.seen_ms = 0
         self.blocked = False  # as the share tree has it
         self.read_home(fields)

@@ -6,6 +6,7 @@ from itertools import filterfalse
 from random import Random
 
 from fairlane.dequeue.scheduler.exclusives import LastEnds
+from fairlane.dequeue.scheduler.function_reads import FunctionReads
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Scope, Total
 from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, new_entry
@@ -223,17 +224,17 @@ class State:
 
     def _load(self, account_ids: Iterable[bytes], function_ids: list[bytes]) -> None:
         accounts = list({node: None for node in account_ids if node not in self.accounts})
-        spans = [scope_span(node) for node in (*accounts, *function_ids)]
+        spans = [scope_span(node) for node in accounts]
         spans += [layout.under(layout.ENVIRONMENTS + node, _ALL_ROWS) for node in accounts]
-        pages = self.tx.scan_many(spans) if spans else []
-        for node, rows, environments in zip(
-            accounts, pages, pages[len(pages) - len(accounts) :], strict=False
-        ):
+        reads = FunctionReads(self.accounts, function_ids)
+        pages = self.tx.scan_many(spans + reads.spans) if spans or reads.spans else []
+        for node, rows, environments in zip(accounts, pages, pages[len(accounts) :], strict=False):
             self._add_account(node, rows, environments)
+        stored = reads.finish(self.tx, pages[len(spans) :])
         cut, keyed = [], []
         self.headroom -= 2 * len(function_ids)
-        for node, rows in zip(function_ids, pages[len(accounts) :], strict=False):
-            account = self.accounts[node[: layout.ACCOUNT_BYTES]]
+        for node in function_ids:
+            account, rows = self.accounts[node[: layout.ACCOUNT_BYTES]], stored.get(node, [])
             function = Function(account, node, fields_in(node, rows))
             self.functions[node] = account.functions[node] = function
             function.seen_ms = self.now_ms

@@ -1,0 +1,31 @@
+"""An owner reads no rows for a function that it knows to have none, and misses none that has."""
+
+import pytest
+
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.round_rows import RoundRows
+from tests.support.rig import Rig
+
+
+def test_further_new_functions_of_a_small_account_cost_no_read(monkeypatch):
+    rig, spans, scan_many = Rig(), [], RoundRows.scan_many
+    rig.enqueue("acme", "first")
+    rig.service.scan()
+    monkeypatch.setattr(
+        RoundRows, "scan_many", lambda x, y, **_: spans.extend(y) or scan_many(x, y)
+    )
+    rig.enqueue("acme", "second")
+    rig.enqueue("acme", "third")
+    assert {lease.function for lease in rig.lease(10)} == {"first", "second", "third"}
+    assert not [span for span in spans if span.begin.startswith(layout.FUNCTIONS)]
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_new_owner_finds_the_settings_of_functions_that_it_reads_later(count):
+    rig, names = Rig(), [f"f{number}" for number in range(count)]
+    for name in names:
+        rig.command("configure", "acme", function=name, concurrency=0)
+    rig.restart()
+    for name in ("free", *names):
+        rig.enqueue("acme", name)
+    assert [lease.function for lease in rig.lease(100)] == ["free"]
