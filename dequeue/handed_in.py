@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fairlane.dequeue.granting import Granting
@@ -42,6 +43,11 @@ class HandedIn:
 
     def take_back(self, settlements: Iterable[Settlement]) -> None:
         self.undelivered += [each._replace(result=RELEASED) for each in settlements]
+
+    def steps(self) -> list[Callable[[State], Any]]:
+        """Those that a round which has failed may have been at."""
+        results = [partial(settle, settlements=x.settlements) for x in list(self.reports)[:1]]
+        return [*results, *(work for work, _ in list(self.jobs)[:1])]
 
     def start_over(self) -> None:
         """Memory has been thrown away, and with it what was settled but not committed."""

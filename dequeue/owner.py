@@ -19,6 +19,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from fairlane.dequeue.crew import TIMEOUT_SECONDS, Crew
+from fairlane.dequeue.faults import Faults
 from fairlane.dequeue.granting import Granting
 from fairlane.dequeue.handed_in import Answers, HandedIn, Report
 from fairlane.dequeue.reaper import Reaper
@@ -89,6 +90,7 @@ class Owner:
         self._loading = False
         self._failed = False  # whether memory is ahead of a commit that has failed
         self._waiting = HandedIn()
+        self._faults = Faults(database, partial(self._keep_term, 0))
         crew.owners[database.name] = self
 
     def settle(self, settlements: Sequence[Settlement]) -> Future[list[ResultStatus]]:
@@ -337,6 +339,8 @@ class Owner:
         except Exception as error:
             stored = self.database.engine.read(read_owner, timeout=TIMEOUT_SECONDS)
             if stored and self.holder and stored.epoch == self.holder.epoch:
+                if self.state:
+                    self._faults.blame(error, self.state, self._waiting.steps(), stored.epoch)
                 raise
             name = self.database.name
             raise Deposed(f"this service no longer owns database `{name}`") from error

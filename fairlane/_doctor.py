@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from fairlane.dequeue.views.groups import incomplete_groups
+from fairlane.fdb_layer.aside import read_faults
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
 from fairlane.fdb_layer.guard import closed_shards, compare, read_stored
@@ -263,6 +264,8 @@ def _database(name: str, config: Config) -> Iterator[Diagnosis]:
             remedy = "run `fairlane dev`, or a `fairlane serve` that may own its shards"
             yield "warn", f"no service owns it, so nothing in it starts; {remedy}"
         yield from (("warn", each) for each in database.view(incomplete_groups))
+        for fault in engine.read(read_faults, timeout=_TIMEOUT_SECONDS).values():
+            yield "fail", fault.text
     if place.cluster_file and not os.access(place.cluster_file, os.W_OK):
         yield "warn", f"make {place.cluster_file} writable, so that it can follow new coordinators"
 

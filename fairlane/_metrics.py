@@ -202,6 +202,12 @@ def _installation(status: SystemStatus) -> Iterator[Metric]:
         {(each.name,): bool(each.owned) for each in databases},
     )
     yield _gauge(
+        "accounts_set_aside",
+        "Accounts that the database's owner could not schedule",
+        ["database"],
+        {(each.name,): len(each.set_aside) for each in databases},
+    )
+    yield _gauge(
         "log_lag_records",
         "Records of the log that have not been applied",
         ["database", "lane"],

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 
 from fairlane.fdb_layer import held, layout
+from fairlane.fdb_layer.aside import require_all_applied
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves.erasures import all_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
@@ -34,6 +35,7 @@ def export(
     yield from map(Erased, all_erasures(database))
     yield from _parts(database, snapshot, _held_page)
     apply_arrivals(database)
+    database.engine.read(require_all_applied)
     for read in (_rules_page, _schedules_page, _records_page):
         yield from _parts(database, snapshot, read)
 

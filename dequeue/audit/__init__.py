@@ -11,16 +11,20 @@ from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
+import msgspec
+
 from fairlane.dequeue.audit import counters, exclusives, groups, items, pointers, schedules
 from fairlane.dequeue.audit.page import Check, Fault, Page, begin_repair
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import arrival_in, read_sequence, sequence_of
+from fairlane.fdb_layer.aside import read_faults, retry_all
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.schemas.errors import Unavailable
 
 MESSAGES = {
     "ownerless": "items are stored for an account or a function that does not live here",
+    "unreadable": "a row cannot be decoded, or one that it refers to",
     "lost_item": "an item is neither waiting, dead nor leased, or has lost its only record",
     "lost_payload": "an item's payload is missing or cut short",
     "no_record": "an item has no record, so events cannot find it",
@@ -75,6 +79,11 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_accounts]),
 )
 
+_ID_BYTES = {
+    layout.Owner.ACCOUNT: layout.ACCOUNT_BYTES,
+    layout.Owner.FUNCTION: layout.FUNCTION_BYTES,
+}
+
 _MENDS_AT_ONCE = 20
 _UNFILED_AT_ONCE = 2_000
 _ARRIVAL_ROWS = 40
@@ -113,6 +122,12 @@ class Audit:
         # The shards' totals are compared with the accounts' counters, so those must be right.
         if not self.unjudged and all(each.repaired for each in self.found):
             self._recount("wrong_totals", counters.SHARDS)
+        if self._repair and self._database.engine.read(read_faults):
+            self._database.change(self._retry_accounts)
+
+    def _retry_accounts(self, unit: UnitOfWork) -> None:
+        begin_repair(unit, self._database.rng.randbytes(8))
+        retry_all(unit.tx)
 
     def _note(self, page: Page, faults: dict[Check, list[Fault]]) -> None:
         self.items += page.items
@@ -153,7 +168,8 @@ class Audit:
                 for created in arrival_in(rows).created:
                     unfiled.pop(created.identity, None)
             begin = layout.after(arrivals[-1][-1][0])
-        left = iter(unfiled.items())
+        aside = read(read_faults)  # their arrivals are kept elsewhere
+        left = (each for each in unfiled.items() if each[0][: layout.ACCOUNT_BYTES] not in aside)
         while some := dict(islice(left, _UNFILED_AT_ONCE)):
             self._judge(partial(items.check_unfiled, some))
 
@@ -188,9 +204,22 @@ def _read(
     rows, page = unit.tx.scan(span, snapshot=True), Page(unit)
     faults = {}
     for check in checks:
-        check(page, rows)
+        try:
+            check(page, rows)
+        except msgspec.DecodeError:
+            page.faults = []
+            _check_each(check, page, rows)
         faults[check], page.faults = page.faults, []
     return rows, page, faults
+
+
+def _check_each(check: Check, page: Page, rows: list[Row]) -> None:
+    for row in rows:
+        try:
+            check(page, [row])
+        except msgspec.DecodeError:
+            size = _ID_BYTES.get(layout.SPACES[row[0][:1]].owner, 0)
+            page.report("unreadable", row[0][1 : 1 + size], row[0])
 
 
 def _read_arrivals(begin: bytes, tx: Transaction) -> list[list[Row]]:

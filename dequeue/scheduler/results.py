@@ -7,6 +7,7 @@ from random import Random
 
 from msgspec.structs import replace
 
+from fairlane.dequeue.scheduler.aside import keep_result
 from fairlane.dequeue.scheduler.deadlines import handed_back
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.items import (
@@ -85,6 +86,8 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
     for function, records in ended.items():
         state.outbox.add_records(function.info.name, function.account.known_home.since, records)
     resolve_keys(state)
+    for place in [x for x, y in late.items() if y.identity[: layout.ACCOUNT_BYTES] in state.aside]:
+        statuses[place] = keep_result(state, late.pop(place))
     if late:
         for place, status in zip(late, answer_late(state, list(late.values())), strict=True):
             statuses[place] = status

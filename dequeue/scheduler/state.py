@@ -14,6 +14,7 @@ from fairlane.dequeue.scheduler.scopes import Account, Function, Running
 from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unsure import Unsure
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.aside import Fault
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.fdb_layer.outbox import Outbox
 from fairlane.fdb_layer.queues import Info, key_pointers, line_span
@@ -25,11 +26,14 @@ from fairlane.fdb_layer.timers import Timers
 from fairlane.fdb_layer.wait_index import WaitIndex
 from fairlane.schemas.config import Config
 from fairlane.schemas.defaults import NO_DEFAULTS, TierFunction
+from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName, Record, Skip
+from fairlane.schemas.routes import Assignment
 from fairlane.schemas.stamps import STAMP_BYTES
 
 _ALL_ROWS = 1 << 30
+_HOME_ASIDE = pack(Home("", "replaying", Assignment("", "", 0), 0))
 
 
 class State:
@@ -59,6 +63,9 @@ class State:
         self.full: dict[bytes, int] = {}  # see `max_queued.py`
         self.unsure = Unsure()
         self.last_ends = LastEnds()
+        self.aside: dict[bytes, Fault] = {}  # by account; see `aside.py`
+        self.leases_aside: dict[bytes, Roster] = {}  # their grants, by identity
+        self.resuming: bytes | None = None
         # Work that later rounds go on with.
         self.away: dict[Account, None] = {}
         self.revoking: dict[Running, None] = {}
@@ -255,6 +262,8 @@ class State:
                 function.unread[priority] = key_position(rows[0][0])
 
     def _add_account(self, node: bytes, rows: list[Row], environments: list[Row]) -> None:
+        if node in self.aside:
+            rows, environments = [(layout.ACCOUNTS + node + layout.INFO, _HOME_ASIDE)], []
         account = self.accounts[node] = Account(node, fields_in(node, rows))
         account.seen_ms = self.now_ms
         account.inherit(self.defaults)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_applied, read_sequence
+from fairlane.fdb_layer.aside import read_faults
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.homes import decode_home
 from fairlane.schemas.homes import Home
@@ -27,7 +28,10 @@ class KnownHomes:
         seen, self._seen = self._seen, {}
         if not homes:
             return []
-        sequence, applied = self._engine.read(lambda tx: (read_sequence(tx), read_applied(tx)))
+        sequence, applied, aside = self._engine.read(
+            lambda tx: (read_sequence(tx), read_applied(tx), read_faults(tx))
+        )
+        homes = [home for home in homes if layout.account_id(home.account) not in aside]
         for home in homes:
             old, since = seen.get(home.account, (None, 0))
             # A database that has been rebuilt counts from 0 again.

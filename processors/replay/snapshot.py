@@ -6,6 +6,7 @@ from itertools import chain
 from msgspec import Raw
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.aside import require_all_applied
 from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.export import export
@@ -46,6 +47,7 @@ def take_snapshot(
 
     def begin(unit: UnitOfWork) -> tuple[int, Cursors, Status]:
         status = require_ready(unit.tx, name)
+        require_all_applied(unit.tx)  # before it begins, since sweeping waits for it from then on
         started_ms = max(unit.now_ms, status.snapshot_started_ms + 1, status.setback_ms + 1)
         update_status(unit.tx, name, snapshot_started_ms=started_ms)
         return started_ms, read_cursors(unit.tx), status

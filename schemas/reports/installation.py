@@ -35,6 +35,7 @@ class DatabaseStatus(Report, frozen=True, kw_only=True):
     lag_seconds: dict[str, float] | None = None  # by lane, the age of the oldest of those records
     oldest_wait: float | None = None  # its due items' longest wait; null if none is due
     owned: bool | None = None  # whether a service schedules its work; null if unknown
+    set_aside: list[str] = []  # accounts that its owner could not schedule; `warnings` says why
 
 
 class LogGap(Report, frozen=True, kw_only=True):

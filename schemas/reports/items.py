@@ -79,9 +79,9 @@ class Explanation(Report, frozen=True, kw_only=True):
 
     `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
     not_due, group, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying,
-    purging, held, no_owner, no_executor, executors_busy or turn. A running one's is running or
-    cancelling; a dead one's is failed or expired; a skipped one's is debounce, singleton,
-    start_within or overlap; else it is the state.
+    purging, held, no_owner, set_aside, no_executor, executors_busy or turn. A running one's is
+    running, cancelling or set_aside; a dead one's is failed or expired; a skipped one's is
+    debounce, singleton, start_within or overlap; else it is the state.
     """
 
     account: str

@@ -18,6 +18,7 @@ const REASONS = {
   moving: ["info", "Moving"],
   replaying: ["info", "Replaying"],
   held: ["info", "Held"],
+  set_aside: ["bad", "Its account is set aside"],
   no_owner: ["bad", "No dequeue service"],
   no_executor: ["bad", "No executor"],
   executors_busy: ["warn", "Executors are full"],
