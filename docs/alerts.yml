@@ -20,6 +20,11 @@ groups:
         for: 2m
         annotations:
           summary: "No dequeue service owns {{ $labels.database }}, so nothing in it starts; run fairlane doctor"
+      - alert: FairlaneAccountSetAside
+        expr: max by (database) (fairlane_accounts_set_aside) > 0
+        for: 1m
+        annotations:
+          summary: "An account of {{ $labels.database }} is set aside, so nothing of it starts; run fairlane doctor"
       - alert: FairlaneNoAdminService
         expr: absent(fairlane_log_up)
         for: 2m

@@ -47,7 +47,8 @@ def find_due_functions(state: State) -> None:
     state.load_accounts(node[: layout.ACCOUNT_BYTES] for node in pointers)
     for node, (key, name) in pointers.items():
         account = state.accounts[node[: layout.ACCOUNT_BYTES]]
-        if not (account.away or node in account.functions or node in account.unloaded):
+        known = node in account.functions or node in account.unloaded
+        if not (known or account.away or account.id in state.aside):
             _note_pointer(state, account, key, name)
 
 

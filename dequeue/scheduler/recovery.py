@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from heapq import heappush
 
+from fairlane.dequeue.scheduler.aside import without_aside
 from fairlane.dequeue.scheduler.filing import enqueue
 from fairlane.dequeue.scheduler.leasing import first_terms
 from fairlane.dequeue.scheduler.max_queued import start_review
@@ -10,6 +11,8 @@ from fairlane.dequeue.scheduler.queues import Entry, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.aside import read_faults
+from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.full_accounts import read_full
 from fairlane.fdb_layer.queues import pointer_prefixes
 from fairlane.fdb_layer.records import read_copies
@@ -21,8 +24,18 @@ _PAGE_ITEMS = 2_000
 
 
 def recover(state: State) -> None:
+    state.aside = read_faults(state.tx)
+    rosters = all_rosters(state.tx)
+    recover_from(state, without_aside(state, rosters) if state.aside else rosters)
+
+
+def all_rosters(tx: Transaction) -> list[Roster]:
+    return read_rosters(tx, layout.LEASES) + read_rosters(tx, layout.PENDING)
+
+
+def recover_from(state: State, rosters: Sequence[Roster]) -> None:
     tx = state.tx
-    restore(state, read_rosters(tx, layout.LEASES) + read_rosters(tx, layout.PENDING))
+    restore(state, rosters)
     state.unread = dict.fromkeys(pointer_prefixes(tx), b"")
     state.full = {node: limit for node, (_, limit) in read_full(tx).items()}
     state.loaded_ms = state.tidied_ms = state.now_ms
@@ -36,16 +49,23 @@ def restore(state: State, rosters: Sequence[Roster], prefix: bytes = b"") -> Non
         page = members[start : start + _PAGE_ITEMS]
         copies = read_copies(state.tx, [identity for _, _, identity in page])
         entries = {x: new_entry(x, copy.record, copy.data) for x, copy in copies.items()}
-        state.load_functions(identity[: layout.FUNCTION_BYTES] for identity in entries)
+        state.load_functions(identity[: layout.FUNCTION_BYTES] for _, _, identity in page)
         state.load_queues(entry.queue for entry in entries.values())
         for roster, slot, identity in page:
-            function, entry = state.functions[identity[: layout.FUNCTION_BYTES]], entries[identity]
+            function = state.functions[identity[: layout.FUNCTION_BYTES]]
+            entry = _listed(function, entries.get(identity))
             if roster.holder:
                 _restore_lease(state, function, entry, roster, slot)
             else:
                 entry.roster, entry.slot = roster, slot
                 state.pending[roster] = state.now_ms
                 enqueue(state, function, entry)
+
+
+def _listed(function: Function, entry: Entry | None) -> Entry:
+    if entry is None or not function.exists:
+        raise LookupError(f"a roster lists an item of {function.id.hex()} that is not stored")
+    return entry
 
 
 def _restore_lease(

@@ -7,6 +7,7 @@ calls `finish`. It commits the round's rows, and only then answers anyone.
 from collections.abc import Callable
 
 from fairlane.dequeue.scheduler.arrivals import apply_arrival
+from fairlane.dequeue.scheduler.aside import keep_arrivals, split_arrival
 from fairlane.dequeue.scheduler.evicting import tidy
 from fairlane.dequeue.scheduler.expiry import Deadline, expire, next_expiry_ms, revoke_some
 from fairlane.dequeue.scheduler.filing import (
@@ -20,6 +21,7 @@ from fairlane.dequeue.scheduler.loading import find_due_functions, review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
 from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, let_go
 from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
+from fairlane.dequeue.scheduler.resuming import next_retry_ms, resume
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.usage import next_usage_ms, write_old_usage
@@ -43,16 +45,19 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
     tx, items = state.tx, 0
     state.unsure.read(front.sequence)
     if front.notices:
-        follow_homes(
-            state, list({key[1 : 1 + layout.ACCOUNT_BYTES]: None for key in front.notices})
-        )
+        nodes = {key[1 : 1 + layout.ACCOUNT_BYTES]: None for key in front.notices}
+        follow_homes(state, [node for node in nodes if node not in state.aside])
         for key in front.notices:
             tx.clear(key)
     arrivals, applied = list[tuple[Arrival, list[Row]]](), 0
+    kept: dict[bytes, dict[bytes, Arrival]] = {}  # by its first row, for accounts that are aside
     for rows in front.arrivals:
         if items >= _MOST_ITEMS:
             break
-        arrivals.append((arrival := arrival_in(rows), rows))
+        arrival = arrival_in(rows)
+        if state.aside:
+            arrival, kept[rows[0][0]] = split_arrival(state, arrival)
+        arrivals.append((arrival, rows))
         items += len(arrival.created) + 2 * len(arrival.rules) + 2 * len(arrival.parts)
         items += sum(len(part.copies) for part in arrival.parts)
     # One round trip for all, since many small arrivals may each name an account that is new.
@@ -65,6 +70,7 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
         if applied and not has_room():
             break
         apply_arrival(state, arrival)
+        keep_arrivals(state, rows[0][0], kept.get(rows[0][0], {}))
         state.groups.flush(state.timers, state.sweep_index)
         for key, _ in rows:
             tx.clear(key)
@@ -89,6 +95,7 @@ def _load_keys(state: State, created: list[Created]) -> None:
 
 def catch_up(state: State, shares: Shares, deadline: Deadline | None) -> None:
     """Do what the time calls for. With no `deadline`, no lease expires."""
+    resume(state, shares)
     if deadline:
         expire(state, deadline)
     hand_back(state)
@@ -129,11 +136,13 @@ def is_behind(state: State) -> bool:
     return bool(
         state.revoking
         or state.reviews
+        or state.resuming
         or state.full_review is not None
         or any(account.unfiled for account in state.away)
     )
 
 
 def next_round_ms(state: State, expiring: bool) -> int | None:
-    times = [next_wake_ms, next_filing_ms, next_usage_ms, *([next_expiry_ms] if expiring else [])]
+    times = [next_wake_ms, next_filing_ms, next_usage_ms, next_retry_ms]
+    times += [next_expiry_ms] if expiring else []
     return min((at_ms for each in times if (at_ms := each(state)) is not None), default=None)

@@ -9,6 +9,7 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.owners import is_owned
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_unapplied
+from fairlane.fdb_layer.aside import Fault, read_faults
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.held import read_held
 from fairlane.fdb_layer.homes import decode_home
@@ -55,6 +56,7 @@ class Depths(NamedTuple):
     owned: bool
     arrivals: int  # transactions that wait for the owner
     arrivals_ms: int | None  # since when
+    faults: list[Fault]  # of the accounts that are set aside
 
 
 def totals_of(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, Totals]:
@@ -113,4 +115,5 @@ def read_depths(unit: UnitOfWork) -> Depths:
         size += sum(len(value) for _, value in rows)
         span = span._replace(begin=layout.after(rows[-1][0]))
     held = len(read_held(unit.tx, b"", _DEPTH_ROWS))
-    return Depths(held, outbox, read_cursors(unit.tx), is_owned(unit), *read_unapplied(unit.tx))
+    cursors, faults = read_cursors(unit.tx), list(read_faults(unit.tx).values())
+    return Depths(held, outbox, cursors, is_owned(unit), *read_unapplied(unit.tx), faults)

@@ -1,7 +1,10 @@
 """The audit of an installation: each database, then whether each account has one owner."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
+
+import msgspec
 
 from fairlane._operations.fanout import Fanout
 from fairlane.dequeue.audit import MESSAGES, Audit
@@ -66,9 +69,11 @@ def check(fanout: Fanout, repair: bool) -> CheckReport:
 
 
 def _finding(node: bytes, code: str, message: str, repaired: bool, unit: UnitOfWork) -> Finding:
-    home = unit.account(node[: layout.ACCOUNT_BYTES]).home if node else None
-    info = unit.tx.get(layout.FUNCTIONS + node + layout.INFO)
-    names = decode_info(info).name._asdict() if info else {}
+    home, names = None, {}
+    with suppress(msgspec.DecodeError):  # which is a finding of its own
+        home = unit.account(node[: layout.ACCOUNT_BYTES]).home if node else None
+        info = unit.tx.get(layout.FUNCTIONS + node + layout.INFO)
+        names = decode_info(info).name._asdict() if info else {}
     return Finding(
         database=unit.database.name,
         code=code,

@@ -3,7 +3,8 @@
 from functools import partial, reduce
 
 from fairlane._operations.holdups import Holdups
-from fairlane.dequeue.views.explain import ItemView, view_item
+from fairlane.dequeue.views.aside import view_with_fault
+from fairlane.dequeue.views.explain import ItemView
 from fairlane.dequeue.views.items import held_page
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
@@ -19,7 +20,9 @@ _HELD_PAGES = 50
 
 def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
     fanout = holdups.fanout
-    read = partial(view_item, name=name, identity=layout.function_id(name) + layout.digest(id))
+    read = partial(
+        view_with_fault, name=name, identity=layout.function_id(name) + layout.digest(id)
+    )
     _, sides, missing = fanout.follow(name.account, read)
     seen = _truest([side.found for side in sides.values() if side.found and side.holds])
     if seen is None:

@@ -54,6 +54,7 @@ _TIMED_SIZES = (
     "dequeue.scheduler.ticks._ROOM_OF_ONE",
 )
 _ALWAYS = {
+    "dequeue.faults.NO_FAULTS": Exception,  # so that a bug fails its seed
     "dequeue.maintenance.sweeper._LEAST_REST_MS": 500,
     "dequeue.scheduler.purging._PAGE_ITEMS": 3,
     "fdb_layer.moves.transfers._LEAST_ROWS": 2,

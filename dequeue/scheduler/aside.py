@@ -1,0 +1,102 @@
+"""Keeping an account that is set aside out of the rounds; `dequeue/faults.py` says when one is.
+
+Invariant: none of its functions is in memory, and no roster in memory lists an item of it. Its
+arrivals and results are kept in rows of its own. To timers and sweeps it looks like an account that
+is being replayed, for which they wait. `resuming.py` brings it back.
+"""
+
+from collections import defaultdict
+from copy import copy
+
+import msgspec
+from msgspec.structs import replace
+
+from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.tokens import Settlement
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import Arrival
+from fairlane.fdb_layer.aside import ARRIVAL, RESULT, is_kept, keep
+from fairlane.fdb_layer.rosters import Roster
+from fairlane.schemas.leases import OK, RETRY, ResultStatus
+from fairlane.schemas.messages import pack
+from fairlane.schemas.times import to_datetime
+
+_ID = slice(layout.ACCOUNT_BYTES)
+
+
+def without_aside(state: State, rosters: list[Roster]) -> list[Roster]:
+    """Give the items of each such account rosters of their own, and return the other rosters."""
+    others = []
+    for roster in rosters:
+        slots: dict[bytes, set[int]] = defaultdict(set)
+        for slot, identity in roster.present():
+            aside = identity[_ID] in state.aside
+            slots[identity[_ID] if aside else b""].add(slot)
+            if aside and roster.holder:
+                state.leases_aside[identity] = roster
+        if len(slots) < 2:
+            others += [roster] if b"" in slots else []
+            continue
+        _part(roster, roster.id, set()).write(state.tx)
+        for account, own in slots.items():
+            # A lease's token still fits a longer id. Neither id begins with the other.
+            part = _part(roster, roster.id + (b"\x02" + account if account else b"\x03"), own)
+            part.stored = False
+            part.write(state.tx)
+            others += [] if account else [part]
+    return others
+
+
+def _part(roster: Roster, id: bytes, slots: set[int]) -> Roster:
+    part = copy(roster)
+    part.id, part.left = id, len(slots)
+    part.gone = bytearray(slot not in slots for slot in range(len(roster.gone)))
+    part.terms = {slot: terms for slot, terms in roster.terms.items() if slot in slots}
+    return part
+
+
+def split_arrival(state: State, arrival: Arrival) -> tuple[Arrival, dict[bytes, Arrival]]:
+    """Into what can be applied, and what is to be kept for each account."""
+    rest = replace(arrival, created=[], rules=[], parts=[], copying={}, revoked=[])
+    kept: dict[bytes, Arrival] = {}
+
+    def of(node: bytes) -> Arrival:
+        if node[_ID] not in state.aside:
+            return rest
+        if node[_ID] not in kept:
+            kept[node[_ID]] = Arrival(from_events=arrival.from_events, replaying=arrival.replaying)
+        return kept[node[_ID]]
+
+    for created in arrival.created:
+        of(created.identity).created.append(created)
+    for rules in arrival.rules:
+        of(rules.id).rules.append(rules)
+    for part in arrival.parts:
+        of(layout.account_id(part.name.account)).parts.append(part)
+    for node, copying in arrival.copying.items():
+        of(node).copying[node] = copying
+    for node in arrival.revoked:
+        of(node).revoked.append(node)
+    return rest, kept
+
+
+def keep_arrivals(state: State, key: bytes, kept: dict[bytes, Arrival]) -> None:
+    """`key` is that of a row of the arrival that they came in."""
+    for account, arrival in kept.items():
+        keep(state.tx, account, ARRIVAL, key[1:-2], pack(arrival))
+
+
+def keep_result(state: State, settlement: Settlement) -> ResultStatus:
+    """Its lease does not expire meanwhile, so the first result that ends it is sure to count."""
+    identity, grant, result = settlement
+    roster, account = state.leases_aside.get(identity), identity[_ID]
+    if not (result and roster and roster.holder and roster.id.startswith(grant)):
+        return RETRY  # only its record could say
+    if is_kept(state.tx, account, RESULT, identity + grant + b"\x01"):
+        return RETRY
+    ends = result.outcome != "extend"
+    keep(state.tx, account, RESULT, identity + grant + bytes([ends]), msgspec.json.encode(result))
+    if ends:
+        return OK
+    ttl_ms = round(result.ttl * 1000) if result.ttl else roster.holder.ttl_ms
+    return ResultStatus("ok", to_datetime(state.now_ms + ttl_ms), False)
