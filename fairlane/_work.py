@@ -1,13 +1,15 @@
 """`fairlane work`: finding the user's executor, measuring it, and running several copies."""
 
 import importlib
+import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from fairlane.executor import signals
@@ -91,35 +93,74 @@ def serving_metrics(executor: Executor, address: Address) -> Iterator[None]:
             supervisor.finish()
 
 
-def run_processes(commands: Sequence[Sequence[str]]) -> int:
-    """Keep a process running for each command until a signal, and return the exit status."""
+def run_processes(commands: Sequence[Sequence[str]], reload: bool = False) -> int:
+    """Keep a process running for each command until a signal, and return the exit status.
+
+    With `reload`, restart them when a Python file under the working folder changes.
+    """
     children: dict[int, subprocess.Popen[bytes]] = {}
+    outdated: set[int] = set()  # the places of those that drain for a reload
     started = dict.fromkeys(range(len(commands)), 0.0)
     restart_at, pauses = started.copy(), started.copy()
     received: list[int] = []
     stopping, status = False, 0
-    with signals.handling(_STOPPING + _PASSED_ON, received.append):
+    with (
+        signals.handling(_STOPPING + _PASSED_ON, received.append),
+        closing(_ticks(reload)) as ticks,
+    ):
         while children or not stopping:
+            changed = next(ticks)
             now = time.monotonic()
             while received:
                 number = received.pop(0)
                 stopping |= number in _STOPPING
                 for child in children.values():
                     child.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+            if changed and not stopping:
+                logger.info("%s has changed; reloading", changed)
+                restart_at = dict.fromkeys(restart_at, 0.0)
+                for place in children.keys() - outdated:
+                    children[place].terminate()
+                outdated.update(children)
             for place, command in enumerate(commands):
                 if place not in children:
                     if not stopping and now >= restart_at[place]:
-                        children[place], started[place] = _start(command), now
+                        children[place], started[place] = _start(command, reload), now
                 elif (code := children[place].poll()) is not None:
-                    pid = children.pop(place).pid
+                    pid, lived = children.pop(place).pid, now - started[place]
                     if stopping:
                         status = status or max(code, 0)
+                    elif place in outdated:
+                        outdated.remove(place)
+                    elif reload and lived < _SETTLED_SECONDS:  # as for a syntax error
+                        restart_at[place] = math.inf
+                        logger.error("executor %d ended with status %d; save to retry", pid, code)
                     else:
-                        pauses[place] = _next_pause(pauses[place], now - started[place])
+                        pauses[place] = _next_pause(pauses[place], lived)
                         restart_at[place] = now + pauses[place]
                         logger.error("executor %d ended with status %d; restarting", pid, code)
-            time.sleep(_TICK_SECONDS)
     return status
+
+
+def _ticks(watching: bool) -> Generator[str | None, None, None]:
+    """After each short pause, a source file that has changed, or None."""
+    while not watching:
+        time.sleep(_TICK_SECONDS)
+        yield None
+    import watchfiles
+
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    is_source, tick_ms = watchfiles.PythonFilter(), round(_TICK_SECONDS * 1000)
+    # Given the filter, it would yield nothing for as long as a log or a database is being written.
+    for changes in watchfiles.watch(
+        os.getcwd(),
+        watch_filter=None,
+        debounce=3 * tick_ms,
+        rust_timeout=tick_ms,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    ):
+        yield next((path for change, path in changes if is_source(change, path)), None)
 
 
 def stop_with_parent(executor: Executor) -> None:
@@ -135,10 +176,12 @@ def stop_with_parent(executor: Executor) -> None:
         threading.Thread(target=watch, name="fairlane_parent", daemon=True).start()
 
 
-def _start(command: Sequence[str]) -> subprocess.Popen[bytes]:
+def _start(command: Sequence[str], reload: bool) -> subprocess.Popen[bytes]:
     # In a session of its own, or a terminal's Ctrl-C would reach it twice and end its grace period.
     # A group of its own would be stopped when a handler touched the terminal.
     environment = os.environ | {_PARENT: str(os.getpid())}
+    if reload:  # cached bytecode hides an edit of the same length within the same second
+        environment["PYTHONDONTWRITEBYTECODE"] = "1"
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
     )

@@ -134,6 +134,7 @@ def serve(
     metavar="N",
     help="Run this many executors, and restart any that ends. Their metrics ports count up.",
 )
+@click.option("--reload", is_flag=True, help="Restart when a Python file in this folder changes.")
 @_metrics
 @options.service
 def work(
@@ -142,6 +143,7 @@ def work(
     envs: tuple[str, ...],
     shards: tuple[str, ...],
     processes: int | None,
+    reload: bool,
     metrics: Address | None,
 ) -> None:
     """Run the Executor called NAME in MODULE."""
@@ -149,20 +151,22 @@ def work(
 
     if config is not None:  # so that a Producer in the module finds it too
         os.environ["FAIRLANE_CONFIG"] = str(config.absolute())
-    executor = load_executor(target)
-    executor._override(config=config, envs=envs, shards=shards)
-    if processes:
-        executor._check()  # or each child would fail for it, again and again
+    if not reload:  # with it, a module that does not load is only waiting to be put right
+        executor = load_executor(target)
+        executor._override(config=config, envs=envs, shards=shards)
+        if processes:
+            executor._check()  # or each child would fail for it, again and again
+    if processes or reload:
         given = click.get_current_context().params
         line = [sys.executable, "-m", "fairlane", "work", target]
         line += [f"--log-format={given['log_format']}", f"--log-level={given['log_level']}"]
         line += [*(f"--env={each}" for each in envs), *(f"--shard={each}" for each in shards)]
         line += [f"--config={config}"] if config else []
-        lines = [line] * processes
+        lines = [line] * (processes or 1)
         if metrics:
-            addresses = (Address(metrics.host, metrics.port + n) for n in range(processes))
+            addresses = (Address(metrics.host, metrics.port + n) for n in range(len(lines)))
             lines = [[*line, f"--metrics={Address.parse(str(each))}"] for each in addresses]
-        raise SystemExit(run_processes(lines))
+        raise SystemExit(run_processes(lines, reload))
     stop_with_parent(executor)
     with serving_metrics(executor, metrics) if metrics else nullcontext():
         executor.run()
