@@ -25,10 +25,12 @@ _PROGRESS_EVENTS = 2_000
 @click.command()
 @click.argument("file")
 @click.option("--skip-invalid", is_flag=True, help="Publish the good events even if some are bad.")
-@click.option("--bulk/--no-bulk", help="Keep no order with other calls.")
+@click.option("--bulk/--no-bulk", default=None, help="Keep no order with other calls.")
 @options.config
 @options.as_json
-def publish(file: str, skip_invalid: bool, bulk: bool, config: Path | None, as_json: bool) -> None:
+def publish(
+    file: str, skip_invalid: bool, bulk: bool | None, config: Path | None, as_json: bool
+) -> None:
     """Publish JSON Lines, a JSON array or CSV; - is standard input."""
     start_logging("text", "warning")
     with (
@@ -46,7 +48,7 @@ def publish(file: str, skip_invalid: bool, bulk: bool, config: Path | None, as_j
         for line, chunk in _chunks(events, publisher):
             progress("publishing", sent, good)
             try:
-                publisher.publish(chunk, bulk)
+                publisher.publish(chunk, bool(bulk))
             except QueueFull as error:
                 raise QueueFull(
                     f"{error}. The log has only the events before line {line}"
@@ -58,7 +60,7 @@ def publish(file: str, skip_invalid: bool, bulk: bool, config: Path | None, as_j
                 ) from None
             sent += len(chunk)
     skipped = f", and skipped {bad:,}" if bad else ""
-    report = {"published": sent, "skipped": bad, "bulk": bulk}
+    report = {"published": sent, "skipped": bad, "bulk": bool(bulk)}
     conclude(as_json, report, f"Published {counted(sent, 'event')}{skipped}.")
 
 
