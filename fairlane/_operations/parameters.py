@@ -59,7 +59,7 @@ OnlyError = Annotated[
     About("Only those of the group that has this error."),
 ]
 
-Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE), About("At most this many.")]
+Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE), About("At most this many.", metavar="N")]
 After = Annotated[
     Cursor | None, About("Go on where the last page ended: its `next`.", metavar="CURSOR")
 ]
