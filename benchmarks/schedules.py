@@ -68,15 +68,18 @@ def _measure(bench, queue):
         if time.time() >= due:
             raise Failed("the schedules were not all stored before they were due")
         time.sleep(max(0, due - time.time()))
+        before = session.cpu_seconds()
         waits = [wait for _, wait in trickle(session, session.handling(numbers))]
         if not waits:
             raise Failed("the ticks ran before the quiet account had sent an item")
+        spent = {name: x - before[name] for name, x in session.cpu_seconds().items()}
         starts = session.start_times(numbers)
     return {
         "seconds": max(starts) - due,
         "ticks_per_second": count / (max(starts) - due),
         "long_tail_per_second": usual["items_per_second"],
         "schedules_set_per_second": count / seconds,
+        "µs of CPU for a tick": {name: 1e6 * x / count for name, x in spent.items()},
         "quiet ms, idle": idle,
         "quiet ms, beside": percentiles_ms(waits),
         "idle % of a core": {"with none": cpu_without, "with all": cpu_with},

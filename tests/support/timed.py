@@ -44,7 +44,7 @@ class Timed(Rig):
         elif upheaval in ("replay", "snapshot"):
             if upheaval == "snapshot":
                 take_snapshot(self.backend, "free")
-            self.engines["free"].wipe()
+            self.engines["free"].transact(lambda tx: tx.clear_range(b"", b"\xff"))
             replay(self.backend, "free")
         elif upheaval != "restart":
             shard = "free-0" if self.operations.account("acme").shard != "free-0" else "free-1"
