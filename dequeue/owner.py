@@ -29,7 +29,6 @@ from fairlane.dequeue.scheduler.settings import use_defaults
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import Settlement
-from fairlane.dequeue.scheduler.usage import write_all_usage
 from fairlane.fdb_layer.arrivals import Front, read_front
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
@@ -192,8 +191,8 @@ class Owner:
     def release(self) -> None:
         """Let another process take over at once."""
         with suppress(Unavailable):
-            if self.state and (self.state.unbilled or self._waiting.undelivered):
-                self.run(write_all_usage)
+            if self.state and self._waiting.undelivered:
+                self.run(bool)
         with self.turn:
             owned = self.holder is not None and self.holder.process == self._crew.process
             self._forget()

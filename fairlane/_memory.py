@@ -15,7 +15,6 @@ from fairlane.dequeue.maintenance.mover import Mover
 from fairlane.dequeue.maintenance.relay import Relay
 from fairlane.dequeue.maintenance.timers import TimerRunner
 from fairlane.dequeue.scheduler.readiness import next_wake_ms
-from fairlane.dequeue.scheduler.usage import write_all_usage
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Engine
@@ -166,10 +165,6 @@ class MemorySystem:
         idle = 0
         while idle < 2:
             idle = 0 if self.step() else idle + 1
-        for owner in self.service.owners.values():
-            if owner.state and owner.state.unbilled:
-                with suppress(Unavailable):
-                    owner.run(write_all_usage)
 
     def next_wake_ms(self) -> int | None:
         """When a delay, a backoff or a throttle next ends, or a timer is next due."""

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -40,7 +40,9 @@ from fairlane.schemas.reports import (
     GroupStatus,
     ItemSummary,
     ScheduleSummary,
+    SearchItem,
     State,
+    UsageRow,
 )
 from fairlane.schemas.times import seconds, to_datetime
 
@@ -190,6 +192,22 @@ class MemoryQueue:
             page = read(after=page.next, limit=MAX_PAGE)
             items += page.items
         return items
+
+    def search(self, **filters: Any) -> list[SearchItem]:
+        """Every item that `Admin.search` finds with these filters, the latest first."""
+        page = self._admin.search(**filters, limit=MAX_PAGE)
+        items = list(page.items)
+        while page.next is not None:
+            page = self._admin.search(**filters, after=page.next, limit=MAX_PAGE)
+            items += page.items
+        return items
+
+    def usage(
+        self, *, account: str | None = None, by: str | Sequence[str] = ("account",)
+    ) -> list[UsageRow]:
+        """The rows of `Admin.usage`, for all the runs so far."""
+        end = self.now() + timedelta(hours=1)
+        return self._admin.usage(to_datetime(0), end, account=account, by=by).rows
 
     def group(self, account: str, id: str) -> GroupStatus:
         """How many of a group's members have ended, and how. Raises NotFound."""

@@ -142,6 +142,7 @@ class UnitOfWork:
     def set_erased(self, account: Residence, stamp: bytes) -> None:
         account.erased = stamp
         self.tx.set(account.prefix + layout.ERASED, stamp)
+        self.tx.set(layout.ERASED_USAGE + account.id + self.database.rng.randbytes(8), b"")
         self.tx.abort_readers(account.prefix + layout.INFO)
         self._revise_homes()
         self.notify(account.id)

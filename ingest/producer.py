@@ -1,7 +1,7 @@
 """The producers that applications publish with."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, Self, cast
@@ -69,6 +69,7 @@ class Producer(_Base):
         max_delay: float | timedelta | None = None,
         singleton: Literal["skip", "replace"] | None = None,
         start_within: float | timedelta | None = None,
+        tags: Sequence[str] = (),
     ) -> str:
         """Add an item and return its id. `data` is any JSON value; `tier` places a new account."""
         events = _one(
@@ -88,6 +89,7 @@ class Producer(_Base):
             max_delay=max_delay,
             singleton=singleton,
             start_within=start_within,
+            tags=tags,
         )
         return cast(str, self._publisher.publish(events)[0])
 
@@ -174,13 +176,14 @@ class Producer(_Base):
         jitter: float | timedelta = 0,
         overlap: Overlap = "allow",
         catch_up: CatchUp = "latest",
+        tags: Sequence[str] = (),
     ) -> None:
         """Add an item at each time of `cron` in `timezone` (UTC), or `every` so many seconds.
 
         The same `id` replaces the schedule. Setting the same one again changes nothing.
         """
         timing = {"cron": cron, "timezone": timezone, "every": every, "jitter": jitter}
-        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap}
+        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap, "tags": tags}
         events = _one(
             "schedule", account, env, function, id=id, catch_up=catch_up, **timing, **ticks
         )
@@ -224,6 +227,7 @@ class AsyncProducer(_Base):
         max_delay: float | timedelta | None = None,
         singleton: Literal["skip", "replace"] | None = None,
         start_within: float | timedelta | None = None,
+        tags: Sequence[str] = (),
     ) -> str:
         """See `Producer.enqueue`."""
         events = _one(
@@ -243,6 +247,7 @@ class AsyncProducer(_Base):
             max_delay=max_delay,
             singleton=singleton,
             start_within=start_within,
+            tags=tags,
         )
         return cast(str, (await self._publisher.publish_async(events))[0])
 
@@ -321,10 +326,11 @@ class AsyncProducer(_Base):
         jitter: float | timedelta = 0,
         overlap: Overlap = "allow",
         catch_up: CatchUp = "latest",
+        tags: Sequence[str] = (),
     ) -> None:
         """See `Producer.schedule`."""
         timing = {"cron": cron, "timezone": timezone, "every": every, "jitter": jitter}
-        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap}
+        ticks = {"data": data, "key": key, "priority": priority, "overlap": overlap, "tags": tags}
         events = _one(
             "schedule", account, env, function, id=id, catch_up=catch_up, **timing, **ticks
         )

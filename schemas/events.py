@@ -15,6 +15,7 @@ from fairlane.schemas.limits import (
     MAX_NAME_BYTES,
     MAX_PRIORITY,
     MAX_SCHEDULE_DATA_BYTES,
+    MAX_TAGS,
 )
 from fairlane.schemas.times import to_ms
 
@@ -25,6 +26,7 @@ PURGED = "purged"
 NULL = Raw(b"null")
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
+Tags = Annotated[tuple[Name, ...], Meta(max_length=MAX_TAGS)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_DELAY_SECONDS)]
 Period = Annotated[float, Meta(ge=0.001, le=MAX_DELAY_SECONDS)]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -110,11 +112,12 @@ class Enqueue(_ItemEvent, tag="enqueue", kw_only=True, gc=False):
     singleton: Literal["skip", "replace"] | None = None  # what to do if its key has an item
     start_within: Period | None = None  # it is skipped unless it starts so soon after it is due
     group: GroupPlace | None = None  # its place in a group
+    tags: Tags = ()  # names that a search finds it by
 
     def __post_init__(self) -> None:
         if self.group is not None:
             _join_group(self, self.group)
-        if not f"{self.account}{self.env}{self.function}{self.id}{self.key}".isascii():
+        if not f"{self.account}{self.env}{self.function}{self.id}{self.key}".isascii() or self.tags:
             _check_names(self)
         if self.at is not None:
             _check_at(self.at, self.delay)
@@ -190,6 +193,7 @@ class Schedule(_ItemEvent, tag="schedule", kw_only=True):
     jitter: Seconds = 0  # delays its ticks by one steady offset below this many seconds
     overlap: Overlap = "allow"  # with `skip`, a tick is skipped while the last one is live
     catch_up: CatchUp = "latest"  # which missed ticks are made
+    tags: Tags = ()  # each tick's tags
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -227,6 +231,7 @@ class WithSettings(_Versioned, kw_only=True):
     max_attempts: Positive | UnsetType | None = UNSET  # failures before a dead letter
     max_expiries: Positive | UnsetType | None = UNSET  # expired leases before a dead letter
     backoff: Backoff | UnsetType | None = UNSET  # the wait before a retry
+    keep_data: bool | UnsetType | None = UNSET  # a completed item's data stays for its window
     max_queued: Positive | NoLimit | UnsetType | None = UNSET  # the most items that may wait
     total_concurrency: Count | NoLimit | UnsetType | None = UNSET  # for all of a tier together
     total_throttle: Throttle | NoLimit | UnsetType | None = UNSET  # for all of a tier together
@@ -351,6 +356,9 @@ def _check_names(event: _Versioned) -> None:
         size = len((getattr(event, name, None) or "").encode())
         if size > MAX_NAME_BYTES:
             raise ValueError(f"`{name}` is {size} bytes; the limit is {MAX_NAME_BYTES}")
+    for tag in getattr(event, "tags", ()):
+        if (size := len(tag.encode())) > MAX_NAME_BYTES:
+            raise ValueError(f"one of `tags` is {size} bytes; the limit is {MAX_NAME_BYTES}")
 
 
 def _join_group(event: Enqueue, place: GroupPlace) -> None:

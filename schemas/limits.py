@@ -4,6 +4,7 @@ MAX_DATA_BYTES = 512 * 1024
 MAX_SCHEDULE_DATA_BYTES = 16 * 1024  # it is stored with the schedule, and logged with each tick
 MAX_DATA_DEPTH = 64
 MAX_NAME_BYTES = 256
+MAX_TAGS = 5
 MAX_REQUEST_EVENTS = 100_000
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 

@@ -12,6 +12,7 @@ from fairlane.schemas.routes import Assignment
 from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Bucket, Configured
 from fairlane.schemas.stamps import STAMP_BYTES, Cursors
+from fairlane.schemas.usage import Cell, Counts, Used
 
 pack = msgspec.msgpack.Encoder().encode
 
@@ -179,6 +180,7 @@ class SnapshotPart(_Message, tag="SnapshotPart"):
     rules: list[Rules] = []
     parts: list[Part] = []
     held: list[HeldEvent] = []
+    usage: list[tuple[Cell, Counts]] = []
 
 
 class SnapshotEnd(_Message, tag="SnapshotEnd"):
@@ -192,6 +194,15 @@ class SnapshotEnd(_Message, tag="SnapshotEnd"):
 
 
 OutcomeMessage = (
-    Ended | Ticked | Homed | Assigned | Defaulted | Erased | Checkpoint | SnapshotPart | SnapshotEnd
+    Ended
+    | Ticked
+    | Homed
+    | Assigned
+    | Defaulted
+    | Erased
+    | Checkpoint
+    | SnapshotPart
+    | SnapshotEnd
+    | Used
 )
 decode_outcomes = msgspec.msgpack.Decoder(list[OutcomeMessage]).decode

@@ -142,6 +142,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     newest: Newest | None = None  # only in a key's own record; see `dequeue/scheduler/exclusion.py`
     history: History | None = None
     groups: Memberships = ()
+    tags: tuple[str, ...] = ()  # of its item, or of the one that has left this marker
     forced: Mark | None = None  # the last cancel that also ends a lease
     spare: Spare | None = None  # only in a record of its own; see `dequeue/scheduler/spares.py`
 
@@ -200,7 +201,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     @property
     def data_size(self) -> int:
         """Of its copy's `data`."""
-        return self.item.size if self.item else self.history.result_size if self.history else 0
+        return self.item.size if self.item else self.history.kept_size if self.history else 0
 
     def closes(self, item: ItemState) -> bool:
         return stamp_ms(item.stamp) <= self.closed_until_ms
@@ -265,7 +266,9 @@ def stopped(record: Record, mark: Mark) -> Record:
 
 def completed(record: Record, mark: Mark, receipt: bytes, history: History | None = None) -> Record:
     """The marker that a completion leaves. It replaces all else that was known of the identity."""
-    return Record(record.id, None, mark, receipt, history=history, groups=record.groups)
+    return Record(
+        record.id, None, mark, receipt, history=history, groups=record.groups, tags=record.tags
+    )
 
 
 def with_endings(record: Record) -> Record:
@@ -356,6 +359,8 @@ def copy_of(event: ItemEvent, stamp: bytes, window_ms: int, now_ms: int = LAST_M
         if event.key is not None and time_ms > now_ms + CLOCK_STEP_MS:
             item = _ahead_of_clock(item, event, now_ms)
         record = Record(event.id or stamp.hex(), item)
+        if event.tags:
+            record = replace(record, tags=event.tags)
         if place := event.group:
             index = THEN if place.index is None else place.index
             record = replace(record, groups=(Membership(place.id, index, place.size, stamp),))
@@ -383,6 +388,8 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     With `running`, our item is leased. It stays, and learns of the rest when its lease ends.
     """
     record = _merged(ours, theirs, running)
+    if ours.tags != theirs.tags and not running:
+        record = replace(record, tags=max(ours, theirs, key=lambda x: _claim(x, record.item)).tags)
     if ours.groups or theirs.groups:
         return with_endings(replace(record, groups=joined(ours.groups + theirs.groups)))
     return record
@@ -415,6 +422,13 @@ def _merged(ours: Record, theirs: Record, running: bool) -> Record:
         mark = Mark(record.discard.until_ms, stamp_ms(record.discard.stamp))
         return replace(record, item=None, cancelled=mark)
     return replace(record, item=item)
+
+
+def _claim(view: Record, kept: ItemState | None) -> tuple[object, ...]:
+    """Whose tags hold: those of the item that is kept, or else of the last that is known to end."""
+    own = bool(kept and view.item and view.item.stamp == kept.stamp)
+    ended = view.item is None and bool(view.tags or view.history)
+    return own, view.closed_until_ms if ended else -1, view.tags
 
 
 def _precedence(item: ItemState) -> tuple[bool, bytes, int, bool, int, int, int, int]:

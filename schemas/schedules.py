@@ -77,6 +77,7 @@ class Rule(Struct, frozen=True, array_like=True, gc=False):
     jitter_ms: int
     overlap: Overlap
     catch_up: CatchUp
+    tags: tuple[str, ...] = ()
 
 
 class Progress(Struct, frozen=True, array_like=True, gc=False):
@@ -129,6 +130,7 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
             round(event.jitter * 1000),
             event.overlap,
             event.catch_up,
+            event.tags,
         )
         return cls(event.id, stamp, rule, stamp)
 
@@ -240,7 +242,7 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
         sent_ms = due_ms if due_ms < at_ms else 0
         options = Options(rule.priority, sent_ms=sent_ms) if rule.priority or sent_ms else None
         item = ItemState(stamp, due_ms, len(rule.data), rule.key, options=options)
-        return Copy(Record(self.tick_id(time_ms), item), rule.data)
+        return Copy(Record(self.tick_id(time_ms), item, tags=rule.tags), rule.data)
 
     def as_replayed(
         self, name: FunctionName, times: list[int]

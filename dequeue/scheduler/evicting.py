@@ -17,7 +17,6 @@ from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Account, Function
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State, key_position
-from fairlane.dequeue.scheduler.usage import write_usage
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import key_pointer
 from fairlane.schemas.events import LAST_MS
@@ -186,7 +185,6 @@ def evict_function(state: State, function: Function) -> None:
 
 def forget_function(state: State, function: Function) -> None:
     """Its rows must say all that memory does, or be about to go."""
-    write_usage(state, function)
     account = function.account
     del state.functions[function.id], account.functions[function.id]
     account.seen_ms = max(account.seen_ms, function.seen_ms)

@@ -150,6 +150,7 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
             place = layout.band(item.priority) + entry.position[: layout.TIME_BYTES]
             tx.set(layout.ORDER + entry.queue + item.stamp, place)
         state.wait_index.add(key)
+        state.catalog.add(function.info.name.function, entry.identity, entry.record)
         entry.filed = True
         state.headroom -= 1
         if entry.roster:

@@ -18,6 +18,7 @@ from fairlane.dequeue.scheduler.filing import (
     note_key_row,
 )
 from fairlane.dequeue.scheduler.groups.spilling import make_room
+from fairlane.dequeue.scheduler.keep_data import data_to_keep, keep_data
 from fairlane.dequeue.scheduler.purged import copy_with_purge, load_purges
 from fairlane.dequeue.scheduler.queues import Entry, Queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
@@ -26,7 +27,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id, waiting_key
 from fairlane.fdb_layer.records import clear_payload, read_copies, store_payload
-from fairlane.fdb_layer.results import result_key
+from fairlane.fdb_layer.results import kept_prefix, store_kept
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge, own_function
@@ -104,7 +105,11 @@ def merge_copies(
             place_item(state, function, identity, copy.record, data)
             continue
         spares.meet(function, ours, copy)
+        kept = data_to_keep(state, function.id, copy.record, ours) if ours else b""
         stored[identity] = new = _merge_one(state, function, identity, ours, copy, replaying)
+        if new.record.item is None:
+            kept = kept or data_to_keep(state, function.id, new.record, copy)
+            keep_data(state, function.id, new.record, kept)
         if copy.data is not None and copy.record.item is None:
             write_result(state, function.id, copy.record, copy.data)
         if not replaying and _is_turning_point(ours.record if ours else None, new.record):
@@ -130,7 +135,8 @@ def write_record(
     state.tx.set(key, value)
     if record.groups:
         state.groups.note(function.id, record)
-    if record.item is None or record.lacks_payload:
+    listed = state.catalog.add(function.info.name.function, identity, record)
+    if record.lacks_payload or not (listed or record.item):  # else its entry brings the sweeper
         state.sweep_index.add(key, record.needed_until_ms)
     home = function.account.known_home
     if home.state != "owner" and record.item is None and home.copies_markers:
@@ -138,9 +144,9 @@ def write_record(
 
 
 def write_result(state: State, function: bytes, record: Record, value: bytes) -> None:
-    if record.completed and (key := result_key(function, record)):
-        state.tx.set(key, value)
-        state.sweep_index.add(key, record.completed.until_ms)
+    if record.completed and record.history and record.history.kept_size:
+        store_kept(state.tx, function, record.history, value)
+        state.sweep_index.add(kept_prefix(function, record.history), record.completed.until_ms)
 
 
 def store_terms(state: State, lease: Running) -> None:

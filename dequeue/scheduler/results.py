@@ -17,6 +17,7 @@ from fairlane.dequeue.scheduler.items import (
     write_record,
     write_result,
 )
+from fairlane.dequeue.scheduler.keep_data import data_to_keep, keep_data, with_kept_data
 from fairlane.dequeue.scheduler.keys import charge_end
 from fairlane.dequeue.scheduler.late_results import FORCED_LETTER, answer_late
 from fairlane.dequeue.scheduler.pauses import pause_for_handler
@@ -26,6 +27,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import Settlement
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.receipts import keep_receipts
+from fairlane.schemas import usage
 from fairlane.schemas.history import History, new_run
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus, fault_in, json_of
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_PROGRESS_BYTES, MAX_RESULT_BYTES
@@ -153,8 +155,13 @@ def _end(
     history = history_after(before, item, run)
     if result and result.has_values:
         history = _with_values(history, result)
+    kept = b""
     if outcome == "complete":
+        if function.settings.keep_data:
+            history = with_kept_data(history, item)
         record = completed(before, ending_mark(item, now_ms, state.window_ms), receipt, history)
+        if history.data_size:
+            kept = data_to_keep(state, function.id, record, Copy(before, entry.data))
     else:
         record = replace(_unfinished(state, function, before, lease, result), history=history)
     if item.key is not None:
@@ -163,6 +170,7 @@ def _end(
         record = with_endings(record)
     entry.record = record
     _free_slots(state, function, lease, result)
+    _count_run(state, function, lease, result, record)
     write_record(state, function, entry.identity, record, entry.data)
     if record.item:
         place_item(state, function, entry.identity, record, entry.data)
@@ -170,10 +178,30 @@ def _end(
             state.deaths.append((function.info.name, record.id))
     else:
         drop_item(state, function, item)
+        if kept:
+            keep_data(state, function.id, record, kept)
     if result and result.pause:
         until_ms = now_ms + round((result.delay or 0) * 1000)
         pause_for_handler(state, function, item.key, result.pause, until_ms)
     return record
+
+
+def _count_run(
+    state: State, function: Function, lease: Running, result: Result | None, record: Record
+) -> None:
+    if result is None:  # it counts until its last renewal
+        held_ms = lease.terms.expires_ms - lease.terms.ttl_ms - lease.holder.started_ms
+    elif result.outcome == "release" and not (result.held or result is REVOKED or result is FORCED):
+        return  # it was handed back before it began
+    elif result.held is None:
+        held_ms = state.now_ms - lease.holder.started_ms
+    else:
+        held_ms = round(1000 * result.held)
+    how = usage.DEAD if record.item and record.item.dead else usage.UNFINISHED
+    if result and result.outcome == "complete":
+        how = usage.COMPLETED
+    since = function.account.known_home.since
+    state.book.runs.append((function.info.name, since, how, max(0, held_ms)))
 
 
 def _free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
@@ -204,10 +232,7 @@ def _free_slots(state: State, function: Function, lease: Running, result: Result
     charge_end(queue, lease, lasted_ms)
     if lease.charge:
         state.ended[lease.charge].append(lasted_ms)
-    function.ended += 1
-    function.spent_ms += spent_ms
     function.seen_ms = state.now_ms
-    state.unbilled.setdefault(function, state.now_ms)
     state.leases_ended += 1
     state.spent_ms += spent_ms
 

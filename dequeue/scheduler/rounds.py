@@ -16,6 +16,7 @@ from fairlane.dequeue.scheduler.filing import (
     next_filing_ms,
     write_backlogs,
 )
+from fairlane.dequeue.scheduler.indexing import list_new_items
 from fairlane.dequeue.scheduler.items import load_queues
 from fairlane.dequeue.scheduler.loading import find_due_functions, review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
@@ -24,7 +25,6 @@ from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_qu
 from fairlane.dequeue.scheduler.resuming import next_retry_ms, resume
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
-from fairlane.dequeue.scheduler.usage import next_usage_ms, write_old_usage
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Created, Front, arrival_in, sequence_of
 from fairlane.fdb_layer.engines.seam import Row
@@ -45,6 +45,7 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
     tx, items = state.tx, 0
     state.unsure.read(front.sequence)
     if front.notices:
+        state.book.noticed = True
         nodes = {key[1 : 1 + layout.ACCOUNT_BYTES]: None for key in front.notices}
         follow_homes(state, [node for node in nodes if node not in state.aside])
         for key in front.notices:
@@ -110,6 +111,7 @@ def catch_up(state: State, shares: Shares, deadline: Deadline | None) -> None:
 def finish(state: State, shares: Shares) -> None:
     """Write all that the round has gathered."""
     tx = state.tx
+    list_new_items(state)
     keep_new_items(state)
     file_old_items(state)
     update_queues(state)
@@ -118,7 +120,7 @@ def finish(state: State, shares: Shares) -> None:
             queue.exclusives.write(tx)
     write_backlogs(state)
     list_full_accounts(state)
-    write_old_usage(state)
+    state.book.write(state)
     tidy(state, shares)
     let_go(state)
     update(state, shares)
@@ -126,6 +128,7 @@ def finish(state: State, shares: Shares) -> None:
         roster.write(tx)
     state.groups.flush(state.timers, state.sweep_index)
     nonce = state.rng.randbytes(8)
+    state.catalog.write(tx, state.now_ms)
     state.sweep_index.write(tx, nonce)
     state.wait_index.write(tx, nonce)
     state.outbox.write(tx, layout.time(state.now_ms) + nonce)
@@ -135,6 +138,7 @@ def is_behind(state: State) -> bool:
     """Whether another round would do more, with no time passing."""
     return bool(
         state.revoking
+        or state.book.erasing
         or state.reviews
         or state.resuming
         or state.full_review is not None
@@ -143,6 +147,6 @@ def is_behind(state: State) -> bool:
 
 
 def next_round_ms(state: State, expiring: bool) -> int | None:
-    times = [next_wake_ms, next_filing_ms, next_usage_ms, next_retry_ms]
+    times = [next_wake_ms, next_filing_ms, next_retry_ms]
     times += [next_expiry_ms] if expiring else []
     return min((at_ms for each in times if (at_ms := each(state)) is not None), default=None)

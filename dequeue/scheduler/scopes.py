@@ -117,9 +117,9 @@ class Account(Scope):
 
 class Function(Scope):
     __slots__ = (
-        *("account", "by_age", "by_share", "charged_ms", "clock", "dead", "ended", "estimate_ms"),
+        *("account", "by_age", "by_share", "charged_ms", "clock", "dead", "estimate_ms"),
         *("exists", "filed", "info", "leases", "pointer", "queues", "ready", "seen_ms"),
-        *("resting_until_ms", "spent_ms", "total", "unfiled", "unread", "waiting"),
+        *("resting_until_ms", "total", "unfiled", "unread", "waiting"),
         *("newcomers", "newest_next"),
     )
 
@@ -136,7 +136,6 @@ class Function(Scope):
         self.pointer = fields.get(layout.POINTER)
         self.unfiled = self.seen_ms = 0
         self.resting_until_ms = 0  # set while its items wait to be cleared by a purge
-        self.ended = self.spent_ms = 0  # of leases, since its counters were last written
         self.waiting: dict[bytes, Entry] = {}  # those in memory, by identity
         self.leases: dict[bytes, Running] = {}
         self.queues: dict[bytes, Queue] = {}

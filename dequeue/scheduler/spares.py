@@ -37,7 +37,7 @@ class Spares:
             if record.item.stamp > old.stamp:
                 self._keep(function, theirs, old.stamp)
             elif not ours.record.lacks_payload:
-                later = Copy(Record(record.id, old), ours.data)
+                later = Copy(Record(record.id, old, tags=ours.record.tags), ours.data)
                 fill_payloads(self._state.tx, [(function.id, later)])
                 self._keep(function, later, record.item.stamp)
         end = record.cancelled or (ours.record.cancelled if ours else None)
@@ -61,7 +61,7 @@ class Spares:
         id, item = copy.record.id, copy.record.item
         if item is None or item.revision or copy.data is None:
             return  # one that has run is no duplicate: the merge prefers it
-        value = pack(Copy(Record(id, item), copy.data))
+        value = pack(Copy(Record(id, item, tags=copy.record.tags), copy.data))
         starts = range(0, len(value), _PIECE_BYTES)
         until_ms = max(0, stamp_ms(item.stamp) - self._state.window_ms)
         for number, start in enumerate(starts):

@@ -13,6 +13,7 @@ from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Account, Function, Running
 from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unsure import Unsure
+from fairlane.dequeue.scheduler.usage import Book
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.aside import Fault
 from fairlane.fdb_layer.engines.seam import Row, Transaction
@@ -20,6 +21,7 @@ from fairlane.fdb_layer.outbox import Outbox
 from fairlane.fdb_layer.queues import Info, key_pointers, line_span
 from fairlane.fdb_layer.records import decode_copy
 from fairlane.fdb_layer.rosters import Roster
+from fairlane.fdb_layer.search.shelves import Catalog
 from fairlane.fdb_layer.settings import SCOPE_ROWS, fields_in, scope_span
 from fairlane.fdb_layer.sweep_index import SweepIndex
 from fairlane.fdb_layer.timers import Timers
@@ -71,12 +73,13 @@ class State:
         self.revoking: dict[Running, None] = {}
         self.reviews: dict[Function, bytes] = {}  # where each one's pass over its keys goes on
         self.full_review: bytes | None = None
-        self.unbilled: dict[Function, int] = {}  # since when each has usage to write
         self.crowded: dict[Function, None] = {}  # they have too many keys in memory
         self.headroom = self.excess = 0  # of memory; see `evicting.py`
         self.next_account = b""  # see `loading.find_due_functions`
         self.filing_rests_until_ms = 0
-        self.loaded_ms = self.tidied_ms = self.billed_ms = 0
+        self.loaded_ms = self.tidied_ms = 0
+        self.book = Book()
+        self.catalog = Catalog(self.window_ms)
         # What may have become able or unable to start an item; see `readiness.py`.
         self.touched_queues: dict[Queue, None] = {}
         self.touched_functions: dict[Function, None] = {}

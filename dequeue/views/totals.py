@@ -15,6 +15,7 @@ from fairlane.fdb_layer.held import read_held
 from fairlane.fdb_layer.homes import decode_home
 from fairlane.fdb_layer.meta import read_cursors
 from fairlane.fdb_layer.shard_totals import ShardTotals, read_shard_totals
+from fairlane.fdb_layer.usage.reading import Read, recent_cells
 from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Cursors
 
@@ -32,10 +33,15 @@ class Totals(NamedTuple):
     spent_ms: int = 0
 
     @classmethod
-    def of(cls, backlog: bytes | None, usage: bytes | None, pending: int, running: int) -> "Totals":
-        """From the counters of an account or a function, and its items in the rosters."""
+    def of(
+        cls, backlog: bytes | None, usage: bytes | None, recent: int, pending: int, running: int
+    ) -> "Totals":
+        """From the counters of an account or a function, what they lack, and the rosters."""
         filed, dead = layout.read_counters(backlog, 2)
-        return cls(filed + pending, dead, running, *layout.read_counters(usage, 2))
+        used = int.from_bytes(usage or b"", "little") + recent
+        return cls(
+            filed + pending, dead, running, *layout.read_counters(used.to_bytes(16, "little"), 2)
+        )
 
     @classmethod
     def sum(cls, parts: "list[Totals]") -> "Totals":
@@ -64,8 +70,12 @@ def totals_of(unit: UnitOfWork, nodes: Sequence[bytes]) -> dict[bytes, Totals]:
     look = look_at(unit)
     keys = [layout.scope_prefix(x) + y for x in nodes for y in (layout.BACKLOG, layout.USAGE)]
     values = unit.tx.get_many(keys, snapshot=True)
+    look.load_accounts(accounts := {node[: layout.ACCOUNT_BYTES] for node in nodes})
+    names = {home.account for each in accounts if (home := look.account(each).home)}
+    recent = _recent_usage(lambda work: work(unit.tx), names) if names else Counter[bytes]()
+    pending, running = look.pending_roll.count, look.lease_roll.count
     return {
-        node: Totals.of(backlog, usage, look.pending_roll.count(node), look.lease_roll.count(node))
+        node: Totals.of(backlog, usage, recent[node], pending(node), running(node))
         for node, backlog, usage in zip(nodes, values[::2], values[1::2], strict=True)
     }
 
@@ -74,13 +84,14 @@ def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
     """One pass over the scopes, of the accounts that have left too."""
     rows = chain.from_iterable(all_rows(database, layout.ACCOUNTS, _ACCOUNT_ROWS))
     pending, running = database.view(_in_rosters)
+    recent = _recent_usage(database.engine.read, None)
     for node, scope in groupby(rows, lambda row: row[0][1:-1]):
         fields = {key[-1:]: value for key, value in scope}
         if layout.INFO in fields:
             counters = fields.get(layout.BACKLOG), fields.get(layout.USAGE)
             yield (
                 decode_home(fields[layout.INFO]),
-                Totals.of(*counters, pending[node], running[node]),
+                Totals.of(*counters, recent[node], pending[node], running[node]),
             )
 
 
@@ -99,6 +110,16 @@ def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardCounts]:
         for shard in (*stored, *unfiled)
         for filed, dead, accounts in [stored.get(shard, ShardTotals())]
     }
+
+
+def _recent_usage(read: Read, accounts: set[str] | None) -> Counter[bytes]:
+    """By account and by function, what their counters get once it is in the ledger."""
+    found = Counter[bytes]()
+    for cell, counts in recent_cells(read, accounts)[0].items():
+        function = layout.function_id(cell.name)
+        for node in (function, function[: layout.ACCOUNT_BYTES]):
+            found[node] += layout.counters(counts.runs, counts.held_ms)
+    return found
 
 
 def _in_rosters(unit: UnitOfWork) -> tuple[Counter[bytes], Counter[bytes]]:

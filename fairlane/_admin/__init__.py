@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from fairlane._admin.connection import ignore, item_fields
 from fairlane._admin.maintenance import Maintenance
+from fairlane._admin.matching import Matching
 from fairlane._http.tokens import make_token
 from fairlane._operations.definition import Operation
 from fairlane.runtime.clock import SystemClock
 from fairlane.schemas import reports
-from fairlane.schemas.errors import InvalidInput, NotFound, Refused, Unavailable
+from fairlane.schemas.errors import NotFound, Refused, Unavailable
 from fairlane.schemas.events import DEFAULT_ENV
-from fairlane.schemas.reports import MAX_PAGE
 from fairlane.schemas.times import seconds, to_datetime
 
 _POLL_SECONDS = 0.1
@@ -26,7 +26,7 @@ def _is_target(to: str, shard: str) -> bool:
     return to in (shard, shard.rpartition("-")[0])
 
 
-class Admin(Maintenance):
+class Admin(Maintenance, Matching):
     """Operates an installation through the service at `server.url`, with an admin token.
 
     `init`, `check`, `snapshot`, `replay`, `backup`, `restore`, `accept_gap`, `export_rejected` and
@@ -111,30 +111,6 @@ class Admin(Maintenance):
 
     def unschedule(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
         self._publish("unschedule", [item_fields(account, env, function, id)])
-
-    def redrive(
-        self,
-        account: str,
-        function: str | None = None,
-        id: str | None = None,
-        *,
-        env: str | None = None,
-        error: str | None = None,
-    ) -> int:
-        """Queue a dead letter again, or with no `id` all that match. Return how many."""
-        return self._act_on_dead("redrive", account, function, id, env, error)
-
-    def discard(
-        self,
-        account: str,
-        function: str | None = None,
-        id: str | None = None,
-        *,
-        env: str | None = None,
-        error: str | None = None,
-    ) -> int:
-        """Remove a dead letter, or with no `id` all that match. Return how many."""
-        return self._act_on_dead("discard", account, function, id, env, error)
 
     def purge(
         self,
@@ -256,44 +232,7 @@ class Admin(Maintenance):
             if operation.name == "items" and str(error).startswith("unknown account"):
                 return reports.AccountItemList(items=[], next=None)
             raise
-        # One request looks through only so many functions.
+        # One request reads only so much.
         while operation.name == "find" and report.next and not (report.items or report.unreachable):
             report = super()._perform(operation, replace(arguments, after=report.next))
         return report
-
-    def _act_on_dead(
-        self,
-        kind: str,
-        account: str,
-        function: str | None,
-        id: str | None,
-        env: str | None,
-        error: str | None,
-    ) -> int:
-        if id is not None:
-            if error is not None:
-                raise InvalidInput("give `id` or `error`, not both")
-            if function is None:
-                raise InvalidInput("`id` needs `function`")
-            item = self.explain(account, function, id, env=env or DEFAULT_ENV)
-            if item.state != "dead":
-                raise NotFound(f"item `{id}` is {item.state}, not a dead letter")
-            self._publish(kind, [item_fields(account, item.env, function, id, death=item.death)])
-            return 1
-        # Act on each once. A redriven item that dies again would otherwise be listed for ever.
-        seen: set[tuple[str, str, str]] = set()
-        after = None
-        while True:
-            page = self.dead(account, function, env=env, error=error, after=after, limit=MAX_PAGE)
-            deaths = {(each.env, each.function, each.id): each.death for each in page.dead}
-            new = [name for name in deaths if name not in seen]
-            self._publish(kind, [item_fields(account, *name, death=deaths[name]) for name in new])
-            seen.update(new)
-            count, after = len(seen), page.next
-            if page.unreachable:
-                raise Unavailable(
-                    f"database `{page.unreachable[0]}` did not answer after {count} dead letters; "
-                    "repeat this when it is back"
-                )
-            if after is None:
-                return count

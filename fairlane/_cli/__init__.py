@@ -12,6 +12,7 @@ from fairlane._cli import (
     publishing,
     recovery,
     schedules,
+    search,
     services,
     settings,
 )
@@ -46,6 +47,7 @@ for module in (
     settings,
     changes,
     schedules,
+    search,
     clean_up,
     recovery,
 ):

@@ -89,7 +89,12 @@ def reschedule(admin: Admin, as_json: bool, **item: Any) -> None:
 )
 @derived.arguments(Admin.dead)
 @click.argument("id", required=False)
-@click.option("--all", "every", is_flag=True, help="Act on all of the account or function.")
+@derived.arguments(
+    Admin.search,
+    without=("account", "env", "function", "id", "state", "executor", "after", "limit"),
+)
+@click.option("--function", "named", help="In place of FUNCTION, for all accounts.")
+@click.option("--all", "every", is_flag=True, help="Act on all that match.")
 @options.operator
 def dead(
     admin: Admin,
@@ -103,14 +108,18 @@ def dead(
     limit: int,
     after: str | None,
     as_json: bool,
+    named: str | None,
+    **filters: Any,
 ) -> None:
     """List dead letters, count them by error, queue them again, or remove them."""
     if action in ("redrive", "discard"):
-        if account is None or every == (id is not None):
-            raise InvalidInput(f"{action} takes ACCOUNT FUNCTION ID, or ACCOUNT [FUNCTION] --all")
+        if every == (id is not None):
+            raise InvalidInput(f"{action} takes ACCOUNT FUNCTION ID, or [ACCOUNT [FUNCTION]] --all")
         act = admin.redrive if action == "redrive" else admin.discard
-        count = act(account, function, id, env=env, error=error)
+        count = act(account, function or named, id, env=env, error=error, **filters)
         return _published(as_json, f"the {action} of {counted(count, 'dead letter')}", count)
+    if named or any(filters.values()):
+        raise InvalidInput(f"{action} takes no such filter; use `fairlane search --state dead`")
     if id is not None:
         raise InvalidInput(f"{action} takes no ID; use `fairlane explain` for one item")
     if action == "groups":

@@ -1,7 +1,7 @@
 """Makes a command's arguments and options from an operation's signature."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import wraps
 from typing import Any
 
@@ -18,13 +18,16 @@ from fairlane._operations.definition import Parameter, definition_of
 Method = Callable[..., object]
 
 
-def arguments(method: Method, *flags: str) -> Callable[[Command], Command]:
+def arguments(
+    method: Method, *flags: str, without: Container[str] = ()
+) -> Callable[[Command], Command]:
     """A positional parameter is an argument, unless it is in `flags`. The rest are options."""
 
     def decorate(command: Command) -> Command:
         for each in reversed(definition_of(method).parameters.values()):
             positional = each.positional and each.name not in flags
-            command = _declare(each, positional)(command)
+            if each.name not in without:
+                command = _declare(each, positional)(command)
         return command
 
     return decorate

@@ -21,6 +21,7 @@ from fairlane.schemas.reports import ScheduleList, ScheduleSummary
 @click.option("--data", type=Parsed(json.loads), metavar="JSON", help="Each tick's data.")
 @click.option("--key", help="Each tick's key.")
 @click.option("--priority", type=int, help="Each tick's priority.")
+@click.option("--tag", "tags", multiple=True, help="A tag of each tick; up to five.")
 @options.duration("--jitter", "Delay its ticks by a steady offset of up to this long.")
 @click.option("--overlap", type=click.Choice(get_args(Overlap)), help="While the last is live.")
 @click.option("--catch-up", type=click.Choice(get_args(CatchUp)), help="Of ticks that it missed.")

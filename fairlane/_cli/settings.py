@@ -52,10 +52,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "max_attempts": {"type": int},
     "max_expiries": {"type": int},
     "backoff": {"type": Parsed(_backoff), "metavar": "BASE[,MAX]", "help": "Such as 5s,10m."},
+    "keep_data": {"default": None, "help": "Keep a completed item's data for its dedupe window."},
     "total_concurrency": _COUNT | {"help": "For all of the tier's accounts together."},
     "total_throttle": _RATE | {"help": "For all of them together too."},
 }
-_SWITCHES = ("paused", "ordered")
+_SWITCHES = ("paused", "ordered", "keep_data")
 
 
 def _settings(hidden: Iterable[str] = ()) -> Callable[[Command], Command]:

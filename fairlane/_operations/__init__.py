@@ -14,12 +14,13 @@ from fairlane._operations.on_accounts import OnAccounts
 from fairlane._operations.on_dashboard import OnDashboard
 from fairlane._operations.on_installation import OnInstallation
 from fairlane._operations.on_items import OnItems
+from fairlane._operations.on_search import OnSearch
 
 if TYPE_CHECKING:
     from fairlane.processors.backend import Backend
 
 
-class AdminOperations(OnInstallation, OnAccounts, OnItems):
+class AdminOperations(OnInstallation, OnAccounts, OnItems, OnSearch):
     """Those that are also methods of `Admin`."""
 
 

@@ -19,7 +19,8 @@ def erasure_status(fanout: Fanout, account: str) -> ErasureStatus:
         """The stamp that the database knows, and whether it has anything older left."""
         scope = unit.account(node)
         events = held.read_held(unit.tx, node, _HELD_ROWS)
-        return scope.erased, scope.being_erased or any(x.stamp <= scope.erased for _, x in events)
+        left = scope.being_erased or bool(unit.tx.scan(layout.under(layout.ERASED_USAGE + node, 1)))
+        return scope.erased, left or any(x.stamp <= scope.erased for _, x in events)
 
     found = fanout.each(lambda database: database.view(read))
     latest = max((stamp for stamp, _ in found.values()), default=b"")

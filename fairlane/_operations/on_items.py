@@ -58,10 +58,7 @@ class OnItems(Operable):
     def find(
         self, id: Id, *, after: After = None, limit: Limit = DEFAULT_PAGE
     ) -> reports.FoundList:
-        """Say which accounts and functions have an item with this id.
-
-        It makes one read for every function.
-        """
+        """Say which accounts and functions have an item with this id."""
         from fairlane._operations.finding import find_items
 
         return find_items(self._local.fanout(), id, after, limit)
@@ -70,7 +67,7 @@ class OnItems(Operable):
     def item_data(
         self, account: Account, function: Function, id: Id, *, env: Env = DEFAULT_ENV
     ) -> reports.ItemData:
-        """Give the data of an item that is queued, running or a dead letter."""
+        """Give the data of an item that is queued, running or dead, or was kept by `keep_data`."""
         from fairlane._operations.finding import item_data
 
         return item_data(self._local.fanout(), FunctionName(account, env, function), id)

@@ -26,6 +26,7 @@ from fairlane.processors.halving import in_halves
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.survey import OnProgress, Survey
+from fairlane.processors.replay.usage import restore_usage
 from fairlane.schemas.erasures import base_after
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Erase, Move
@@ -103,6 +104,7 @@ class Restorer:
             for _ in self._read(phase, lanes):
                 self.backend.apply_arrivals(self.into)  # or others' events would wait behind a pile
                 self.into.transact(lambda tx: tx.set(key, pack((job, self._places))))
+        restore_usage(self.backend.log, self.source, self.into, self.found)
         awaited = {node: True for home in self.homes.values() for node in home.awaited or ()}
         if awaited:
             self.into.change(partial(hand_over, rules=[], parts=[], copying=awaited))

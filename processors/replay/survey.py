@@ -34,6 +34,10 @@ class _Ticked(Struct, tag="Ticked"):
     pass
 
 
+class _Used(Struct, tag="Used"):
+    pass
+
+
 class _SnapshotPart(Struct, tag="SnapshotPart"):
     snapshot: bytes
 
@@ -48,6 +52,7 @@ _decode = msgspec.msgpack.Decoder(
         | SnapshotEnd
         | _Ended
         | _Ticked
+        | _Used
         | _SnapshotPart
     ]
 ).decode

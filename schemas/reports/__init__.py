@@ -11,3 +11,4 @@ from fairlane.schemas.reports.installation import *
 from fairlane.schemas.reports.items import *
 from fairlane.schemas.reports.moves import *
 from fairlane.schemas.reports.schedules import *
+from fairlane.schemas.reports.search import *

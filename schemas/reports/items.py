@@ -68,7 +68,7 @@ class ItemSummary(Report, frozen=True, kw_only=True):
 
 
 class AccountItemList(Report, frozen=True, kw_only=True):
-    """Those that have not ended, function by function, and then the others, newest end first."""
+    """Those that have not ended, and then the others, each with the latest first."""
 
     items: list[ItemSummary]  # this page of them
     next: str | None
@@ -129,7 +129,7 @@ class FoundItem(Report, frozen=True, kw_only=True):
 
 
 class FoundList(Report, frozen=True, kw_only=True):
-    """A page covers 10,000 functions of each database, so an empty one may have a `next`."""
+    """A page reads only so much, so an empty one may have a `next`."""
 
     items: list[FoundItem]  # this page of them
     next: str | None

@@ -196,7 +196,7 @@ def test_redriving_all_ends_although_letters_die_again(site, monkeypatch):
     die(3)
     publish = Admin._publish
     monkeypatch.setattr(Admin, "_publish", publish_and_die)
-    monkeypatch.setattr("fairlane._admin.MAX_PAGE", 2)
+    monkeypatch.setattr("fairlane._admin.matching.MAX_PAGE", 2)
     assert site.report("dead", "redrive", "relapse", "--all") == {"published": 3}
 
 

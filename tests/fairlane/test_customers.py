@@ -101,7 +101,7 @@ def test_no_route_tells_of_another_account(site, route):
 def test_customers_have_only_these_routes():
     assert {route.path for route in ROUTES if route.customers} == {
         *("/v1/events", "/v1/items", "/v1/account/items", "/v1/items/data"),
-        *("/v1/groups", "/v1/schedules"),
+        *("/v1/groups", "/v1/schedules", "/v1/search", "/v1/usage"),
     }
 
 

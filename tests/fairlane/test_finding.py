@@ -5,15 +5,13 @@ import json
 import pytest
 
 from fairlane import NotFound
-from fairlane._operations import finding
-from fairlane.dequeue.views import history
+from fairlane.dequeue.views import search
 from tests.support.moving import LARGE, MovingRig, rig_on
 from tests.support.running_service import serving
 
 
 def test_an_id_is_found_in_every_account_across_pages(monkeypatch):
-    monkeypatch.setattr(history, "_FUNCTION_ROWS", 2)
-    monkeypatch.setattr(finding, "_READINGS", 2)
+    monkeypatch.setattr(search, "MOST_COST", 0)
     rig = MovingRig()
     for n in range(20):
         rig.enqueue(f"a{n}", id="other" if n % 3 else "it", tier="pro" if n % 2 else "free")

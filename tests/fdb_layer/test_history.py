@@ -3,9 +3,6 @@
 import pytest
 
 from fairlane import InvalidInput
-from fairlane._operations import account_items
-from fairlane.dequeue.views import history
-from fairlane.schemas.errors import Refused
 from tests.support.moving import MovingRig
 
 
@@ -129,8 +126,7 @@ def furnished(rig):
     return ended, live, leases
 
 
-def test_pages_give_each_item_once_and_the_ended_ones_newest_first(engine, monkeypatch):
-    monkeypatch.setattr(account_items, "_PAGE_ROWS", 3)
+def test_pages_give_each_item_once_and_the_ended_ones_newest_first(engine):
     rig = MovingRig({"free": engine})
     ended, live, _ = furnished(rig)
     for limit in (1, 3, 9, 50):
@@ -158,8 +154,7 @@ def test_the_list_is_whole_at_each_step_of_a_move():
     assert (sorted(items[5:9]), items[9:]) == ([(f"r{n}", "completed") for n in range(4)], ended)
 
 
-def test_an_id_is_found_without_its_function(monkeypatch):
-    monkeypatch.setattr(history, "_FUNCTION_ROWS", 2)
+def test_an_id_is_found_without_its_function():
     rig = MovingRig()
     for number in range(7):
         rig.enqueue("acme", f"f{number}", id="ab"[number % 2])
@@ -169,17 +164,13 @@ def test_an_id_is_found_without_its_function(monkeypatch):
     assert listed(rig, id="c") == []
 
 
-def test_a_list_that_cannot_be_made_says_why(monkeypatch):
+def test_a_list_that_cannot_be_made_says_why():
     rig = MovingRig()
     rig.enqueue("acme", id="a", count=5)
     with pytest.raises(InvalidInput, match="nearest known one is `completed`"):
         listed(rig, state="complete")
     with pytest.raises(InvalidInput, match="`after`"):
         rig.operations.items("acme", after="nonsense")
-    monkeypatch.setattr(account_items, "_PAGE_ROWS", 2)
-    monkeypatch.setattr(account_items, "_MOST_RECORDS", 4)
-    with pytest.raises(Refused, match="name a `function`"):
-        listed(rig, state="dead")
 
 
 def test_purged_items_are_listed_as_cancelled_before_they_are_cleared():
