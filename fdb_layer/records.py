@@ -6,7 +6,7 @@ import msgspec
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.results import fill_results
+from fairlane.fdb_layer.results import fill_results, store_chunks
 from fairlane.schemas.records import Copy, ItemState, Record
 from fairlane.schemas.schedules import ScheduleState
 
@@ -30,9 +30,7 @@ def store_payload(tx: Transaction, function: bytes, item: ItemState, data: bytes
     """Return it if it is small enough to go in the record's row."""
     if item.size <= INLINE_BYTES:
         return data
-    prefix = _payload_prefix(function, item)
-    for number, start in enumerate(range(0, len(data), layout.CHUNK_BYTES)):
-        tx.set(prefix + bytes([number]), data[start : start + layout.CHUNK_BYTES])
+    store_chunks(tx, _payload_prefix(function, item), data)
     return None
 
 

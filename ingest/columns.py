@@ -8,9 +8,10 @@ from typing import NamedTuple, get_args
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue, Event
 
-# A column named `group` is the user's own, and goes into `data`.
-ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - {"group"}
-FIELDS = ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - {"group"}
+# A column with one of these names is the user's own, and goes into `data`.
+_OWN = {"group", "tags"}
+ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - _OWN
+FIELDS = ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - _OWN
 TYPES = [kind.__struct_config__.tag for kind in get_args(Event)]
 
 _DATA_PREFIX = "data."

@@ -15,7 +15,7 @@ from fairlane.schemas.topology import tier_of
 Source = Literal["own", "tier_function", "function", "tier", "built_in"]
 
 # These are read when a lease ends, so a change of them moves no pointer.
-_RETRY_SETTINGS = ("max_attempts", "max_expiries", "backoff")
+_RETRY_SETTINGS = ("max_attempts", "max_expiries", "backoff", "keep_data")
 
 
 class TierFunction(NamedTuple):

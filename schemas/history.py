@@ -33,6 +33,12 @@ class History(Struct, frozen=True, array_like=True, omit_defaults=True, order=Tr
     progress: bytes = b""  # JSON
     result_size: int = 0  # the result has a row of its own
     result_error: str = ""  # why a result was not kept
+    data_size: int = 0  # of the item's payload, if `keep_data` has kept that
+
+    @property
+    def kept_size(self) -> int:
+        """Of its marker's payload, which is the result and then the data."""
+        return self.result_size + self.data_size
 
     @property
     def size(self) -> int:

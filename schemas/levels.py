@@ -7,6 +7,7 @@ LEVEL_SETTINGS = {
     "function": (
         *_FLOW,
         *("key_concurrency", "key_throttle", "ordered", "max_attempts", "max_expiries", "backoff"),
+        "keep_data",
     ),
     "key": _FLOW,
 }

@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True):
     max_attempts: int = 10
     max_expiries: int = 3
     backoff: Backoff = Backoff()
+    keep_data: bool = False
     max_queued: int | None = None
     total_concurrency: int | None = None
     total_throttle: Throttle | None = None

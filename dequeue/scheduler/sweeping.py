@@ -49,8 +49,8 @@ def sweep(state: State, horizon: Horizon, margin_ms: int, limit: int, account: b
     for owner, own in later.items():
         if not _is_erased(state, owner):
             write_entries(state.tx, layout.SWEEP_LATER + owner, own, state.rng.randbytes(8))
-    for key in [key for key in due if key[:1] == layout.PAYLOADS]:  # results
-        state.tx.clear(key)
+    for key in [key for key in due if key[:1] == layout.PAYLOADS]:  # results and kept data
+        state.tx.clear_range(key, layout.end_of(key))
         del due[key]
     remove_groups(state, {key: due.pop(key) for key in list(due) if key[:1] == layout.GROUPS})
     _remove_markers(state, {key: ms for key, ms in due.items() if key[:1] == layout.RECORDS})

@@ -7,10 +7,13 @@ from fairlane.schemas.records import FunctionName
 
 
 def payload_of(unit: UnitOfWork, name: FunctionName, id: str) -> bytes | None:
-    """None unless the item is queued, running or dead here."""
+    """None unless the item is queued, running or dead here, or `keep_data` has kept it."""
     function = layout.function_id(name)
     value = unit.tx.get(layout.record_key(function, id))
-    if value is None or (copy := decode_copy(value)).record.item is None:
+    if value is None:
         return None
-    fill_payloads(unit.tx, [(function, copy)])
-    return copy.data or None
+    fill_payloads(unit.tx, [(function, copy := decode_copy(value))])
+    if copy.record.item:
+        return copy.data or None
+    history = copy.record.own_history
+    return (history and copy.data and copy.data[history.result_size :]) or None

@@ -59,5 +59,6 @@ def item_data(fanout: Fanout, name: FunctionName, id: str) -> reports.ItemData:
         return reports.ItemData(data=Raw(data))
     raise NotFound(
         f"function `{name.function}` of account `{name.account}` has no data of item `{id}`: "
-        "it is kept only while an item is queued, running or a dead letter"
+        "it is kept only while an item is queued, running or a dead letter, "
+        "or after its completion if the function has `keep_data`"
     )
