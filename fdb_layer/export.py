@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 
 from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.aside import require_all_applied
@@ -13,6 +13,7 @@ from fairlane.fdb_layer.queues import decode_name, waiting_key
 from fairlane.fdb_layer.records import decode_copy, decode_schedule, fill_payloads
 from fairlane.fdb_layer.rosters import listed_under
 from fairlane.fdb_layer.settings import rules_in
+from fairlane.fdb_layer.usage.reading import all_cells
 from fairlane.schemas.messages import PART_BYTES, Erased, Homed, OutcomeMessage, Part, SnapshotPart
 from fairlane.schemas.records import Copy, merge
 
@@ -20,6 +21,7 @@ _PAGE_ROWS = 500
 _HELD_ROWS = 200
 _RECORD_BYTES = 200
 _SCHEDULE_ROWS = 200
+_USAGE_CELLS = 500
 
 _Page = tuple[list[SnapshotPart], bytes | None]
 
@@ -38,6 +40,9 @@ def export(
     database.engine.read(require_all_applied)
     for read in (_rules_page, _schedules_page, _records_page):
         yield from _parts(database, snapshot, read)
+    cells = all_cells(database)
+    while page := list(islice(cells, _USAGE_CELLS)):
+        yield SnapshotPart(snapshot, usage=page)
 
 
 def _parts(

@@ -2,6 +2,7 @@
 
 An entry is the key of a record or a result, or starts with a scope's prefix. It only asks the
 sweeper to look, so a repeated or outdated entry is harmless, and only the sweeper removes one.
+The marker of an item needs none, since the sweeper also takes the oldest entries of `search/`.
 """
 
 from collections import defaultdict

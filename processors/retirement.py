@@ -13,8 +13,10 @@ from fairlane.fdb_layer.held import has_held
 from fairlane.fdb_layer.meta import read_topology, require_ready
 from fairlane.fdb_layer.moves.homes import all_homes
 from fairlane.fdb_layer.topology import update_topology
+from fairlane.fdb_layer.usage.reading import all_cells, store_copies
 from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
+from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.events import Move
 from fairlane.schemas.topology import Topology
@@ -78,11 +80,19 @@ class Retirement:
                     asked |= dict.fromkeys(due, now_ms + _ASK_AGAIN_MS)
                 waiting = self._waiting_for(staying, moving)
                 if waiting is None:
+                    self._pass_on_usage()
                     return len(asked)
                 progress(waiting)
                 if now_ms >= deadline_ms:
                     raise Unavailable(f"not empty yet; run this again to go on: {waiting}")
                 pause(_POLL_SECONDS)
+
+    def _pass_on_usage(self) -> None:
+        """It stays where its runs ended, so a database that goes must leave a copy."""
+        if self.database is not None:
+            databases, heir = self.backend.databases, self.backend.config.metadata_database
+            if store_copies(databases[heir], all_cells(databases[self.database])):
+                take_snapshot(self.backend, heir)  # its own topics have never seen those runs
 
     def _target(self, to: str | None, keep: int) -> str:
         config = self.backend.config

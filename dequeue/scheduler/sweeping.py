@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from fairlane.dequeue.scheduler.evicting import forget_function
 from fairlane.dequeue.scheduler.groups.sweeping import kept_for_groups, remove_groups
+from fairlane.dequeue.scheduler.indexing import take_expired
 from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.purging import is_clearing
 from fairlane.dequeue.scheduler.schedules import read_schedules
@@ -36,6 +37,9 @@ def sweep(state: State, horizon: Horizon, margin_ms: int, limit: int, account: b
         return False
     prefix = layout.SWEEP_LATER + account if account else layout.SWEEP_INDEX
     entries, more = _take_due(state.tx, prefix, horizon.of(account) - margin_ms, limit)
+    if not (account or more):
+        markers, more = take_expired(state, horizon.of(account) - margin_ms, limit - len(entries))
+        entries = markers | entries
     state.load_accounts(map(_account_of, entries))
     due = {}
     later: dict[bytes, dict[bytes, int]] = defaultdict(dict)
@@ -120,16 +124,16 @@ def _take_due(
 
 
 def _remove_markers(state: State, due: dict[bytes, int]) -> None:
-    """A record that has been written since, and must stay, has a later entry or will get one."""
+    """A record that has an item gets another entry when that ends."""
     expired = {}
     for (key, before_ms), value in zip(due.items(), state.tx.get_many(list(due)), strict=True):
         record = decode_record(value) if value else None
-        if (
-            record
-            and (not record.item or record.lacks_payload)
-            and record.needed_until_ms < before_ms
-        ):
+        if record is None or (record.item and not record.lacks_payload):
+            continue
+        if record.needed_until_ms < before_ms:
             expired[key] = record
+        else:
+            state.sweep_index.add(key, record.needed_until_ms)
     kept = kept_for_groups(state, expired)
     for key in expired:
         if key not in kept:

@@ -1,7 +1,7 @@
-"""Reading an account's records a page at a time, and the report of an item's runs."""
+"""Reading records, and the report of an item's runs."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Raw
 
@@ -10,35 +10,10 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.records import decode_record
-from fairlane.fdb_layer.rosters import listed_under
 from fairlane.schemas import reports
 from fairlane.schemas.records import Record
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime
-
-_FUNCTION_ROWS = 500
-
-
-class RecordPage(NamedTuple):
-    records: dict[bytes, Record]  # by identity: the function's id, then the id's digest
-    last: bytes | None  # the last identity that the page covers, if there may be more
-
-
-def record_page(unit: UnitOfWork, node: bytes, after: bytes, limit: int) -> RecordPage:
-    span = layout.under(layout.RECORDS + node, limit, layout.after(layout.RECORDS + after))
-    rows = unit.tx.scan(span, snapshot=True)
-    records = _decoded(unit, rows)
-    return RecordPage(records, rows[-1][0][1:] if len(rows) == limit else None)
-
-
-def records_with_id(unit: UnitOfWork, node: bytes, after: bytes, id: str) -> RecordPage:
-    """One get for each function under `node`."""
-    begin = layout.after(layout.NAMES + after[: layout.FUNCTION_BYTES])
-    rows = unit.tx.scan(layout.under(layout.NAMES + node, _FUNCTION_ROWS, begin), snapshot=True)
-    keys = [layout.record_key(layout.function_of(key), id) for key, _ in rows]
-    found = zip(keys, unit.tx.get_many(keys, snapshot=True), strict=True)
-    records = _decoded(unit, found)
-    return RecordPage(records, keys[-1][1:] if len(rows) == _FUNCTION_ROWS else None)
 
 
 def records_of(unit: UnitOfWork, identities: list[bytes]) -> dict[bytes, Record]:
@@ -56,10 +31,6 @@ def _decoded(unit: UnitOfWork, rows: Iterable[tuple[bytes, bytes | None]]) -> di
             function = look.function(identity[: layout.FUNCTION_BYTES])
             records[identity] = with_purge(look, function, record) if function.exists else record
     return records
-
-
-def running_identities(unit: UnitOfWork, node: bytes) -> set[bytes]:
-    return set(listed_under(unit.tx, layout.LEASES, node))
 
 
 def past_of(record: Record) -> dict[str, Any]:

@@ -1,8 +1,4 @@
-"""Finding items by their id alone, and reading one's data.
-
-No index leads from an id to its item, since that would cost every item a write. So a search makes
-one read for each function of each account.
-"""
+"""Finding items by their id alone, and reading one's data."""
 
 from functools import partial
 
@@ -11,46 +7,21 @@ from msgspec import Raw
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.listings import account_parts
 from fairlane._operations.paging import read_cursor, write_cursor
-from fairlane.dequeue.views.history import records_with_id
-from fairlane.dequeue.views.look import look_at
+from fairlane._operations.search import ALL_STATES, find_hits
 from fairlane.dequeue.views.payloads import payload_of
-from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.dequeue.views.search import Filter
 from fairlane.schemas import reports
 from fairlane.schemas.errors import NotFound
-from fairlane.schemas.records import FunctionName, own_function
-
-_READINGS = 20  # of each database in one call
+from fairlane.schemas.records import FunctionName
 
 
 def find_items(fanout: Fanout, id: str, after: str | None, limit: int) -> reports.FoundList:
-    start: bytes | None = read_cursor(after, b"", bytes)
-    found: dict[bytes, FunctionName] = {}
-    for _ in range(_READINGS):
-        if start is None or len(found) > limit:
-            break
-        read = partial(_functions_with, id=id, after=start)
-        pages = fanout.each(lambda database: database.view(read)).values()  # noqa: B023
-        start = min((last for _, last in pages if last), default=None)
-        for names, _ in pages:
-            found |= {node: name for node, name in names.items() if not start or node <= start}
-    nodes = sorted(found)
-    following = nodes[limit - 1] if len(nodes) > limit else start
+    hits, last = find_hits(fanout, Filter(ALL_STATES, id=id), read_cursor(after, b"", bytes), limit)
     return reports.FoundList(
-        items=[reports.FoundItem(**found[node]._asdict(), id=id) for node in nodes[:limit]],
-        next=write_cursor(following) if following else None,
+        items=[reports.FoundItem(**hit.name._asdict(), id=id) for hit in hits],
+        next=write_cursor(last) if last else None,
         unreachable=list(fanout.errors),
     )
-
-
-def _functions_with(
-    unit: UnitOfWork, id: str, after: bytes
-) -> tuple[dict[bytes, FunctionName], bytes | None]:
-    records, last = records_with_id(unit, b"", after, id)
-    known = [key[: layout.FUNCTION_BYTES] for key, each in records.items() if each.item or each.end]
-    names = look_at(unit).names(known).items()
-    # An account's own function holds the markers of cancelled groups, which are not items.
-    return {node: name for node, name in names if name != own_function(name.account)}, last
 
 
 def item_data(fanout: Fanout, name: FunctionName, id: str) -> reports.ItemData:

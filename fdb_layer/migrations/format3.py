@@ -13,6 +13,7 @@ from fairlane.fdb_layer.migrations.format2 import decode_bare_record
 from fairlane.fdb_layer.migrations.pages import Page, Step
 from fairlane.fdb_layer.queues import (
     Info,
+    decode_name,
     key_pointer,
     key_pointers,
     line_span,
@@ -22,6 +23,7 @@ from fairlane.fdb_layer.queues import (
 )
 from fairlane.fdb_layer.records import INLINE_BYTES, decode_copy, read_copies
 from fairlane.fdb_layer.rosters import Holder, Roster, Terms
+from fairlane.fdb_layer.search.shelves import Catalog
 from fairlane.fdb_layer.settings import add_backlog, settings_in
 from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 from fairlane.schemas.messages import pack
@@ -205,6 +207,17 @@ def _restart_purges(page: Page, rows: list[Row]) -> None:
         page.tx.set(key, b"")
 
 
+def _list_items(page: Page, rows: list[Row]) -> None:
+    functions = list({layout.function_of(key): None for key, _ in rows})
+    values = page.tx.get_many([layout.NAMES + node for node in functions], snapshot=True)
+    names = {node: decode_name(x).function for node, x in zip(functions, values, strict=True) if x}
+    catalog = Catalog(page.window_ms)
+    for key, value in rows:
+        catalog.add(names.get(layout.function_of(key), ""), key[1:], decode_copy(value).record)
+    catalog.shelve(page.tx, page.now_ms)
+    catalog.write(page.tx, page.now_ms)
+
+
 def _drop(page: Page, rows: list[Row]) -> None:
     page.tx.clear_range(rows[0][0], layout.after(rows[-1][0]))
 
@@ -266,4 +279,5 @@ STEPS = (
     Step("converting accounts", layout.ACCOUNTS, _convert_accounts, by_scope=True),
     Step("converting total limits", layout.TOTAL_LIMITS, _convert_totals),
     Step("resuming purges", layout.PURGES, _restart_purges),
+    Step("listing items for search", layout.RECORDS, _list_items),
 )

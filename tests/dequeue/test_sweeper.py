@@ -129,6 +129,7 @@ def spaces(rig, database="free"):
 BARE = {
     *(layout.ACCOUNTS, layout.ASSIGNMENTS, layout.CURSORS, layout.GENERAL, layout.HORIZONS),
     *(layout.COUNTERS, layout.SHARD_TOTALS),
+    *(layout.RUNS, layout.TALLIES, layout.LEDGER),  # usage outlasts its items
 }
 
 
