@@ -14,17 +14,27 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from fairlane.executor.child import FORK, NUMBER, PROGRESS, QUIT, kill_group, start_fork_server
+from fairlane.executor.child import (
+    FORK,
+    NUMBER,
+    PROGRESS,
+    QUIT,
+    STEPS,
+    kill_group,
+    start_fork_server,
+)
 from fairlane.executor.handlers import Timeout
 from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import LifespanSource
 from fairlane.executor.registration import Handler
+from fairlane.executor.workflows.channel import StepSender
 from fairlane.schemas.errors import FairlaneError
 from fairlane.schemas.leases import Result
 
 _TICK_MS = 50
 _LIFESPAN_EXIT_SECONDS = 4.0
 
+_decode_result = msgspec.json.Decoder(Result).decode
 _decode_results = msgspec.json.Decoder(list[Result]).decode
 
 
@@ -55,14 +65,14 @@ class ChildPool:
         self._lock = threading.Lock()
         self._idle: list[_Child] = []
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, steps: StepSender) -> Result:
         """Block until the job ends or has a verdict. Raises only if no child can be started."""
         child = self._take(job)
         if child is None:
             return job.released()
         try:
             child.jobs.send_bytes(msgspec.json.encode([each.lease for each in job.members]))
-            answer = self._wait(child, job)
+            answer = self._wait(child, job, steps)
             if isinstance(answer, Result):
                 return answer
             results = _decode_results(answer)
@@ -112,19 +122,25 @@ class ChildPool:
             raise FairlaneError(f"the lifespan failed in a child process: {error}")
         return child
 
-    def _wait(self, child: _Child, job: Job) -> Result | bytes:
+    def _wait(self, child: _Child, job: Job, steps: StepSender) -> Result | bytes:
         """Return the child's results, or one result if it had to be killed."""
         handler, told = job.handler, set()
         deadline = time.monotonic() + (handler.timeout or math.inf)
         while True:
             if child.has_spoken(_TICK_MS):
                 message = child.jobs.recv_bytes()
-                if not message.startswith(PROGRESS):
+                if message.startswith(STEPS):
+                    (status,) = steps.send([_decode_result(message.removeprefix(STEPS))])
+                    child.cancels.send_bytes(
+                        STEPS + msgspec.json.encode((status, steps.stopping()))
+                    )
+                elif message.startswith(PROGRESS):
+                    token, _, progress = message.removeprefix(PROGRESS).decode().partition(" ")
+                    for member in job.members:
+                        if member.lease.token == token:
+                            member.item.save_progress(msgspec.json.decode(progress))
+                else:
                     return message
-                token, _, progress = message.removeprefix(PROGRESS).decode().partition(" ")
-                for member in job.members:
-                    if member.lease.token == token:
-                        member.item.save_progress(msgspec.json.decode(progress))
             if job.verdict or job.must_stop():
                 self._end(child)
                 return job.released()

@@ -162,7 +162,17 @@ class Metrics(Collector):
             {
                 (database, outcome): counts[database, outcome]
                 for database in self._databases
-                for outcome in ("complete", "fail", "snooze", "release", "extend", "lost", "retry")
+                for outcome in (
+                    "complete",
+                    "fail",
+                    "snooze",
+                    "release",
+                    "extend",
+                    "step",
+                    "park",
+                    "lost",
+                    "retry",
+                )
             },
         )
         histogram = HistogramMetricFamily(

@@ -10,6 +10,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Created
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.defaults import defaults_in, store_defaults
+from fairlane.fdb_layer.journals import signal_copies
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.records import INLINE_BYTES, store_payload
 from fairlane.schemas.events import (
@@ -21,6 +22,7 @@ from fairlane.schemas.events import (
     Move,
     Purge,
     Schedule,
+    Signal,
     Unschedule,
 )
 from fairlane.schemas.messages import Part, Rules, pack
@@ -122,6 +124,9 @@ def _add_command(unit: UnitOfWork, each: Stamped, arrival: Arrival) -> None:
     elif isinstance(event, Schedule | Unschedule):
         name = FunctionName(event.account, event.env, event.function)
         arrival.parts.append(Part(name, schedules=[ScheduleState.by(event, stamp)]))
+    elif isinstance(event, Signal):
+        name = FunctionName(event.account, event.env, event.function)
+        arrival.parts.append(Part(name, copies=signal_copies(event, stamp, unit.window_ms)))
     elif not isinstance(event, Configure | Purge):
         name = FunctionName(event.account, event.env, event.function)
         copy = copy_of(event, stamp, unit.window_ms, unit.now_ms)

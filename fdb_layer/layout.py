@@ -71,6 +71,7 @@ ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless 
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
 SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
 PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> its due time; it has no timer
+MAILBOXES = _space(b"b", Owner.FUNCTION)  # a run's identity + field; see `journals.py`
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only

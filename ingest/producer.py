@@ -144,6 +144,26 @@ class Producer(_Base):
         events = _one("reschedule", account, env, function, id=id, at=at, delay=delay)
         self._publisher.publish(events)
 
+    def signal(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        name: str,
+        data: Any = None,
+        *,
+        env: str = DEFAULT_ENV,
+        signal_id: str | None = None,
+    ) -> None:
+        """Send a workflow's run a signal. One that comes before the wait or the enqueue is kept.
+
+        A repeated `signal_id` adds nothing, so give one if you may repeat the call.
+        """
+        events = _one(
+            "signal", account, env, function, id=id, name=name, data=data, signal_id=signal_id
+        )
+        self._publisher.publish(events)
+
     def result(
         self,
         account: str,
@@ -296,6 +316,23 @@ class AsyncProducer(_Base):
     ) -> None:
         """See `Producer.reschedule`."""
         events = _one("reschedule", account, env, function, id=id, at=at, delay=delay)
+        await self._publisher.publish_async(events)
+
+    async def signal(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        name: str,
+        data: Any = None,
+        *,
+        env: str = DEFAULT_ENV,
+        signal_id: str | None = None,
+    ) -> None:
+        """See `Producer.signal`."""
+        events = _one(
+            "signal", account, env, function, id=id, name=name, data=data, signal_id=signal_id
+        )
         await self._publisher.publish_async(events)
 
     async def result(

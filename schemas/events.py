@@ -164,6 +164,19 @@ class Reschedule(_ItemEvent, tag="reschedule", kw_only=True):
             raise ValueError("a reschedule needs `at` or `delay`")
 
 
+class Signal(_ItemEvent, tag="signal", kw_only=True):
+    """Send `data` to a workflow's run. It is kept until the run asks for that `name`."""
+
+    id: Name
+    name: Name  # what the run asks for
+    data: Raw = field(default_factory=lambda: NULL)  # any JSON, of up to 512 KiB
+    signal_id: Name | None = None  # a repeat adds nothing
+
+    def __post_init__(self) -> None:
+        _check_names(self)
+        check_data(bytes(self.data))
+
+
 class _DeadLetterEvent(_ItemEvent, kw_only=True):
     id: Name
     death: Annotated[str, Meta(min_length=1, max_length=64)] | None = None  # from its listing
@@ -341,7 +354,7 @@ class Erase(_Event, tag="erase", kw_only=True):
 
 
 ItemEvent = Enqueue | Cancel | CancelGroup | Reschedule | Redrive | Discard
-Event = ItemEvent | Schedule | Unschedule | Configure | Defaults | Move | Purge | Erase
+Event = ItemEvent | Signal | Schedule | Unschedule | Configure | Defaults | Move | Purge | Erase
 
 
 def due_ms(event: Enqueue | Reschedule, stamp_ms: int) -> int:
@@ -352,7 +365,7 @@ def due_ms(event: Enqueue | Reschedule, stamp_ms: int) -> int:
 
 
 def _check_names(event: _Versioned) -> None:
-    for name in ("account", "env", "function", "id", "key"):
+    for name in ("account", "env", "function", "id", "key", "name", "signal_id"):
         size = len((getattr(event, name, None) or "").encode())
         if size > MAX_NAME_BYTES:
             raise ValueError(f"`{name}` is {size} bytes; the limit is {MAX_NAME_BYTES}")

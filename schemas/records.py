@@ -18,6 +18,7 @@ from fairlane.schemas.events import (
     Reschedule,
     due_ms,
 )
+from fairlane.schemas.flows import NO_FLOW, Flow, Journal, Parked, merged_flows
 from fairlane.schemas.groups import CANCEL, THEN, Ending, Membership, Memberships, joined
 from fairlane.schemas.history import MAX_RUNS, History, Run
 from fairlane.schemas.spares import Spare
@@ -145,6 +146,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     tags: tuple[str, ...] = ()  # of its item, or of the one that has left this marker
     forced: Mark | None = None  # the last cancel that also ends a lease
     spare: Spare | None = None  # only in a record of its own; see `dequeue/scheduler/spares.py`
+    flow: Flow | None = None  # of a workflow's run, or of what belongs to one
 
     @property
     def closed_until_ms(self) -> int:
@@ -157,7 +159,7 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     @property
     def needed_until_ms(self) -> int:
         """The last stamp time that a marker can still affect."""
-        waiting = (self.schedule, self.redrive, self.discard, self.newest, self.spare)
+        waiting = (self.schedule, self.redrive, self.discard, self.newest, self.spare, self.flow)
         return max([self.closed_until_ms] + [each.until_ms for each in waiting if each])
 
     @property
@@ -189,6 +191,19 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
             return history if history.stamp == self.item.stamp else None
         earlier = done and self.end is not done and stamp_ms(history.stamp) <= done.until_ms
         return None if earlier else history
+
+    @property
+    def journal(self) -> Journal | None:
+        """None too if it is that of an earlier item of this identity."""
+        journal, own = self.flow and self.flow.journal, self.item or self.own_history
+        return journal if journal and (own is None or own.stamp == journal.text.stamp) else None
+
+    @property
+    def parked(self) -> Parked | None:
+        """What its item, a workflow's run, is waiting for."""
+        parked, item = self.flow and self.flow.parked, self.item
+        current = parked and item and (parked.stamp, parked.revision) == (item.stamp, item.revision)
+        return parked if parked and current else None
 
     @property
     def start_by_ms(self) -> int | None:
@@ -267,7 +282,14 @@ def stopped(record: Record, mark: Mark) -> Record:
 def completed(record: Record, mark: Mark, receipt: bytes, history: History | None = None) -> Record:
     """The marker that a completion leaves. It replaces all else that was known of the identity."""
     return Record(
-        record.id, None, mark, receipt, history=history, groups=record.groups, tags=record.tags
+        record.id,
+        None,
+        mark,
+        receipt,
+        history=history,
+        groups=record.groups,
+        tags=record.tags,
+        flow=record.flow,
     )
 
 
@@ -388,6 +410,8 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     With `running`, our item is leased. It stays, and learns of the rest when its lease ends.
     """
     record = _merged(ours, theirs, running)
+    if theirs.flow:
+        record = replace(record, flow=merged_flows(ours.flow or NO_FLOW, theirs.flow))
     if ours.tags != theirs.tags and not running:
         record = replace(record, tags=max(ours, theirs, key=lambda x: _claim(x, record.item)).tags)
     if ours.groups or theirs.groups:

@@ -24,6 +24,7 @@ from fairlane.dequeue.scheduler.queues import Entry, Queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
 from fairlane.dequeue.scheduler.spares import Spares
 from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.workflows.notes import noted
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id, waiting_key
 from fairlane.fdb_layer.records import clear_payload, read_copies, store_payload
@@ -131,6 +132,8 @@ def load_queues(state: State, items: Iterable[tuple[Function, ItemState | None]]
 def write_record(
     state: State, function: Function, identity: bytes, record: Record, data: bytes | None
 ) -> None:
+    if record.flow:
+        record = noted(state, function, identity, record, record.flow)
     key, value = layout.RECORDS + identity, pack(Copy(record, data if record.item else None))
     state.tx.set(key, value)
     if record.groups:
@@ -146,7 +149,8 @@ def write_record(
 def write_result(state: State, function: bytes, record: Record, value: bytes) -> None:
     if record.completed and record.history and record.history.kept_size:
         store_kept(state.tx, function, record.history, value)
-        state.sweep_index.add(kept_prefix(function, record.history), record.completed.until_ms)
+        if not (record.flow and record.flow.parent):  # a child's goes with its marker
+            state.sweep_index.add(kept_prefix(function, record.history), record.completed.until_ms)
 
 
 def store_terms(state: State, lease: Running) -> None:

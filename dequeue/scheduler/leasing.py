@@ -18,6 +18,7 @@ from fairlane.dequeue.scheduler.shares.pool import Pick, Pool
 from fairlane.dequeue.scheduler.shares.totals import TotalState
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import token_of
+from fairlane.dequeue.scheduler.workflows.steps import first_steps
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.records import fill_payloads
 from fairlane.fdb_layer.rosters import ID_BYTES, MOST_MEMBERS, Holder, Roster, Terms
@@ -37,6 +38,7 @@ class Grant:
         self.bytes_left = 0  # of the reply
         self.limited: set[bytes] = set()  # accounts whose limits have cut it short
         self._state = state
+        self._workflows = request.workflows or ()
         ttl_ms = max(1, round(request.ttl * 1000))
         self._holder = Holder(request.executor, state.now_ms, ttl_ms, request.runs_alone)
         self._expires_at = to_datetime(state.now_ms + ttl_ms)
@@ -164,6 +166,7 @@ class Grant:
 
     def _deliver(self, function: Function, leases: list[Running]) -> None:
         state, settings, (account, env, name) = self._state, function.settings, function.info.name
+        is_workflow = name in self._workflows
         for each in leases:
             entry = each.entry
             record, item = entry.record, entry.item
@@ -188,6 +191,11 @@ class Grant:
                 Raw(progress) if progress else UNSET,
                 _counts_for(record) if record.groups else None,
             )
+            if record.flow:
+                lease.keep_result = record.flow.parent is not None
+            if is_workflow:
+                lease.steps = first_steps(state, entry)
+                self.bytes_left -= lease.steps.cursor
             self.leases.append(lease)
             state.waits.append((state.now_ms - each.terms.due_ms) / 1000)
             if entry.data is None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from heapq import heappush
 from random import Random
 
@@ -25,6 +26,8 @@ from fairlane.dequeue.scheduler.purged import with_purge
 from fairlane.dequeue.scheduler.scopes import Function, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import Settlement
+from fairlane.dequeue.scheduler.workflows.parking import after_lease
+from fairlane.dequeue.scheduler.workflows.steps import take_steps
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.receipts import keep_receipts
 from fairlane.schemas import usage
@@ -75,6 +78,10 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
         function = functions[identity[: layout.FUNCTION_BYTES]]
         if result and result.outcome == "extend":
             statuses.append(_extend(state, function, lease, result))
+            continue
+        if result and result.outcome == "step":
+            backoff = partial(backoff_ms, function.settings, rng=state.rng)
+            statuses.append(take_steps(state, function, lease.entry, result, backoff))
             continue
         record = _end(state, function, lease, result, receipt)
         if result and record.history and record.history.result_size:
@@ -164,6 +171,8 @@ def _end(
             kept = data_to_keep(state, function.id, record, Copy(before, entry.data))
     else:
         record = replace(_unfinished(state, function, before, lease, result), history=history)
+        if result and (result.steps or outcome == "park"):
+            record = after_lease(state, function, record, result)
     if item.key is not None:
         state.last_ends.note(entry.queue, record.id)
     if record.groups:

@@ -9,6 +9,7 @@ from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.purging import is_clearing
 from fairlane.dequeue.scheduler.schedules import read_schedules
 from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.workflows.sweeping import kept_for_runs
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.fdb_layer.horizons import Horizon
@@ -135,6 +136,7 @@ def _remove_markers(state: State, due: dict[bytes, int]) -> None:
         else:
             state.sweep_index.add(key, record.needed_until_ms)
     kept = kept_for_groups(state, expired)
+    kept |= kept_for_runs(state, {key: x for key, x in expired.items() if key not in kept})
     for key in expired:
         if key not in kept:
             state.tx.clear(key)

@@ -11,7 +11,9 @@ from fairlane.dequeue.scheduler.pauses import end_pauses
 from fairlane.dequeue.scheduler.purging import clear_purged
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.ticks import make_ticks, resume_schedules
+from fairlane.dequeue.scheduler.workflows.looking import look_at_runs
 from fairlane.fdb_layer.groups import GROUP_TIMER
+from fairlane.fdb_layer.journals import RUN_TIMER
 from fairlane.fdb_layer.timers import PAUSE_END, PURGE_PAGE, RESUME, TICK, Timer
 from fairlane.fdb_layer.waiters import WAITERS_TIMER
 
@@ -28,6 +30,7 @@ HANDLERS: dict[bytes, Handler] = {
     WAITERS_TIMER: tell_waiters,
     DEADLINE_TIMER: check_deadlines,
     REPLACE_TIMER: go_on_replacing,
+    RUN_TIMER: look_at_runs,
 }
 
 _REPLAY_WAIT_MS = 2_000

@@ -19,6 +19,7 @@ from fairlane.dequeue.views.look import Look, look_at
 from fairlane.dequeue.views.owners import is_arriving, is_owned
 from fairlane.dequeue.views.sources import Origins
 from fairlane.dequeue.views.usage import paused_until
+from fairlane.dequeue.views.workflows import parent_of, why_parked
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.event_warnings import tier_note
@@ -65,7 +66,7 @@ def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView
     function = look.named(name)  # which has no rows until the owner has applied its first item
     record = with_purge(look, function, record)
     say = partial(Explanation, **name._asdict(), id=record.id, **past_of(record))
-    say = partial(say, **_result(unit, function, record))
+    say = partial(say, **_result(unit, function, record), parent=parent_of(record))
     since = record.item.stamp if record.item else b""
     places = (x for x in record.groups if x.group and x.stamp >= since)
     if place := max(places, key=lambda each: each.stamp, default=None):
@@ -163,6 +164,8 @@ def _waiting(
     if (place := record.follows) and place.awaits_group:
         return say(reason="group", message=why_then_waits(unit, home.account, place))
     if (due_ms := filed_ms(record, item)) > unit.now_ms:
+        if parked := record.parked:
+            return say(**why_parked(parked, due_ms))
         due_at = to_datetime(due_ms)
         what = "Its next attempt is" if item.attempts else "It is"
         if item.rule == "debounce" and not item.revision:

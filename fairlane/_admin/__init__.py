@@ -90,6 +90,21 @@ class Admin(Maintenance, Matching):
     def cancel_group(self, account: str, id: str) -> None:
         self._publish("cancel_group", [{"account": account, "id": id}])
 
+    def signal(
+        self,
+        account: str,
+        function: str,
+        id: str,
+        name: str,
+        data: Any = None,
+        *,
+        env: str = DEFAULT_ENV,
+        signal_id: str | None = None,
+    ) -> None:
+        """As `Producer.signal`."""
+        own = {"name": name, "data": data, "signal_id": signal_id}
+        self._publish("signal", [item_fields(account, env, function, id) | own])
+
     def reschedule(
         self,
         account: str,

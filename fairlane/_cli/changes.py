@@ -1,5 +1,6 @@
 """The commands that publish an operator's events."""
 
+import json
 from datetime import datetime
 from typing import Any
 
@@ -60,6 +61,18 @@ def cancel(admin: Admin, as_json: bool, force: bool, **item: str) -> None:
     """Cancel an item."""
     admin.cancel(**item, force=force)
     _published(as_json, "the cancel")
+
+
+@click.command()
+@options.item
+@click.argument("name")
+@click.option("--data", type=Parsed(json.loads), metavar="JSON", help="What the run receives.")
+@click.option("--signal-id", help="A repeat of it adds nothing.")
+@options.operator
+def signal(admin: Admin, as_json: bool, **fields: Any) -> None:
+    """Send a signal to a workflow's run."""
+    admin.signal(**fields)
+    _published(as_json, "the signal")
 
 
 @click.command("cancel-group")

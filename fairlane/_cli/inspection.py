@@ -226,6 +226,13 @@ def explain(report: reports.Explanation) -> None:
         table(["", ""], shown)
     if report.result_error:
         say(f"Its result was not kept: {report.result_error}")
+    if parent := report.parent:
+        say(f"It is a child of step `{parent.step}` of `{parent.id}`, in `{parent.function}`.")
+    if report.steps:
+        say("")
+        attributes(
+            report.steps, "name", "kind", "state", "started_at", "ended_at", "attempts", "error"
+        )
     _show_history(report.history)
     if report.holders:
         say("")

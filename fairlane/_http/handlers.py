@@ -36,6 +36,7 @@ from fairlane.schemas.events import (
     Event,
     Reschedule,
     Schedule,
+    Signal,
     Unschedule,
 )
 from fairlane.schemas.leases import (
@@ -68,7 +69,7 @@ _PROBE_SECONDS = 1.5
 _LOOP_EVENTS = 200  # more than these are parsed on a thread
 _THREADS = 64
 _WAITING_CALLS = 512
-_PUBLISHERS_EVENTS = (Enqueue, Cancel, CancelGroup, Reschedule, Schedule, Unschedule)
+_PUBLISHERS_EVENTS = (Enqueue, Cancel, CancelGroup, Reschedule, Signal, Schedule, Unschedule)
 
 encode = msgspec.json.Encoder().encode
 

@@ -2,10 +2,13 @@
 
 from functools import partial, reduce
 
+from msgspec.structs import replace
+
 from fairlane._operations.holdups import Holdups
 from fairlane.dequeue.views.aside import view_with_fault
 from fairlane.dequeue.views.explain import ItemView
 from fairlane.dequeue.views.items import held_page
+from fairlane.dequeue.views.workflows import timeline
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.schemas.errors import NotFound
@@ -40,7 +43,12 @@ def explain_item(holdups: Holdups, name: FunctionName, id: str) -> Explanation:
             f"environment `{name.env}`: it was never enqueued, has not yet been applied from the "
             "log, or ended before the dedupe window"
         )
-    return holdups.explain(seen, seen.explanation)
+    explanation = holdups.explain(seen, seen.explanation)
+    if journal := seen.record.journal:
+        steps = partial(timeline, function=layout.function_id(name), id=id, journal=journal)
+        timelines = filter(None, fanout.each(steps, sides).values())
+        explanation = replace(explanation, steps=max(timelines, key=len, default=[]))
+    return explanation
 
 
 def _truest(views: list[ItemView]) -> ItemView | None:

@@ -12,3 +12,4 @@ from fairlane.schemas.reports.items import *
 from fairlane.schemas.reports.moves import *
 from fairlane.schemas.reports.schedules import *
 from fairlane.schemas.reports.search import *
+from fairlane.schemas.reports.steps import *

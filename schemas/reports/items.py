@@ -8,6 +8,7 @@ from msgspec import field
 from fairlane.schemas.defaults import Source
 from fairlane.schemas.events import NULL
 from fairlane.schemas.reports.base import Report, Value
+from fairlane.schemas.reports.steps import ParentRun, StepSummary
 
 State = Literal["queued", "running", "completed", "dead", "cancelled", "skipped"]
 Level = Literal["account", "environment", "function", "key", "total"]
@@ -40,7 +41,7 @@ class ItemList(Report, frozen=True, kw_only=True):
 
 
 class Run(Report, frozen=True, kw_only=True):
-    """A lease that has ended. `outcome` is complete, fail, snooze, release or expired."""
+    """A lease that has ended. `outcome` is complete, fail, snooze, release, park or expired."""
 
     started_at: datetime  # when the lease began
     ended_at: datetime  # when it ended
@@ -81,7 +82,8 @@ class Explanation(Report, frozen=True, kw_only=True):
     not_due, group, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying,
     purging, held, no_owner, set_aside, no_executor, executors_busy or turn. A running one's is
     running, cancelling or set_aside; a dead one's is failed or expired; a skipped one's is
-    debounce, singleton, start_within or overlap; else it is the state.
+    debounce, singleton, start_within or overlap; else it is the state. A workflow's run that waits
+    is queued, and its reason is sleeping, signal or children.
     """
 
     account: str
@@ -119,6 +121,9 @@ class Explanation(Report, frozen=True, kw_only=True):
     result: Value = field(default_factory=lambda: NULL)
     result_error: str | None = None  # why a completed item's result was not kept
     group: str | None = None  # the id of the latest group that it is a member or the `then` of
+    steps: list[StepSummary] = []  # of a workflow's run, in the order in which they were stored
+    step: str | None = None  # the one that its `reason` is about
+    parent: ParentRun | None = None  # of a workflow's child
 
 
 class FoundItem(Report, frozen=True, kw_only=True):
