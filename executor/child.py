@@ -32,7 +32,9 @@ from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.lifespan import Lifespan, LifespanSource
 from fairlane.executor.reconnecting import Clients
 from fairlane.executor.registration import Handler
-from fairlane.schemas.leases import Lease
+from fairlane.executor.workflows.channel import Relay
+from fairlane.executor.workflows.tasks import Threads
+from fairlane.schemas.leases import Lease, Result, ResultStatus
 
 # The fork server is sent FORK, QUIT or a pid to reap. It answers with a pid or an exit code.
 NUMBER = struct.Struct("q")
@@ -40,9 +42,12 @@ FORK, QUIT = 0, -1
 
 # Starts a child's message that has a token, a space and that item's progress, and not results.
 PROGRESS = b"progress "
+# Starts its message with a workflow's `step` result, and the answer, which comes among the cancels.
+STEPS = b"steps "
 
 _PARENT_CHECK_MS = 200
 
+_decode_answer = msgspec.json.Decoder(tuple[ResultStatus, bool]).decode
 _decode_leases = msgspec.json.Decoder(list[Lease]).decode
 
 
@@ -187,6 +192,10 @@ class _Child:
         self._runner = asyncio.Runner()
         self._sending = threading.Lock()
         self._pid = os.getpid()
+        self._relay, threads = Relay(self._send_steps), Threads()
+        for each in handlers.values():
+            self._relay.short_wait = each.channel.short_wait if each.channel else 0
+            each.channel, each.threads = self._relay, threads
 
     def serve(self, source: LifespanSource | None) -> None:
         # The executor learns of a crash when this socket closes, so no other process may hold it.
@@ -234,14 +243,22 @@ class _Child:
                 if any(member.item is item for member in self._members):
                     self._jobs.send_bytes(PROGRESS + f"{item.token} {item._saved}".encode())
 
+    def _send_steps(self, result: Result) -> None:
+        with self._sending:
+            self._jobs.send_bytes(STEPS + msgspec.json.encode(result))
+
     def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return self._runner.run(coroutine, context=copy_context())
 
     def _hear_cancels(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._cancelled.add(self._cancels.recv_bytes().decode())
-                self._mark_cancelled()
+                message = self._cancels.recv_bytes()
+                if message.startswith(STEPS):
+                    self._relay.answered(*_decode_answer(message.removeprefix(STEPS)))
+                else:
+                    self._cancelled.add(message.decode())
+                    self._mark_cancelled()
         kill_group(os.getpid())  # The executor has gone.
 
     def _mark_cancelled(self) -> None:

@@ -93,6 +93,8 @@ def _read(body: bytes, reply: type[T], path: str) -> T:
 
 def _shrunk(result: Result) -> Result:
     """Without its largest value, since the item must end as its handler said."""
+    if result.outcome == "step" and result.steps:
+        return _with_fewer_steps(result)
     error = result.error or ""
     sizes = {
         "result": len(json_of(result.result)),
@@ -109,6 +111,19 @@ def _shrunk(result: Result) -> Result:
     if name == "result":
         return replace(result, result=UNSET, result_error=why)
     return replace(result, progress=UNSET)
+
+
+def _with_fewer_steps(result: Result) -> Result:
+    """The run sends the rest again. A step that is too large by itself fails."""
+    first = result.steps[0]
+    if len(result.steps) > 1:
+        return replace(result, steps=result.steps[: len(result.steps) // 2])
+    if len(first.datas) > 1:
+        return replace(result, steps=(replace(first, datas=first.datas[: len(first.datas) // 2]),))
+    if first.value is UNSET and not first.datas:
+        raise Unavailable("a proxy answers HTTP 413 even to one small result; raise its limit")
+    why = f"a proxy answered HTTP 413 to its {first.weight} bytes; raise that proxy's limit"
+    return replace(result, steps=(replace(first, value=UNSET, datas=[], error=why, fatal=True),))
 
 
 class LeaseClient:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -13,6 +13,11 @@ from fairlane.schemas.leases import Lease
 
 # Set for a handler, and inherited by the tasks that it starts.
 current_lease: ContextVar[Lease | None] = ContextVar("fairlane_lease", default=None)
+
+# Set for a workflow's handler outside its steps. It wraps the coroutine of each task that starts.
+task_watcher: ContextVar[Callable[[Any], "Contained"] | None] = ContextVar(
+    "fairlane_watcher", default=None
+)
 
 
 class _RecordFactory:
@@ -58,10 +63,10 @@ class TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         if current_lease.get() is None or not asyncio.iscoroutine(coroutine):
             return self.unguarded(coroutine, **options)
-        return self.unguarded(_Contained(coroutine), **options)
+        return self.unguarded((task_watcher.get() or Contained)(coroutine), **options)
 
 
-class _Contained(Coroutine[Any, Any, Any]):
+class Contained(Coroutine[Any, Any, Any]):
     """Not an `async def`, which would hide the coroutine from tools that inspect a task's."""
 
     def __init__(self, coroutine: Any) -> None:

@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ from fairlane.executor.registration import (
     checked_timeout,
 )
 from fairlane.executor.worker_loop import WorkerLoop
+from fairlane.executor.workflows.run import Run
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.errors import InvalidInput
@@ -38,6 +39,8 @@ from fairlane.schemas.times import seconds
 
 F = TypeVar("F", bound=Callable[[Item], Any])
 B = TypeVar("B", bound=Callable[[list[Item]], Any])
+W = TypeVar("W", bound=Callable[[Run], Awaitable[Any]])
+S = TypeVar("S", bound=Callable[[Run, str], Any])
 
 
 class Executor:
@@ -83,6 +86,7 @@ class Executor:
             raise InvalidInput("an empty `envs` or `shards` would match nothing; None means all")
         self._handlers: dict[str, Handler] = {}
         self._middleware: list[Middleware] = []
+        self._step_middleware: list[Middleware] = []
         self._observer: Observer | None = None
         self._worker_loop: WorkerLoop | None = None
         self._stop_asked = False
@@ -110,6 +114,31 @@ class Executor:
             isolate=isolate,
             interruptible=interruptible,
             keep_result=keep_result,
+        )
+
+    def workflow(
+        self,
+        name: str,
+        *aliases: str,
+        timeout: float | timedelta | None = None,
+        isolate: bool = False,
+        interruptible: bool = False,
+        concurrency: int | None = None,
+        keep_result: bool = False,
+    ) -> Callable[[W], W]:
+        """Register an `async def` handler that takes a `Run`, and so has durable steps and waits.
+
+        It starts from its top after each wait or crash. `timeout` bounds each stretch of running,
+        and not the waits. The other options are those of `function`.
+        """
+        return self._registrar(
+            (name, *aliases),
+            timeout,
+            concurrency,
+            isolate=isolate,
+            interruptible=interruptible,
+            keep_result=keep_result,
+            workflow=True,
         )
 
     def batch(
@@ -145,6 +174,12 @@ class Executor:
         """Register a generator, sync or async, that is around each run. The first is outermost."""
         self._require_idle("middleware")
         self._middleware.append(Middleware.of(generator))
+        return generator
+
+    def step_middleware(self, generator: S) -> S:
+        """Like `middleware`, around each attempt of a `run.step`. It takes the run and the name."""
+        self._require_idle("middleware")
+        self._step_middleware.append(Middleware.of(generator))
         return generator
 
     def run(self) -> None:
@@ -259,7 +294,11 @@ class Executor:
     def _handlers_for_a_run(self) -> dict[str, Handler]:
         """Copies with the middleware, for the lifespan to give its context to."""
         copies = {
-            handler: dataclasses.replace(handler, middleware=tuple(self._middleware))
+            handler: dataclasses.replace(
+                handler,
+                middleware=tuple(self._middleware),
+                step_middleware=tuple(self._step_middleware),
+            )
             for handler in self._handlers.values()
         }
         return {name: copies[handler] for name, handler in self._handlers.items()}
@@ -282,7 +321,8 @@ class Executor:
 
     def _lease_request(self, **changes: Any) -> LeaseRequest:
         """A request for the items that its handlers can run."""
-        return self._request_with(functions=list(self._handlers), **changes)
+        workflows = [name for name, each in self._handlers.items() if each.workflow] or None
+        return self._request_with(functions=list(self._handlers), workflows=workflows, **changes)
 
 
 def _run_on_new_loop(main: Coroutine[Any, Any, None]) -> None:

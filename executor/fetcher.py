@@ -11,11 +11,16 @@ from fairlane.executor.admission import Admission
 from fairlane.executor.client import LeaseCalls
 from fairlane.executor.handlers import logger
 from fairlane.executor.jobs import Job
-from fairlane.executor.lease_renewer import LONGEST_PAUSE_SECONDS, LeaseRenewer, pause_seconds
+from fairlane.executor.lease_renewer import LeaseRenewer
 from fairlane.executor.registration import Handler
 from fairlane.executor.runner import Runner
 from fairlane.executor.suspects import run_suspects
-from fairlane.executor.waiting import TICK_SECONDS, block_until
+from fairlane.executor.waiting import (
+    LONGEST_PAUSE_SECONDS,
+    TICK_SECONDS,
+    block_until,
+    pause_seconds,
+)
 from fairlane.runtime.service_client import Oversized
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import LeaseRequest

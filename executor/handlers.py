@@ -104,8 +104,8 @@ class Timeout(Exception):
         return cls(f"it ran for more than {timeout:g} s")
 
 
-def item_of(lease: Lease, data: Any = None, context: Any = None) -> Item:
-    return Item(
+def item_of(lease: Lease, data: Any = None, context: Any = None, kind: type[Item] = Item) -> Item:
+    return kind(
         lease.account,
         lease.env,
         lease.function,

@@ -26,7 +26,10 @@ from fairlane.executor.handlers import (
 )
 from fairlane.executor.payloads import UNREADABLE, misfit
 from fairlane.executor.registration import Handler, Middleware
+from fairlane.executor.workflows.run import Run
+from fairlane.executor.workflows.stretch import Stretch
 from fairlane.runtime.tracing import handler_span, tracing
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.leases import Lease, Result
 
 # Runs a coroutine to its end for a thread that has no running loop.
@@ -54,7 +57,7 @@ class Job:
     def __init__(self, handler: Handler, lease: Lease, item: Item | None = None) -> None:
         self.handler = handler
         self.lease = lease
-        self.item = item or item_of(lease, None, handler.context)
+        self.item = item or item_of(lease, None, handler.context, Run if handler.workflow else Item)
         self.verdict: Result | None = None  # set when it is cut short; it outranks the run's result
         self.forced = False  # whether a forced cancel has ended its lease
         self.failure: Result | None = None  # what `run_async` returned, if the handler raised
@@ -118,7 +121,8 @@ class Job:
             argument = self._argument()
             if not argument:
                 pass  # a batch with no item left
-            elif handler.middleware or tracing():
+            elif handler.middleware or handler.workflow or tracing():
+                call = self._conduct if handler.workflow else call
                 with handler_span(self.lease):
                     await self._call_async(call or handler.call, argument, handler.middleware)
             else:
@@ -132,6 +136,8 @@ class Job:
         """The result for an error, which it also logs."""
         lease = self.lease
         result = result_of(lease.token, error)
+        if isinstance(self.item, Run) and self.item._stretch:
+            result = self.item._stretch.result(error, result)
         if result.outcome != "fail":
             return result
         if self.item.cancelled:
@@ -154,6 +160,16 @@ class Job:
         current_lease.reset(previous)
         return result
 
+    async def _conduct(self, run: Run) -> Any:
+        if self.lease.steps is None:
+            raise Refused("the dequeue service has sent no `steps` for a workflow; upgrade it")
+        run._stretch = stretch = Stretch(run, self.handler, self.lease.steps)
+        try:
+            return await stretch.conduct()
+        finally:
+            # Even if middleware swallows the CancelledError, a run that parks has not completed.
+            self.completion = stretch.conductor.verdict
+
     def _argument(self) -> Any:
         try:
             self.item.data = self.handler.decode(self.lease.data)
@@ -163,7 +179,7 @@ class Job:
 
     def _note(self, returned: Any) -> None:
         """Take what the handler returned."""
-        if self.handler.keep_result:
+        if self.handler.keep_result or self.lease.keep_result:
             self.completion = completion(self.lease.token, returned)
             if error := self.completion.result_error:
                 logger.error("%s completed, but its result is lost: %s", label(self.lease), error)

@@ -13,12 +13,10 @@ from random import Random
 from fairlane.executor.client import TIMEOUT_SECONDS, LeaseCalls
 from fairlane.executor.handlers import Item, label, logger, progress_listeners
 from fairlane.executor.jobs import Job
+from fairlane.executor.waiting import LONGEST_PAUSE_SECONDS, pause_seconds
 from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import RETRY, Result, ResultStatus
 from fairlane.schemas.limits import MAX_RESULTS
-
-_FIRST_PAUSE_SECONDS = 0.05
-LONGEST_PAUSE_SECONDS = 2.0
 
 # Renewals also carry news of a cancel, so even long leases are renewed this often.
 _LONGEST_RENEWAL_SECONDS = 10.0
@@ -31,11 +29,6 @@ _PROGRESS_SECONDS = 0.1
 Observer = Callable[[str, str, float], None]
 
 _End = tuple[Job, Result]
-
-
-def pause_seconds(failures: int, longest: float, random: Random) -> float:
-    """Back off exponentially, with jitter so that executors do not come back together."""
-    return min(longest, _FIRST_PAUSE_SECONDS * 2.0 ** min(failures, 20)) * random.uniform(0.5, 1)
 
 
 class LeaseRenewer:
@@ -205,7 +198,7 @@ class LeaseRenewer:
         self._closed.wait(pause)
 
     def _extend(self, jobs: list[Job], renewals: list[Result]) -> list[ResultStatus]:
-        replies = self._send(renewals, timeout=max(self._renewal_seconds, 1))
+        replies = self.send(renewals, timeout=max(self._renewal_seconds, 1))
         for job, reply in zip(jobs, replies, strict=True):
             if reply.cancelled:
                 job.item.cancelled = True
@@ -246,7 +239,7 @@ class LeaseRenewer:
         """Return whether every result got a final answer."""
         repeats = []
         try:
-            replies = self._send([result for _, result in ends], TIMEOUT_SECONDS)
+            replies = self.send([result for _, result in ends])
             for end, reply in zip(ends, replies, strict=True):
                 if reply.status == "retry":
                     repeats.append(end)
@@ -266,7 +259,7 @@ class LeaseRenewer:
                     self._has_repeats.notify()
         return not repeats
 
-    def _send(self, results: list[Result], timeout: float) -> list[ResultStatus]:
+    def send(self, results: list[Result], timeout: float = TIMEOUT_SECONDS) -> list[ResultStatus]:
         try:
             replies = self._calls.report(results, timeout)
         except Unavailable as error:

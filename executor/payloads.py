@@ -20,11 +20,11 @@ decode_any: Decoder = msgspec.json.Decoder().decode
 UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 # From Python 3.14 annotations are evaluated when they are read, and some may name nothing.
-_LAZILY: dict[str, Any] = {}
+LAZILY: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    _LAZILY["annotation_format"] = Format.FORWARDREF
+    LAZILY["annotation_format"] = Format.FORWARDREF
 
 
 def misfit(error: BaseException) -> Fatal:
@@ -34,17 +34,19 @@ def misfit(error: BaseException) -> Fatal:
 def decoder_for(handler: Callable[..., Any]) -> Decoder:
     """For a handler that takes an `Item[T]` or a list of them, a decoder of `T`."""
     hint = _first_hint(handler)
-    if get_origin(hint) is not Item:
+    if not _is_item(hint):
         hint = next(iter(get_args(hint)), None)
-    kind = get_args(hint)[0] if get_origin(hint) is Item else Any
+    kind = get_args(hint)[0] if _is_item(hint) else Any
     return decode_any if kind in (Any, object) else decoder_of(kind)
+
+
+def _is_item(hint: Any) -> bool:
+    return isinstance(origin := get_origin(hint), type) and issubclass(origin, Item)
 
 
 def _first_hint(handler: Callable[..., Any]) -> Any:
     try:
-        annotation = next(
-            iter(inspect.signature(handler, **_LAZILY).parameters.values())
-        ).annotation
+        annotation = next(iter(inspect.signature(handler, **LAZILY).parameters.values())).annotation
     except (ValueError, StopIteration):  # a built-in, or no parameter
         return None
     # Only this annotation is evaluated: the others may name what is imported only for mypy.
@@ -53,9 +55,11 @@ def _first_hint(handler: Callable[..., Any]) -> Any:
     names = getattr(owner, "__globals__", vars(module) if module else {})
     holder = SimpleNamespace(__annotations__={"item": annotation})
     try:
-        return get_type_hints(holder, {"Item": Item} | names, include_extras=True)["item"]
+        return get_type_hints(holder, {"Item": Item, "Run": Item} | names, include_extras=True)[
+            "item"
+        ]
     except Exception as error:
-        if "Item[" not in str(annotation):
+        if "Item[" not in str(annotation) and "Run[" not in str(annotation):
             return None
         raise InvalidInput(
             f"cannot evaluate the annotation `{annotation}` ({error}); define its types at the "

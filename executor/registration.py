@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
-from fairlane.executor.handlers import Item
 from fairlane.executor.payloads import Decoder, decoder_for
+from fairlane.executor.workflows.channel import Channel
+from fairlane.executor.workflows.tasks import Threads
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.times import seconds
 
@@ -17,11 +18,11 @@ DEFAULT_TIMEOUT_SECONDS = 86_400
 
 
 class Middleware(NamedTuple):
-    around: Callable[[Item], Any]  # makes a context manager
+    around: Callable[..., Any]  # makes a context manager
     is_async: bool
 
     @classmethod
-    def of(cls, generator: Callable[[Item], Any]) -> Self:
+    def of(cls, generator: Callable[..., Any]) -> Self:
         if inspect.isasyncgenfunction(generator):
             return cls(asynccontextmanager(generator), True)
         if inspect.isgeneratorfunction(generator):
@@ -48,6 +49,10 @@ class Handler:
     batch_wait: float = 0
     middleware: tuple[Middleware, ...] = ()
     context: Any = None
+    workflow: bool = False
+    step_middleware: tuple[Middleware, ...] = ()
+    channel: Channel | None = None  # for a workflow's steps, like the next
+    threads: Threads | None = None
 
     @classmethod
     def of(cls, call: Callable[[Any], Any], **options: Any) -> Self:
@@ -57,6 +62,8 @@ class Handler:
             raise InvalidInput("a handler must not `yield`: calling it would not run its body")
         is_async = any(map(inspect.iscoroutinefunction, (call, type(call).__call__)))
         handler = cls(call, is_async, decoder_for(call), **options)
+        if handler.workflow and not is_async:
+            raise InvalidInput("a workflow's handler must be `async def`; its steps may be `def`")
         if handler.interruptible and not (is_async or handler.isolate):
             raise InvalidInput(
                 "a thread cannot be interrupted; make the handler `async`, or add `isolate=True`"

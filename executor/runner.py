@@ -14,6 +14,8 @@ from fairlane.executor.jobs import Job
 from fairlane.executor.lifespan import Lifespan, LifespanSource
 from fairlane.executor.registration import Handler
 from fairlane.executor.watchdog import Watchdog
+from fairlane.executor.workflows.channel import SHORT_WAIT_SECONDS, Send, StepSender
+from fairlane.executor.workflows.tasks import Threads
 from fairlane.schemas.leases import Result
 
 # As many handlers may be abandoned as there are slots, and never fewer than this.
@@ -43,8 +45,14 @@ class Runner:
         concurrency: int,
         finish: Callable[[Job, Result], None],
         on_failure: Callable[[BaseException], None],
+        send_steps: Send,
+        short_wait: float = SHORT_WAIT_SECONDS,
     ) -> None:
         self.stopping = False  # if set, a job that has not started is released
+        self._steps = StepSender(send_steps, on_failure, short_wait, lambda: self.stopping)
+        self._step_threads = Threads()
+        for each in handlers.values():
+            each.channel, each.threads = self._steps, self._step_threads
         self.watchdog = Watchdog(finish, on_failure, max(concurrency, _LEAST_ABANDONED))
         self._handlers = handlers
         self._lifespan_source = lifespan
@@ -124,6 +132,8 @@ class Runner:
     async def close(self) -> None:
         """Leave the lifespan, here and in the children. A thread may still be running a handler."""
         self._thread_jobs.put(None)
+        self._steps.close()
+        self._step_threads.close()
         try:
             if self._children:
                 await asyncio.to_thread(self.close_children)
@@ -178,7 +188,7 @@ class Runner:
         if self.stopping or job.cancelled() or self._children is None:
             return job.released()
         try:
-            return self._children.run(job)
+            return self._children.run(job, self._steps)
         except Exception as error:
             self._on_failure(error)
             return job.released()

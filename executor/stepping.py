@@ -10,6 +10,7 @@ from fairlane.executor.jobs import Batch, Job
 from fairlane.executor.registration import DEFAULT_TIMEOUT_SECONDS
 from fairlane.executor.runner import Runner
 from fairlane.executor.waiting import TICK_SECONDS, until
+from fairlane.executor.workflows.channel import Send
 from fairlane.schemas.leases import Lease, Result
 
 _UNWIND_SECONDS = 4.0
@@ -18,7 +19,8 @@ _UNWIND_SECONDS = 4.0
 class Stepper:
     """For the testing kit. Its async calls must all be made on one loop."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, send_steps: Send) -> None:
+        self._send_steps = send_steps
         self._executor = executor
         self.handlers = executor._handlers_for_a_run()
         for handler in self.handlers.values():
@@ -36,6 +38,8 @@ class Stepper:
             self._executor._concurrency,
             self._finish,
             self._fail,
+            self._send_steps,
+            short_wait=0,  # the clock stands still meanwhile
         )
         try:
             await self._runner.open()

@@ -57,7 +57,9 @@ class WorkerLoop:
                 handlers, concurrency, reserve, lambda jobs: self._runner.start(jobs), finish
             )
             finish = self._admission.finish
-        self._runner: Runner = Runner(handlers, lifespan, concurrency, finish, self._fail)
+        self._runner: Runner = Runner(
+            handlers, lifespan, concurrency, finish, self._fail, self._renewer.send
+        )
         fetcher = Fetcher(
             calls,
             request,

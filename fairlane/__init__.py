@@ -4,6 +4,7 @@ from fairlane._admin import Admin
 from fairlane.executor.client import LeaseClient
 from fairlane.executor.executor import Executor
 from fairlane.executor.handlers import Fatal, Item, Retry, Snooze
+from fairlane.executor.workflows.run import Run
 from fairlane.ingest.producer import AsyncProducer, Producer
 from fairlane.schemas import reports
 from fairlane.schemas.errors import (
@@ -16,6 +17,7 @@ from fairlane.schemas.errors import (
     PublishError,
     QueueFull,
     Refused,
+    StepFailed,
     Unavailable,
 )
 from fairlane.schemas.leases import ResultStatus
@@ -39,7 +41,9 @@ __all__ = [
     "Refused",
     "ResultStatus",
     "Retry",
+    "Run",
     "Snooze",
+    "StepFailed",
     "Unavailable",
     "reports",
 ]

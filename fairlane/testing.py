@@ -31,7 +31,7 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.event_json import parse_event, split_record
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms
-from fairlane.schemas.leases import ABANDON, Result
+from fairlane.schemas.leases import ABANDON, Result, ResultStatus
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
 from fairlane.schemas.reports import (
     MAX_PAGE,
@@ -113,7 +113,7 @@ class MemoryQueue:
             asyncio.get_running_loop()
             raise InvalidInput("inside an event loop, use `await queue.drain_async(executor)`")
         ran: list[Item] = []
-        stepper = Stepper(executor)
+        stepper = Stepper(executor, self._send_steps)
         with self._hearing(stepper), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             runner.run(stepper.open())
             try:
@@ -133,7 +133,7 @@ class MemoryQueue:
     ) -> list[Item]:
         """`drain` on the running loop. Plain handlers run on a thread, as in an executor."""
         ran: list[Item] = []
-        stepper = Stepper(executor)
+        stepper = Stepper(executor, self._send_steps)
         with self._hearing(stepper):
             await stepper.open()
             try:
@@ -267,6 +267,12 @@ class MemoryQueue:
         for member, reply in zip(job.members, self._system.service.settle(renewals), strict=True):
             member.item.cancelled |= bool(reply.cancelled)
             member.forced |= reply == ABANDON
+
+    def _send_steps(self, results: list[Result]) -> list[ResultStatus]:
+        with self._pumping:
+            self._log.collect()
+            self._pump()  # a step may have sent a signal or a cancel
+            return self._system.service.settle(results)
 
     def _hearing(self, stepper: Stepper) -> AbstractContextManager[None]:
         isolates = any(handler.isolate for handler in stepper.handlers.values())

@@ -7,6 +7,8 @@ from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.schemas.messages import Ended, OutcomeMessage, pack
 from fairlane.schemas.records import FunctionName, Record
 
+_ROW_BYTES = layout.CHUNK_BYTES + 5_000
+
 
 class Outbox:
     """Gathers one transaction's messages into as few rows as hold them."""
@@ -35,11 +37,26 @@ class Outbox:
                 size = len(message)
             rows[-1].append(Raw(message))
         for number, row in enumerate(rows):
-            tx.set(layout.OUTBOX + name + number.to_bytes(2), pack(row))
+            key, value = layout.OUTBOX + name + number.to_bytes(2), pack(row)
+            # Only a message with a child's payload can need more than one.
+            for chunk, start in enumerate(range(0, len(value), _ROW_BYTES)):
+                tx.set(key + bytes([chunk] if chunk else []), value[start : start + _ROW_BYTES])
 
 
 def read_outbox(tx: Transaction, limit: int) -> list[Row]:
-    return tx.scan(layout.under(layout.OUTBOX, limit), snapshot=True)
+    """Each value is a list of messages. One that has several rows is all in the first."""
+    rows = tx.scan(layout.under(layout.OUTBOX, limit), snapshot=True)
+    if len(rows) == limit and len(rows[-1][1]) == _ROW_BYTES:
+        last = rows[-1][0]
+        whole = next(key for key, _ in rows if last.startswith(key))
+        rows += tx.scan(layout.under(whole, 256, layout.after(last)), snapshot=True)
+    first = 0
+    for number, (key, value) in enumerate(rows):
+        if number and key[:-1] == rows[first][0]:
+            rows[first], rows[number] = (key[:-1], rows[first][1] + value), (key, pack([]))
+        else:
+            first = number
+    return rows
 
 
 def clear_outbox(tx: Transaction, rows: list[Row]) -> None:

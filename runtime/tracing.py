@@ -47,3 +47,13 @@ def handler_span(lease: Lease) -> AbstractContextManager[object]:
             "fairlane.attempt": lease.attempt,
         },
     )
+
+
+def step_span(name: str, attempt: int) -> AbstractContextManager[object]:
+    """A span for one attempt of a workflow's step, within its handler's."""
+    if not tracing():
+        return _UNTRACED
+    from opentelemetry import trace
+
+    attributes: dict[str, str | int] = {"fairlane.step": name, "fairlane.attempt": attempt}
+    return trace.get_tracer("fairlane").start_as_current_span(f"step {name}", attributes=attributes)

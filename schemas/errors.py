@@ -75,6 +75,21 @@ class ItemFailed(FairlaneError):
         self.error = error
 
 
+class StepFailed(FairlaneError):
+    """A workflow's `step` has failed for good. `error` says why."""
+
+    code = "step_failed"
+
+    def __init__(self, message: str, step: str = "", error: str = "") -> None:
+        super().__init__(message)
+        self.step = step
+        self.error = error
+
+    @classmethod
+    def of(cls, step: str, error: str) -> "StepFailed":
+        return cls(f"step `{step}` failed: {error}", step, error)
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Word the complaint about a misspelt name."""
     choices = {each.lower(): each for each in sorted(known)}

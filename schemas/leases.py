@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from fairlane.schemas.decoding import check_data
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Name, Seconds
+from fairlane.schemas.events import Count, Name, Seconds
 from fairlane.schemas.limits import (
     MAX_ERROR_CHARS,
     MAX_LEASES,
@@ -17,13 +17,14 @@ from fairlane.schemas.limits import (
     MAX_TTL_SECONDS,
     MAX_WAIT_SECONDS,
 )
+from fairlane.schemas.steps import MAX_CHANGE_BYTES, MAX_CHANGES, MAX_STEPS, StepChange, Steps
+from fairlane.schemas.steps import PauseLevel as PauseLevel
 
 DEFAULT_TTL_SECONDS = 30
 
 Ttl = Annotated[float, Meta(ge=0.001, le=MAX_TTL_SECONDS)]
 Names = Annotated[list[Name], Meta(max_length=100_000)]
-Outcome = Literal["complete", "fail", "snooze", "release", "extend"]
-PauseLevel = Literal["key", "function", "account"]
+Outcome = Literal["complete", "fail", "snooze", "release", "extend", "step", "park"]
 
 
 class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -38,6 +39,7 @@ class LeaseRequest(Struct, omit_defaults=True, forbid_unknown_fields=True):
     runs_alone: bool = False
     # For reserved slots: nothing of these accounts, and at most one item of any other.
     busy: Names | None = None
+    workflows: Names | None = None  # the functions whose leases are to have `steps`
 
 
 class GroupCounts(Struct, frozen=True):
@@ -68,6 +70,8 @@ class Lease(Struct, omit_defaults=True, gc=False):
     last_attempt: bool = False  # a failure makes it a dead letter
     progress: Raw | UnsetType = UNSET  # the last progress that an earlier run saved
     group: GroupCounts | None = None  # on a group's `then`: how the members ended
+    keep_result: bool = False  # it is a workflow's child, whose parent wants its `result`
+    steps: Steps | None = None  # of a workflow: the start of its journal
 
 
 class LeaseReply(Struct):
@@ -95,6 +99,9 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     progress: Raw | UnsetType = UNSET  # JSON of up to 4 KiB, which later leases get
     result: Raw | UnsetType = UNSET  # on a `complete`: JSON of up to 64 KiB, to keep
     result_error: str | None = None  # why a `complete` has no `result`
+    cursor: Count = 0  # how much of its run's journal the sender has seen
+    # On a `step`, its changes; on a `park`, its waits; on a `fail`, the steps that caused it.
+    steps: Annotated[tuple[StepChange, ...], Meta(max_length=MAX_STEPS)] = ()
 
     def __post_init__(self) -> None:
         if self.outcome != "complete" and self.has_values:
@@ -106,14 +113,38 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
             raise ValueError("a snooze needs `delay`")
         if self.pause is not None and self.outcome != "snooze":
             raise ValueError("only a snooze takes `pause`")
+        if self.steps:
+            self._check_steps()
+
+    def _check_steps(self) -> None:
+        if self.outcome not in ("step", "park", "fail"):
+            raise ValueError("only a `step`, a `park` or a `fail` takes `steps`")
+        if self.outcome == "step" and (
+            len(self.steps) > MAX_CHANGES
+            or sum(each.weight for each in self.steps) > MAX_CHANGE_BYTES + 1_000
+        ):
+            raise ValueError(
+                f"one result has at most {MAX_CHANGES} `steps` and {MAX_CHANGE_BYTES} bytes of them"
+            )
 
     @property
     def has_values(self) -> bool:
-        return self.progress is not UNSET or self.result is not UNSET or bool(self.result_error)
+        has_steps = self.outcome == "step"
+        return (
+            self.progress is not UNSET
+            or self.result is not UNSET
+            or has_steps
+            or bool(self.result_error)
+        )
 
     @property
     def values_size(self) -> int:
-        return len(json_of(self.progress)) + len(json_of(self.result))
+        size = len(json_of(self.progress)) + len(json_of(self.result))
+        if self.outcome != "step":
+            return size
+        # With no change it reads the journal, and a wait may end with a value as large.
+        may_read = not self.steps or any(each.kind not in ("step", "sleep") for each in self.steps)
+        return size + may_read * MAX_CHANGE_BYTES // 6 + sum(each.weight for each in self.steps)
 
 
 def json_of(value: Raw | UnsetType) -> bytes:
@@ -142,6 +173,7 @@ class ResultStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     expires_at: datetime | None = None  # after an `extend`: when the lease runs out
     cancelled: bool | None = None  # after an `extend`: true if the handler should stop
     error: str | None = None  # what is wrong with an `invalid` result
+    steps: Steps | None = None  # to a `step`: what its journal has after `cursor`
 
 
 class ResultReply(Struct):

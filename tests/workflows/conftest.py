@@ -1,0 +1,8 @@
+import pytest
+
+from tests.workflows.support import App
+
+
+@pytest.fixture
+def app():
+    return App()
