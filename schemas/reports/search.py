@@ -13,17 +13,17 @@ class SearchItem(ItemSummary, frozen=True, kw_only=True):
     """`since` is when it ended, started, or was queued. Only a running item has an `executor`."""
 
     account: str
-    since: datetime
-    tags: list[str] = []
+    since: datetime  # when it came into its state
+    tags: list[str] = []  # those that it was enqueued with
     executor: str | None = None
     expires_at: datetime | None = None
-    death: str | None = None
+    death: str | None = None  # names a dead letter's death, for a redrive or a discard
 
 
 class SearchList(Report, frozen=True, kw_only=True):
     """The latest first. A page reads only so much, so even an empty one may have a `next`."""
 
-    items: list[SearchItem]
+    items: list[SearchItem]  # this page of them
     next: str | None
     unreachable: list[str]
 
@@ -34,17 +34,17 @@ class UsageRow(Report, frozen=True, kw_only=True):
     account: str | None = None
     env: str | None = None
     function: str | None = None
-    hour: datetime | None = None
-    day: date | None = None
-    runs: int
-    completed: int
-    dead: int
-    seconds: float
+    hour: datetime | None = None  # when the hour begins
+    day: date | None = None  # in UTC
+    runs: int  # how many runs ended
+    completed: int  # how many of them completed their item
+    dead: int  # how many left a dead letter
+    seconds: float  # for which they held a slot
 
 
 class UsageList(Report, frozen=True, kw_only=True):
     """It covers the hours that begin from `start` on, and before `end`."""
 
-    start: datetime
-    end: datetime
-    rows: list[UsageRow]
+    start: datetime  # when its first hour begins
+    end: datetime  # when its last hour ends
+    rows: list[UsageRow]  # one for each value of the fields in `by`
