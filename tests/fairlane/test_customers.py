@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from base64 import urlsafe_b64decode
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
@@ -15,6 +16,8 @@ from fairlane._http import customers
 from fairlane._http.routes import ROUTES
 from fairlane._operations import Operations
 from fairlane._operations.paging import write_cursor
+from fairlane.dequeue.views import search
+from fairlane.fdb_layer import layout
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.events import Enqueue, Event
 from tests.fairlane.test_forwarding import another
@@ -103,6 +106,45 @@ def test_customers_have_only_these_routes():
         *("/v1/events", "/v1/items", "/v1/account/items", "/v1/items/data"),
         *("/v1/groups", "/v1/schedules", "/v1/search", "/v1/usage"),
     }
+
+
+@pytest.mark.parametrize("path", ["/v1/search", "/v1/account/items"])
+def test_a_page_that_ends_early_has_no_other_accounts_digest_in_its_cursor(site, monkeypatch, path):
+    for account in OTHERS:  # ended items share rows of the index, and those of one round a time
+        site.enqueue(account, "ended", path)
+    leases = site.lease("ended", max=len(OTHERS))
+    site.post(
+        "/v1/results", {"results": [{"token": x["token"], "outcome": "complete"} for x in leases]}
+    )
+    for account in OTHERS:
+        headers = bearer(token_of(site, account))
+        whole = [(x["function"], x["id"]) for x in site.get(path, headers).json()["items"]]
+        others = [layout.account_id(each) for each in ["acme", *OTHERS] if each != account]
+        found, after = [], {}
+        with monkeypatch.context() as patch:
+            patch.setattr(search, "MOST_COST", 0)
+            while True:
+                page = site.get(path, headers, **after, limit=1).json()
+                found += [(x["function"], x["id"]) for x in page["items"]]
+                if page["next"] is None:
+                    break
+                after = {"after": page["next"]}
+                assert not any(x in urlsafe_b64decode(page["next"] + "==") for x in others)
+        assert found == whole and whole
+
+
+def test_usage_is_its_own(site):
+    for account in ("acme", OTHERS[0]):
+        site.enqueue(account, "billed", "1")
+        (lease,) = site.lease("billed")
+        site.post("/v1/results", {"results": [{"token": lease["token"], "outcome": "complete"}]})
+
+    def billed(headers):
+        reply = site.get("/v1/usage", headers, start="1d", end="2100-01-01", by="account,function")
+        return [x["account"] for x in reply.json()["rows"] if x["function"] == "billed"]
+
+    until(lambda: len(billed({})) == 2)
+    assert billed(bearer(token_of(site))) == ["acme"]
 
 
 def test_a_limit_that_accounts_share_is_only_a_turn(site):
