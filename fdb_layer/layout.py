@@ -176,10 +176,14 @@ def environment_id(account: str, env: str) -> bytes:
     return account_id(account) + digest(env, 6)
 
 
-@lru_cache(maxsize=1 << 17)
 def function_id(name: FunctionName) -> bytes:
-    both = f"{len(name.env)}:{name.env}{name.function}"
-    return environment_id(name.account, name.env) + digest(both, 8)
+    account, env, function = name
+    return account_id(account) + _within_account(env, function)
+
+
+@lru_cache(maxsize=1 << 10)  # accounts share their functions' names
+def _within_account(env: str, function: str) -> bytes:
+    return digest(env, 6) + digest(f"{len(env)}:{env}{function}", 8)
 
 
 def key_queue_id(function: bytes, key: str) -> bytes:

@@ -35,12 +35,12 @@ class Forwarder:
         self._backend = backend
         self._database = database
 
-    def commit(self, work: Callable[[Routing, UnitOfWork], T]) -> T:
+    def commit(self, work: Callable[[Routing, UnitOfWork], T], *, early: bool = False) -> T:
         """Run a transaction, doing the lookups and forwards that it asks for between attempts."""
         routing = Routing()
         while True:
             try:
-                result = self._database.change(partial(work, routing))
+                result = self._database.change(partial(work, routing), early=early)
             except RoutingNeeded as needed:
                 routing.routes |= self._look_up(needed.tiers, needed.latest)
                 forward(self._backend.log, needed.forwards)

@@ -28,8 +28,9 @@ _GC_ALLOCATIONS = 50_000
 _SWITCH_SECONDS = 0.0005
 
 # A FoundationDB watch that fires before its commit is on disk asks again, by default 10 ms later.
+# And a transaction waits for others to share its read version, which few of ours could.
 # A knob holds for the whole process, so the library leaves it alone in users' programs.
-_FDB_KNOB = "future_version_retry_delay=0.002"
+_FDB_KNOB = os.pathsep.join(["future_version_retry_delay=0.0005", "grv_batch_timeout=0"])
 
 
 def _until_signal(process: AbstractContextManager[Supervisor]) -> None:
