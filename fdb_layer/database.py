@@ -39,7 +39,11 @@ class Database:
     defaults: DefaultsCache = field(default_factory=DefaultsCache, compare=False)
 
     def change(
-        self, work: Callable[["UnitOfWork"], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
+        self,
+        work: Callable[["UnitOfWork"], T],
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        *,
+        early: bool = False,
     ) -> T:
         """Run `work`, and then write the arrivals and outcomes that it has gathered."""
 
@@ -49,16 +53,22 @@ class Database:
             unit.flush()
             return result, unit
 
-        result, unit = self.transact(attempt, timeout)
+        result, unit = self.transact(attempt, timeout, early=early)
         unit.committed()
         return result
 
     def transact(
-        self, work: Callable[[Transaction], T], timeout: float = DEFAULT_TIMEOUT_SECONDS
+        self,
+        work: Callable[[Transaction], T],
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        *,
+        early: bool = False,
     ) -> T:
         """Every write but a round's goes through here, so that none lands in a newer format."""
 
         def attempt(tx: Transaction) -> T:
+            if early:
+                tx.begin_early()
             check_format(tx.get(layout.FORMAT), self.name)
             return work(tx)
 

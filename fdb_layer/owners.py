@@ -62,6 +62,7 @@ def take_ownership(
 
 def commit_round(tx: Transaction, database: str, mine: Ownership, rows: RoundRows) -> None:
     """`mine` has this round's number. Safe to repeat after an unknown result."""
+    tx.begin_early()
     version, value = tx.get_many([layout.FORMAT, layout.OWNER])
     check_format(version, database)
     stored = _decode(value) if value else None

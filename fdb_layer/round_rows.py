@@ -40,6 +40,9 @@ class RoundRows:
         self._cleared = Ranges()
         self._sorted: list[bytes] = []  # the first so many keys of `_values`
 
+    def begin_early(self) -> None:
+        """It has no snapshot."""
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
         return self.get_many([key])[0]
 

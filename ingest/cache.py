@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -113,9 +114,14 @@ class LocalCache:
         entries = [self._entries.get(account, (None, 0)) for account in accounts]
         return [found if now_ms < expiry_ms else None for found, expiry_ms in entries]
 
-    def last_known(self, account: str) -> Assignment | None:
+    def lacking(self, accounts: Iterable[str]) -> list[str]:
+        now_ms, get = self._clock.now_ms(), self._entries.get
+        return [account for account in accounts if get(account, (None, 0))[1] <= now_ms]
+
+    def last_known(self, accounts: Iterable[str]) -> list[Assignment | None]:
         """Even if it has expired."""
-        return self._entries.get(account, (None, 0))[0]
+        get = self._entries.get
+        return [get(account, (None, 0))[0] for account in accounts]
 
     def put_many(self, assignments: Mapping[str, Assignment]) -> None:
         now_ms = self._clock.now_ms()
@@ -189,6 +195,7 @@ class RedisCache:
         self._resting_until_ms = self._clock.now_ms() + REDIS_REST_MS
 
 
+@lru_cache(maxsize=1 << 10)  # accounts share a few shards and epochs
 def _read(value: bytes | str | None) -> Assignment | None:
     try:
         return _decode(value) if value else None

@@ -26,7 +26,7 @@ from fairlane.ingest.full_accounts import (
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
-from fairlane.ingest.log.seam import Entry, Log
+from fairlane.ingest.log.seam import Entry, Log, await_sent
 from fairlane.ingest.routing import Router, service_lookup
 from fairlane.runtime.clock import Clock, SystemClock
 from fairlane.runtime.service_client import ServiceClient
@@ -247,7 +247,7 @@ class Publisher:
             packed = [(list(texts), [entry for _, entries in packed for entry in entries])]
         for senders, future in [(names, self._log.send(entries)) for names, entries in packed]:
             try:
-                future.result()
+                await_sent(future)
             except Unavailable as error:
                 failures |= dict.fromkeys(senders, error)
         return failures

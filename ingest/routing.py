@@ -58,11 +58,13 @@ class Router:
             return {NO_ACCOUNT: self._config.metadata_database} | self.databases(rest)
         if len(self._config.databases) == 1 and not any(tiers.values()):
             return dict.fromkeys(tiers, self._config.default_database)
-        accounts = list(tiers)
-        known = zip(accounts, self._memory.get_many(accounts), strict=True)
-        if missing := [account for account, found in known if found is None]:
+        if missing := self._memory.lacking(tiers):
             self._refresh(missing, tiers)
-        return {account: self._last_database(account) for account in accounts}
+        databases, default = self._config.databases, self._config.default_database
+        return {
+            account: at.database if at and at.database in databases else default
+            for account, at in zip(tiers, self._memory.last_known(tiers), strict=True)
+        }
 
     def _refresh(self, accounts: list[str], tiers: Mapping[str, str | None]) -> None:
         known = zip(accounts, self._cache.get_many(accounts), strict=True)
@@ -83,9 +85,3 @@ class Router:
             assignments = dict(zip(batch, found, strict=True))
             self._memory.put_many(assignments)
             self._cache.put_many(assignments)
-
-    def _last_database(self, account: str) -> str:
-        assignment = self._memory.last_known(account)
-        if assignment is None or assignment.database not in self._config.databases:
-            return self._config.default_database
-        return assignment.database

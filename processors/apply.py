@@ -39,6 +39,7 @@ from fairlane.schemas.stamps import Cursor, Fingerprint, PartitionCursors, Stamp
 _QUIET_MS = 2_000
 # And for this long after the head has passed over a flood, which a command may be about to follow.
 _PASSING_MS = 100
+_EARLY_WEIGHT = 30
 
 # A log that has lost records and grown back to the same length sends nothing to show it. So one
 # partition in turn is looked at this often.
@@ -266,8 +267,10 @@ class Processor:
                     partial(self._is_next, reader=after.reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
+        # Beginning early saves a millisecond, but may cost an attempt, which must then be cheap.
+        early = sum(step.chunk.weight for step in steps) <= _EARLY_WEIGHT
         try:
-            self.counts.update(self._forwarder.commit(work))
+            self.counts.update(self._forwarder.commit(work, early=early))
         except TransactionTooLarge:
             for step in steps:
                 in_halves(step.chunk.events, partial(self._apply_ahead, step))

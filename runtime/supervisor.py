@@ -1,7 +1,13 @@
 """Runs background threads, and stops them all when one fails."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable
+
+logger = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 30.0
 
 
 class Supervisor:
@@ -30,11 +36,15 @@ class Supervisor:
         self._failures.append(error)
         self.halted.set()
 
-    def finish(self) -> None:
+    def finish(self, seconds: float = _FINISH_SECONDS) -> None:
+        """A thread that is stuck in a client of a server is left behind after `seconds`."""
         self.halted.set()
         for wake in self._wakers:
             wake()
+        deadline = time.monotonic() + seconds
         for thread in self._threads:
-            thread.join()
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                logger.warning("stopping without the thread `%s`, which is stuck", thread.name)
         if self._failures:
             raise self._failures[0]

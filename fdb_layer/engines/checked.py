@@ -47,13 +47,20 @@ class CheckedTransaction(ABC):
         self._writable = writable
         stats.transactions += 1
 
+    def begin_early(self) -> None:  # noqa: B027
+        """Only for an engine that has to ask for a snapshot."""
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
         self._stats.reads += 1
         return self._get_many([self._key(key)], snapshot)[0]
 
     def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:
         self._stats.reads += len(keys)
-        return self._get_many([self._key(key) for key in keys], snapshot) if keys else []
+        if not keys:
+            return []
+        self._key(max(keys, key=len)), self._key(max(keys))  # if these two pass, all do
+        prefix = self._prefix
+        return self._get_many([prefix + key for key in keys], snapshot)
 
     def scan(self, span: Span, *, snapshot: bool = False) -> list[Row]:
         return self.scan_many([span], snapshot=snapshot)[0]

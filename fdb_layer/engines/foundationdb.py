@@ -2,11 +2,12 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fdb
 
@@ -40,9 +41,15 @@ _MAX_RETRY_DELAY_MS = 100
 # A short watch on a slow database should return late, not report an outage.
 _MIN_WATCH_SETUP_SECONDS = 1.0
 _WATCH_LIFE_MS = 30_000
+_EARLY_SECONDS = 2.0  # a snapshot lasts for five
 
 _loading = threading.Lock()
 _calls = cache(Calls)  # once the binding has loaded the library
+
+
+class _Commit(NamedTuple):
+    version: int = 0
+    at: float = -math.inf
 
 
 class _FdbTransaction(CheckedTransaction):
@@ -51,10 +58,17 @@ class _FdbTransaction(CheckedTransaction):
     def __init__(self, tr: Any, prefix: bytes, stats: Stats, attempt: int, writable: bool) -> None:
         super().__init__(prefix, stats, attempt, writable)
         self.tr = tr
+        self.last_commit = _Commit()
+        self.early = False
         self._pointer: int = tr.tpointer
         self._calls = _calls()
         self._has_version = False
         self._pending: list[tuple[Callable[..., int | None], tuple[Any, ...]]] = []
+
+    def begin_early(self) -> None:
+        if time.monotonic() - self.last_commit.at < _EARLY_SECONDS:
+            self.tr.set_read_version(self.last_commit.version)
+            self.early = True
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
@@ -129,6 +143,8 @@ class FdbEngine:
         self._db = _connect(cluster_file)
         self._watchers: set[threading.Event] = set()
         self._kept = threading.local()
+        self._last_commit = _Commit()
+        self._committing = threading.Lock()
         self._closed = False
 
     def transact(
@@ -188,23 +204,47 @@ class FdbEngine:
             raise Unavailable(f"the connection to {self._name} is closed")
         attempts, maybe_committed = count(), False
         try:
-            tr = self._db.create_transaction()
-            tr.options.set_timeout(max(1, math.ceil(timeout * 1000)))  # 0 would mean for ever
+            tr = self._begin(deadline := time.monotonic() + timeout)
             while True:
                 tx = _FdbTransaction(tr, self._prefix, self.stats, next(attempts), writable)
                 tx.maybe_committed = maybe_committed
+                if writable and not tx.attempt:
+                    tx.last_commit = self._last_commit
                 try:
                     result = work(tx)
                     if tx.written_bytes:
-                        tx.flush()
-                        tr.commit().wait()
-                    return result
+                        self._commit(tx)
+                    if tx.written_bytes or not tx.early:
+                        return result
                 except fdb.FDBError as error:
                     self.stats.conflicts += error.code == _CONFLICT
                     maybe_committed |= error.code != _CONFLICT
                     tr.on_error(error).wait()  # backs off, or raises what a retry cannot mend
+                    continue
+                except Exception:
+                    if not tx.early:
+                        raise
+                tr = self._begin(deadline)  # what an early attempt found may be out of date
         except fdb.FDBError as error:
             raise self._translate(error, timeout) from None
+
+    def _begin(self, deadline: float) -> Any:
+        tr = self._db.create_transaction()
+        left_ms = math.ceil((deadline - time.monotonic()) * 1000)
+        tr.options.set_timeout(max(1, left_ms))  # 0 would mean for ever
+        return tr
+
+    def _commit(self, tx: _FdbTransaction) -> None:
+        tx.flush()
+        tx.tr.commit().wait()
+        with self._committing:
+            commit, last = (
+                _Commit(tx.tr.get_committed_version(), time.monotonic()),
+                self._last_commit,
+            )
+            # Threads may come here out of order. A cluster that was rebuilt counts from 0 again.
+            if commit.version > last.version or commit.at - last.at > _EARLY_SECONDS:
+                self._last_commit = commit
 
     def _translate(self, error: Any, timeout: float) -> FairlaneError:
         if error.code == _TIMED_OUT:

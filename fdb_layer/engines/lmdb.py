@@ -46,7 +46,7 @@ class _LmdbTransaction(CheckedTransaction):
         self._txn = txn
 
     def _get_many(self, keys: list[bytes], snapshot: bool) -> list[bytes | None]:
-        return [self._txn.get(key) for key in keys]
+        return list(map(self._txn.get, keys))
 
     def _scan_many(self, spans: list[Span], snapshot: bool) -> list[list[Row]]:
         return [self._scan(span) for span in spans]

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ INITIAL_MAP_BYTES = 1 << 30
 _MAX_READERS = 1024
 _READER_CHECK_SECONDS = 5.0
 _FORK_SECONDS = 5.0
+_UNLOCKED = nullcontext()
 
 
 class Environment:
@@ -117,21 +118,16 @@ class Environment:
     def begin(self, write: bool, deadline: float) -> Iterator["lmdb.Transaction[bytes]"]:
         """Commits on a clean exit."""
         self._leave_parent()
-        with ExitStack() as stack:
-            if write:
-                self._lock_writer(stack, deadline)
-            with self._gate:
-                if not self._gate.wait_for(lambda: not self._draining, _left(deadline)):
-                    raise Busy
-                if not self._handles:
-                    raise lmdb.Error("it is closed")
-                env = self._map()
-                self._active += 1
-            stack.callback(self._leave)
-            # A killed reader keeps old pages from being used again.
-            if write and time.monotonic() > self._readers_checked_at + _READER_CHECK_SECONDS:
-                self.drop_dead_readers()
-            yield stack.enter_context(env.begin(write=write))
+        with self.no_writers(deadline) if write else _UNLOCKED:
+            env = self._enter(deadline)
+            try:
+                # A killed reader keeps old pages from being used again.
+                if write and time.monotonic() > self._readers_checked_at + _READER_CHECK_SECONDS:
+                    self.drop_dead_readers()
+                with env.begin(write=write) as txn:
+                    yield txn
+            finally:
+                self._leave()
         if write and self._lock:
             self._lock.announce_commit()
             if not self._listening:
@@ -141,9 +137,18 @@ class Environment:
     def no_writers(self, deadline: float) -> Iterator[None]:
         """Keep every thread and process from writing."""
         self._leave_parent()
-        with ExitStack() as stack:
-            self._lock_writer(stack, deadline)
-            yield
+        writer = self._writer
+        if not writer.acquire(timeout=_left(deadline)):
+            raise Busy
+        try:
+            self._lock = lock = self._lock or WriterLock(self.path)
+            lock.acquire(deadline)
+            try:
+                yield
+            finally:
+                lock.release()
+        finally:
+            writer.release()
 
     def copy(self, txn: "lmdb.Transaction[bytes]", folder: Path) -> None:
         """Write all that an open transaction sees into an empty folder."""
@@ -189,13 +194,17 @@ class Environment:
         with self._alone(deadline):
             self._map().set_mapsize(2 * self._map().info()["map_size"])
 
-    def _lock_writer(self, stack: ExitStack, deadline: float) -> None:
-        if not self._writer.acquire(timeout=_left(deadline)):
-            raise Busy
-        stack.callback(self._writer.release)
-        self._lock = self._lock or WriterLock(self.path)
-        self._lock.acquire(deadline)
-        stack.callback(self._lock.release)
+    def _enter(self, deadline: float) -> lmdb.Environment:
+        with self._gate:
+            if self._draining and not self._gate.wait_for(
+                lambda: not self._draining, _left(deadline)
+            ):
+                raise Busy
+            if not self._handles:
+                raise lmdb.Error("it is closed")
+            env = self._map()
+            self._active += 1
+            return env
 
     def _leave(self) -> None:
         with self._gate:

@@ -54,6 +54,13 @@ class Transaction(Protocol):
     maybe_committed: bool
     """Whether an earlier attempt may have committed, or may yet. A conflict alone rules it out."""
 
+    def begin_early(self) -> None:
+        """Before any read: see the database as at this handle's last commit, if that was recent.
+
+        It is as if the transaction had begun then, and saves a round trip. Only an attempt that
+        commits writes counts. After any other, the work runs again on the present state.
+        """
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None: ...
 
     def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:

@@ -24,6 +24,7 @@ from fairlane.ingest.log.seam import (
     Entry,
     LogRecord,
     TopicInfo,
+    await_sent,
     filler,
     missing_topic,
     passed_by_retention,
@@ -91,6 +92,28 @@ def to_record(message: Any) -> LogRecord:
     return LogRecord(message.offset(), message.timestamp()[1], message.value())
 
 
+def _result(asked: Future[T], seconds: float) -> T:
+    """A client that is stuck does not even keep to its own timeout."""
+    try:
+        return asked.result(seconds + 1)
+    except TimeoutError:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
+
+
+def _let_go(clients: list[Any]) -> None:
+    """Closing or freeing a client waits for its threads, perhaps for ever. Empties the list."""
+
+    def close() -> None:
+        while clients:
+            if isinstance(clients[-1], Consumer):
+                clients[-1].close()
+            clients.pop()
+
+    closing = threading.Thread(target=close, name="fairlane-closing", daemon=True)
+    closing.start()
+    closing.join(REQUEST_SECONDS)
+
+
 class _NoTopicIds(Refused):
     """Cursors are stored by topic id, so without ids all topics would share them."""
 
@@ -153,7 +176,7 @@ class KafkaLog:
 
         def ask(admin: AdminClient, seconds: float) -> Any:
             asked = admin.describe_topics(TopicCollection([name]), request_timeout=seconds)
-            return asked[name].result()
+            return _result(asked[name], seconds)
 
         found = self._answer(topic, ask)
         halves = (
@@ -175,7 +198,7 @@ class KafkaLog:
             def ask(admin: AdminClient, seconds: float) -> list[int]:
                 wanted = dict.fromkeys(places, spec)
                 asked = admin.list_offsets(wanted, request_timeout=seconds)
-                found = [asked[place].result().offset for place in places]
+                found = [_result(asked[place], seconds).offset for place in places]
                 if min(found) < 0:  # the client's only sign that one of the brokers did not answer
                     raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
                 return found
@@ -207,7 +230,7 @@ class KafkaLog:
         return delivery.future
 
     def append(self, entries: Sequence[Entry]) -> None:
-        self.send(entries).result()
+        await_sent(self.send(entries))
 
     def read(
         self, topic: Topic, partition: int, offset: int, max_bytes: int = 1 << 20
@@ -248,19 +271,18 @@ class KafkaLog:
 
         def ask(admin: AdminClient, seconds: float) -> object:
             asked = admin.delete_records([place], request_timeout=30)
-            return [future.result() for future in asked.values()]
+            return [_result(future, 30) for future in asked.values()]
 
         self._answer(topic, ask)
 
     def close(self) -> None:
         with self._lock:
-            producer, self._producer, self._admin_client = self._producer, None, None
-            readers, self._readers = self._readers, []
-        if producer is not None:
+            clients: list[Any] = [self._admin_client, *self._readers, self._producer]
+            self._producer, self._admin_client, self._readers = None, None, []
+        if clients[-1] is not None:
             with suppress(KafkaException):  # each delivery has its own report
-                producer.flush(SEND_SECONDS + 2)
-        for reader in readers:
-            reader.close()
+                clients[-1].flush(SEND_SECONDS + 2)
+        _let_go(clients)
 
     def _name(self, topic: Topic) -> str:
         return topic.name(self._config.namespace)
@@ -309,7 +331,7 @@ class KafkaLog:
                 time.sleep(0.05)
 
     def _reach_controller(self, admin: AdminClient, seconds: float) -> None:
-        admin.describe_cluster(request_timeout=seconds).result()
+        _result(admin.describe_cluster(request_timeout=seconds), seconds)
 
     def _persist(self, ask: Callable[[AdminClient, float], T]) -> T:
         """Ask again, of the brokers that lead now. The client would wait minutes for a lost one."""

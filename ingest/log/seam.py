@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from fairlane.schemas.errors import Refused
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import Topic
+
+# Longer than any log tries for. A client that is stuck reports nothing at all.
+_SENT_SECONDS = 40
 
 
 class Entry(NamedTuple):
@@ -80,6 +83,13 @@ class LocalLog(Log, Protocol):
         self, offsets: Mapping[tuple[Topic, int], int]
     ) -> dict[tuple[Topic, int], list[LogRecord]]:
         """`read` for each of these partitions, leaving out those with nothing new."""
+
+
+def await_sent(sent: Future[None]) -> None:
+    try:
+        sent.result(_SENT_SECONDS)
+    except TimeoutError:
+        raise Unavailable(f"the log has not confirmed a write in {_SENT_SECONDS} s") from None
 
 
 def pages(

@@ -13,11 +13,11 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from fairlane.ingest.log.kafka import connect, to_record
 from fairlane.ingest.log.seam import LogRecord, filler
+from fairlane.processors.runners.feeds import Feed
 from fairlane.processors.runners.workers import (
     COMMIT_SECONDS,
     HEARTBEAT_MS,
     SESSION_MS,
-    Feed,
     Workers,
     group_name,
 )
@@ -144,6 +144,7 @@ class GroupMember:
             records = fetched.get((feed.topic.name(self._namespace), feed.partition))
             if records and feed in self._flowing:  # if not, they were fetched for an earlier feed
                 self._workers.offer(feed.topic, feed.partition, records)
+        time.sleep(self._workers.pause_after(fetched.values()))
 
     def _steer(self) -> bool:
         """Start, pause and resume partitions. Say whether all are flowing."""

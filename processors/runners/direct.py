@@ -9,7 +9,7 @@ from fairlane.ingest.log.seam import LocalLog, Log
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.topics import await_topics, watch_topics
-from fairlane.processors.runners.workers import Workers
+from fairlane.processors.runners.workers import STOP_SECONDS, Workers
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
@@ -43,7 +43,7 @@ def run_direct(
         while not supervisor.halted.is_set() and not stop.wait(_IDLE_SECONDS):
             pass
     finally:
-        supervisor.finish()
+        supervisor.finish(STOP_SECONDS)
 
 
 def _follow(log: LocalLog, pools: list[Workers], halted: threading.Event) -> None:
@@ -61,7 +61,7 @@ def _follow(log: LocalLog, pools: list[Workers], halted: threading.Event) -> Non
             seen, mark = mark, log.await_write(mark, wait)
             if mark != seen or wait < _IDLE_SECONDS:
                 wait = 0  # after a failure, look again whatever the mark
-                wait = _fetch(log, pools)
+                wait = _fetch(log, pools, halted)
             pacer.succeeded()
         except Unavailable as error:
             halted.wait(pacer.failed(error))
@@ -77,7 +77,7 @@ def _expire(log: LocalLog, pools: list[Workers], halted: threading.Event) -> Non
                 pause = _PAUSED_SECONDS
 
 
-def _fetch(log: LocalLog, pools: list[Workers]) -> float:
+def _fetch(log: LocalLog, pools: list[Workers], halted: threading.Event) -> float:
     """Read once for each feed that wants records. Return how long to wait before the next."""
     feeds = [feed for workers in pools for feed in workers.feeds()]
     offsets = {(feed.topic, feed.partition): feed.fetched for feed in feeds if feed.wants_records}
@@ -87,4 +87,6 @@ def _fetch(log: LocalLog, pools: list[Workers]) -> float:
         by_database[topic.database].offer(topic, partition, records)
     if any(sum(map(record_size, records)) >= _FULL_READ_BYTES for records in found.values()):
         return 0
+    if pause := max(workers.pause_after(found.values()) for workers in pools):
+        halted.wait(pause)
     return _IDLE_SECONDS if len(offsets) == len(feeds) else _PAUSED_SECONDS

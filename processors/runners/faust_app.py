@@ -24,17 +24,16 @@ from faust.types import TP
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.kafka import METADATA_MS
 from fairlane.ingest.log.seam import LogRecord, filler
-from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
 from fairlane.processors.runners.faust_security import aiokafka_security
+from fairlane.processors.runners.feeds import Feed
+from fairlane.processors.runners.pacing import CALL_BYTES
 from fairlane.processors.runners.topics import await_topics, watch_topics
 from fairlane.processors.runners.workers import (
-    CALL_BYTES,
     COMMIT_SECONDS,
-    GATHER_SECONDS,
     HEARTBEAT_MS,
     SESSION_MS,
-    Feed,
+    STOP_SECONDS,
     Workers,
     group_name,
 )
@@ -43,7 +42,6 @@ from fairlane.schemas.config import Config
 from fairlane.schemas.errors import ConfigError, Refused, Unavailable
 
 _WATCH_SECONDS = 1.0
-_STOP_SECONDS = 10
 # A broker answers at once when a record arrives. But a fetch leaves out the partitions that are
 # paused or have unread records, and they wait this long for the next.
 _FETCH_WAIT_MS = 50
@@ -85,14 +83,14 @@ async def _run_apps(
     finally:
         supervisor.halted.set()
         await asyncio.gather(*map(_shut_down, apps, starts))
-        await asyncio.to_thread(supervisor.finish)
+        await asyncio.to_thread(supervisor.finish, STOP_SECONDS)
 
 
 async def _shut_down(app: "_App", start: asyncio.Task[None]) -> None:
     with suppress(TimeoutError):
-        await asyncio.wait_for(app.stop(), _STOP_SECONDS)
+        await asyncio.wait_for(app.stop(), STOP_SECONDS)
     start.cancel()
-    await asyncio.wait([start])
+    await asyncio.wait([start], timeout=1)
 
 
 class _App(faust.App):
@@ -153,7 +151,6 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._flowing: dict[Feed, bool] = {}  # the feeds that have been started
-        self._gathering = False
 
     def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> aiokafka.AIOKafkaConsumer:
         # faust has no setting for the fetch wait, nor for leaving out aborted transactions.
@@ -183,7 +180,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     async def on_thread_stop(self) -> None:
         self._committing.cancel()
         try:
-            await asyncio.wait_for(super().on_thread_stop(), _STOP_SECONDS / 2)
+            await asyncio.wait_for(super().on_thread_stop(), STOP_SECONDS / 2)
         except (TimeoutError, asyncio.CancelledError):
             # With the broker down, aiokafka's stop() leaks the cancellation of its own retry.
             with suppress(TimeoutError, asyncio.CancelledError):  # a frozen broker never answers
@@ -211,16 +208,21 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     def _set_fetch_wait(self, wait_ms: int) -> None:
         fetcher = self._ensure_consumer()._fetcher
-        fetcher._fetch_max_wait_ms = wait_ms
+        fetcher._fetch_max_wait_ms, fetcher._fetch_min_bytes = wait_ms, 1
         fetcher._fetcher_timeout = wait_ms / 2000  # how often it looks around without being woken
+
+    def _gather(self, seconds: float) -> None:
+        """Have the broker hold the next fetch, which the client is about to send by itself."""
+        self._set_fetch_wait(_FETCH_WAIT_MS)
+        if seconds:
+            fetcher = self._ensure_consumer()._fetcher
+            fetcher._fetch_max_wait_ms, fetcher._fetch_min_bytes = round(seconds * 1000), CALL_BYTES
+            self.thread_loop.call_later(seconds / 2, self._set_fetch_wait, _FETCH_WAIT_MS)
 
     async def _fetch_records(self, *args: Any, **kwargs: Any) -> Any:
         if self.app.workers.quiet():
             self._set_fetch_wait(_QUIET_FETCH_WAIT_MS)
             kwargs["timeout"] = _QUIET_FETCH_WAIT_MS / 1000
-        if self._gathering:  # a fetch, too, costs much the same whatever it brings
-            await asyncio.sleep(GATHER_SECONDS)
-        self._gathering = False
         try:
             return self._bundle(await super()._fetch_records(*args, **kwargs))
         except NoOffsetForPartitionError:
@@ -239,10 +241,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             for place, messages in fetched.items()
             if messages
         }
-        sizes = [record_size(record) for records in bundles.values() for record in records]
-        if sizes:
-            self._set_fetch_wait(_FETCH_WAIT_MS)
-        self._gathering = len(sizes) > 1 and sum(sizes) < CALL_BYTES
+        if bundles:
+            self._gather(self.app.workers.pause_after(bundles.values()))
         return {place: [replace(fetched[place][-1], value=each)] for place, each in bundles.items()}
 
     async def _start_afresh(self) -> set[TP]:

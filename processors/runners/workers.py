@@ -5,21 +5,20 @@ A runner only fetches. It never waits for a database, so an outage cannot cost i
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier, Rewound
+from fairlane.processors.runners.feeds import Feed, Lane, is_free, share_call
+from fairlane.processors.runners.pacing import CALL_BYTES, GATHER_SECONDS, fetch_pause
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import INPUT_LANES, Topic
 
-CALL_BYTES = 256 * 1024
 # With small calls, each quiet item inside a flood would need a commit of its own, and the head
 # would fall behind the log.
 _PASSING_CALL_BYTES = 4 << 20
@@ -30,15 +29,14 @@ MAINTAIN_SECONDS = 0.5
 _QUIET_SECONDS = 5.0
 _QUIET_MAINTAIN_SECONDS = 2.0
 
-# While records come in a stream, a call that would be small waits this long after the last one,
-# since much of a transaction's cost is the same whatever it holds. A lone record never waits.
-GATHER_SECONDS = 0.01
-# A small call also waits for the lane's call under way, unless that takes longer than this.
+# A small call waits for the lane's call under way, unless that takes longer than this.
 _SLOW_CALL_SECONDS = 0.1
 
 # The longest that a flood gives way to other records, so that it is never starved.
 _FLOOD_PATIENCE_SECONDS = 0.1
 _OWNER_PATIENCE_SECONDS = 1.0  # likewise, to an owner that is behind
+# A large account keeps falling behind and catching up. It then gathers a turn's worth of events.
+_TURN_GATHER_SECONDS = 0.1
 _OWNER_POLL_SECONDS = 0.005
 
 # Fetching pauses at a partition's share of the lane's buffer, and resumes at half of that: enough
@@ -51,41 +49,8 @@ SESSION_MS = 6_000
 HEARTBEAT_MS = 1_500
 COMMIT_SECONDS = 1.0
 
-
-@dataclass(eq=False)
-class Feed:
-    """One partition, for as long as this process holds it."""
-
-    topic: Topic
-    partition: int
-    pacer: RetryPacer
-    position: int | None = None  # the next offset to apply, once it is known
-    stored: int | None = None  # lower than that while an account is behind
-    fetched: int = 0  # the next offset to fetch
-    wants_records: bool = False  # whether to fetch
-    records: deque[LogRecord] = field(default_factory=deque)
-    size: int = 0
-    call_bytes: int = CALL_BYTES
-    retry_at: float = 0.0
-    caught_up_at: float = 0.0  # when `catch_up` last had its turn
-    patient_until: float | None = None  # set while `catch_up` waits for one
-    head_went_last: bool = False
-    outside: int | None = None  # the offset that the log lacked, if that is why it began again
-
-    def catches_up_next(self, now: float) -> bool:
-        """The head and the accounts behind alternate, unless the head itself has much to read."""
-        if self.patient_until is None:
-            return False
-        alternates = self.head_went_last and self.size < CALL_BYTES
-        return not self.records or alternates or now >= self.patient_until
-
-
-@dataclass
-class _Lane:
-    changed: threading.Condition
-    feeds: dict[int, Feed] = field(default_factory=dict)  # in the order of their turns
-    busy: set[int] = field(default_factory=set)
-    gather_until: float = 0.0
+# A stop waits no longer for a thread. Whatever that was applying is applied again.
+STOP_SECONDS = 10.0
 
 
 class Workers:
@@ -101,7 +66,7 @@ class Workers:
         self._active_at = time.monotonic()
         self._halted = supervisor.halted
         self._lock = threading.Lock()
-        self._lanes = {topic: _Lane(threading.Condition(self._lock)) for topic in self.topics}
+        self._lanes = {topic: Lane(threading.Condition(self._lock)) for topic in self.topics}
         self._may_catch_up = threading.Condition(self._lock)
         supervisor.wake_at_finish(self._wake)
         supervisor.start(f"maintain-{self.database}", self._maintain)
@@ -162,6 +127,11 @@ class Workers:
         rested = time.monotonic() - self._active_at > _QUIET_SECONDS
         return rested and all(feed.wants_records for feed in self.feeds())
 
+    def pause_after(self, fetched: Iterable[Sequence[LogRecord]]) -> float:
+        """How long to wait before the next fetch."""
+        sizes = [record_size(record) for records in fetched for record in records]
+        return fetch_pause(sizes, any(feed.call_bytes > CALL_BYTES for feed in self.feeds()))
+
     def offer(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> None:
         """Never blocks: the runner stops fetching for a feed that wants no records."""
         lane = self._lanes[topic]
@@ -170,7 +140,7 @@ class Workers:
             if feed is None or feed.position is None:
                 return
             self._active_at = time.monotonic()
-            was_waiting = any(f.records for f in lane.feeds.values() if _is_free(lane, f))
+            was_waiting = any(f.records for f in lane.feeds.values() if is_free(lane, f))
             for record in records:
                 if record.offset >= feed.fetched:
                     feed.records.append(record)
@@ -180,7 +150,7 @@ class Workers:
             if partition not in lane.busy and (not was_waiting or feed.size >= CALL_BYTES):
                 lane.changed.notify()
 
-    def _work(self, lane: _Lane) -> None:
+    def _work(self, lane: Lane) -> None:
         while turn := self._take_turn(lane):
             first = next(iter(turn))
             positions: dict[int, int] = {}
@@ -204,7 +174,7 @@ class Workers:
                 self._fetch_again()
             self._end_turn(lane, turn, positions)
 
-    def _take_turn(self, lane: _Lane) -> dict[Feed, list[LogRecord]]:
+    def _take_turn(self, lane: Lane) -> dict[Feed, list[LogRecord]]:
         with self._lock:
             while not self._halted.is_set():
                 now = time.monotonic()
@@ -222,7 +192,7 @@ class Workers:
                 if now < lane.gather_until and sum(feed.size for feed in ready) < CALL_BYTES:
                     lane.changed.wait(lane.gather_until - now)
                     continue
-                turn = _share_call(ready)
+                turn = share_call(ready)
                 for feed in turn:
                     lane.busy.add(feed.partition)
                     lane.feeds[feed.partition] = lane.feeds.pop(feed.partition)
@@ -233,7 +203,7 @@ class Workers:
             return {}
 
     def _end_turn(
-        self, lane: _Lane, turn: dict[Feed, list[LogRecord]], positions: dict[int, int]
+        self, lane: Lane, turn: dict[Feed, list[LogRecord]], positions: dict[int, int]
     ) -> None:
         with self._lock:
             for feed in turn:
@@ -250,6 +220,8 @@ class Workers:
                 if self._is_behind(feed):
                     self._may_catch_up.notify()
             stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
+            # Passing over a flood needs no transaction, so there is none to save.
+            stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             lane.gather_until = time.monotonic() + GATHER_SECONDS if stream else 0
 
     def _catch_up(self) -> None:
@@ -268,6 +240,8 @@ class Workers:
                     with self._lock:
                         lane.busy.remove(feed.partition)
                         feed.stored = self._applier.stored(feed.topic, feed.partition)
+                        if not self._is_behind(feed):
+                            feed.turn_at = time.monotonic() + _TURN_GATHER_SECONDS
                         lane.changed.notify()
                 pacer.succeeded()
             except Unavailable as error:
@@ -284,11 +258,12 @@ class Workers:
         with self._lock:
             while not self._halted.is_set():
                 feeds = (feed for lane in self._lanes.values() for feed in lane.feeds.values())
-                if behind := list(filter(self._is_behind, feeds)):
-                    feed = min(behind, key=lambda each: each.caught_up_at)
-                    feed.caught_up_at = self._active_at = time.monotonic()
+                feed = min(filter(self._is_behind, feeds), key=lambda x: x.turn_at, default=None)
+                now = time.monotonic()
+                if feed and feed.turn_at <= now:
+                    feed.turn_at = self._active_at = now
                     return feed
-                self._may_catch_up.wait()
+                self._may_catch_up.wait(feed.turn_at - now if feed else None)
             return None
 
     def _is_behind(self, feed: Feed) -> bool:
@@ -307,7 +282,7 @@ class Workers:
             busy.add(feed.partition)
             return True
 
-    def _weigh(self, lane: _Lane, feed: Feed) -> None:
+    def _weigh(self, lane: Lane, feed: Feed) -> None:
         share = min(PARTITION_BUFFER_BYTES, LANE_BUFFER_BYTES // (len(lane.feeds) or 1))
         wants_records = feed.size < (share if feed.wants_records else share // 2)
         if wants_records != feed.wants_records:
@@ -343,34 +318,3 @@ class Workers:
 def group_name(config: Config, database: str) -> str:
     """A group for each database, so that one's rebalances do not pause another."""
     return f"{config.namespace}.{database}.processors"
-
-
-def _is_free(lane: _Lane, feed: Feed) -> bool:
-    return feed.partition not in lane.busy and not feed.retry_at
-
-
-def _share_call(ready: list[Feed]) -> dict[Feed, list[LogRecord]]:
-    """The first feed's records, and those of each other feed that fit in the call whole.
-
-    A feed whose last call failed goes alone, so that its trouble does not hold up the others.
-    """
-    first, *others = ready
-    turn = {first: _first_batch(first)}
-    room = CALL_BYTES - first.size
-    if first.records and not first.retry_at:
-        for feed in others:
-            if feed.records and not feed.retry_at and feed.size <= room:
-                turn[feed] = list(feed.records)
-                room -= feed.size
-    return turn
-
-
-def _first_batch(feed: Feed) -> list[LogRecord]:
-    batch: list[LogRecord] = []
-    size = 0
-    for record in feed.records:
-        size += record_size(record)
-        if batch and size > feed.call_bytes:
-            break
-        batch.append(record)
-    return batch
