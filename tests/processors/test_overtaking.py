@@ -61,6 +61,7 @@ def test_a_command_acts_before_its_accounts_flood_is_applied(lane, event, left):
     partition.send(events("noisy", range(600)), call=200)
     partition.turns(1)
     partition.send([event])
+    assert partition.applied == 101
     assert partition.rig.lease(10) == []
     partition.turns()
     assert partition.rig.lease(10) == []
