@@ -24,6 +24,7 @@ from fairlane.schemas.records import FunctionName
 # During a review, some pointers follow the old limits and some the new.
 _UNKNOWN_RULES = b"?"
 _SPARE_WAKES = 1_000
+_MOST_OFFERS = 10_000  # of unloaded functions at once, or a round could outlast the owner's term
 
 
 def update(state: State, shares: Shares) -> None:
@@ -31,7 +32,8 @@ def update(state: State, shares: Shares) -> None:
     now_ms, database = state.now_ms, state.database
     functions, state.touched_functions = state.touched_functions, {}
     accounts, state.touched_accounts = state.touched_accounts, {}
-    unoffered, state.unoffered = state.unoffered, []
+    unoffered = state.unoffered[-_MOST_OFFERS:]
+    del state.unoffered[-_MOST_OFFERS:]
     state.touched_wholly.clear()
     offers = [
         (function, _ready_items(state, function)) for function in functions if function.exists
@@ -47,6 +49,7 @@ def update(state: State, shares: Shares) -> None:
                 state, shares, function.account, function.id, function.info.name, ready, oldest_ms
             )
         for account, node in unoffered:
+            account = state.accounts.get(account.id, account)  # it may have left and come back
             if unloaded := account.unloaded.get(node):
                 ready, wake_ms = unloaded.startable(account, state.defaults, now_ms)
                 _wake_at(state, unloaded, wake_ms)

@@ -12,13 +12,12 @@ from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unloaded import Unloaded, key_rules_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
-from fairlane.fdb_layer.homes import Residence
+from fairlane.fdb_layer.homes import Housed, Residence
 from fairlane.fdb_layer.queues import Info, decode_info
 from fairlane.fdb_layer.rosters import Holder, Roster, Terms
 from fairlane.fdb_layer.settings import Fields, decode_configured
 from fairlane.schemas.defaults import DefaultsTable, TierFunction
 from fairlane.schemas.events import LAST_MS
-from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 
 _FIRST_ESTIMATE_MS = 100.0
@@ -48,7 +47,7 @@ class Running(Struct, gc=False, eq=False):
     ahead_ms: float = 0
 
 
-class Account(Scope):
+class Account(Scope, Housed):
     __slots__ = (
         *("blocked", "booked", "environments", "erased", "filed", "functions", "home"),
         *("purged_within", "seen_ms", "stored_functions", "unfiled", "unloaded"),
@@ -83,12 +82,6 @@ class Account(Scope):
         """From the tier that its home names."""
         self.inherited = defaults.inherited(self.shard)
         self.resolve()
-
-    @property
-    def known_home(self) -> Home:
-        if self.home is None:
-            raise LookupError(f"account {self.id.hex()} has data but no home")
-        return self.home
 
     @property
     def shard(self) -> str:

@@ -75,7 +75,10 @@ class State:
         self.full_review: bytes | None = None
         self.crowded: dict[Function, None] = {}  # they have too many keys in memory
         self.headroom = self.excess = 0  # of memory; see `evicting.py`
-        self.next_account = b""  # see `loading.find_due_functions`
+        self.next_account = b""  # this and the next two: see `finding.py`
+        self.overflowing: dict[bytes, tuple[bytes, bool]] = {}
+        self.rotated_ms = 0
+        self.purging: dict[bytes, list[bytes]] = {}  # by scope, identities in memory to look at
         self.filing_rests_until_ms = 0
         self.loaded_ms = self.tidied_ms = 0
         self.book = Book()
@@ -229,7 +232,7 @@ class State:
         if identity not in function.waiting:
             entry = function.waiting[identity] = new_entry(identity, copy.record, copy.data)
             entry.filed = True
-            self.headroom -= 1
+            self.headroom -= 2
             queue.add(entry)
 
     def _load(self, account_ids: Iterable[bytes], function_ids: list[bytes]) -> None:
