@@ -9,7 +9,7 @@ from benchmarks.programs.workloads import FUNCTIONS, Workload
 from fairlane import LeaseClient, Producer, QueueFull
 from fairlane.fdb_layer.layout import account_id
 
-_MOST_SECONDS = 2
+_MOST_SECONDS = 1
 _FILED_SECONDS = 12  # by then an item that waits is in its queue on disk
 _IDLE_READS = 300  # in a second
 

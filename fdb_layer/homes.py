@@ -11,7 +11,21 @@ from fairlane.schemas.homes import Home
 decode_home = msgspec.msgpack.Decoder(Home).decode
 
 
-class Residence:
+class Housed:
+    """An account in memory, which must have a home if it has any data."""
+
+    __slots__ = ()
+    id: bytes
+    home: Home | None
+
+    @property
+    def known_home(self) -> Home:
+        if self.home is None:
+            raise LookupError(f"account {self.id.hex()} has data but no home")
+        return self.home
+
+
+class Residence(Housed):
     """What an account's rows say of where it is."""
 
     __slots__ = ("erased", "fields", "home", "id", "prefix")
@@ -20,14 +34,8 @@ class Residence:
         self.id = node
         self.prefix = layout.scope_prefix(node)
         self.fields = fields
-        self.home: Home | None = decode_home(fields[layout.INFO]) if layout.INFO in fields else None
+        self.home = decode_home(fields[layout.INFO]) if layout.INFO in fields else None
         self.erased = fields.get(layout.ERASED, b"")
-
-    @property
-    def known_home(self) -> Home:
-        if self.home is None:
-            raise LookupError(f"account {self.id.hex()} has data but no home")
-        return self.home
 
     @property
     def being_erased(self) -> bool:

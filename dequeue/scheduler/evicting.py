@@ -11,8 +11,9 @@ from operator import attrgetter
 from typing import TypeVar
 
 from fairlane.dequeue.scheduler.filing import point_to_function, point_to_key, trim
+from fairlane.dequeue.scheduler.finding import stand_in
 from fairlane.dequeue.scheduler.keys import delist
-from fairlane.dequeue.scheduler.loading import load_oldest, stand_in
+from fairlane.dequeue.scheduler.loading import load_oldest
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Account, Function
 from fairlane.dequeue.scheduler.shares.offers import Shares
@@ -172,7 +173,7 @@ def evict_function(state: State, function: Function) -> None:
         )
         # A pointer that had been put off would not hear that a default has lifted a limit.
         if time_ms <= state.now_ms or function.info.key_rules:
-            unloaded = stand_in(function.account, function.id, function.info.name, time_ms)
+            unloaded = stand_in(state, function.account, function.id, function.info.name, time_ms)
             unloaded.filed, unloaded.key_rules = function.filed, function.info.key_rules
             unloaded.stored, unloaded.bucket = function.stored, function.bucket
         else:

@@ -1,20 +1,16 @@
-"""Reading filed work into memory as its turn comes near: functions, then keys, then items."""
+"""Reading filed work into memory as its turn comes near: a function's keys, then their items."""
 
 from collections.abc import Iterable
 from itertools import islice
 
 from fairlane.dequeue.scheduler.queues import Queue
-from fairlane.dequeue.scheduler.scopes import Account, Function, shared
+from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.state import State, key_position
-from fairlane.dequeue.scheduler.unloaded import Unloaded
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span
-from fairlane.fdb_layer.queues import decode_name, key_pointers, pointer_ms, split_key_pointer
-from fairlane.schemas.records import FunctionName
+from fairlane.fdb_layer.queues import key_pointers, split_key_pointer
 from fairlane.schemas.stamps import STAMP_BYTES
 
-_POINTER_ROWS = 1_000
-_ACCOUNT_ROWS, _ACCOUNTS, _ACCOUNT_FUNCTIONS = 2_000, 50, 20  # of a round's look by account
 _LEAST_KEYS = 32
 _MOST_KEYS = 1_000
 _NEWEST_KEYS = 4
@@ -22,68 +18,6 @@ _LEAST_ITEMS = 4
 _FUNCTION_ITEMS = 2_000  # about how many a function reads ahead, over all its queues
 _DRY_QUEUES = 200
 _REVIEW_ROWS = 400
-
-
-def find_due_functions(state: State) -> None:
-    """Read a page of the shards' pointers that have come due, the oldest first.
-
-    While a few accounts fill the pages, other accounts' functions are also looked for by account.
-    """
-    due = [x for x, position in state.unread.items() if layout.time_at(position, 0) <= state.now_ms]
-    if not due:
-        return
-    count = max(1, _POINTER_ROWS // len(due))
-    spans = [layout.under(x, count + 1, x + state.unread.pop(x)) for x in due]
-    found, crowded = list[Row](), False
-    for prefix, rows in zip(due, state.tx.scan_many(spans), strict=True):
-        page = [row for row in rows[:count] if pointer_ms(row[0]) <= state.now_ms]
-        if len(page) < len(rows):
-            state.unread[prefix] = rows[len(page)][0][len(prefix) :]
-        accounts = {key[-layout.FUNCTION_BYTES :][: layout.ACCOUNT_BYTES] for key, _ in page}
-        crowded |= len(page) == count and len(accounts) <= 1 + count // _ACCOUNT_FUNCTIONS
-        found += page
-    found += _pointers_by_account(state) if crowded else []
-    pointers = {key[-layout.FUNCTION_BYTES :]: (key, value) for key, value in found}
-    state.load_accounts(node[: layout.ACCOUNT_BYTES] for node in pointers)
-    for node, (key, name) in pointers.items():
-        account = state.accounts[node[: layout.ACCOUNT_BYTES]]
-        known = node in account.functions or node in account.unloaded
-        if not (known or account.away or account.id in state.aside):
-            _note_pointer(state, account, key, name)
-
-
-def stand_in(account: Account, node: bytes, name: FunctionName, due_ms: int) -> Unloaded:
-    name = shared(FunctionName("", name.env, name.function))
-    unloaded = account.unloaded[node] = Unloaded(node, name, due_ms)
-    return unloaded
-
-
-def _note_pointer(state: State, account: Account, key: bytes, name: bytes) -> None:
-    node = key[-layout.FUNCTION_BYTES :]
-    state.unoffered.append(
-        (account, stand_in(account, node, decode_name(name), pointer_ms(key)).id)
-    )
-
-
-def _pointers_by_account(state: State) -> list[Row]:
-    """The due ones of the first functions of the next accounts that have filed items."""
-    tx = state.tx
-    rows = tx.scan(layout.under(layout.ACCOUNTS, _ACCOUNT_ROWS, state.next_account))
-    state.next_account = layout.after(rows[-1][0]) if len(rows) == _ACCOUNT_ROWS else b""
-    spans = []
-    for key, value in rows:
-        if key.endswith(layout.BACKLOG) and layout.read_counters(value, 1)[0]:
-            spans.append(layout.under(layout.NAMES + key[1:-1], _ACCOUNT_FUNCTIONS))
-            if len(spans) == _ACCOUNTS:
-                state.next_account = layout.after(key)
-                break
-    names = [(key[1:], name) for page in tx.scan_many(spans) for key, name in page]
-    keys = tx.get_many([layout.FUNCTIONS + node + layout.POINTER for node, _ in names])
-    return [
-        (key, name)
-        for key, (_, name) in zip(keys, names, strict=True)
-        if key and pointer_ms(key) <= state.now_ms
-    ]
 
 
 def find_due_keys(state: State, wanted: Iterable[tuple[Function, int]]) -> None:

@@ -6,9 +6,8 @@ would move it to a place that the pass has left behind.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
 
-from fairlane.dequeue.scheduler.items import merge_copies
+from fairlane.dequeue.scheduler.items import entry_of, merge_copies
 from fairlane.dequeue.scheduler.purged import covering_purge, load_purges
 from fairlane.dequeue.scheduler.queues import Entry
 from fairlane.dequeue.scheduler.scopes import Function
@@ -30,6 +29,9 @@ _Found = list[tuple[bytes, Record]]  # each with its function's id
 
 
 def clear_purged(state: State, timers: list[Timer]) -> None:
+    state.purging = {
+        x: y for x, y in state.purging.items() if x[: layout.ACCOUNT_BYTES] in state.accounts
+    }
     by_scope = list({timer.subject: timer for timer in timers}.values())
     crowding = Counter(timer.account for timer in by_scope)
     by_scope.sort(key=lambda timer: crowding[timer.account])  # an account with few goes first
@@ -63,7 +65,7 @@ def is_clearing(tx: Transaction, node: bytes) -> bool:
 def _next_page(state: State, node: bytes, cursor: bytes, limit: int) -> tuple[_Found, bytes | None]:
     """About `limit` of the scope's items from the key `cursor` on, and where to go on, if so."""
     # Those in memory come first, since they may be filed meanwhile.
-    found = [] if cursor else list(islice(_in_memory(state, node), limit))
+    found = [] if cursor else _page_in_memory(state, node, limit)
     if len(found) == limit:
         return found, b""
     wide = node[: layout.FUNCTION_BYTES]  # a key's dead letters lie among its function's
@@ -80,13 +82,31 @@ def _next_page(state: State, node: bytes, cursor: bytes, limit: int) -> tuple[_F
     return found, None
 
 
-def _in_memory(state: State, node: bytes) -> Iterator[tuple[bytes, Record]]:
-    """The scope's purged items that run or are not filed, and have not been cancelled yet."""
-    for function in state.account(node[: layout.ACCOUNT_BYTES]).functions.values():
-        for entry in _entries_under(function, node):
+def _page_in_memory(state: State, node: bytes, limit: int) -> _Found:
+    """Of the scope's purged items that run or are not filed, and have not been cancelled yet.
+
+    Their list is kept from page to page. A page is short only if a new list has no more.
+    """
+    found = _take_purged(state, state.purging.get(node, []), limit)
+    if len(found) < limit:
+        functions = state.account(node[: layout.ACCOUNT_BYTES]).functions.values()
+        state.purging[node] = [x.identity for each in functions for x in _entries_under(each, node)]
+        found = _take_purged(state, state.purging[node], limit)
+    if len(found) < limit:
+        del state.purging[node]
+    return found
+
+
+def _take_purged(state: State, identities: list[bytes], limit: int) -> _Found:
+    found: _Found = []
+    while identities and len(found) < limit:
+        identity = identities.pop()
+        function = state.functions.get(identity[: layout.FUNCTION_BYTES])
+        if function and (entry := entry_of(function, identity)):
             over = entry.record.closes(entry.item)
             if not over and covering_purge(state, function, entry.item):
-                yield function.id, entry.record
+                found.append((function.id, entry.record))
+    return found
 
 
 def _entries_under(function: Function, node: bytes) -> Iterator[Entry]:

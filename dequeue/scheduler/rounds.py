@@ -16,9 +16,10 @@ from fairlane.dequeue.scheduler.filing import (
     next_filing_ms,
     write_backlogs,
 )
+from fairlane.dequeue.scheduler.finding import find_due_functions, rotate_functions, runs_short
 from fairlane.dequeue.scheduler.indexing import list_new_items
 from fairlane.dequeue.scheduler.items import load_queues
-from fairlane.dequeue.scheduler.loading import find_due_functions, review_keys
+from fairlane.dequeue.scheduler.loading import review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
 from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, let_go
 from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
@@ -103,6 +104,7 @@ def catch_up(state: State, shares: Shares, deadline: Deadline | None) -> None:
     revoke_some(state)
     wake_due(state)
     find_due_functions(state)
+    rotate_functions(state)
     review_keys(state)
     review_accounts(state)
     update(state, shares)
@@ -141,6 +143,8 @@ def is_behind(state: State) -> bool:
         or state.book.erasing
         or state.reviews
         or state.resuming
+        or state.unoffered
+        or any(runs_short(state, node) for node in state.overflowing)
         or state.full_review is not None
         or any(account.unfiled for account in state.away)
     )

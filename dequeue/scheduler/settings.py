@@ -1,6 +1,6 @@
 """Changes of settings and of defaults. Each holds at once, for the items that already wait too."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from fairlane.dequeue.scheduler.filing import note_key_row
 from fairlane.dequeue.scheduler.limits import Scope
@@ -71,7 +71,9 @@ def follow_settings(state: State, function: Function, old: Settings | None = Non
 
 def follow_defaults(state: State, account: Account) -> None:
     """After a change of the account's tier."""
-    _inherit(state, account)
+    account.inherit(state.defaults)
+    for function in account.functions.values():
+        _inherit(state, function)
     touch_all(state, account)
     state.recounted[account] = None
 
@@ -81,26 +83,26 @@ def use_defaults(state: State, defaults: DefaultsTable) -> None:
     old, state.defaults, state.totals = state.defaults, defaults, {}
     scopes = {*old.by_scope, *defaults.by_scope}
     changed = {x[1] for x in scopes if old.by_scope.get(x) != defaults.by_scope.get(x)}
-    for account in state.accounts.values():
-        if None in changed:  # a tier's, for accounts
-            follow_defaults(state, account)
-            continue
-        _inherit(state, account, changed)
+    for account in state.accounts.values() if None in changed else ():  # a tier's, for accounts
+        weight = account.settings.weight
+        account.inherit(defaults)
+        state.touched_accounts[account] = state.recounted[account] = None
+        if weight != account.settings.weight:
+            touch_all(state, account)
+    for account in state.accounts.values() if changed - {None} else ():
+        for function in account.functions.values():
+            if function.exists and function.info.name.function in changed:
+                _inherit(state, function)
         for node, unloaded in account.unloaded.items():
             if unloaded.name.function in changed:
                 state.unoffered.append((account, node))
     start_review(state)
 
 
-def _inherit(state: State, account: Account, names: Container[str | None] | None = None) -> None:
-    """For the account and all its functions, or only for the functions that have these names."""
-    if names is None:
-        account.inherit(state.defaults)
-    for function in account.functions.values():
-        if names is None or (function.exists and function.info.name.function in names):
-            old = function.settings
-            function.inherit(state.defaults)
-            follow_settings(state, function, old)
+def _inherit(state: State, function: Function) -> None:
+    old = function.settings
+    function.inherit(state.defaults)
+    follow_settings(state, function, old)
 
 
 def _store(state: State, scope: Scope, configured: Configured) -> None:

@@ -34,6 +34,7 @@ class Unloaded(Scope):
         """About how many of its items could start, and if none, when time alone changes that."""
         self.inherited = defaults.inherited(account.shard, self.name.function)
         self.resolve()
+        self.follow_clock(now_ms)
         if not self.filed:
             return max(1, account.filed // len(account.unloaded)), 0
         if self.key_rules and self.key_rules != key_rules_of(self.settings):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from fairlane.dequeue.scheduler import evicting, filing, loading, readiness
+from fairlane.dequeue.scheduler import evicting, filing, finding, loading, purging, readiness
 from fairlane.dequeue.scheduler.shares import pools
 from fairlane.fdb_layer.round_rows import RoundRows
 from fairlane.schemas.leases import LeaseRequest
@@ -116,7 +116,7 @@ def crowd_of_functions(rig, count):
 
 
 def test_a_quiet_account_is_found_amid_the_pointers_of_another(rig, monkeypatch):
-    monkeypatch.setattr(loading, "_POINTER_ROWS", 20)
+    monkeypatch.setattr(finding, "_POINTER_ROWS", 20)
     crowd_of_functions(rig, 400)
     rig.enqueue("quiet")
     rig.file_pending()
@@ -165,3 +165,42 @@ def test_items_are_filed_slowly_while_their_backlog_is_being_worked_off(rig):
     rig.lease(ttl=60)
     rig.advance(11)
     assert state_of(rig).unfiled == 1_899
+
+
+def test_one_accounts_functions_take_turns_in_memory_and_all_run(rig, monkeypatch):
+    monkeypatch.setattr(finding, "_MOST_UNLOADED", 40)
+    monkeypatch.setattr(finding, "_LAP_ROWS", 10)
+    crowd_of_functions(rig, 200)
+    rig.file_pending()
+    rig.restart()
+    rig.service.scan()
+    rare = []
+    for _ in range(40):  # while no executor asks for the others
+        assert len(rig.service.shares.offers) <= 40
+        rig.advance(0.25)
+        rare += rig.lease(envs=["e7", "e77", "e177"], ttl=60)
+    assert sorted(each.env for each in rare) == ["e177", "e7", "e77"]
+    assert len(rig.drain()) == 197
+    assert state_of(rig).overflowing == {}
+
+
+def test_a_change_for_very_many_functions_is_spread_over_rounds(rig, monkeypatch):
+    monkeypatch.setattr(readiness, "_MOST_OFFERS", 10)
+    default(rig, concurrency=0)
+    crowd_of_functions(rig, 100)
+    evict(rig)
+    rig.publish({"type": "defaults", "function": "f", "concurrency": None})
+    rig.apply("free")
+    assert rig.service.owners["free"].step()
+    assert 0 < len(rig.service.shares.offers) <= 30
+    assert len(rig.drain()) == 100
+
+
+def test_a_purge_goes_through_memory_only_a_few_times(rig, monkeypatch):
+    monkeypatch.setattr(purging, "_PAGE_ITEMS", 5)
+    crowd_of_functions(rig, 200)
+    looks, under = [], purging._entries_under
+    monkeypatch.setattr(purging, "_entries_under", lambda *x: looks.append(x) or under(*x))
+    rig.command("purge", "large")
+    assert state_of(rig).unfiled == 0
+    assert len(looks) <= 3 * 200
