@@ -1,7 +1,7 @@
 """Letting go of keys, functions and accounts, so that memory follows the work that is near.
 
-The size of memory is counted in filed items, each about a kilobyte. A queue counts as one and a
-function as two. Whatever adds to it takes from `State.headroom`. When that has run out the size is
+The size of memory is counted in units of about a kilobyte: one for a queue, and two for a function
+or a filed item. Whatever adds to it takes from `State.headroom`. When that has run out the size is
 counted again, and the rounds that follow let go of the `excess`, the least recently used first.
 """
 
@@ -60,14 +60,14 @@ def tidy(state: State, shares: Shares) -> None:
 
 def size_of(functions: Collection[Function]) -> int:
     """With their items that are not filed."""
-    held = sum(map(len, map(_QUEUES, functions))) + sum(map(len, map(_WAITING, functions)))
-    return 2 * len(functions) + held
+    items = sum(map(len, map(_WAITING, functions)))
+    return 2 * (len(functions) + items) + sum(map(len, map(_QUEUES, functions)))
 
 
 def _shed_excess(state: State) -> None:
     state.headroom -= state.new_queues
     if state.headroom < 0:
-        size = size_of(state.functions.values()) - state.unfiled
+        size = size_of(state.functions.values()) - 2 * state.unfiled
         state.excess = size - _MOST_SIZE
         state.headroom = max(_MOST_SIZE - size, _MOST_SIZE // _SLACK)
     # The more there is, the more each round does, so that it keeps up with what rounds add.

@@ -152,7 +152,7 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
         state.wait_index.add(key)
         state.catalog.add(function.info.name.function, entry.identity, entry.record)
         entry.filed = True
-        state.headroom -= 1
+        state.headroom -= 2
         if entry.roster:
             _unlist(state, entry, entry.roster)
         _count_unfiled(state, function, -1, -len(entry.data or b""))
