@@ -46,6 +46,8 @@ TARGETS = {
     "waited": _to_plain("as 20,000 accounts' items that have waited a minute"),
     "outage": Target("seconds to clear 45 s of backlog at half load", "at most", 60),
     "schedules": Target("seconds to start 100,000 schedules due in one second", "at most", 15),
+    "ordered": Target("no-op items a second of one `ordered` key", "at least", 150),
+    "group-memory": Target("producer's memory for a group of 50,000, to 5,000", "at most", 1.5),
     "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
     "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
     "cold-start": Target(

@@ -6,6 +6,7 @@ from msgspec import UNSET, Raw
 
 from fairlane.dequeue.scheduler.deadlines import is_late, note_starts, skip_late
 from fairlane.dequeue.scheduler.filing import dequeue, note_key_row
+from fairlane.dequeue.scheduler.groups.cancelling import waits_for_cancel
 from fairlane.dequeue.scheduler.keys import charge_running, choose, enlist, prepay
 from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.loading import find_due_keys, is_dry, read_ahead
@@ -143,6 +144,8 @@ class Grant:
         state.touched_queues[queue] = None
         for number, entry in enumerate(entries):
             if self.bytes_left <= 0 or (purged and waits_for_clearing(state, queue, entry.item)):
+                return entries[:number]
+            if entry.record.groups and waits_for_cancel(state, queue, entry.record):
                 return entries[:number]
             if entry.item.options and is_late(entry.record, state.now_ms):
                 self._late += [(function.id, each.record) for each in entries[number:]]

@@ -68,6 +68,7 @@ class State:
         self.aside: dict[bytes, Fault] = {}  # by account; see `aside.py`
         self.leases_aside: dict[bytes, Roster] = {}  # their grants, by identity
         self.resuming: bytes | None = None
+        self.cancelling: set[bytes] = set()  # groups whose cancel has not reached every member
         # Work that later rounds go on with.
         self.away: dict[Account, None] = {}
         self.revoking: dict[Running, None] = {}
