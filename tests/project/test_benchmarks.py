@@ -51,7 +51,7 @@ def test_the_long_tail_runs_every_item_through_real_processes(tmp_path):
         assert report["figures"]["CPU µs an item"][case].keys() == processes
     assert report["figures"]["rate"]["fairlane-embedded waited"]["items"] == 100
     assert report["figures"]["outage"]["fairlane-embedded"]["seconds_to_clear"] > 0
-    assert unmeasured(text) == ["batches", "singles", "bulk", "latency", "memory", "cold-start"]
+    assert unmeasured(text) == ["batches", "singles", "bulk", *list(TARGETS)[9:]]
     assert "long-tail ran with --size 0.005 --runs 1" in text
 
 
