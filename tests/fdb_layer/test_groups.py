@@ -271,3 +271,19 @@ def test_a_long_cancel_holds_up_no_other_group(large, small, cancelled, monkeypa
         rig.advance(0.01)
         rig.timers["free"].step()
     assert [each.account for each in rig.lease(functions=["done"])] == [small]
+
+
+def test_no_member_starts_while_a_long_cancel_is_under_way(monkeypatch):
+    monkeypatch.setattr(ending, "_CHANGED_ITEMS", 2)
+    rig = MovingRig()
+    send(rig, group(12))
+    rig.enqueue("acme", "row0", id="plain")
+    rig.publish({"type": "cancel_group", "account": "acme", "id": "g"})
+    rig.apply("free")
+    rig.service.scan()
+    started = []
+    for _ in range(8):
+        started += members(rig)
+        rig.timers["free"].step()
+    assert [each.id for each in started] == ["plain"]
+    assert summaries(rig) == [{"size": 12, "cancelled": 12}]

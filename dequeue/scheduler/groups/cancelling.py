@@ -7,16 +7,19 @@ from msgspec.structs import replace
 
 from fairlane.dequeue.scheduler.groups.waiting import merge_records
 from fairlane.dequeue.scheduler.items import current_copies
+from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import groups as rows
 from fairlane.fdb_layer import layout, waiters
 from fairlane.fdb_layer.groups import Header, Seat
-from fairlane.schemas.groups import AWAITED, Membership
+from fairlane.schemas.groups import AWAITED, CANCEL, Membership
 from fairlane.schemas.records import Copy, FunctionName, Mark, Record, merge
 from fairlane.schemas.stamps import stamp_ms
 
 # An item with so many is spared unread. It is cancelled when the last has gone; see `waiting.py`.
 _MANY_WAITERS = 5
+
+_REST_MS = 500
 
 
 def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]]) -> None:
@@ -30,9 +33,11 @@ def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]])
         for name, copies in incoming.items()
         for copy in copies
         for place in copy.record.groups
-        if place.index >= 0
+        if place.index >= 0 or place.index == CANCEL
         for function in [layout.function_id(name)]
     ]
+    state.cancelling.update(prefix for prefix, _, place, _ in members if place.index == CANCEL)
+    members = [each for each in members if each[2].index != CANCEL]
     if not members:
         return
     span_ms = rows.span_ms(state.window_ms)
@@ -53,6 +58,21 @@ def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]])
         if just_created or (ours.item is None and time_ms > ours.closed_until_ms):
             cancel = Record(copy.record.id, cancelled=Mark(time_ms, time_ms))
             copy.record, copy.data = merge(copy.record, cancel), None
+
+
+def waits_for_cancel(state: State, queue: Queue, record: Record) -> bool:
+    """Whether a cancel has yet to reach a queue's next item. If so, the queue rests until then."""
+    function = queue.function.id
+    for place in record.groups if state.cancelling else ():
+        if (
+            place.index >= 0
+            and not (place.ending or place.awaits)
+            and rows.group_prefix(function, place.group) in state.cancelling
+            and not _must_wait(state, function, record, place)
+        ):
+            queue.resting_until_ms = state.now_ms + _REST_MS
+            return True
+    return False
 
 
 def cancel_some(state: State, prefix: bytes, header: Header, room: int, searched: int) -> Header:

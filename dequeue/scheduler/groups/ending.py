@@ -60,6 +60,10 @@ def _look_at(state: State, prefix: bytes, standing: Standing, room: int) -> int:
             state.timers.set(rows.GROUP_TIMER, state.now_ms, subject)
         else:
             work = _release(state, prefix, standing, room)
+    if cancelled and header.cursor is not None:
+        state.cancelling.add(prefix)
+    else:
+        state.cancelling.discard(prefix)
     header = _listed(state, prefix, header, bool(standing.missing) and not cancelled)
     if not standing.live:
         header = replace(header, touched_ms=max(header.touched_ms, state.now_ms))
