@@ -7,7 +7,7 @@ from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.groups import AWAITED, Membership
 from fairlane.schemas.records import Record
 
-WAITERS_TIMER = b"w"  # the subject is the awaited item's identity
+WAITERS_TIMER = b"a"  # the subject is the awaited item's identity
 
 # After the account. Identities follow without theirs.
 _UNTOLD = b"\x00"  # + item: it has died or been redriven, and some waiters may not know
