@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from fairlane._http.tokens import Customer, Unauthenticated
 from fairlane.schemas.errors import Denied, Unavailable
-from fairlane.schemas.events import Event
+from fairlane.schemas.events import NULL, Event
 from fairlane.schemas.reports import Explanation
 
 if TYPE_CHECKING:
@@ -97,7 +97,9 @@ def _own_explanation(told: Explanation) -> Explanation:
     if told.state == "queued" and (told.level == "total" or told.reason not in _OWN_REASONS):
         told = replace(told, reason="turn", level=None, limit=None, until=None)
     message = f"It is {told.state}" + (f" ({told.reason})." if told.reason != told.state else ".")
-    return replace(told, message=message, holders=[], source=None, note=None)
+    # A step's value is the handler's own business, and may be a credential.
+    steps = [replace(each, value=NULL, value_omitted=True) for each in told.steps]
+    return replace(told, message=message, holders=[], source=None, note=None, steps=steps)
 
 
 @contextmanager

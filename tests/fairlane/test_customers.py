@@ -11,7 +11,7 @@ import jwt
 import msgspec
 import pytest
 
-from fairlane import Admin, ConfigError, InvalidInput, Unavailable
+from fairlane import Admin, ConfigError, Executor, InvalidInput, Unavailable
 from fairlane._http import customers
 from fairlane._http.routes import ROUTES
 from fairlane._operations import Operations
@@ -19,7 +19,7 @@ from fairlane._operations.paging import write_cursor
 from fairlane.dequeue.views import search
 from fairlane.fdb_layer import layout
 from fairlane.schemas.config import parse_config
-from fairlane.schemas.events import Enqueue, Event
+from fairlane.schemas.events import Event
 from tests.fairlane.test_forwarding import another
 from tests.support.running_service import error_of, serving, until
 
@@ -234,6 +234,35 @@ def test_it_enqueues_and_cancels_for_the_named_functions(site):
     ]
 
 
+def test_it_signals_a_workflow_and_sees_its_steps_but_not_their_values(site):
+    executor = Executor(site.config)
+    token, run = token_of(site, publish=["w"]), {"account": "acme", "function": "w", "id": "1"}
+
+    @executor.workflow("w", keep_result=True)
+    async def approval(run):
+        await run.step("log in", lambda: SECRET)
+        return await run.receive("approved")
+
+    def follow():
+        def read(**more):
+            return site.get("/v1/items", bearer(token), **run, **more)
+
+        assert publish(site, token, run).status == 202
+        until(lambda: read().json().get("reason") == "signal")
+        steps = [(x["name"], x["state"]) for x in read().json()["steps"]]
+        assert steps == [("log in", "completed"), ("approved", "waiting")]
+        assert SECRET in json.dumps(site.item(**run)) and SECRET.encode() not in read().data
+        signal = run | {"type": "signal", "name": "approved", "data": "yes", "signal_id": "s"}
+        assert publish(site, token, signal).status == 202
+        assert read(wait=15).json()["result"] == "yes"
+
+    async def main():
+        async with executor.running():
+            await asyncio.to_thread(follow)
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -249,6 +278,7 @@ def test_it_enqueues_and_cancels_for_the_named_functions(site):
         {"type": "schedule", "every": 1},
         {"type": "reschedule", "delay": 0},
         {"type": "redrive"},
+        {"type": "signal", "name": "go", "function": "f"},
     ],
     ids=json.dumps,
 )
@@ -262,8 +292,7 @@ def test_an_event_reaches_nothing_else(site, change):
 
 def test_the_fields_that_customers_may_set_exist():
     kinds = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
-    assert kinds["enqueue"] is Enqueue
-    for tag in customers._EVENTS.keys() & kinds.keys():
+    for tag in customers._EVENTS:
         assert set(customers._EVENTS[tag]) <= set(kinds[tag].__struct_fields__)
 
 
