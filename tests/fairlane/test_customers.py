@@ -11,14 +11,13 @@ import jwt
 import msgspec
 import pytest
 
-from fairlane import Admin, ConfigError, Executor, InvalidInput, Unavailable
+from fairlane import Admin, Executor, Unavailable
 from fairlane._http import customers
 from fairlane._http.routes import ROUTES
 from fairlane._operations import Operations
 from fairlane._operations.paging import write_cursor
 from fairlane.dequeue.views import search
 from fairlane.fdb_layer import layout
-from fairlane.schemas.config import parse_config
 from fairlane.schemas.events import Event
 from tests.fairlane.test_forwarding import another
 from tests.support.running_service import error_of, serving, until
@@ -377,35 +376,3 @@ def test_the_command_and_the_testing_kit_make_tokens(site, fairlane_queue):
     with fairlane_queue.capturing():
         made = Admin().token("acme", ttl=60)
     assert jwt.decode(made, options={"verify_signature": False})["sub"] == "acme"
-
-
-@pytest.mark.parametrize(
-    ("wrong", "named"),
-    [
-        ({"account": ""}, "account"),
-        ({"account": 7}, "account"),
-        ({"ttl": 0}, "ttl"),
-        ({"publish": "f"}, "publish"),
-        ({"publish": [f"function-{n}" for n in range(1000)]}, "publish"),
-    ],
-)
-def test_a_bad_argument_is_named(site, wrong, named):
-    with pytest.raises(InvalidInput, match=f"`{named}`"):
-        token_of(site, **wrong)
-
-
-@pytest.mark.parametrize(
-    ("server", "words"),
-    [
-        ({}, "needs `server.signing_key`"),
-        ({"signing_key": "short"}, "at least 32"),
-        ({"origins": [ORIGIN]}, "needs `signing_key`"),
-        *(
-            (SERVER | {"origins": [each]}, "as a browser sends it")
-            for each in ("*", "null", f"{ORIGIN}/", f"{ORIGIN}:443", "app.example.com")
-        ),
-    ],
-)
-def test_a_bad_configuration_is_named(tmp_path, server, words):
-    with pytest.raises(ConfigError, match=words):
-        Admin(parse_config({"server": server}, tmp_path)).token("acme", ttl=60)

@@ -263,7 +263,8 @@ def test_the_openapi_document_matches_the_service(site):
             reply = site.post(path, body)
         else:
             needed = [p["name"] for p in operation["parameters"] if p["required"]]
-            query = {name: values[name] for name in needed if f"{{{name}}}" not in path}
+            known = values | {"start": "1d", "end": "0s"}
+            query = {name: known[name] for name in needed if f"{{{name}}}" not in path}
             reply = site.get(path.format(**values), **query)
         assert reply.status == int(status), (path, reply.data)
         validate(reply.json(), response["content"])
