@@ -18,10 +18,9 @@ from tests.fairlane.test_customers import ORIGIN, SERVER
     ],
 )
 def test_a_bad_argument_is_named(tmp_path, wrong, named):
+    admin = Admin(parse_config({"server": SERVER}, tmp_path))
     with pytest.raises(InvalidInput, match=f"`{named}`"):
-        Admin(parse_config({"server": SERVER}, tmp_path)).token(
-            **{"account": "a", "ttl": 1} | wrong
-        )
+        admin.token(**{"account": "a", "ttl": 1} | wrong)
 
 
 @pytest.mark.parametrize(
