@@ -64,6 +64,11 @@ def size_of(functions: Collection[Function]) -> int:
     return 2 * (len(functions) + items) + sum(map(len, map(_QUEUES, functions)))
 
 
+def is_overfull(state: State) -> bool:
+    """Whether rounds have added to memory faster than they could let go."""
+    return state.excess > _MOST_SIZE // _SLACK
+
+
 def _shed_excess(state: State) -> None:
     state.headroom -= state.new_queues
     if state.headroom < 0:
@@ -71,7 +76,7 @@ def _shed_excess(state: State) -> None:
         state.excess = size - _MOST_SIZE
         state.headroom = max(_MOST_SIZE - size, _MOST_SIZE // _SLACK)
     # The more there is, the more each round does, so that it keeps up with what rounds add.
-    keys_left = _MOST_LOOKS + min(state.excess // _SLACK, _MOST_NEW_KEYS)
+    keys_left = _MOST_LOOKS + min(state.excess // 4, _MOST_NEW_KEYS)
     while state.excess > 0 and keys_left > 0 and state.functions:
         sample = sorted(_in_turn(state.functions, _MOST_LOOKS // 4), key=_SEEN)
         before_ms = min(sample[len(sample) // 2].seen_ms, state.now_ms - _CROWDED_IDLE_MS)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from fairlane.dequeue.scheduler.arrivals import apply_arrival
 from fairlane.dequeue.scheduler.aside import keep_arrivals, split_arrival
-from fairlane.dequeue.scheduler.evicting import tidy
+from fairlane.dequeue.scheduler.evicting import is_overfull, tidy
 from fairlane.dequeue.scheduler.expiry import Deadline, expire, next_expiry_ms, revoke_some
 from fairlane.dequeue.scheduler.filing import (
     file_old_items,
@@ -54,7 +54,7 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
     arrivals, applied = list[tuple[Arrival, list[Row]]](), 0
     kept: dict[bytes, dict[bytes, Arrival]] = {}  # by its first row, for accounts that are aside
     for rows in front.arrivals:
-        if items >= _MOST_ITEMS:
+        if items >= _MOST_ITEMS or (items and is_overfull(state)):
             break
         arrival = arrival_in(rows)
         if state.aside:

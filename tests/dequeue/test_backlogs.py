@@ -204,3 +204,20 @@ def test_a_purge_goes_through_memory_only_a_few_times(rig, monkeypatch):
     rig.command("purge", "large")
     assert state_of(rig).unfiled == 0
     assert len(looks) <= 3 * 200
+
+
+def test_memory_stays_bounded_under_arrivals_that_outrun_letting_go(rig, monkeypatch):
+    monkeypatch.setattr(evicting, "_MOST_SIZE", 500)
+    monkeypatch.setattr(evicting, "_MOST_LOOKS", 40)
+    monkeypatch.setattr(evicting, "_MOST_NEW_KEYS", 100)
+    monkeypatch.setattr(evicting, "_CROWDED_IDLE_MS", 0)
+    owner, sizes = rig.service.owners["free"], []
+    owner.step()
+    for batch in range(12):
+        for part in range(8):
+            names = (f"a{batch}-{part}-{n}" for n in range(15))
+            rig.publish(*({"account": x, "function": "f", "delay": 60} for x in names))
+            rig.apply("free")
+        owner.step()
+        sizes.append(held(rig))
+    assert max(sizes) <= 500 + 2 * 600  # what two rounds add

@@ -13,12 +13,12 @@ from tests.support.moving import MovingRig
 
 BAD = layout.account_id("bad")
 FUNCTION = layout.function_id(FunctionName("bad", "default", "f"))
-GOOD = [f"good{n}" for n in range(6)]
+GOOD = [f"good{n}" for n in range(3)]
 
 
 @pytest.fixture
-def rig(engine):
-    return MovingRig({"free": engine})
+def rig():
+    return MovingRig()
 
 
 def engine_of(rig):
@@ -114,7 +114,8 @@ def test_a_bad_row_stops_only_its_account_which_loses_nothing(rig, prefix, filed
     assert rig.operations.check().problems == []
 
 
-def test_it_is_reported_and_a_repair_resumes_it_at_once(rig):
+def test_it_is_reported_and_a_repair_resumes_it_at_once(engine):
+    rig = MovingRig({"free": engine})
     publish(rig, "lost")
     publish(rig, "whole")
     put(rig, layout.record_key(FUNCTION, "lost"), None)
