@@ -21,6 +21,12 @@ class Info(Struct, frozen=True, array_like=True):
     copying: bool = False  # a move has brought some of its items, but not all
     # If limits have put off any key's pointer beyond its first item, what those limits were.
     key_rules: bytes = b""
+    in_order: bool = False  # while `copying`: it has the oldest items of each key
+
+    @property
+    def lacks_older(self) -> bool:
+        """Whether a move may yet bring an item that is older than one of its key that is here."""
+        return self.copying and not self.in_order
 
 
 decode_info = msgspec.msgpack.Decoder(Info).decode

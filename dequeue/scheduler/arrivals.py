@@ -7,6 +7,7 @@ from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.forcing import end_forced
 from fairlane.dequeue.scheduler.groups.cancelling import cancel_on_arrival
 from fairlane.dequeue.scheduler.items import current_copies, load_queues, merge_copies, place_item
+from fairlane.dequeue.scheduler.moved_leases import adopt_leases, await_leases
 from fairlane.dequeue.scheduler.results import drop_ended_leases
 from fairlane.dequeue.scheduler.schedules import merge_schedules
 from fairlane.dequeue.scheduler.settings import adopt_all, follow_settings
@@ -32,6 +33,8 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
     adopt_all(state, [*arrival.rules, *(each for part in parts for each in part.rules)])
     merge_schedules(state, parts, replaying=arrival.replaying)
     _admit(state, created)
+    if arrival.leases:
+        adopt_leases(state, copies, arrival.leases)
     if copies:
         if arrival.from_events:
             cancel_on_arrival(state, copies)
@@ -41,9 +44,12 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         end_forced(state, copies)
     resolve_keys(state, from_events=arrival.from_events, replaying=arrival.replaying)
     for node, copying in arrival.copying.items():
-        if (function := state.functions[node]).exists and function.info.copying != copying:
-            function.update(state.tx, copying=copying)
+        function, in_order = state.functions[node], node in arrival.in_order
+        if function.exists and (function.info.copying or copying):
+            function.update(state.tx, copying=copying, in_order=in_order)
             follow_settings(state, function)
+    for node, awaiting in arrival.awaiting.items():
+        await_leases(state, state.account(node), awaiting)
     for node in arrival.revoked:
         revoke(state, state.account(node))
 

@@ -58,6 +58,7 @@ def _part(roster: Roster, id: bytes, slots: set[int]) -> Roster:
 def split_arrival(state: State, arrival: Arrival) -> tuple[Arrival, dict[bytes, Arrival]]:
     """Into what can be applied, and what is to be kept for each account."""
     rest = replace(arrival, created=[], rules=[], parts=[], copying={}, revoked=[])
+    rest.leases, rest.awaiting = {}, {}
     kept: dict[bytes, Arrival] = {}
 
     def of(node: bytes) -> Arrival:
@@ -75,6 +76,12 @@ def split_arrival(state: State, arrival: Arrival) -> tuple[Arrival, dict[bytes, 
         of(layout.account_id(part.name.account)).parts.append(part)
     for node, copying in arrival.copying.items():
         of(node).copying[node] = copying
+    for own in kept.values():
+        own.in_order = arrival.in_order
+    for identity, lease in arrival.leases.items():
+        of(identity).leases[identity] = lease
+    for node, awaiting in arrival.awaiting.items():
+        of(node).awaiting[node] = awaiting
     for node in arrival.revoked:
         of(node).revoked.append(node)
     return rest, kept

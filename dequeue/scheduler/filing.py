@@ -94,7 +94,7 @@ def keep_new_items(state: State) -> None:
         if (
             entry.due_ms > state.now_ms + _SOON_MS
             or function.queued > most
-            or function.account.away
+            or function.account in state.away
             or function.account.known_home.state == "replaying"
         ):
             to_file.append(entry)

@@ -139,7 +139,7 @@ class Queue(Scope):
         return (
             self.settings.paused
             or (self.concurrency is not None and self.running >= self.concurrency)
-            or (self.ordered and self.function.info.copying)  # an older item may be on its way
+            or (self.ordered and self.function.info.lacks_older)  # an older item may be on its way
         )
 
     def add(self, entry: Entry) -> None:

@@ -55,7 +55,7 @@ def restore(state: State, rosters: Sequence[Roster], prefix: bytes = b"") -> Non
             function = state.functions[identity[: layout.FUNCTION_BYTES]]
             entry = _listed(function, entries.get(identity))
             if roster.holder:
-                _restore_lease(state, function, entry, roster, slot)
+                restore_lease(state, function, entry, roster, slot)
             else:
                 entry.roster, entry.slot = roster, slot
                 state.pending[roster] = state.now_ms
@@ -68,9 +68,7 @@ def _listed(function: Function, entry: Entry | None) -> Entry:
     return entry
 
 
-def _restore_lease(
-    state: State, function: Function, entry: Entry, grant: Roster, slot: int
-) -> None:
+def restore_lease(state: State, function: Function, entry: Entry, grant: Roster, slot: int) -> None:
     assert grant.holder is not None
     terms = grant.terms.get(slot) or first_terms(grant.holder, entry.record, entry.item)
     if terms.expires_ms > state.now_ms + terms.ttl_ms + CLOCK_STEP_MS:

@@ -30,6 +30,7 @@ from fairlane.dequeue.scheduler.workflows.parking import after_lease
 from fairlane.dequeue.scheduler.workflows.steps import take_steps
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.receipts import keep_receipts
+from fairlane.fdb_layer.rosters import ID_BYTES
 from fairlane.schemas import usage
 from fairlane.schemas.history import History, new_run
 from fairlane.schemas.leases import LOST, OK, Result, ResultStatus, fault_in, json_of
@@ -52,6 +53,7 @@ from fairlane.schemas.times import to_datetime
 RELEASED = Result("", "release")
 REVOKED = Result("", "release")  # told apart by identity: its handler may have begun
 FORCED = Result("", "release")  # likewise: a forced cancel has ended it
+MOVING = Result("", "release")  # likewise: it goes on in another database
 
 _LONGEST_SPREAD_MS = 30_000
 _LOGGED_PROGRESS_MS = 10_000  # how often a running item's progress goes to the log, for a replay
@@ -104,7 +106,7 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
 
 
 def end_leases(state: State, leases: Iterable[Running], result: Result | None) -> None:
-    settle(state, [Settlement(each.entry.identity, each.grant.id, result) for each in leases])
+    settle(state, [Settlement(x.entry.identity, x.grant.id[:ID_BYTES], result) for x in leases])
 
 
 def drop_ended_leases(state: State, logged: Mapping[FunctionName, Sequence[Copy]]) -> None:
@@ -116,7 +118,7 @@ def drop_ended_leases(state: State, logged: Mapping[FunctionName, Sequence[Copy]
             if lease and (history := copy.record.history):
                 entry = lease.entry
                 if history.stamp == entry.item.stamp and history.revision > entry.item.revision:
-                    _free_slots(state, function, lease, None)
+                    free_slots(state, function, lease, None)
                     place_item(state, function, entry.identity, entry.record, entry.data)
 
 
@@ -178,7 +180,7 @@ def _end(
     if record.groups:
         record = with_endings(record)
     entry.record = record
-    _free_slots(state, function, lease, result)
+    free_slots(state, function, lease, result)
     _count_run(state, function, lease, result, record)
     write_record(state, function, entry.identity, record, entry.data)
     if record.item:
@@ -213,7 +215,7 @@ def _count_run(
     state.book.runs.append((function.info.name, since, how, max(0, held_ms)))
 
 
-def _free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
+def free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
     account, queue, grant = function.account, function.queues[lease.entry.queue], lease.grant
     del function.leases[lease.entry.identity]
     grant.remove(lease.slot)
@@ -241,6 +243,8 @@ def _free_slots(state: State, function: Function, lease: Running, result: Result
     charge_end(queue, lease, lasted_ms)
     if lease.charge:
         state.ended[lease.charge].append(lasted_ms)
+    if result is MOVING:
+        return
     function.seen_ms = state.now_ms
     state.leases_ended += 1
     state.spent_ms += spent_ms

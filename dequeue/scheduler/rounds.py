@@ -21,7 +21,7 @@ from fairlane.dequeue.scheduler.indexing import list_new_items
 from fairlane.dequeue.scheduler.items import load_queues
 from fairlane.dequeue.scheduler.loading import review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
-from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, let_go
+from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, is_handing_back, let_go
 from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
 from fairlane.dequeue.scheduler.resuming import next_retry_ms, resume
 from fairlane.dequeue.scheduler.shares.offers import Shares
@@ -146,7 +146,7 @@ def is_behind(state: State) -> bool:
         or state.unoffered
         or any(runs_short(state, node) for node in state.overflowing)
         or state.full_review is not None
-        or any(account.unfiled for account in state.away)
+        or is_handing_back(state)
     )
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane.dequeue.scheduler.limits import UNLIMITED, Scope
+from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.queues import Entry, Queue
 from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unloaded import Unloaded, key_rules_of
@@ -50,7 +50,7 @@ class Running(Struct, gc=False, eq=False):
 class Account(Scope, Housed):
     __slots__ = (
         *("blocked", "booked", "environments", "erased", "filed", "functions", "home"),
-        *("purged_within", "seen_ms", "stored_functions", "unfiled", "unloaded"),
+        *("leases_awaited", "purged_within", "seen_ms", "stored_functions", "unfiled", "unloaded"),
     )
 
     def __init__(self, node: bytes, fields: Fields) -> None:
@@ -70,6 +70,8 @@ class Account(Scope, Housed):
         home, self.erased = residence.home, residence.erased
         self.home = home and replace(home, at=shared(home.at))
         self.filed = layout.read_counters(fields.get(layout.BACKLOG), 1)[0]
+        awaited = fields.get(layout.LEASES_AWAITED)
+        self.leases_awaited = any(awaited) if awaited else None  # None until a move's first batch
         self.booked = shared(fields[layout.BOOKED].decode()) if layout.BOOKED in fields else None
 
     def configure(self, stored: bytes | None) -> None:
@@ -93,17 +95,28 @@ class Account(Scope, Housed):
         return self.home is None or self.home.departed
 
     @property
+    def packing(self) -> bool:
+        """Whether it has left or is about to, so that its items are filed at once."""
+        return self.away or self.known_home.state == "preparing"
+
+    @property
+    def awaits_leases(self) -> bool:
+        """Whether it is moving here, and some of its running items may not have arrived."""
+        state = self.known_home.state
+        if self.leases_awaited is None:
+            return state == "incoming"
+        return self.leases_awaited and state in ("incoming", "catching_up")
+
+    @property
     def queued(self) -> int:
         return self.filed + self.unfiled
 
-    def free_slots(self) -> int:
-        if self.concurrency is None:
-            return UNLIMITED
-        return max(0, self.concurrency - self.running - self.known_home.running_at_source)
-
     def room(self, now_ms: int) -> int:
         home = self.home
-        if home is None or (home.state != "owner" and (home.departed or home.state == "replaying")):
+        if home is None or (
+            home.state != "owner"
+            and (home.departed or home.state == "replaying" or self.awaits_leases)
+        ):
             return 0
         return Scope.room(self, now_ms)
 
@@ -175,7 +188,7 @@ class Function(Scope):
 
     def unread_ms(self) -> int:
         """When the first of the keys that are not in memory is due."""
-        if self.info.copying and self.settings.ordered:
+        if self.info.lacks_older and self.settings.ordered:
             return LAST_MS
         return min((layout.time_at(each, 0) for each in self.unread.values()), default=LAST_MS)
 

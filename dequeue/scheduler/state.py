@@ -70,7 +70,7 @@ class State:
         self.resuming: bytes | None = None
         self.cancelling: set[bytes] = set()  # groups whose cancel has not reached every member
         # Work that later rounds go on with.
-        self.away: dict[Account, None] = {}
+        self.away: dict[Account, int | None] = {}  # see `moves.py`
         self.revoking: dict[Running, None] = {}
         self.reviews: dict[Function, bytes] = {}  # where each one's pass over its keys goes on
         self.full_review: bytes | None = None
@@ -278,7 +278,7 @@ class State:
             if key.endswith(layout.SETTINGS):
                 account.environments[key[1:-1]] = each = Scope(key[1:-1], {layout.SETTINGS: value})
                 each.resolve()
-        if account.away:
+        if account.packing:
             self.away[account] = None
         self.touched_accounts[account] = None
 

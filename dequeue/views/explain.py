@@ -179,7 +179,7 @@ def _waiting(
     if item.key is not None:
         look.load_items(function)
         key_queue = look.queue(function, queue_id(function.id, item))
-    if home.departed or (key_queue and key_queue.ordered and function.info.copying):
+    if home.departed or (key_queue and key_queue.ordered and function.info.lacks_older):
         return say(reason="moving", message=f"Its account is moving to shard `{home.at.shard}`.")
     scopes: dict[Level, Scope | None] = {
         "account": function.account,

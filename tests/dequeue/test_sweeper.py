@@ -87,12 +87,11 @@ def test_a_marker_outlives_its_window_while_a_repeat_waits_for_the_owner(rig):
 
 def test_markers_of_an_account_in_a_move_are_not_swept(rig):
     finish_one(rig)
-    rig.enqueue("acme", "long")
-    rig.lease(ttl=HOUR)
-    rig.move("pro")
-    rig.clock.advance(3 * DAY)
-    before = rig.contents("pro", fields=())
-    sweep(rig, "pro")
+    with rig.moving_slowly("pro"):
+        rig.enqueue("acme", "long")  # the new database learns of the move
+        rig.clock.advance(3 * DAY)
+        before = rig.contents("pro", fields=())
+        sweep(rig, "pro")
     assert rig.contents("pro", fields=()) == before != {}
 
 

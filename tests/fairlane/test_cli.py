@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -16,6 +16,7 @@ from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.config import load_config
 from fairlane.schemas.routes import Topic
 from tests.servers import free_port
+from tests.support.rig import copying_stalled
 from tests.support.running_service import Site, serving, until
 
 HOSTILE = "[bold]:smile:\x1b[2J\x9b\u202e[/x]"
@@ -219,29 +220,31 @@ def test_a_move_is_awaited_and_says_what_it_waits_for(site):
     reasons = []
 
     def progress(status, message):
-        if status and status.waiting_for == "running_item":
-            reasons.append(status.running_item.id)
-            site.post("/v1/results", {"results": [{"token": lease["token"], "outcome": "release"}]})
+        if status and status.step == "copying":
+            reasons.append(status.waiting_for)
+            stall.close()
 
-    with Admin(site.config) as admin:
+    with Admin(site.config) as admin, ExitStack() as stall:
+        stall.enter_context(copying_stalled())
         admin.move("mover", "pro", wait=True, timeout=30, progress=progress)
-    assert set(reasons) == {"1"}
+    assert reasons[0] in ("mover", "metadata")
+    reply = site.post("/v1/results", {"results": [{"token": lease["token"], "outcome": "release"}]})
+    assert reply.json()["results"] == [{"status": "ok"}]
     moved = site.report("move", "mover", "--to", "free-2", "--wait", "--timeout", 30)
     assert (moved["shard"], moved["queued"], moved["move"]) == ("free-2", 1, None)
 
 
 def test_the_wait_for_a_move_ends_when_a_later_move_replaces_it(site):
     site.enqueue("turncoat", "held", "1")
-    (lease,) = site.lease("held", ttl=600)
-    with Admin(site.config) as admin:
+    with Admin(site.config) as admin, ExitStack() as stall:
+        stall.enter_context(copying_stalled())
         first = admin.account("turncoat").shard
 
         def progress(status, message):
-            if status and status.waiting_for == "running_item":
+            if status and status.step == "copying" and status.to.startswith("pro"):
                 admin.move("turncoat", first)
                 site.enqueue("turncoat", "held", "2")  # once it is stored, so is the second move
-                result = {"token": lease["token"], "outcome": "release"}
-                site.post("/v1/results", {"results": [result]})
+                stall.close()
 
         with pytest.raises(Refused, match=f"a later move replaced this one; it ended on {first}"):
             admin.move("turncoat", "pro", wait=True, timeout=30, progress=progress)

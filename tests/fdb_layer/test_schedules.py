@@ -231,18 +231,18 @@ def test_a_replay_needs_only_the_snapshot_and_what_follows_it():
     assert rig.ran(10) == [20]
 
 
-def test_a_move_that_waits_for_a_tick_holds_the_next_ones_and_then_makes_each_once():
+def test_a_slow_move_holds_the_next_ticks_and_then_makes_each_once():
     rig = Timed()
     rig.schedule(every=10)
     rig.advance(10)
     rig.pump()
     leases = rig.lease(ttl=100)
-    rig.command("move", "acme", to="pro")
-    rig.schedule(every=10)
-    assert rig.ran(25) == []
-    assert len(rig.operations.schedules("acme").schedules) == 1
-    assert rig.operations.check().ok
-    rig.settle(leases)
+    with rig.moving_slowly("pro"):
+        rig.schedule(every=10)
+        assert rig.ran(25) == []
+        assert len(rig.operations.schedules("acme").schedules) == 1
+        assert rig.operations.check().ok
+    rig.reported([lease.token for lease in leases])
     assert rig.ran(1) + rig.ran(1) == [20, 30]
 
 
@@ -250,11 +250,9 @@ def test_a_move_that_waits_for_a_tick_holds_the_next_ones_and_then_makes_each_on
 def test_a_long_move_is_no_outage(catch_up):
     rig = Timed()
     rig.schedule(every=100, catch_up=catch_up)
-    rig.enqueue("acme")
-    leases = rig.lease(ttl=DAY)
-    rig.command("move", "acme", to="pro")
-    assert rig.ran(390) == []
-    rig.settle(leases)
+    with rig.moving_slowly("pro"):
+        rig.enqueue("acme", delay=DAY)  # the new database learns of the move
+        assert rig.ran(390) == []
     assert rig.ran(1) + rig.ran(1) == [100, 200, 300]
     assert rig.ran(278) == ([600] if catch_up == "latest" else [])
 

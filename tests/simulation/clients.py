@@ -7,10 +7,12 @@ from itertools import count
 
 import msgspec
 
+from fairlane.dequeue.following import Following
+from fairlane.dequeue.scheduler.tokens import MOVED
 from fairlane.ingest.log.seam import Entry
 from fairlane.schemas.errors import QueueFull, Unavailable
 from fairlane.schemas.event_json import parse_event
-from fairlane.schemas.leases import LeaseRequest, Result
+from fairlane.schemas.leases import RETRY, LeaseRequest, Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.process import Crash, Process
 from tests.simulation.scheduler import FOREVER_MS
@@ -297,11 +299,21 @@ class Executor:
 
     def send(self, leases, **fields):
         """Send one result for each, and return the statuses."""
-        statuses = {}
-        for name in self._world.engines:
-            if own := [each for each in leases if each[1].database == name]:
-                statuses |= zip(own, self._send(self.host_of(name), own, fields), strict=True)
-        return [statuses[each] for each in leases]
+        world, history = self._world, self._world.history
+        ticks = [history.sending(lease, fields) for _, lease in leases]
+        following = Following([Result(token, **fields) for token, _ in leases], world.engines)
+        while results := following.results:
+            statuses = {}
+            for name in world.engines:
+                if own := [x for x in results if x.token.startswith(f"{name}.")]:
+                    statuses |= zip(map(id, own), self._send(self.host_of(name), own), strict=True)
+            world.reached["moved lease"] += any(x.status == MOVED for x in statuses.values())
+            following.take([statuses[id(each)] for each in results])
+        replies = _as_json(following.statuses)
+        for (_, lease), tick, reply in zip(leases, ticks, replies, strict=True):
+            history.answered(lease, tick, reply)
+            world.reached[f"{fields['outcome']} {reply['status']}"] += 1
+        return [reply["status"] for reply in replies]
 
     def complete(self, leases):
         """Until each has been answered, and return the statuses."""
@@ -333,22 +345,14 @@ class Executor:
         scheduler.wait(lambda: answer.done() or process.dead, timeout_ms)
         process.check_alive()
 
-    def _send(self, host, leases, fields):
-        world, history = self._world, self._world.history
-        process, service = host.process, host.service
-        ticks = [history.sending(lease, fields) for _, lease in leases]
-        results = [Result(token, **fields) for token, _ in leases]
-        reports = service.report(results)
+    def _send(self, host, results):
+        reports = host.service.report(results)
         try:
             for _, answer in reports.values():
-                self._await(process, answer)
+                self._await(host.process, answer)
         except Crash:
-            return ["retry"] * len(leases)
-        replies = _as_json(service.statuses(results, reports))
-        for (_, lease), tick, reply in zip(leases, ticks, replies, strict=True):
-            history.answered(lease, tick, reply)
-            world.reached[f"{fields['outcome']} {reply['status']}"] += 1
-        return [reply["status"] for reply in replies]
+            return [RETRY] * len(results)
+        return host.service.statuses(results, reports)
 
     def _run(self, token, lease):
         world, rng = self._world, self._world.rng

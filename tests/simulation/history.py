@@ -80,6 +80,7 @@ class Ending:
     status: str | None = None
     repeated: bool = False
     relayed: bool = False
+    relayed_by: set = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -146,6 +147,7 @@ class History:
         self.trims = []  # ticks
         self.losses = []  # tick, database and accounts
         self.upheavals = []  # the ticks of moves and replays
+        self.switches = defaultdict(list)  # by account: the tick, and the two databases
         self.unseen_claims = []  # ticks of calls whose leases may have reached no executor
         self.drained_ms = 0  # when the last drain began
         self._clock = clock
@@ -214,6 +216,18 @@ class History:
         tick = self.note("quiet")
         for event in self.events:
             event.settled = min(event.settled, tick)
+        for why, *place in list(self._revoking):
+            if why == "forced move":
+                self.revoking(why, *place, False)
+
+    def places(self, lease, until=inf):
+        """The databases that may have had a lease, since it goes along with its account."""
+        until = min(until, lease.ending.answered if lease.ending else inf)
+        switches = self.switches[lease.enqueue.identity[0]]
+        return {lease.database, *(to for tick, _, to in switches if lease.asked < tick < until)}
+
+    def _hits(self, lease, tick, database, accounts):
+        return lease.enqueue.identity[0] in accounts and database in self.places(lease, tick)
 
     def leased(self, fields, asked, ttl_ms, skew_ms):
         """`fields` is the lease as the HTTP reply has it."""
@@ -229,7 +243,7 @@ class History:
             raise Broken(3, f"{enqueue.identity} started before its `due_at`")
         times = (local_ms - skew_ms, local_ms, expires_ms)
         lease = Lease(enqueue, database, fields["attempt"], asked, got, *times, held=got)
-        lease.voided = any(tick > asked and _hits(lease, *loss) for tick, *loss in self.losses)
+        lease.voided = any(loss[0] > asked and self._hits(lease, *loss) for loss in self.losses)
         lease.voided |= any(each.settled > asked for each in self.erases[fields["account"]])
         lease.group = fields.get("group")
         self.leases.append(lease)
@@ -267,8 +281,11 @@ class History:
 
     def is_safe(self, lease):
         """Whether nothing but its own result can have ended it so far."""
-        place = lease.database, lease.enqueue.identity[0]
-        revocable = any(self._revoking.get((why, *place), 0) > lease.asked for why in _REVOKERS)
+        revocable = any(
+            self._revoking.get((why, place, lease.enqueue.identity[0]), 0) > lease.asked
+            for why in _REVOKERS
+            for place in self.places(lease)
+        )
         expired = self.now_ms + self.skew_ms >= lease.expires_ms
         cancels = self.stories[lease.enqueue.identity].of("cancel")
         forced = any(x.fields.get("force") and x.settled > lease.asked for x in cancels)
@@ -284,15 +301,18 @@ class History:
     def relayed(self, database, began):
         """A relay that began at this tick has published the whole outbox."""
         for lease in self.leases:
-            if lease.database == database and lease.ending and lease.ending.answered <= began:
-                lease.ending.relayed = True
+            if (ending := lease.ending) and not ending.relayed and ending.answered <= began:
+                ending.relayed_by.add(database)
+                ending.relayed = ending.relayed_by >= self.places(lease)
 
     def lost(self, database, accounts):
         tick = self.note("lost", database, accounts)
         self.losses.append((tick, database, accounts))
         self.upheavals.append(tick)
         for lease in self.leases:
-            if _hits(lease, database, accounts) and not (lease.ending and lease.ending.relayed):
+            if self._hits(lease, tick, database, accounts) and not (
+                lease.ending and lease.ending.relayed
+            ):
                 lease.voided = True
 
     def possible(self, scope, name, lease=None):
@@ -325,10 +345,6 @@ def values_set(events, name, lease=None):
         elif event.tick < lease.got:
             values.append(event.fields[name])
     return values
-
-
-def _hits(lease, database, accounts):
-    return lease.database == database and lease.enqueue.identity[0] in accounts
 
 
 def _ms(text):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from fairlane.dequeue import handed_in, owner
 from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.scheduler import (
+    arrivals,
     deadlines,
     evicting,
     exclusion,
@@ -50,8 +51,12 @@ def source_removes_before_the_acknowledgement(monkeypatch):
     monkeypatch.setattr(source, "_send", trusting)
 
 
+def a_move_leaves_its_leases_behind(monkeypatch):
+    monkeypatch.setattr(arrivals, "adopt_leases", lambda *_: None)
+
+
 def no_wake_up_on_release(monkeypatch):
-    free_slots = results._free_slots
+    free_slots = results.free_slots
 
     def silent(state, *arguments):
         touched = state.touched_queues, state.touched_functions, state.touched_accounts
@@ -59,7 +64,7 @@ def no_wake_up_on_release(monkeypatch):
         free_slots(state, *arguments)
         state.touched_queues, state.touched_functions, state.touched_accounts = touched
 
-    monkeypatch.setattr(results, "_free_slots", silent)
+    monkeypatch.setattr(results, "free_slots", silent)
 
 
 def counter_added_twice_after_an_unknown_commit(monkeypatch):
@@ -251,6 +256,7 @@ FAULTS = (
     an_account_behind_loses_its_place,
     no_dedupe_check,
     source_removes_before_the_acknowledgement,
+    a_move_leaves_its_leases_behind,
     no_wake_up_on_release,
     counter_added_twice_after_an_unknown_commit,
     no_token_check,

@@ -34,6 +34,7 @@ _SIZES = {
     "fdb_layer.export._PAGE_ROWS": 4,
     "fdb_layer.intake._CATCH_UP_ROWS": 2,
     "fdb_layer.landing._MOST_CREATED fdb_layer.landing._MOST_MERGED": 2,
+    "fdb_layer.moves.leases._BATCH_LEASES": 1,
     "fdb_layer.moves.transfers.PART_FUNCTIONS": 2,
     "fdb_layer.moves.transfers._MAX_AWAITED": 1,
     "fdb_layer.moves.transfers._BATCH_ROWS": 4,
