@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 from fairlane.dequeue.asks import Ask, Asks
 from fairlane.dequeue.crew import Crew
+from fairlane.dequeue.following import Following
 from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.recent import RecentLimits, RecentPolls
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import PoolFilter
 from fairlane.dequeue.scheduler.state import State
-from fairlane.dequeue.scheduler.tokens import Settlement, parse_token
+from fairlane.dequeue.scheduler.tokens import MOVED, Settlement, parse_token
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import InvalidInput, Unavailable, unknown_name
 from fairlane.schemas.leases import LOST, Lease, LeaseRequest, Result, ResultStatus
@@ -122,22 +123,26 @@ class DequeueService:
         results: Sequence[Result],
         reports: Mapping[str, tuple[list[int], Future[list[ResultStatus]]]],
     ) -> list[ResultStatus]:
-        """Once each of `report`'s has come."""
+        """Once each of `report`'s has come. They are for a `Following` to take."""
         statuses = [LOST] * len(results)
         for database, (places, answer) in reports.items():
             counts: Counter[str] = Counter()
             for place, status in zip(places, answer.result(), strict=True):
                 statuses[place] = status
                 counts[results[place].outcome if status.status == "ok" else status.status] += 1
+            del counts[MOVED]
             with self.shares.lock:
                 self.counts.update({(database, what): count for what, count in counts.items()})
         return statuses
 
     def settle(self, results: Sequence[Result]) -> list[ResultStatus]:
-        reports = self.report(results)
-        for database, (_, answer) in reports.items():
-            self.owners[database].wait(answer)
-        return self.statuses(results, reports)
+        following = Following(results, self.owners)
+        while results := following.results:
+            reports = self.report(results)
+            for database, (_, answer) in reports.items():
+                self.owners[database].wait(answer)
+            following.take(self.statuses(results, reports))
+        return following.statuses
 
     def scan(self) -> bool:
         """Let each database that answers catch up. Say whether any had to."""

@@ -117,7 +117,10 @@ def take_in(
 
 def arrive(unit: UnitOfWork, account: str, at: Assignment) -> Home:
     """Begin to store the events of an account that is moving here."""
-    return unit.set_home(Home(account, "incoming", at, since=at.epoch, moved_ms=unit.now_ms))
+    old = unit.account(layout.account_id(account)).home
+    source = old.at.database if old else None  # until a batch says
+    home = Home(account, "incoming", at, since=at.epoch, moved_ms=unit.now_ms, source=source)
+    return unit.set_home(home)
 
 
 def owning_state(unit: UnitOfWork, account: str) -> HomeState:

@@ -40,6 +40,14 @@ class Terms(Struct, array_like=True, gc=False):
     alone: bool = False  # its holder has said that it runs nothing else
 
 
+class MovedLease(Struct, array_like=True, gc=False):
+    """A lease on its way to another database."""
+
+    grant: bytes  # as its token has it
+    holder: Holder
+    terms: Terms
+
+
 class _Members(Struct, array_like=True):
     identities: bytes
     holder: Holder | None
@@ -52,14 +60,18 @@ class _Changes(Struct, array_like=True):
     terms: dict[int, Terms]
 
 
+decode_moved_lease = msgspec.msgpack.Decoder(MovedLease).decode
 _decode_members = msgspec.msgpack.Decoder(_Members).decode
 _decode_changes = msgspec.msgpack.Decoder(_Changes).decode
 
 
 class Roster:
-    """With a `holder` it is a grant, and has the tier on which each lease began."""
+    """With a `holder` it is a grant, and has the tier under which each lease counts."""
 
-    __slots__ = ("gone", "holder", "id", "left", "members", "ready", "stored", "terms", "tiers")
+    __slots__ = (
+        *("gone", "holder", "id", "left", "members", "ready", "retiered", "stored", "terms"),
+        "tiers",
+    )
 
     def __init__(self, id: bytes, holder: Holder | None = None) -> None:
         self.id = id
@@ -70,7 +82,7 @@ class Roster:
         self.gone = bytearray()
         self.terms: dict[int, Terms] = {}
         self.left = 0
-        self.stored = False
+        self.stored = self.retiered = False
 
     def add(self, identity: bytes) -> int:
         """Until it is stored. Returns the member's slot."""
@@ -83,6 +95,9 @@ class Roster:
         self.gone[slot] = 1
         self.left -= 1
         self.terms.pop(slot, None)
+
+    def change_tier(self, slot: int, tier: str) -> None:
+        self.tiers[slot], self.retiered = tier, True
 
     def present(self, prefix: bytes = b"") -> list[tuple[int, bytes]]:
         """The slots and identities of those that have not gone."""
@@ -101,14 +116,15 @@ class Roster:
         prefix = (layout.LEASES if self.holder else layout.PENDING) + self.id
         if not self.left:
             if self.stored:
-                tx.clear_range(prefix, layout.end_of(prefix))
+                # Not the whole prefix: the id of a grant that has moved goes on from it.
+                tx.clear_range(prefix, layout.after(prefix + _CHANGES))
             return
-        if not self.stored:
+        if self.retiered or not self.stored:
             members = _Members(b"".join(self.members), self.holder, self.tiers, self.ready)
             tx.set(prefix + _MEMBERS, pack(members))
         if self.stored or self.terms or self.left < len(self.gone):
             tx.set(prefix + _CHANGES, pack(_Changes(self.gone, self.terms)))
-        self.stored = True
+        self.stored, self.retiered = True, False
 
 
 def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Roster]:

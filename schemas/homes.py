@@ -12,7 +12,7 @@ KEPT_MOVES = 10
 
 HomeState = Literal[
     "owner",
-    "preparing",  # still the owner; old markers are being copied to another database
+    "preparing",  # still the owner; its items are filed, and old markers are being copied
     "rehoming",  # still the owner; pointers are changing shard
     "leaving",  # past the switch: forwards events, leases nothing, copies out
     "fenced",  # a replay has taken it elsewhere; what it left here is being removed
@@ -60,7 +60,6 @@ class Home(Struct, frozen=True, omit_defaults=True):
     force: bool = False  # of the move under way
     source: str | None = None  # the database that a move or a replay takes it from
     awaited: list[bytes] | None = None  # functions still at the source; None when any may be
-    running_at_source: int = 0
     history: tuple[PastMove, ...] = ()  # its last moves, the oldest first
 
     @property

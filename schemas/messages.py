@@ -75,6 +75,7 @@ class Part(Struct, omit_defaults=True):
     copies: list[Copy] = []
     last: bool = False
     schedules: list[ScheduleState] = []
+    in_order: bool = False  # with it, the destination has the oldest items of each key
 
 
 class HeldEvent(Struct, omit_defaults=True):
@@ -99,7 +100,9 @@ class MoveBatch(_Message, tag="Parcel"):
     rules: list[Rules] = []  # of the account and its environments
     parts: list[Part] = []
     awaited: list[bytes] | None = None
-    running: int = 0
+    running: int = 0  # not 0 if later batches have leases
+    leased: list[Part] = []  # running items, which come again among the `parts` of some batch
+    leases: dict[bytes, bytes] = {}  # their packed terms, by identity
     last_move: bytes = b""
     final: bool = False
     history: tuple[PastMove, ...] = ()  # in the final batch
@@ -111,7 +114,6 @@ class Receipt(_Message, tag="Receipt"):
     account: str
     transfer: bytes
     sequence: int
-    force: bool = False
 
 
 class Fence(_Message, tag="Fence"):

@@ -84,7 +84,7 @@ def check_ordered(page: Page, rows: list[Row]) -> None:
     """For the rows of key queues: an item not filed at its stamp is in the index of order."""
     late = [
         (key, layout.ORDER + key_queue_of(key) + stamp, due)
-        for key, _ in page.owned([row for row in rows if is_item(row[0])])
+        for key, _ in page.staying([row for row in rows if is_item(row[0])])
         for stamp, due in [(key[-STAMP_BYTES:], key[2 + layout.KEY_QUEUE_BYTES : -STAMP_BYTES])]
         if due != layout.time(stamp_ms(stamp))
     ]

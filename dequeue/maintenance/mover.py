@@ -56,6 +56,7 @@ class Mover:
         """Adds the account to `erased` if its erase now needs the log to be read."""
         name, account = home.account, layout.account_id(home.account)
         step = self._database.change(partial(_advance, account, home))
+        self.awaits_owner |= step.awaits_owner
         if step.later_than:
             erased[name] = step.later_than
         if step.erased:

@@ -8,7 +8,7 @@ from fairlane.dequeue.scheduler.results import REVOKED, end_leases
 from fairlane.dequeue.scheduler.scopes import Account, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.rosters import Roster
+from fairlane.fdb_layer.rosters import ID_BYTES, Roster
 from fairlane.schemas.events import LAST_MS
 
 _MOST_LEASES = 100  # of one round
@@ -49,9 +49,11 @@ def next_expiry_ms(state: State) -> int | None:
 
 
 def revoke(state: State, account: Account) -> None:
-    """Have its leases taken back, at no cost to their items."""
+    """Have its leases taken back, at no cost to their items. If it lives here, those it brought."""
     for function in account.functions.values():
-        state.revoking |= dict.fromkeys(function.leases.values())
+        state.revoking |= {
+            x: None for x in function.leases.values() if account.away or len(x.grant.id) > ID_BYTES
+        }
 
 
 def revoke_some(state: State) -> None:

@@ -1,7 +1,7 @@
 """The owner's part in a move, a replay or an erase: following a home, and letting go of an account.
 
-Once an account has left, the owner leases nothing of it, files all its items, and keeps in memory
-only the functions that still have one running. The mover may then take any other function's rows.
+Once an account has left, the owner leases nothing of it, gives up its leases, files all its items
+and forgets it. The mover may then take its rows.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,12 @@ from itertools import islice
 from fairlane.dequeue.scheduler.evicting import forget_function
 from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.filing import book, file_items
+from fairlane.dequeue.scheduler.moved_leases import follow_tier, give_up_lease
+from fairlane.dequeue.scheduler.scopes import Account
 from fairlane.dequeue.scheduler.settings import follow_defaults
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.settings import fields_in, scope_span
 from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 
@@ -30,12 +33,16 @@ def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
         if old is None or home is None or (old.at, old.state) != (home.at, home.state):
             follow_defaults(state, account)
         state.touched_accounts[account] = None
-        if account.away:
+        if account.packing:
             state.away[account] = None
-            account.unloaded.clear()
-            _clear(state, layout.PURGES + node)  # its new database does the clearing
         else:
             state.away.pop(account, None)
+        if account.away:
+            account.unloaded.clear()
+            _clear(state, layout.ACCOUNTS + node + layout.LEASES_AWAITED)
+            _clear(state, layout.PURGES + node)  # its new database does the clearing
+        else:
+            follow_tier(state, account)
         if home is None:
             continue
         if not home.copies_markers:
@@ -48,12 +55,16 @@ def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
 
 
 def hand_back(state: State) -> None:
-    """Revoke and file what the accounts that have left still have in memory."""
+    """Revoke, give up and file what the accounts that are leaving still have in memory."""
     room = _FILED_ITEMS
     for account in state.away:
         home = account.home
         if home and (home.state == "fenced" or (home.state == "leaving" and home.force)):
             revoke(state, account)
+        elif home and home.state == "leaving" and account.running and _has_settled(state, account):
+            leases = ((x, y) for x in account.functions.values() for y in x.leases.values())
+            for function, lease in list(islice(leases, room)):
+                give_up_lease(state, function, lease)
         functions = (each for each in account.functions.values() if each.unfiled)
         unfiled = (x for each in functions for x in each.waiting.values() if not x.filed)
         entries = list(islice(unfiled, room))
@@ -63,13 +74,26 @@ def hand_back(state: State) -> None:
 
 def let_go(state: State) -> None:
     """As a round ends."""
-    for account in list(state.away):
+    for account in [each for each in state.away if each.away]:
         for function in list(account.functions.values()):
             if not (function.running or function.unfiled):
                 forget_function(state, function)
         if not account.functions:
             del state.away[account], state.accounts[account.id]
             state.touched_accounts[account] = None
+
+
+def is_handing_back(state: State) -> bool:
+    """Whether another round would do more of that."""
+    return any(
+        each.unfiled or (each.running and each.known_home.state == "leaving") for each in state.away
+    )
+
+
+def _has_settled(state: State, account: Account) -> bool:
+    """Whether the events from before it left are applied. They must meet its items as running."""
+    sequence = state.away[account] = state.away[account] or read_sequence(state.tx)
+    return read_applied(state.tx) >= sequence
 
 
 def _clear(state: State, prefix: bytes) -> None:

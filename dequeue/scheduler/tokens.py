@@ -6,6 +6,9 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.rosters import ID_BYTES
 from fairlane.schemas.leases import Result
 
+# A status that only services see. Its `error` names the database that the account has gone to.
+MOVED = "moved"
+
 
 class Settlement(NamedTuple):
     identity: bytes
@@ -16,6 +19,10 @@ class Settlement(NamedTuple):
 def token_of(database: str, identity: bytes, grant: bytes) -> str:
     function, item = identity[: layout.FUNCTION_BYTES], identity[layout.FUNCTION_BYTES :]
     return f"{database}.{function.hex()}{grant.hex()}.{item.hex()}"
+
+
+def readdressed(token: str, database: str) -> str:
+    return f"{database}.{token.partition('.')[2]}"
 
 
 def parse_token(token: str) -> tuple[str, bytes, bytes] | None:

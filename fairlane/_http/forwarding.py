@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from fairlane._http.peers import Peer, Peers, Sender
+from fairlane.dequeue.following import Following
 from fairlane.dequeue.polling import SHORT_SECONDS, Poller
 from fairlane.dequeue.scheduler.tokens import parse_token
 from fairlane.dequeue.service import Delivery, DequeueService
@@ -81,7 +82,15 @@ class Forwarder:
         return await self._poller.waiting(request)
 
     async def settle(self, results: Sequence[Result], sender: Sender) -> list[ResultStatus]:
-        if self._is_passed_on(sender) or not self._remote:
+        if self._is_passed_on(sender):
+            return await self._poller.settle(results)
+        following = Following(results, self._service.owners)
+        while following.results:
+            following.take(await self._settle_all(following.results, sender))
+        return following.statuses
+
+    async def _settle_all(self, results: Sequence[Result], sender: Sender) -> list[ResultStatus]:
+        if not self._remote:
             return await self._poller.settle(results)
         places: dict[str, list[int]] = defaultdict(list)
         for place, result in enumerate(results):

@@ -35,7 +35,7 @@ def take_move_batch(unit: UnitOfWork, batch: MoveBatch) -> Receipt | None:
         hand_over(unit, [], batch.parts)
     elif arriving and _is_next(unit, batch):
         _unpack(unit, home, batch)
-    return Receipt(batch.account, batch.transfer, batch.sequence, arriving and home.force)
+    return Receipt(batch.account, batch.transfer, batch.sequence)
 
 
 def take_receipt(unit: UnitOfWork, receipt: Receipt) -> None:
@@ -47,8 +47,6 @@ def take_receipt(unit: UnitOfWork, receipt: Receipt) -> None:
         transfer.received = True
         write_transfer(unit, account.id, transfer)
         unit.tx.add(layout.MOVE_SIGNAL, 1)
-        if receipt.force:
-            unit.set_home(replace(account.known_home, force=True))
 
 
 def take_fence(unit: UnitOfWork, fence: Fence) -> None:
@@ -84,14 +82,26 @@ def _is_next(unit: UnitOfWork, batch: MoveBatch) -> bool:
 def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
     done = () if batch.awaited is None else sorted({*(home.awaited or ())} - {*batch.awaited})
     copying = dict.fromkeys(done, False)
-    copying |= {layout.function_id(part.name): not part.last for part in batch.parts}
+    parts, force = [*batch.leased, *batch.parts], home.force
+    copying |= {layout.function_id(x.name): not (x.last or x.in_order) for x in parts}
     if batch.last_move > home.last_move:
         home = replace(home.without_request("replaced", unit.now_ms), last_move=batch.last_move)
-    home = replace(home, running_at_source=batch.running)
     if batch.final:
         # Not `owner` yet: its last items are among the arrivals, which news of a home overtakes.
         home = home.arrived(unit.now_ms, batch.history)
         set_home_and_index(unit, replace(home, state="catching_up", source=None, awaited=None))
     else:
         unit.set_home(replace(home, source=batch.origin.database, awaited=batch.awaited))
-    hand_over(unit, batch.rules, batch.parts, copying=copying)
+    first, account = len(unit.arrivals), layout.account_id(batch.account)
+    hand_over(unit, batch.rules, parts, copying=copying)
+    leases = dict(batch.leases)
+    for arrival in unit.arrivals[first:] if leases else ():
+        identities = (
+            layout.function_id(part.name) + layout.digest(copy.record.id)
+            for part in arrival.parts
+            for copy in part.copies
+        )
+        arrival.leases = {x: leases.pop(x) for x in identities if x in leases}
+        arrival.awaiting = {account: True}
+    unit.arrivals[-1].awaiting = {account: bool(batch.running)}
+    unit.arrivals[-1].revoked = [account] if force and batch.leases else []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import Arrival
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.fdb_layer.moves.history import set_home_and_index
@@ -33,7 +34,7 @@ def request_move(unit: UnitOfWork, event: Move, stamp: bytes) -> None:
             home = home.without_request("replaced", unit.now_ms)
         home = replace(home, request=MoveRequest(shard, event.force, stamp_ms(stamp)))
     elif event.force and home.state not in ("owner", "preparing"):
-        home = replace(home, force=True)  # a move that waits behind this one still follows it
+        home = _forced(unit, home)  # a move that waits behind this one still follows it
     else:
         state = "owner" if home.state == "preparing" else home.state
         home = replace(home.without_request("called_off", unit.now_ms), state=state, force=False)
@@ -51,7 +52,14 @@ def _force(unit: UnitOfWork, home: Home, event: Move) -> None:
     elif home.state in ("rehoming", "incoming", "replaying") and named(
         home.at.shard, home.at.epoch
     ):
-        unit.set_home(replace(home, force=True))
+        unit.set_home(_forced(unit, home))
+
+
+def _forced(unit: UnitOfWork, home: Home) -> Home:
+    """End the leases that have come along. Those that are still to come end as they arrive."""
+    if home.state in ("incoming", "catching_up") and not home.force:
+        unit.arrivals.append(Arrival(revoked=[layout.account_id(home.account)]))
+    return replace(home, force=True)
 
 
 def may_rebalance(home: Home, rested_ms: int) -> bool:

@@ -9,24 +9,22 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.moves import erasures, transfers
 from fairlane.fdb_layer.moves.history import set_home_and_index
+from fairlane.fdb_layer.moves.leases import has_leases, pack_leases
 from fairlane.fdb_layer.moves.transfers import Transfer
 from fairlane.fdb_layer.receipts import keep_receipts_of
 from fairlane.fdb_layer.rosters import listed_under
-from fairlane.fdb_layer.settings import rules_of
 from fairlane.schemas.homes import Home
-from fairlane.schemas.messages import MoveBatch, pack
+from fairlane.schemas.messages import PART_BYTES, MoveBatch, pack
 from fairlane.schemas.routes import Assignment
 
 # A batch is sent again only in case it or its receipt was never published.
 _RESEND_MS = 2_000
 _MAX_RESEND_MS = 30_000
 
-# While it waits for running jobs, the source still asks whether `force` has been set.
-_HEARTBEAT_MS = 1_000
-
 
 class Step(NamedTuple):
     busy: bool = False  # whether another step would do more right now
+    awaits_owner: bool = False  # or would after its next round
     batch: MoveBatch | None = None  # to be published
     announce: Assignment | None = None  # to be given to the metadata service
     later_than: bytes = b""  # an erase's stamp: the events after it are to be held again
@@ -50,8 +48,8 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
         else:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
-    if home.departed and listed_under(unit.tx, layout.PENDING, account):
-        return Step()  # the owner is still filing its items
+    if home.departed and _is_in_memory(unit, account, layout.PENDING, layout.LEASES):
+        return Step(awaits_owner=True)
     if home.state == "fenced":
         return _remove(unit, home)
     if home.state not in ("rehoming", "leaving"):
@@ -71,6 +69,11 @@ def resend_now(unit: UnitOfWork, account: bytes) -> None:
     if transfer := transfers.read_transfer(unit, account):
         transfer.resend_ms = 0
         transfers.write_transfer(unit, account, transfer)
+
+
+def _is_in_memory(unit: UnitOfWork, account: bytes, *rosters: bytes) -> bool:
+    """Whether the owner has yet to file its items, or to give up its leases."""
+    return any(listed_under(unit.tx, space, account) for space in rosters)
 
 
 def _with_transfer(
@@ -106,7 +109,10 @@ def _prepare(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if transfer.received:
         _act_on_receipt(unit, transfer)
     if transfer.passed:
-        transfer.passed, transfer.resend_ms = False, 0
+        # Filing them afterwards would lengthen the pause.
+        if _is_in_memory(unit, layout.account_id(home.account), layout.PENDING):
+            return Step(awaits_owner=True)
+        transfer.passed, transfer.resend_ms, transfer.in_order = False, 0, True
         _switch(unit, replace(home, state="leaving"), transfer.to)
         return Step(busy=True)
     if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
@@ -131,27 +137,24 @@ def _leave(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
     if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
         return Step()
     batch = _empty_batch(unit, home, transfer)
-    running = listed_under(unit.tx, layout.LEASES, account.id)
-    batch.switched, batch.running, batch.last_move = True, len(running), home.last_move
+    batch.switched, batch.last_move = True, home.last_move
+    # Settings, then leases, then the rest. The first batch of most accounts has some of each.
+    transfer.next_cursor = None
     if not transfer.passed:
         transfers.pack_rules(unit, account.id, transfer, batch)
-        return _send(unit, transfer, batch)
-    rules = rules_of(account.id, account.fields)
-    if rules.configured and rules.configured.timed_pauses():
-        batch.rules = [rules]  # an item that the move waited for may have asked for it
-    busy = {identity[: layout.FUNCTION_BYTES] for identity in running}
-    transfers.pack_functions(unit, account.id, transfer, batch, busy)
+    room = PART_BYTES - len(pack(batch.rules))
+    if transfer.next_cursor is None:
+        transfer.leases_end, room = pack_leases(unit.tx, account.id, batch, room)
+    batch.running = int(has_leases(unit.tx, account.id, transfer.leases_end))
+    if transfer.next_cursor is None and not batch.running:
+        transfers.pack_functions(unit, account.id, transfer, batch, room)
     if batch.final:
         batch.history = home.history
-    news = batch.parts or batch.final or batch.running != transfer.running
-    if news or transfer.sent_ms or unit.now_ms >= transfer.resend_ms - _RESEND_MS + _HEARTBEAT_MS:
-        return _send(unit, transfer, batch)
-    transfer.cursor = transfer.next_cursor or b""
-    return Step(busy=bool(transfer.cursor))
+    return _send(unit, transfer, batch)
 
 
 def _empty_batch(unit: UnitOfWork, home: Home, transfer: Transfer) -> MoveBatch:
-    transfer.covered = []
+    transfer.covered, transfer.leases_end = [], b""
     origin = Assignment(home.at.shard, unit.database.name, transfer.to.epoch - 1)
     return MoveBatch(home.account, origin, transfer.to, transfer.id, transfer.sequence + 1)
 
@@ -160,8 +163,7 @@ def _send(unit: UnitOfWork, transfer: Transfer, batch: MoveBatch) -> Step:
     transfer.sent_ms = transfer.sent_ms or unit.now_ms
     waited_ms = unit.now_ms - transfer.sent_ms
     transfer.resend_ms = unit.now_ms + min(_MAX_RESEND_MS, _RESEND_MS + waited_ms)
-    transfer.sequence, transfer.running = batch.sequence, batch.running
-    transfer.final = batch.final
+    transfer.sequence, transfer.final = batch.sequence, batch.final
     keep_receipts_of(unit.tx, unit.now_ms, batch.parts)
     transfer.records = sum(len(part.copies) for part in batch.parts)
     return Step(batch=batch)
@@ -169,16 +171,16 @@ def _send(unit: UnitOfWork, transfer: Transfer, batch: MoveBatch) -> Step:
 
 def _act_on_receipt(unit: UnitOfWork, transfer: Transfer) -> None:
     transfers.remove_covered(unit, transfer)
+    if end := transfer.leases_end:
+        unit.tx.clear_range(end[: len(layout.MOVED_LEASES) + layout.ACCOUNT_BYTES], end)
     transfer.cursor = transfer.next_cursor or b""
-    transfer.passed |= transfer.next_cursor is None
+    transfer.passed |= not transfer.cursor.startswith((layout.RECORDS, layout.ENVIRONMENTS))
     transfer.copied += transfer.records
     transfer.received, transfer.sent_ms, transfer.covered = False, 0, []
 
 
 def _remove(unit: UnitOfWork, home: Home) -> Step:
     account = layout.account_id(home.account)
-    if listed_under(unit.tx, layout.LEASES, account):
-        return Step()  # the owner is still revoking them
     functions, following = transfers.function_page(unit, account, b"")
     for function in functions:
         transfers.remove_function(unit, function.id)

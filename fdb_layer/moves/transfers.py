@@ -1,6 +1,6 @@
 """The source's side of a move between databases: what goes in a batch, and its later removal.
 
-A function is copied only once nothing of it is running, and from then on nothing changes it. So
+Once the owner has let go of the account, nothing changes its rows. So after the leases,
 each batch takes from the front of what is left, and from the key queues that are due.
 """
 
@@ -14,6 +14,7 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span
+from fairlane.fdb_layer.moves.key_order import add_older_items
 from fairlane.fdb_layer.queues import (
     Info,
     decode_info,
@@ -30,6 +31,7 @@ from fairlane.fdb_layer.settings import (
     fields_in,
     rules_in,
     rules_of,
+    settings_in,
 )
 from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 from fairlane.schemas.messages import PART_BYTES, PART_FUNCTIONS, MoveBatch, Part, pack
@@ -59,6 +61,7 @@ class Covered(Struct, array_like=True):
     dead: int = 0
     key_queues: list[bytes] = []  # the last key taken from each key queue that went ahead
     children: list[bytes] = []  # the pointers of those that have no due work left
+    indexed: list[bytes] = []  # see `add_older_items`
 
 
 class Transfer(Struct, omit_defaults=True):
@@ -68,6 +71,7 @@ class Transfer(Struct, omit_defaults=True):
     cursor: bytes = b""  # where the pass over markers, environments or functions goes on
     passed: bool = False  # the pass over markers, or after the switch environments, is over
     announced: bool = False
+    in_order: bool = False  # whether each batch has brought the oldest items of `ordered` keys
     copied: int = 0
     # About the last batch:
     sent_ms: int = 0  # 0 once its receipt has been acted on
@@ -76,7 +80,7 @@ class Transfer(Struct, omit_defaults=True):
     next_cursor: bytes | None = None  # None if it ends the pass
     covered: list[Covered] = []
     records: int = 0
-    running: int = 0
+    leases_end: bytes = b""
     final: bool = False
 
 
@@ -147,22 +151,26 @@ def pack_rules(unit: UnitOfWork, account: bytes, transfer: Transfer, batch: Move
 
 
 def pack_functions(
-    unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch, busy: set[bytes]
+    unit: UnitOfWork, account: bytes, transfer: Transfer, batch: MoveBatch, room: int
 ) -> None:
-    """Give each idle function a share of the batch, so that none waits for another's backlog."""
+    """Give each function a share of the batch, so that none waits for another's backlog."""
     functions, transfer.next_cursor = function_page(unit, account, transfer.cursor)
-    idle = [function for function in functions if function.id not in busy]
-    quota = max(_LEAST_ROWS, _BATCH_ROWS // max(1, len(idle)))
-    spans = [Span(*space, quota) for function in idle for space in _spaces(function)]
+    quota = max(_LEAST_ROWS, _BATCH_ROWS // max(1, len(functions)))
+    spans = [Span(*space, quota) for function in functions for space in _spaces(function)]
     pages = iter(unit.tx.scan_many(spans, snapshot=True))
-    room = PART_BYTES
-    for function in idle:
+    key_queues = max(1, _DUE_KEY_QUEUES // max(1, len(functions)))
+    for function in functions:
         if room < PART_BYTES // 2:
             transfer.next_cursor = layout.NAMES + function.id
             break
         own = [next(pages) for _ in _spaces(function)]
-        due = _due_key_queues(unit, function, own[1], quota, max(1, _DUE_KEY_QUEUES // len(idle)))
+        due = _due_key_queues(unit, function, own[1], quota, key_queues)
         part, covered, room = _take_front(function, own, due, quota, room)
+        if transfer.in_order and not part.last and _is_ordered(unit, function, transfer.to):
+            cut = [layout.key_queue_of(key) for key in (covered.ends[1], *covered.key_queues)]
+            older = add_older_items(unit.tx, part, cut, room)
+            part.in_order = transfer.in_order = older is not None
+            covered.indexed, room = older or ([], room)
         batch.parts.append(part)
         transfer.covered.append(covered)
     fill_payloads(
@@ -189,6 +197,8 @@ def remove_covered(unit: UnitOfWork, transfer: Transfer) -> None:
                 unit.tx.clear_range(
                     layout.scope_prefix(layout.key_queue_of(key)), layout.after(key)
                 )
+            for key in covered.indexed:
+                unit.tx.clear_range(layout.ORDER + layout.key_queue_of(key), layout.after(key))
             for key in covered.children:
                 unit.tx.clear(key)
             _uncount(unit, function.id, covered.queued, covered.dead)
@@ -213,6 +223,11 @@ def _uncount(unit: UnitOfWork, function: bytes, filed: int, dead: int) -> None:
             add_backlog(unit.tx, node, -filed, -dead)
         shard = account.fields.get(layout.BOOKED, b"").decode()
         add_to_shard(unit.tx, shard, ShardTotals(-filed, -dead))
+
+
+def _is_ordered(unit: UnitOfWork, function: StoredFunction, at: Assignment) -> bool:
+    inherited = unit.defaults.inherited(at.shard, function.info.name.function)
+    return settings_in(function.fields.get(layout.SETTINGS), inherited).ordered
 
 
 def _following(rows: list[Row], span: Span) -> bytes | None:

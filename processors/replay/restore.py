@@ -151,7 +151,7 @@ class Restorer:
             except msgspec.MsgspecError:
                 return  # it was rejected when it was first read
             if isinstance(batch, MoveBatch):
-                self._gather(batch.account, batch.to.epoch, batch.rules, batch.parts)
+                self._gather(batch.account, batch.to.epoch, batch.rules, batch.leased + batch.parts)
             return
         for message in decode_outcomes(record.value or b""):
             if phase == "outcomes" and isinstance(message, Ended):

@@ -12,6 +12,7 @@ from fairlane.runtime.config import load_config
 from fairlane.schemas.routes import Topic
 from tests.support.browser import chromium, tab
 from tests.support.dashboard import click, publish, region, set_hidden, settle, visit
+from tests.support.rig import copying_stalled
 from tests.support.running_service import serving, until
 
 SCRIPT = "<script>alert(1)</script>"
@@ -113,15 +114,18 @@ def test_a_move_is_started_and_watched(page, site):
     visit(page, "account", account="nomad")
     click(page, "Move")
     page.get_by_label("To shard").select_option("pro-1")
-    click(page.get_by_role("dialog"), "Move")
-    expect(page.get_by_role("dialog")).to_have_count(0)
-    visit(page, "moves")
-    move = region(page, "Move of nomad")
-    expect(move).to_contain_text("Waiting for item long-job")
-    expect(move.locator("[aria-current]")).to_have_text("Copying")
+    with copying_stalled():
+        click(page.get_by_role("dialog"), "Move")
+        expect(page.get_by_role("dialog")).to_have_count(0)
+        visit(page, "moves")
+        move = region(page, "Move of nomad")
+        expect(move.locator("[aria-current]")).to_have_text("Copying")
+        site.post("/v1/events", {"events": [{"type": "move", "account": "nomad", "to": "pro-0"}]})
+        expect(move).to_contain_text("A second move, to pro-0, waits for this one")
+    expect(move).to_have_count(0)
     settle(site, lease, "complete")
     expect(region(page, "Recent moves")).to_contain_text("nomad")
-    assert site.get("/v1/account", account="nomad").json()["shard"] == "pro-1"
+    assert site.get("/v1/account", account="nomad").json()["shard"] == "pro-0"
 
 
 def test_only_the_settings_that_were_edited_are_changed(page, site):

@@ -212,26 +212,19 @@ def test_a_move_within_a_database_waits_for_no_job(rig, operations):
     assert rig.settle(leases) == ["ok"]
 
 
-def test_a_move_names_the_job_that_it_waits_for(rig, operations):
+def test_a_move_is_reported_until_it_has_ended(rig, operations):
     to = "pro-1"
     rig.enqueue("acme", count=3, id="a")
     assert operations.account("acme").shard != to
-    leases = rig.lease(executor="slow")
+    rig.lease(executor="slow")
     rig.publish({"type": "move", "account": "acme", "to": to})
     rig.apply("free")
     move = operations.account("acme").move
     assert (move.step, move.to, move.waiting_for) == ("requested", to, "mover")
-    rig.pump()
-    move = operations.account("acme").move
-    job = move.running_item
-    assert (move.waiting_for, job.function, job.id, job.executor) == (
-        "running_item",
-        "f",
-        "a0",
-        "slow",
-    )
+    with rig.moving_slowly(to):
+        move = operations.account("acme").move
+    assert (move.step, move.left, move.running_item) == ("copying", 3, None)
     assert operations.moves().moves == operations.status().moves == [move]
-    rig.settle(leases)
     rig.pump()
     assert (operations.account("acme").shard, operations.account("acme").move) == (to, None)
 

@@ -130,14 +130,14 @@ def test_an_ordered_key_names_the_item_ahead(rig):
 def test_items_are_explained_on_both_sides_of_a_move(rig):
     rig.enqueue("acme", count=2, id="a")
     leases = rig.lease()
-    rig.command("move", "acme", to="pro")
-    rig.enqueue("acme", id="new")
-    assert [why(rig, id).reason for id in ("a0", "a1", "new")] == ["running", "moving", "held"]
-    rig.settle(leases)
+    with rig.moving_slowly("pro"):
+        rig.enqueue("acme", id="new")
+    assert [why(rig, id).reason for id in ("a0", "a1", "new")] == ["moving", "moving", "held"]
     for _ in range(12):
-        assert [why(rig, id).state for id in ("a0", "a1", "new")] == ["completed", *["queued"] * 2]
+        assert [why(rig, id).state for id in ("a1", "new")] == ["queued"] * 2
         rig.step()
-    assert [why(rig, id).reason for id in ("a1", "new")] == ["turn", "turn"]
+    assert [why(rig, id).reason for id in ("a0", "a1", "new")] == ["running", "turn", "turn"]
+    assert rig.settle(leases) == ["ok"]
 
 
 def test_an_event_that_cannot_be_routed_is_held(rig):

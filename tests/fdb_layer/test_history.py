@@ -145,8 +145,9 @@ def test_the_list_is_whole_at_each_step_of_a_move():
     for _ in range(12):
         rig.step()
         items = listed(rig)
-        assert (sorted(items[:9]), items[9:]) == (live, ended)
-    assert rig.home("free").state == "leaving"
+        # A running item is listed as queued while its lease is on the way.
+        assert (sorted(id for id, _ in items[:9]), items[9:]) == ([id for id, _ in live], ended)
+    assert (rig.home("free").state, sorted(items[:9])) == ("gone", live)
     rig.advance(1)
     rig.settle(leases)
     rig.finish()

@@ -97,8 +97,8 @@ def test_a_mover_goes_on_with_a_database_that_was_rebuilt_behind_its_back(rig):
     for number in range(30):
         rig.enqueue("acme", id=f"i{number}")
     job = rig.lease(ttl=HOUR)
-    rig.move("pro")
-    mover = rig.movers["free"]
+    with rig.moving_slowly("pro"):
+        mover = rig.movers["free"]
     rig.lose("free")
     rig.replay("free")
     rig.movers["free"] = mover

@@ -60,9 +60,10 @@ class Scene:
         self.running += rig.lease(10, ttl=HOUR)
         assert len(self.running) <= LIMIT
         if self.running and (self.sent >= 6 or len(self.running) > 1):
-            lease = self.running.pop()
-            assert rig.settle([lease]) == ["ok"]
-            self.ran[lease.id] += 1
+            (status,) = rig.settle(self.running[-1:])
+            if status != "retry":  # it is between the databases
+                assert status == "ok"
+                self.ran[self.running.pop().id] += 1
         rig.clock.advance(0.3)
 
     def move(self, to, switch):

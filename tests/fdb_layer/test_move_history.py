@@ -28,12 +28,11 @@ def history(rig):
 @pytest.mark.parametrize("named", [True, False])
 def test_force_keeps_the_move_that_waits(rig, named):
     start, to = rig.place(), "pro-0"
-    rig.lease(ttl=HOUR)
-    rig.move(to)
-    rig.move("pro-1")
-    (move,) = rig.operations.moves().moves
-    assert (move.to, move.epoch, move.next_to, move.force) == (to, 2, "pro-1", False)
-    rig.move(to, force=True, **{"epoch": 2} if named else {})
+    with rig.moving_slowly(to):
+        rig.move("pro-1")
+        (move,) = rig.operations.moves().moves
+        assert (move.to, move.epoch, move.next_to, move.force) == (to, 2, "pro-1", False)
+        rig.move(to, force=True, **{"epoch": 2} if named else {})
     rig.finish()
     assert history(rig) == [(start, to, "completed"), (to, "pro-1", "completed")]
     assert [move.force for move in rig.operations.moves().recent] == [False, True]
@@ -60,16 +59,15 @@ def test_a_move_can_be_forced_by_its_epoch_before_its_switch(rig):
 
 
 def test_outcomes_follow_the_account_and_outlive_a_replay(rig):
-    start, job = rig.place(), rig.lease(ttl=HOUR)
+    start = rig.place()
     for to in ("pro-1", start, "pro-1", "pro-0"):
         rig.advance(1)
         rig.ask_move(to)
-    rig.pump()
-    for to in (start, "pro-0"):
-        rig.advance(1)
-        rig.move(to)
+    with rig.moving_slowly("pro-0"):
+        for to in (start, "pro-0"):
+            rig.advance(1)
+            rig.move(to)
     rig.advance(1)
-    rig.settle(job)
     rig.finish()
     expected = [
         (start, "pro-1", "called_off"),
@@ -98,7 +96,7 @@ def test_a_name_that_was_erased_starts_with_no_moves_and_can_be_forced(rig):
     rig.enqueue("acme", id="again", tier="free")
     assert history(rig) == []
     job = rig.lease(ttl=HOUR)
-    rig.move("pro-1")
-    rig.move("pro-1", force=True, epoch=rig.operations.account("acme").move.epoch)
+    with rig.moving_slowly("pro-1"):
+        rig.move("pro-1", force=True, epoch=rig.operations.account("acme").move.epoch)
     rig.finish()
     assert rig.settle(job) == ["lost"]

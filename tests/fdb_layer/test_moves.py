@@ -137,7 +137,7 @@ def test_the_source_keeps_a_batch_until_the_destination_has_committed_it(rig):
     rig.enqueue("acme", count=5)
     before = rig.contents("free")
     rig.ask_move("pro")
-    rig.step_until(lambda: rig.home("pro") and rig.home("pro").state == "incoming")
+    rig.step_to("free", "leaving")
     sent = rig.records("pro", "moves")
     for _ in range(5):
         rig.apply("free")
@@ -147,17 +147,15 @@ def test_the_source_keeps_a_batch_until_the_destination_has_committed_it(rig):
     assert rig.contents("free") == before
 
 
-def test_copied_items_run_before_the_copy_ends_and_ordered_keys_wait(rig):
+def test_copied_items_run_before_the_copy_ends(rig):
     rig.command("configure", "acme", function="serial", ordered=True)
     rig.enqueue("acme", "plain", 1_500, id="p")
     rig.enqueue("acme", "serial", 1_500, id="s", key="k")
     rig.ask_move("pro")
     rig.step_until(lambda: rig.contents("pro", fields=()))
     assert rig.home("free").state == "leaving"
-    assert {lease.function for lease in rig.lease(100)} == {"plain"}
-    rig.advance(1)
-    rig.enqueue("acme", "serial", id="newest", key="k")
     assert [lease.id for lease in rig.lease(100, functions=["serial"])] == ["s0"]
+    assert len(rig.lease(100)) == 100
 
 
 def test_due_keys_are_copied_ahead_of_a_scheduled_backlog(rig):
@@ -170,26 +168,20 @@ def test_due_keys_are_copied_ahead_of_a_scheduled_backlog(rig):
     assert len(rig.lease(100)) == 20
 
 
-def test_a_long_job_delays_only_its_own_function(rig):
+def test_a_long_job_delays_nothing(rig):
     rig.enqueue("acme", "long", 2, id="long")
     job = rig.lease(ttl=HOUR)
     rig.enqueue("acme", "quick", 3, id="quick")
-    to = "pro-0"
-    rig.move(to)
-    rig.enqueue("acme", "new", id="new")
-    rig.enqueue("acme", "quick", id="quick3")
-    leases = rig.lease(10, shards=[to])
-    assert sorted(lease.id for lease in leases) == ["new", *once("quick", 4)]
-    assert rig.lease(10) == []
-    status = rig.operations.account("acme").move
-    assert (status.waiting_for, status.running_item.id) == ("running_item", "long0")
-    assert set(rig.settle(job + leases)) == {"ok"}
+    rig.move("pro-0")
+    assert rig.operations.moves().moves == []
     rig.enqueue("acme", "long", id="long0")
-    assert rig.run_all() == {"long1": 1}
-    rig.finish()
+    leases = rig.lease(10, shards=["pro-0"])
+    assert sorted(lease.id for lease in leases) == ["long1", *once("quick", 3)]
+    assert set(rig.settle(job + leases)) == {"ok"}
+    assert rig.run_all() == {}
 
 
-def test_the_accounts_limit_counts_what_still_runs_at_the_source(rig):
+def test_the_accounts_limit_counts_what_has_come_along(rig):
     rig.command("configure", "acme", concurrency=3)
     rig.enqueue("acme", "long", 2)
     jobs = rig.lease(2, ttl=HOUR)
@@ -216,15 +208,18 @@ def test_an_item_that_comes_back_after_the_switch_follows(rig, target, outcome):
     assert lease.attempt == (2 if outcome == "fail" else 1)
 
 
-@pytest.mark.parametrize("when", ["at once", "after the switch"])
+@pytest.mark.parametrize("when", ["at once", "after the switch", "after its arrival"])
 def test_force_revokes_the_lease_and_costs_no_attempt(rig, when):
     rig.enqueue("acme", id="job")
     job, to = rig.lease(ttl=HOUR), "pro-0"
     if when == "after the switch":
-        rig.move(to)
-        rig.wait(60)
-        assert rig.lease() == []
-    rig.move(to, force=True)
+        with rig.moving_slowly(to):
+            rig.move(to, force=True)
+    else:
+        rig.ask_move(to, force=when == "at once")
+        if when == "after its arrival":
+            rig.step_until(lambda: rig.contents("pro", fields=()))
+            rig.ask_move(to, force=True)
     rig.wait(1)
     assert rig.operations.moves().moves == []
     (again,) = rig.lease(shards=[to], ttl=HOUR)
@@ -273,8 +268,7 @@ def test_a_second_move_after_the_switch_follows_the_first(rig, target, second):
     rig.ask_move(first)
     rig.step_until(lambda: rig.home("free").at.shard == first)
     rig.move(second)
-    assert rig.place() == (first if first == "pro-0" else second)  # only a copy waits for the job
-    rig.settle(job)
+    assert rig.settle(job) == ["ok"]
     rig.finish()
     status = rig.operations.account("acme")
     assert (status.shard, status.epoch) == (second, 3)
@@ -336,12 +330,12 @@ def test_commands_overtake_the_items_that_they_act_on(rig):
     rig.settle(rig.lease(), "fail", fatal=True)
     rig.enqueue("acme", count=3, id="i")
     job = rig.lease(ttl=HOUR)
-    rig.move("pro")
-    for name in ("i0", "i1"):
-        rig.command("cancel", "acme", function="f", id=name)
-    rig.command("reschedule", "acme", function="f", id="i2", delay=100)
-    rig.command("redrive", "acme", function="f", id="dead")
-    rig.settle(job, "release")
+    with rig.moving_slowly("pro"):
+        for name in ("i0", "i1"):
+            rig.command("cancel", "acme", function="f", id=name)
+        rig.command("reschedule", "acme", function="f", id="i2", delay=100)
+        rig.command("redrive", "acme", function="f", id="dead")
+    rig.reported([job[0].token], "release")
     assert rig.run_all() == {"dead": 1}
     rig.advance(100)
     assert rig.run_all() == {"i2": 1}

@@ -229,7 +229,8 @@ def test_all_three_options_hold_through_a_move_and_a_replay(kind, request):
         running = rig.lease(10, ttl=HOUR)
         assert sorted(ids(running)) == ["edit before", "replace before", "skip before"]
         rig.publish(
-            sync("late", None, start_within=HOUR), sync("in time", None, start_within=3 * HOUR)
+            sync("late", None, start_within=HOUR / 2, delay=HOUR),
+            sync("in time", None, start_within=2 * HOUR, delay=HOUR),
         )
         rig.move("pro")
         wave("during")

@@ -10,7 +10,6 @@ from fairlane.processors.prepare import prepare
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import Refused
-from fairlane.schemas.leases import Result
 from fairlane.schemas.routes import Topic
 from tests.format1.fixture import (
     HEADER,
@@ -51,7 +50,7 @@ def test_it_opens_whole_and_runs_to_the_end(rig):
     assert (acme.queued, acme.running, acme.dead) == (7, 1, 1)
     assert [each.first_bytes for each in operations.rejected().rejected] == ["not JSON"]
     finish_replay(rig)
-    statuses = rig.service.settle([Result(token, "complete") for token in HEADER["tokens"]])
+    statuses = rig.reported(HEADER["tokens"])
     assert [each.status for each in statuses] == ["ok", "ok"]
     run_to_the_end(rig, WAITING)
 

@@ -16,7 +16,6 @@ from fairlane.processors.prepare import prepare
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.errors import Refused, Unavailable
-from fairlane.schemas.leases import Result
 from fairlane.schemas.messages import pack
 from tests.dequeue.test_sweeper import BARE, DAY, spaces, sweep, wait_days
 from tests.format1.fixture import (
@@ -49,7 +48,7 @@ def unindexed_markers(rows):
 def finish(rig):
     assert [unindexed_markers(rig.rows(name)) for name in rig.databases] == [set(), set()]
     finish_replay(rig)
-    statuses = rig.service.settle([Result(token, "complete") for token in HEADER["tokens"]])
+    statuses = rig.reported(HEADER["tokens"])
     assert [each.status for each in statuses] == ["ok", "ok"]
     run_to_the_end(rig, WAITING)
 
@@ -158,7 +157,7 @@ def test_the_new_release_waits_for_it_and_says_so(point, advice):
     ):
         with pytest.raises(Unavailable, match=advice):
             use()
-    statuses = rig.service.settle([Result(token, "complete") for token in HEADER["tokens"]])
+    statuses = rig.reported(HEADER["tokens"])
     assert [each.status for each in statuses] == ["retry", "retry"]
     assert rig.rows("free") == before
 

@@ -10,7 +10,6 @@ import pytest
 from fairlane import NotFound
 from fairlane.processors.prepare import prepare
 from fairlane.processors.replay.rebuild import replay
-from fairlane.schemas.leases import Result
 from tests.support.stored import Installation, upgrade, wipe
 
 STORED = Installation(Path(__file__).with_name("installation.jsonl"))
@@ -128,7 +127,7 @@ def test_it_opens_whole_and_runs_to_the_end(engine):
     assert rig.operations.explain("held", "f", "kept").state == "completed"
     assert [each.first_bytes for each in rig.operations.rejected().rejected] == ["not JSON"]
     assert rig.lease(functions=["api", "sync", "shared"]) == []
-    statuses = rig.service.settle([Result(token, "complete") for token in TOKENS.values()])
+    statuses = rig.reported(TOKENS.values())
     assert [each.status for each in statuses] == ["ok"] * 7
     expect_the_rest(rig, run_to_the_end(rig))
 

@@ -40,7 +40,7 @@ def contents(rig):
 
 
 def settle_all(rig, outcome):
-    return [x.status for x in rig.service.settle([Result(x, outcome) for x in TOKENS.values()])]
+    return [x.status for x in rig.reported(TOKENS.values(), outcome)]
 
 
 @pytest.fixture

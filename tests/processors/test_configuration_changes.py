@@ -22,6 +22,7 @@ from fairlane.schemas.routes import Topic
 from tests.format1 import fixture as format1
 from tests.support.configurations import FREE, PRO, fill, init, open_with, retire, serve, stored
 from tests.support.moving import HOUR, Killed, MovingRig, kill_points, rig_on
+from tests.support.rig import copying_stalled
 
 EDITS = {
     "fewer shards": {"free": ("free", 2), "pro": PRO},
@@ -224,16 +225,9 @@ def test_items_that_wait_or_run_in_rosters_leave_with_their_accounts(rig, way):
     assert all(listed(layout.PENDING)) and all(listed(layout.LEASES))
     with pytest.raises(Refused, match="would strand"):
         init(rig, after)
-    if way == "database":  # only a copy waits for running jobs
-        with pytest.raises(Unavailable, match="not empty yet"):
-            retire(rig, **arguments, timeout=3)
-    else:
-        retire(rig, **arguments)
-        init(rig, after)
+    retire(rig, **arguments)
+    init(rig, after)
     assert set(rig.settle(running)) == {"ok"}
-    if way == "database":
-        retire(rig, **arguments)
-        init(rig, after)
     rig.finish()
     ran = rig.run_all() + Counter(lease.id for lease in running)
     assert len(ran) == 24 and set(ran.values()) == {1}
@@ -268,10 +262,10 @@ def test_a_retirement_that_is_killed_at_any_point_goes_on():
         assert rig.run_all() == {"job": 1}
 
 
-def test_a_retirement_waits_for_a_running_item_and_can_be_called_off(rig):
+def test_a_retirement_waits_for_its_moves_and_can_be_called_off(rig):
     rig.enqueue("acme", id="job", tier="pro")
     leases = rig.lease(ttl=HOUR)
-    with pytest.raises(Unavailable, match=r"not empty yet.*`acme`"):
+    with copying_stalled(), pytest.raises(Unavailable, match=r"not empty yet.*`acme`"):
         retire(rig, database="pro", to="free", timeout=5)
     with pytest.raises(Refused, match="database `pro`"):
         init(rig, {"free": FREE})

@@ -248,13 +248,13 @@ def test_either_side_can_be_lost_at_any_point_of_a_move(lost, snapshot, in_parts
         with suppress(Killed), rig.wired(switch):
             rig.pump()
             rig.settle([job])
-            rig.relays["free"].drain()
+            rig.relays["pro"].drain()
             logged = True
             rig.pump()
         if snapshot:
             take_snapshot(rig.backend, lost)
-        if lost == "pro":
-            logged = rig.settle([job]) == ["ok"] or logged
+        if lost == "pro" and rig.home("free").state in ("owner", "preparing"):
+            logged = rig.settle([job]) == ["ok"]
         rig.lose(lost)
         if in_parts:
             rig.replay(lost, accounts=["other"])

@@ -178,11 +178,12 @@ def test_the_metadatas_database_is_taken_over_once_another_is_named(rig):
 
 
 def test_an_account_in_mid_move_is_refused_and_the_others_are_not(rig, lost):
-    rig.enqueue("acme", id="job", tier="pro")
-    rig.lease(ttl=HOUR)
+    rig.enqueue("acme", id="job", tier="pro", delay=HOUR)
     rig.enqueue("other", id="other", tier="pro")
-    rig.move("free")
-    with pytest.raises(Refused, match="`acme` is between `pro` and another database"):
+    with (
+        rig.moving_slowly("free"),
+        pytest.raises(Refused, match="`acme` is between `pro` and another database"),
+    ):
         take_over(rig, lost)
     assert rig.place("other").startswith("pro-")
     take_over(rig, lost, accounts=["other"])
@@ -191,6 +192,7 @@ def test_an_account_in_mid_move_is_refused_and_the_others_are_not(rig, lost):
     rig.lose("pro")
     rig.replay("pro")
     rig.finish()
+    rig.advance(HOUR)
     assert rig.run_all() == {"job": 1}
 
 

@@ -50,12 +50,12 @@ def check_leases(history):
             _check_limits(history, scope, lease, leases)
             if len(scope) == 4 and history.possible(scope[:3], "ordered", lease) == [True]:
                 _check_order(history, scope, lease)
-    by_total = defaultdict(list)
-    for lease in history.leases:
-        by_total[lease.database, lease.enqueue.identity[2]].append(lease)
-    for total, leases in by_total.items():
+    by_function = defaultdict(list)
+    for lease in history.leases if history.defaults else ():
+        by_function[lease.enqueue.identity[2]].append(lease)
+    for function, leases in by_function.items():
         for lease in leases:
-            _check_total(history, total, lease, leases)
+            _check_total(history, (lease.database, function), lease, leases)
     options.check_leases(history)
     timed_promises.check_pauses(history)
 
@@ -209,11 +209,20 @@ def _check_limits(history, scope, lease, leases):
 
 def _check_total(history, total, lease, leases):
     slots, starts = (history.defaults.get((*total, name), ()) for name in _TOTALS)
-    _check_running(total, values_set(slots, "total_concurrency", lease), lease, leases)
+    here = [other for other in leases if _is_beside(history, other, lease)]
+    _check_running(total, values_set(slots, "total_concurrency", lease), lease, here)
+    leases = [other for other in leases if other.database == lease.database]
     changes = [event.tick for event in starts]
     changes += [tick for tick, database, _ in history.losses if database == total[0]]
     throttles = values_set(starts, "total_throttle", lease)
     _check_starts(history, total, throttles, changes, lease, leases)
+
+
+def _is_beside(history, other, lease):
+    """Whether `other`, if it still ran, was certainly on the tier on which `lease` began."""
+    if other.enqueue.identity[0] == lease.enqueue.identity[0] and other.got < lease.asked:
+        return True  # an account starts nothing until its leases have arrived
+    return history.places(other, lease.got) == {lease.database}
 
 
 def _check_running(scope, limits, lease, leases):
@@ -245,9 +254,7 @@ def _check_order(history, scope, lease):
         story = history.stories[enqueue.identity]
         if enqueue.tick >= own.tick or enqueue.scopes[-1] != scope or len(story.events) > 1:
             continue
-        quiet = max((each.settled for each in history.events if each.settled < own.tick), default=0)
-        steady = not any(quiet < tick < lease.got for tick in history.upheavals)
-        arrived = enqueue.settled < lease.asked or (enqueue.place == own.place and steady)
+        arrived = enqueue.settled < lease.asked
         ended = any(each.may_have("complete") for each in story.leases if each.asked < lease.got)
         if arrived and not ended and not _may_die(history, story, enqueue):
             raise Broken(4, f"{_name(lease)} overtook {enqueue.identity} in an ordered key")

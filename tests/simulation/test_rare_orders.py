@@ -224,10 +224,9 @@ def test_a_refused_replay_leaves_the_account_with_its_source(rig):
 
 def test_a_leaving_account_that_a_replay_has_left_out_forwards_its_events(rig):
     rig.enqueue("acme", id="x")
-    rig.lease(ttl=HOUR)
     rig.enqueue("other", delay=HOUR)
-    rig.command("move", "acme", to="pro")
-    rig.engines["free"].wipe()
+    with rig.moving_slowly("pro"):
+        rig.engines["free"].wipe()
     replay(rig.backend, "free", accounts=["other"])
     rig.send("free", {"type": "move", "account": "acme", "to": "free"})
     rig.pump()

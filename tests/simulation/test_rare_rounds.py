@@ -7,6 +7,7 @@ from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.leases import LeaseRequest, Result
 from tests.support.defaults import lease_all, set_defaults
 from tests.support.moving import HOUR, MovingRig
+from tests.support.rig import copying_stalled
 
 
 @pytest.fixture
@@ -60,5 +61,6 @@ def test_a_database_takes_no_part_in_the_total_of_an_account_that_has_just_left_
     for name in ("pro", "free"):  # one picks its item, and the other then learns of the move
         rig.service.owners[name].step()
     rig.service.asks.close(ask)
-    rig.enqueue("paying", count=2)
-    assert [lease.account for lease in lease_all(rig)] == ["paying"]
+    with copying_stalled():
+        rig.enqueue("paying", count=2)
+        assert [lease.account for lease in lease_all(rig)] == ["paying"]

@@ -193,8 +193,11 @@ class World:
         if home:
             self.reached[f"home {home.state}"] += 1
             self.reached["return"] += home.state == "incoming" and home.since > 2
-            self.history.note(name, msgspec.to_builtins(home))
-        self.history.revoking("forced move", name, account, home is not None and home.force)
+            tick = self.history.note(name, msgspec.to_builtins(home))
+            if home.state == "leaving":
+                self.history.switches[account].append((tick, name, home.at.database))
+            if home.force:
+                self.history.revoking("forced move", name, account, True)
 
     def _set_engine_faults(self):
         for engine in self.engines.values():

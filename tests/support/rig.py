@@ -1,21 +1,29 @@
 """The whole system in memory, on a manual clock, stepped by the test."""
 
 import json
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from fairlane._memory import MemorySystem
 from fairlane._metrics import Metrics
 from fairlane._reporter import Reporter
 from fairlane.dequeue.scheduler.filing import file_pending
 from fairlane.dequeue.service import DequeueService
+from fairlane.fdb_layer.moves import source
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.clock import ManualClock, SystemClock
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import LAST_MS
-from fairlane.schemas.leases import LeaseRequest, Result
+from fairlane.schemas.leases import RETRY, LeaseRequest, Result
 from fairlane.schemas.routes import Topic
+
+
+def copying_stalled():
+    """No mover of this process sends a batch after its switch."""
+    return patch.object(source, "_leave", lambda *_: source.Step())
 
 
 class Rig(MemorySystem):
@@ -92,6 +100,22 @@ class Rig(MemorySystem):
         """Return each lease's status."""
         results = [Result(lease.token, outcome, **fields) for lease in leases]
         return [status.status for status in (service or self.service).settle(results)]
+
+    def reported(self, tokens, outcome="complete"):
+        """Send results until each has an answer, as an executor does. A move goes on meanwhile."""
+        for _ in range(50):
+            statuses = self.service.settle([Result(token, outcome) for token in tokens])
+            if RETRY not in statuses:
+                break
+            self.step()
+        return statuses
+
+    @contextmanager
+    def moving_slowly(self, to, account="acme"):
+        """Inside the block, a move to another database stands just after its switch."""
+        with copying_stalled():
+            self.command("move", account, to=to)
+            yield
 
     def drain(self):
         """Complete all that can run now, and return its leases."""

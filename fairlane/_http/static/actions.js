@@ -122,17 +122,3 @@ export function moveButton(own, shards) {
     },
   }));
 }
-
-export const forceButton = ({ account, to, epoch }) =>
-  action("Force", () => ask({
-    title: "Force this move?",
-    body: h("p", "The move of ", h("code", account), ` will wait no longer. ${FORCE_WARNING}`),
-    verb: "Force",
-    danger: true,
-    async act() {
-      const { move } = await get("account", { account });
-      if (move?.epoch !== epoch || move.to !== to) refuse("that move has ended");
-      // With its epoch, the event does nothing if the move ends while it is in the log.
-      await send("Forced move", [{ type: "move", account, to, force: true, epoch }]);
-    },
-  }), "danger");

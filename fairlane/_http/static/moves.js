@@ -1,10 +1,9 @@
 // Moves and replays: how far each has come, and what it waits for.
 
-import { forceButton } from "./actions.js";
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { capital, plural } from "./format.js";
-import { accountLink, href, itemLink } from "./links.js";
+import { accountLink, href } from "./links.js";
 import { badge, card, empty, heading, leftOut, meter, prose, table, when } from "./widgets.js";
 
 const OUTCOMES = {
@@ -54,7 +53,7 @@ function stepsOf({ step, source, destination }) {
 }
 
 export function moveCard(move) {
-  const { account, source, destination, copied, left, running_item: job } = move;
+  const { account, source, destination, copied, left } = move;
   const steps = stepsOf(move);
   const reached = steps.indexOf(move.step);
   const step = (name, index) =>
@@ -71,12 +70,7 @@ export function moveCard(move) {
     crosses && h("div.progress",
       meter(copied / (copied + left || 1)),
       h("span", `${plural(copied, "record")} copied, ${plural(left, "item")} left`)),
-    h("footer",
-      h("p", job
-        ? ["Waiting for item ", itemLink({ account, ...job }), ", which executor ",
-           h("code", job.executor), " started ", when(job.started_at), "."]
-        : prose(`${move.message}.`)),
-      job && !move.force && forceButton(move)),
+    h("footer", h("p", prose(`${move.message}.`))),
     move.next_to &&
       h("footer", h("p", "A second move, to ", h("code", move.next_to), ", waits for this one.")));
 }

@@ -164,43 +164,6 @@ def outcomes(site, account):
     return [(each["to"], each["outcome"], each["force"]) for each in found["recent_moves"]][::-1]
 
 
-def stall_move(page, site, account):
-    """Leave a move to pro-0 waiting for a job, on the page. Return the job's lease."""
-    site.enqueue(account, account, "long-job")
-    (lease,) = site.lease(account, ttl=600)
-    publish(site, move(account, "pro-0"))
-    visit(page, "moves")
-    expect(region(page, f"Move of {account}")).to_contain_text("Waiting for item long-job")
-    return lease
-
-
-def test_force_keeps_a_second_move_which_is_shown_while_it_waits(page, site):
-    stall_move(page, site, "restless")
-    publish(site.other, move("restless", "pro-1"))
-    card = region(page, "Move of restless")
-    expect(card).to_contain_text("A second move, to pro-1, waits for this one")
-    click(card, "Force")
-    confirm(page, "Force")
-    until(lambda: len(outcomes(site, "restless")) == 2)
-    assert outcomes(site, "restless") == [
-        ("pro-0", "completed", True),
-        ("pro-1", "completed", False),
-    ]
-
-
-def test_a_force_dialog_that_outlives_its_move_starts_no_other(page, site):
-    lease = stall_move(page, site, "settled")
-    click(region(page, "Move of settled"), "Force")
-    settle(site, lease, "complete")
-    publish(site.other, move("settled", "pro-1"))
-    until(lambda: len(outcomes(site, "settled")) == 2)
-    confirm(page, "Force")
-    expect(page.get_by_role("dialog")).to_contain_text("that move has ended")
-    site.applied()
-    found = site.get("/v1/account", account="settled").json()
-    assert (found["shard"], found["move"]) == ("pro-1", None)
-
-
 def test_moves_that_nobody_watched_are_listed_with_their_outcomes(page, site):
     site.enqueue("fickle", "f", "1")
     home = site.get("/v1/account", account="fickle").json()["shard"]
