@@ -40,6 +40,7 @@ class Arrival(Struct, omit_defaults=True):
     from_events: bool = False  # its items are new to their keys; a move's were let in before
     replaying: bool = False
     copying: dict[bytes, bool] = {}  # by function: whether a move has brought only some items
+    in_order: list[bytes] = []  # those of them that it leaves with the oldest items of each key
     leases: dict[bytes, bytes] = {}  # as `MoveBatch.leases`, for those of its parts that run
     awaiting: dict[bytes, bool] = {}  # by account: whether a move has yet to bring some leases
     revoked: list[bytes] = []  # accounts whose leases are to end now

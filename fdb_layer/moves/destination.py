@@ -83,7 +83,7 @@ def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
     done = () if batch.awaited is None else sorted({*(home.awaited or ())} - {*batch.awaited})
     copying = dict.fromkeys(done, False)
     parts, force = [*batch.leased, *batch.parts], home.force
-    copying |= {layout.function_id(x.name): not (x.last or x.in_order) for x in parts}
+    copying |= {layout.function_id(x.name): not x.last for x in parts}
     if batch.last_move > home.last_move:
         home = replace(home.without_request("replaced", unit.now_ms), last_move=batch.last_move)
     if batch.final:
@@ -103,5 +103,6 @@ def _unpack(unit: UnitOfWork, home: Home, batch: MoveBatch) -> None:
         )
         arrival.leases = {x: leases.pop(x) for x in identities if x in leases}
         arrival.awaiting = {account: True}
+    unit.arrivals[-1].in_order = [layout.function_id(x.name) for x in parts if x.in_order]
     unit.arrivals[-1].awaiting = {account: bool(batch.running)}
     unit.arrivals[-1].revoked = [account] if force and batch.leases else []
