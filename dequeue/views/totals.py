@@ -2,8 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import NamedTuple
+
+from msgspec import DecodeError
 
 from fairlane.dequeue.views.look import look_at
 from fairlane.dequeue.views.owners import is_owned
@@ -102,9 +105,10 @@ def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardCounts]:
     values = unit.tx.get_many([layout.ACCOUNTS + x + layout.INFO for x in nodes], snapshot=True)
     unfiled, leased = Counter[str](), Counter[str]()
     for node, value in zip(nodes, values, strict=True):
-        if value and not (home := decode_home(value)).vacated:
-            unfiled[home.at.shard] += pending[node]
-            leased[home.at.shard] += running[node]
+        with suppress(DecodeError):  # that account is set aside, which is reported
+            if value and not (home := decode_home(value)).vacated:
+                unfiled[home.at.shard] += pending[node]
+                leased[home.at.shard] += running[node]
     return {
         shard: ShardCounts(filed + unfiled[shard], dead, leased[shard], accounts)
         for shard in (*stored, *unfiled)

@@ -1,9 +1,12 @@
 """The longest waits of accounts, functions or keys, whatever blocks their work."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from heapq import nsmallest
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec import DecodeError
 
 from fairlane.dequeue.scheduler.limits import UNLIMITED
 from fairlane.dequeue.views.look import AGE, look_at
@@ -112,8 +115,11 @@ class _Search:
         self._checked.update(lines)
         for (queue, _), head in wait_index.read_heads(self._unit.tx, lines).items():
             if self._may_lead(queue, head.ready_ms):
-                digest = layout.digest(decode_record(head.value).id)
-                self._note(queue, head.ready_ms, queue[: layout.FUNCTION_BYTES] + digest)
+                item = None
+                with suppress(DecodeError):  # a bad row waits longest, and must not end the report
+                    id = decode_record(head.value).id
+                    item = queue[: layout.FUNCTION_BYTES] + layout.digest(id)
+                self._note(queue, head.ready_ms, item)
         self._tighten()
 
     def _may_lead(self, queue: bytes, since_ms: int) -> bool:

@@ -48,10 +48,12 @@ def check(fanout: Fanout, repair: bool) -> CheckReport:
 
     audits = fanout.each(audit).values()
     homes: dict[str, _Homes] = defaultdict(dict)
-    for name, found in fanout.each(lambda database: list(all_homes(database))).items():
+    # Homes can be compared only once all rows can be read.
+    readable = not any(problem.code == "unreadable" for problem in problems)
+    for name, found in fanout.each(lambda x: list(all_homes(x)) if readable else []).items():
         for home in found:
             homes[home.account][name] = home
-    if not fanout.errors:
+    if readable and not fanout.errors:
         owners = partial(_check_owners, backend, homes, repair)
         for findings in fanout.each(owners, [backend.config.metadata_database]).values():
             problems += findings

@@ -106,6 +106,7 @@ def test_a_bad_row_stops_only_its_account_which_loses_nothing(rig, prefix, filed
     assert rig.service.owners["free"].holder.epoch == epoch  # the retry cost nobody a reload
     assert run_all(rig) == of(GOOD, "second", "cancelled")
     assert not rig.operations.check().ok
+    assert rig.operations.status().databases[0].set_aside == ["bad"]
     rig.restart()
     put(rig, key, old)
     settle_down(rig, 60)
@@ -241,3 +242,14 @@ def test_a_fault_of_no_account_is_raised(rig, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         rig.service.scan()
     assert aside(rig) == []
+
+
+def test_an_unreadable_home_stops_neither_others_nor_the_reports(rig):
+    publish(rig, "a")
+    rig.file_pending()
+    publish(rig, "b")
+    put(rig, layout.ACCOUNTS + BAD + layout.INFO, b"\xc1")
+    rig.restart()
+    assert run_all(rig) == of(GOOD, "a", "b")
+    assert rig.operations.status().databases[0].set_aside == [BAD.hex()]
+    assert "unreadable" in {each.code for each in rig.operations.check().problems}
