@@ -87,7 +87,7 @@ class Progress(Struct, frozen=True, array_like=True, gc=False):
     made_ms: int = 0  # the last that became an item
     paused_ms: int = 0  # the last that was found to be held back, by a pause or `max_queued`
     missed: int = 0  # how many `catch_up` has dropped
-    closed_ms: int = 0  # a change of rule at this time has been applied, and ended the old one
+    closed: bytes = b""  # the stamp of a change that has ended all the rules before it
     # The schedule had reached the first time when the clock was found to be so far before it.
     set_back: tuple[int, int] = (0, 0)
 
@@ -97,7 +97,7 @@ class Progress(Struct, frozen=True, array_like=True, gc=False):
             max(self.made_ms, other.made_ms),
             max(self.paused_ms, other.paused_ms),
             max(self.missed, other.missed),
-            max(self.closed_ms, other.closed_ms),
+            max(self.closed, other.closed),
             max(self.set_back, other.set_back),
         )
 

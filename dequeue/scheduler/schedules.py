@@ -66,12 +66,11 @@ def _close(
 
     A replay that has not been told may lack some. It keeps a remnant of the rule, to make them.
     """
-    ends_ms = stamp_ms(new.since) if older.rule else 0
-    if ends_ms <= new.progress.closed_ms:
+    if older.rule is None or older.stamp < new.progress.closed:
         return new
-    new = replace(new, progress=replace(new.progress, closed_ms=ends_ms))
+    remnant = replace(older, progress=new.progress, ends_ms=stamp_ms(new.since))
+    new = replace(new, progress=replace(new.progress, closed=new.since))
     if replaying:
-        remnant = replace(older, progress=replace(new.progress, closed_ms=0), ends_ms=ends_ms)
         merge_schedules(state, [Part(name, schedules=[remnant])])
     else:
         since = state.named(name).account.known_home.since

@@ -80,3 +80,19 @@ def test_it_holds_through_a_move_and_a_replay():
     rig.lose("pro")
     rig.replay("pro")
     assert (rig.drain(), state(rig)) == ([], "cancelled")
+
+
+@pytest.mark.parametrize("sent_to", ["free", "pro"])
+def test_it_reaches_a_lease_from_before_a_move(sent_to):
+    rig = MovingRig()
+    rig.command("configure", "acme", function="f", concurrency=1)
+    rig.enqueue("acme", id="a")
+    (lease,) = rig.lease(ttl=600)
+    rig.enqueue("acme", id="b")
+    rig.move("pro")
+    event = {"type": "cancel", "account": "acme", "function": "f", "id": "a", "force": True}
+    rig.send(sent_to, event, "acme")
+    for _ in range(5):
+        rig.wait(1)
+    assert renewal(rig, lease) == ("lost", True)
+    assert ([each.id for each in rig.drain()], state(rig)) == (["b"], "cancelled")

@@ -5,11 +5,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairlane._metrics import Metrics
+from fairlane.dequeue.scheduler.schedules import merge_schedules
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.records import decode_schedule
 from fairlane.schemas import cron
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.schedules import Timing
+from fairlane.schemas.events import Schedule
+from fairlane.schemas.messages import Part
+from fairlane.schemas.records import FunctionName
+from fairlane.schemas.schedules import ScheduleState, Timing
+from fairlane.schemas.stamps import STAMP_BYTES
 from tests.support.timed import DAY, Timed
+
+NAME = FunctionName("acme", "default", "f")
 
 
 def listed(rig):
@@ -156,3 +164,25 @@ def test_a_replay_makes_no_tick_that_a_change_had_called_off(change):
     rig.command(change, "acme", function="f", id="s", **CHANGES[change])
     rig.undergo("replay")
     assert rig.ran(5) == []
+
+
+def test_nor_does_it_when_it_meets_a_later_change_first():
+    rig = Timed()
+    rig.schedule(every=10)
+    rig.advance(1)
+    rig.send("pro", {"type": "unschedule", "account": "acme", "function": "f", "id": "s"})
+    rig.pump()
+    rig.advance(30)
+    rig.unschedule()
+    rule = ScheduleState.by(Schedule(account="acme", function="f", id="s", every=10), stamp(rig, 0))
+    removal = ScheduleState("s", stamp(rig, 31), None, stamp(rig, 31))
+    ((key, value),) = rig.rows(layout.SCHEDULES)
+    progress = decode_schedule(value).progress
+    rig.databases["free"].transact(lambda tx: tx.clear(key))
+    part = Part(NAME, schedules=[ScheduleState("s", progress=progress), rule, removal])
+    rig.service.owners["free"].run(lambda state: merge_schedules(state, [part], replaying=True))
+    assert rig.ran() == []
+
+
+def stamp(rig, second):
+    return (rig.start_ms + 1000 * second).to_bytes(6).ljust(STAMP_BYTES, b"\0")
