@@ -51,12 +51,14 @@ class Grant:
         """Lease what the picks and the limits allow, and give back the rest of each pick."""
         state = self._state
         nodes = [pick.leaf.id[: layout.FUNCTION_BYTES] for pick in picks]
-        # One that is not on offer any more may be the mover's by now, and must not be read.
-        accounts = (state.accounts.get(node[: layout.ACCOUNT_BYTES]) for node in nodes)
-        state.load_functions(
-            x for x, own in zip(nodes, accounts, strict=True) if own and x in own.unloaded
-        )
-        functions = [state.functions.get(node) for node in nodes]
+        functions = list(map(state.functions.get, nodes))
+        if None in functions:
+            # One that is not on offer any more may be the mover's by now, and must not be read.
+            accounts = (state.accounts.get(node[: layout.ACCOUNT_BYTES]) for node in nodes)
+            state.load_functions(
+                x for x, own in zip(nodes, accounts, strict=True) if own and x in own.unloaded
+            )
+            functions = list(map(state.functions.get, nodes))
         filed = [(x, pick.items) for x, pick in zip(functions, picks, strict=True) if x and x.filed]
         if filed:
             find_due_keys(state, filed)

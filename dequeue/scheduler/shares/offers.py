@@ -126,10 +126,11 @@ class Shares:
         """
         if self.totals.lines:
             self.totals.finish(pick, count, now_ms)
-        charges, oldest = [], min(count, pick.oldest)
-        for leases, aged in ((oldest, True), (count - oldest, False)):
-            if leases:
-                charges += [self.charges.start(pool, pick, leases, aged, now_ms)] * leases
+        charges, oldest = [], pick.oldest if pick.oldest < count else count
+        if oldest:
+            charges += [self.charges.start(pool, pick, oldest, True, now_ms)] * oldest
+        if rest := count - oldest:
+            charges += [self.charges.start(pool, pick, rest, False, now_ms)] * rest
         if pick.items:
             refund(pool, pick, now_ms)
         return charges

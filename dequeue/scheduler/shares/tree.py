@@ -15,7 +15,7 @@ second function comes. No history is lost by that: an only child is never ahead 
 clock.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 from operator import attrgetter
@@ -233,10 +233,10 @@ class Node(Share, kw_only=True):
         self.parent = None
 
     def _rerank(self, parent: "Node") -> None:
-        old_rank, old_age = self.rank, self.age
+        line, old_rank, old_age = parent.line, self.rank, self.age
         if (self.ready > 0 or self.line) and not self.blocked:
             if old_rank is None:
-                parent.line[self.lot] = self
+                line[self.lot] = self
                 if self.used < parent.clock:
                     self.used = parent.clock
             order = self.used + self.prepaid_ms / self.weight
@@ -250,13 +250,28 @@ class Node(Share, kw_only=True):
                 self.age = age
                 heappush(parent.age_heap, age)
         elif old_rank is not None:
-            del parent.line[self.lot]
+            del line[self.lot]
             self.rank = self.age = None
-        if old_rank is not None:
-            if old_rank is not self.rank:
-                _discard(parent.line, parent.line_heap, old_rank, _RANK)
-            if old_age is not self.age:
-                _discard(parent.line, parent.age_heap, old_age, _AGE)
+        if old_rank is None:
+            return
+        line_heap, age_heap = parent.line_heap, parent.age_heap
+        if not line:
+            line_heap.clear()
+            age_heap.clear()
+            return
+        # A rank that is out of date stays in its heap until it is at the top, or they are many.
+        most = 2 * len(line) + _SPARE_RANKS
+        if len(line_heap) > most or len(age_heap) > most:
+            line_heap[:], age_heap[:] = map(_RANK, line.values()), map(_AGE, line.values())
+            heapify(line_heap)
+            heapify(age_heap)
+            return
+        if line_heap[0] == old_rank:
+            while (node := line.get(line_heap[0] & LOT)) is None or node.rank != line_heap[0]:
+                heappop(line_heap)
+        if age_heap[0] == old_age:
+            while (node := line.get(age_heap[0] & LOT)) is None or node.age != age_heap[0]:
+                heappop(age_heap)
 
 
 def new_root(service: bytes) -> Node:
@@ -279,16 +294,3 @@ def _branches() -> dict[str, Any]:
 def _lot(node: bytes, parents: int) -> int:
     """The serial number keeps apart the siblings whose checksums are equal."""
     return crc32(node, parents >> 28) << 28 | next(_serials) & 0xFFFFFFF
-
-
-def _discard(
-    line: dict[int, Node], heap: list[int], old: int | None, current: Callable[[Node], int]
-) -> None:
-    """A rank that is out of date stays in its heap until it is at the top, or they are many."""
-    if len(heap) > 2 * len(line) + _SPARE_RANKS:
-        heap[:] = map(current, line.values())
-        heapify(heap)
-    elif heap[0] == old:
-        heappop(heap)
-        while heap and ((node := line.get(heap[0] & LOT)) is None or current(node) != heap[0]):
-            heappop(heap)
