@@ -28,6 +28,7 @@ from benchmarks import (
     rates,
     scale,
     schedules,
+    search,
     soak,
     waiters,
 )
@@ -48,6 +49,7 @@ _SHARING = {
 PARTS = _SHARING | {
     "memory": backlogs.run_memory,
     "cold-start": backlogs.run_cold_start,
+    "search": search.run,
     "idle": idle.run,
     "outbox": outbox.run,
     "purge": purge.run,
@@ -64,7 +66,7 @@ PARTS = _SHARING | {
     "isolated": executors.run_isolated,
 }
 GROUPS = {
-    "targets": ["latency", "long-tail", "cold-start", "memory"],
+    "targets": ["latency", "long-tail", "cold-start", "memory", "search"],
     "rates": ["latency", "long-tail"],
     "backlogs": ["cold-start", "memory"],  # nearly all their time goes to storing items
 }

@@ -49,6 +49,8 @@ TARGETS = {
     "ordered": Target("no-op items a second of one `ordered` key", "at least", 150),
     "group-memory": Target("producer's memory for a group of 50,000, to 5,000", "at most", 1.5),
     "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
+    "search": Target("ms for the slowest page of a search of 10 million items", "at most", 200),
+    "pages": Target("a page of accounts, of items or by id at ten times the data", "at most", 2),
     "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
     "cold-start": Target(
         "seconds from a cold start to a lease, with a million functions waiting", "at most", 5

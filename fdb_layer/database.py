@@ -9,6 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.account_names import follow_home
 from fairlane.fdb_layer.arrivals import Arrival, write_arrivals
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Transaction
 from fairlane.fdb_layer.homes import Residence, SettledHomes
@@ -129,6 +130,7 @@ class UnitOfWork:
             return home
         account.home = home = replace(home, version=old.version + 1 if old else home.version)
         tx.set(account.prefix + layout.INFO, pack(home))
+        follow_home(tx, old, home)
         for each, change in ((old, -1), (home, 1)):
             if each and not each.departed:
                 add_to_shard(tx, each.at.shard, ShardTotals(accounts=change))

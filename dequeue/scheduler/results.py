@@ -211,8 +211,9 @@ def _count_run(
     how = usage.DEAD if record.item and record.item.dead else usage.UNFINISHED
     if result and result.outcome == "complete":
         how = usage.COMPLETED
-    since = function.account.known_home.since
-    state.book.runs.append((function.info.name, since, how, max(0, held_ms)))
+    subject = usage.pack_subject((function.info.name, function.account.known_home.since))
+    state.book.subjects.append(function.id[:1] + subject)
+    state.book.runs.append(max(0, held_ms) << usage.HOW_BITS | how)
 
 
 def free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:

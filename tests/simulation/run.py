@@ -16,7 +16,7 @@ from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
-from tests.simulation import promises, timed_promises
+from tests.simulation import promises, timed_promises, usage_promises
 from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
 from tests.simulation.groups import produce_groups
 from tests.simulation.history import Broken
@@ -166,6 +166,8 @@ class Run:
                 world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # timers have fired meanwhile
         promises.check_leases(history)
         promises.check_finished(history, self._dead_serials(), patient, self._explain)
+        usage_promises.check_usage(history, Operations(self.backend))
+        usage_promises.check_search(self.backend, Operations(self.backend))
 
     def _explain(self, identity):
         account, env, function, id = identity
