@@ -4,9 +4,10 @@ Each owner keeps a *book* of its own, and numbers the rounds that it enters ther
 so of two copies of a cell the later has all that the earlier has, wherever each is kept.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from fairlane.schemas.erasures import base_of
@@ -15,10 +16,20 @@ from fairlane.schemas.records import FunctionName
 HOUR_MS = 3_600_000
 KEPT_DAYS = 400
 
+# A run is one number: its milliseconds, shifted by two bits that say how it ended.
 UNFINISHED, COMPLETED, DEAD = range(3)
+HOW_BITS = 2
 
-# The function, its account's `Home.since`, how the run ended, and the milliseconds that it took.
-EndedRun = tuple[FunctionName, int, int, int]
+# A sum of runs is one number too, so that counting a run is one addition. From its lowest bits on,
+# it has the runs, the completions, the deaths and the milliseconds.
+SUM_BYTES = 20
+_BITS = 32
+_ONE_RUN = (1, 1 + (1 << _BITS), 1 + (1 << 2 * _BITS))
+
+# A *subject* is a function and its account's `Home.since`, packed. Only a reader unpacks one.
+# A byte of the account's id comes first.
+pack_subject = msgspec.msgpack.Encoder().encode
+_unpack_subject = msgspec.msgpack.Decoder(tuple[FunctionName, int]).decode
 
 
 class Used(Struct, tag_field="type", tag="Used"):
@@ -27,7 +38,8 @@ class Used(Struct, tag_field="type", tag="Used"):
     book: bytes
     number: int
     hour: int
-    runs: list[EndedRun]
+    subjects: list[bytes]
+    runs: list[int]
 
 
 class Cell(NamedTuple):
@@ -57,22 +69,27 @@ class Counts(Struct, array_like=True, order=True, gc=False):
 Cells = dict[Cell, Counts]
 
 
-def count_runs(cells: Cells, used: Used, runs: Iterable[EndedRun]) -> None:
-    """Of that round."""
-    book, hour, number = used.book, used.hour, used.number
-    for name, since, how, held_ms in runs:
-        # A plain tuple finds a cell as well, and is much quicker to make.
-        cell = name, base_of(since), book, hour
-        if (counts := cells.get(cell)) is None:  # type: ignore[call-overload]
-            counts = cells[Cell._make(cell)] = Counts()
-        counts.runs += 1
-        counts.held_ms += held_ms
-        if number > counts.last:
-            counts.last = number
-        if how == COMPLETED:
-            counts.completed += 1
-        elif how == DEAD:
-            counts.dead += 1
+def sum_of(run: int) -> int:
+    return _ONE_RUN[run & 3] + (run >> HOW_BITS << 3 * _BITS)
+
+
+def cell_of(subject: bytes, book: bytes, hour: int) -> Cell:
+    name, since = _unpack_subject(subject[1:])
+    return Cell(name, base_of(since), book, hour)
+
+
+def counts_of(total: int, last: int) -> Counts:
+    mask = (1 << _BITS) - 1
+    return Counts(
+        last, total & mask, total >> _BITS & mask, total >> 2 * _BITS & mask, total >> 3 * _BITS
+    )
+
+
+def cells_in(used: Used, wanted: Callable[[bytes], object] = bool) -> Iterator[tuple[Cell, Counts]]:
+    """One for each run whose subject is wanted."""
+    for subject, run in zip(used.subjects, used.runs, strict=True):
+        if wanted(subject):
+            yield cell_of(subject, used.book, used.hour), counts_of(sum_of(run), used.number)
 
 
 def add_cells(cells: Cells, more: Iterable[tuple[Cell, Counts]]) -> None:

@@ -4,25 +4,27 @@ Now and then a *lap* folds those rows into the tallies, a little in each round. 
 anywhere, since each tally says how far it has come. The same lap removes erased accounts' usage.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Generator, Iterator
+from itertools import islice
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.engines.seam import Span, Transaction
+from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.fdb_layer.usage import rows
+from fairlane.fdb_layer.usage.rows import Sheet, Sheets
 from fairlane.schemas.erasures import base_after, base_of
 from fairlane.schemas.messages import pack
 from fairlane.schemas.usage import (
     HOUR_MS,
     KEPT_DAYS,
     Cell,
-    Cells,
     Counts,
-    EndedRun,
     Used,
-    add_cells,
-    count_runs,
+    cell_of,
+    counts_of,
+    sum_of,
 )
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 # A lap begins at either. The longer that takes, the fewer cells it writes for each run.
 LAP_RUNS, LAP_ROWS = 50_000, 1_000
 _LAP_CELLS = 1_000  # of one tally; a lap that has found so many reads no further
+_LAP_SHEETS = 8  # likewise
 _PAGE_ROWS = 10
 
 # A tally's rows are merged at either, or in a new hour. What is over then goes to the ledger.
@@ -40,7 +43,7 @@ _CLOSED_CELLS = 200  # at a time, since each costs a read and two writes
 
 # A lap's work is counted in runs or cells. A round does this much, and more for each run.
 _LEAST_WORK, _WORK_PER_RUN = 500, 5
-_READ_WORK, _WRITE_WORK = 100, 50
+_ROW_WORK, _READ_WORK, _WRITE_WORK = 10, 100, 50
 _ERASURES = 100  # of one lap
 _NUMBERS_PER_MS = 256
 
@@ -49,7 +52,8 @@ class Book:
     """An owner's. Numbers rise from owner to owner, and with the clock in case rows are lost."""
 
     def __init__(self) -> None:
-        self.runs: list[EndedRun] = []  # of this round
+        self.subjects: list[bytes] = []  # of this round's runs
+        self.runs: list[int] = []
         self.noticed = True  # whether an erase may have come since it last looked
         self.erasing = False
         self._id = b""
@@ -63,12 +67,13 @@ class Book:
             self.erasing = bool(state.tx.scan(layout.under(layout.ERASED_USAGE, 1)))
             self.noticed = False
         if self.runs:
-            for runs in rows.in_rows(self.runs):
-                used = Used(*self._next(state), state.now_ms // HOUR_MS, runs)
+            for part in rows.in_rows(self.subjects):
+                hour = state.now_ms // HOUR_MS
+                used = Used(*self._next(state), hour, self.subjects[part], self.runs[part])
                 state.tx.set(rows.runs_key(used.number), pack(used))
                 state.outbox.add(used)
             self._unfolded_runs += len(self.runs)
-            self.runs = []
+            self.subjects, self.runs = [], []
         due = self.erasing or self._unfolded_runs >= LAP_RUNS or self._unfolded_rows >= LAP_ROWS
         if due and self._lap is None:
             self._lap = self._run_lap(state)
@@ -95,15 +100,18 @@ class Book:
         stamps = state.tx.get_many([layout.ACCOUNTS + node + layout.ERASED for node in nodes])
         erased = {node: base_after(x or b"") for node, x in zip(nodes, stamps, strict=True)}
         # An empty row ends the lap, and stays to tell the next owner of the last number.
-        last = Used(*self._next(state), 0, [])
+        last = Used(*self._next(state), 0, [], [])
         state.tx.set(rows.runs_key(last.number), pack(last))
         self._unfolded_runs = self._unfolded_rows = 0
-        folded: dict[int, int] = {}
+        folded = rows.read_through(state.tx)
         found, through = yield from _gather(state, last.number, folded)
         erased = erased if through == last.number else {}
-        for tally in sorted({*found, *(node[0] for node in erased)}):
-            if folded.get(tally, 0) < through:
-                yield _fold(state, tally, through, found.pop(tally, {}), erased)
+        for tally, sheets in enumerate(found):
+            own = {node: base for node, base in erased.items() if node[0] == tally}
+            if (sheets or own) and folded[tally] < through:
+                work, folded[tally] = _fold(state, tally, through, sheets, own), through
+                rows.write_through(state.tx, folded)
+                yield work
         for node, base in erased.items():
             yield _erase_from_ledger(state.tx, node, base)
         tx = state.tx
@@ -117,56 +125,73 @@ class Book:
 
 
 def _gather(
-    state: "State", until: int, folded: dict[int, int]
-) -> Generator[int, None, tuple[dict[int, Cells], int]]:
-    """By tally, the runs that it lacks; and the last number read. It fills in `folded`."""
-    found: dict[int, Cells] = defaultdict(dict)
+    state: "State", until: int, folded: list[int]
+) -> Generator[int, None, tuple[list[Sheets], int]]:
+    """For each tally, the runs that it lacks; and the last number read."""
+    sums: dict[tuple[bytes, int], list[dict[bytes, int]]] = {}  # by book and hour, then by tally
+    lasts, through = {}, until
+    for used in _rounds(state, until):
+        place, number = (used.book, used.hour), used.number
+        own = sums.get(place) or sums.setdefault(place, [{} for _ in folded])
+        lasts[place] = number
+        for subject, run in zip(used.subjects, used.runs, strict=True):
+            if folded[tally := subject[0]] < number:
+                own[tally][subject] = own[tally].get(subject, 0) + sum_of(run)
+        if max(map(len, own)) >= _LAP_CELLS or len(sums) >= _LAP_SHEETS:
+            through = number
+            break
+        yield _ROW_WORK + len(used.runs)
+    return [
+        {place: Sheet(lasts[place], own[tally]) for place, own in sums.items() if own[tally]}
+        for tally in range(rows.TALLIES)
+    ], through
+
+
+def _rounds(state: "State", until: int) -> Iterator[Used]:
     span = Span(layout.RUNS, layout.after(rows.runs_key(until)), _PAGE_ROWS)
     while page := state.tx.scan(span):
-        work = _READ_WORK
-        for key, value in page:
-            used, by_tally = rows.decode_used(value), defaultdict[int, list[EndedRun]](list)
-            for run in used.runs:
-                by_tally[layout.account_id(run[0][0])[0]].append(run)
-            unknown = [tally for tally in by_tally if tally not in folded]
-            lasts = (rows.tally_span(x)._replace(limit=1, reverse=True) for x in unknown)
-            for tally, last in zip(unknown, state.tx.scan_many(list(lasts)), strict=True):
-                folded[tally] = rows.through_of(last[0][0]) if last else 0
-            for tally, runs in by_tally.items():
-                if folded[tally] < used.number:
-                    count_runs(found[tally], used, runs)
-            if any(len(found[tally]) >= _LAP_CELLS for tally in by_tally):
-                return found, used.number
-            yield work + len(used.runs)
-            span, work = span._replace(begin=layout.after(key)), 0
-    return found, until
+        yield from (rows.decode_used(value) for _, value in page)
+        span = span._replace(begin=layout.after(page[-1][0]))
 
 
-def _fold(state: "State", number: int, through: int, new: Cells, erased: dict[bytes, int]) -> int:
+def _fold(state: "State", tally: int, through: int, new: Sheets, erased: dict[bytes, int]) -> int:
     tx, hour = state.tx, state.now_ms // HOUR_MS
-    [tally] = rows.read_tallies(tx, [number])
-    erasing = any(node[0] == number for node in erased)
-    closed = []
-    if erasing or (tally.rows and _is_untidy(tally, hour)):
-        add_cells(new, tally.cells().items())
-        span = rows.tally_span(number)
+    stored, closed = tx.scan(span := rows.tally_span(tally)), []
+    if erased or (stored and _is_untidy(stored, hour)):
         tx.clear_range(span.begin, span.end)
-        for cell in list(new) if erasing else ():
-            if cell.base < erased.get(layout.account_id(cell.name.account), 0):
-                del new[cell]
-        over = min(_CLOSED_CELLS, sum(cell.hour < hour for cell in new))
-        oldest = sorted(new, key=lambda cell: cell.hour)[: max(over, len(new) - TALLY_CELLS)]
-        closed = [(cell, new.pop(cell)) for cell in oldest]
+        rows.add_rows(new, stored)
+        if erased:
+            _drop_erased(new, erased)
+        closed = _take_oldest(new, hour)
         rows.write_ledger(tx, rows.OWN, closed, through)
         _add_to_totals(state, closed)
-    rows.append_to_tally(tx, number, through, new)
-    return _READ_WORK + len(new) + _WRITE_WORK * len(closed)
+    rows.append_to_tally(tx, tally, through, new)
+    return _READ_WORK + sum(len(each.sums) for each in new.values()) + _WRITE_WORK * len(closed)
 
 
-def _is_untidy(tally: rows.Tally, hour: int) -> bool:
-    begun = rows.through_of(tally.rows[0][0]) // _NUMBERS_PER_MS // HOUR_MS
-    size = sum(len(value) for _, value in tally.rows)
-    return begun < hour or len(tally.rows) >= _TALLY_ROWS or size >= _TALLY_BYTES
+def _is_untidy(stored: list[Row], hour: int) -> bool:
+    begun = rows.written_at(stored[0][0]) // _NUMBERS_PER_MS // HOUR_MS
+    size = sum(len(value) for _, value in stored)
+    return begun < hour or len(stored) >= _TALLY_ROWS or size >= _TALLY_BYTES
+
+
+def _drop_erased(sheets: Sheets, erased: dict[bytes, int]) -> None:
+    for place, sheet in sheets.items():
+        for subject in list(sheet.sums):
+            cell = cell_of(subject, *place)
+            if cell.base < erased.get(layout.account_id(cell.name.account), 0):
+                del sheet.sums[subject]
+
+
+def _take_oldest(sheets: Sheets, hour: int) -> list[tuple[Cell, Counts]]:
+    """Some of those whose hours are over, and any that the tally has no room for."""
+    over = sum(len(sheet.sums) for place, sheet in sheets.items() if place[1] < hour)
+    excess = sum(len(sheet.sums) for sheet in sheets.values()) - TALLY_CELLS
+    oldest = ((x, y) for x in sorted(sheets, key=itemgetter(1)) for y in list(sheets[x].sums))
+    return [
+        (cell_of(subject, *place), counts_of(sheets[place].sums.pop(subject), sheets[place].last))
+        for place, subject in islice(oldest, max(excess, min(over, _CLOSED_CELLS)))
+    ]
 
 
 def _add_to_totals(state: "State", closed: list[tuple[Cell, Counts]]) -> None:

@@ -17,7 +17,17 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.fdb_layer.usage import rows
 from fairlane.schemas.erasures import base_after
-from fairlane.schemas.usage import HOUR_MS, KEPT_DAYS, Cell, Cells, Counts, add_cells, count_runs
+from fairlane.schemas.usage import (
+    HOUR_MS,
+    KEPT_DAYS,
+    Cell,
+    Cells,
+    Counts,
+    add_cells,
+    cell_of,
+    cells_in,
+    counts_of,
+)
 
 _RUN_ROWS = 200
 _LEDGER_ROWS = 2_000
@@ -32,32 +42,32 @@ KeyedCells = tuple[bytes, Cells]
 
 
 def recent_cells(read: Read, accounts: Collection[str] | None) -> tuple[Cells, dict[int, int]]:
-    """What the ledger lacks, of those accounts or of all. And each tally's `through`."""
-    sought = (
-        [x.encode() for x in accounts] if accounts and len(accounts) <= _SOUGHT_ACCOUNTS else []
-    )
+    """What the ledger lacks, of those accounts or of all. And their tallies' `through`."""
+    few = accounts and len(accounts) <= _SOUGHT_ACCOUNTS
+    sought = [each.encode() for each in accounts or ()] if few else [b""]
 
-    def may_have(row: Row) -> bool:
-        return not sought or any(name in row[1] for name in sought)
+    def may_have(value: bytes) -> bool:
+        return any(name in value for name in sought)
 
-    journal = list(filter(may_have, _scan(read, layout.under(layout.RUNS, _RUN_ROWS))))
-    wanted = sorted(range(256) if accounts is None else set(map(rows.tally_of, accounts)))
+    def read_tallies(some: list[int], tx: Transaction) -> tuple[list[int], list[list[Row]]]:
+        return rows.read_through(tx), tx.scan_many(list(map(rows.tally_span, some)), snapshot=True)
+
+    journal = [x for _, x in _scan(read, layout.under(layout.RUNS, _RUN_ROWS)) if may_have(x)]
+    wanted = sorted(range(rows.TALLIES) if accounts is None else set(map(rows.tally_of, accounts)))
     cells: Cells = {}
-    through = {}
+    through: dict[int, int] = {}
     for start in range(0, len(wanted), _TALLIES):
-        some = wanted[start : start + _TALLIES]
-        for number, tally in zip(some, read(partial(rows.read_tallies, wanted=some)), strict=True):
-            through[number] = tally.through
-            own = tally._replace(rows=list(filter(may_have, tally.rows))).cells()
-            cells |= {
-                x: y for x, y in own.items() if accounts is None or x.name.account in accounts
-            }
-    for _, value in journal:
-        used = rows.decode_used(value)
-        runs = (x for x in used.runs if accounts is None or x[0].account in accounts)
-        unfolded = (x for x in runs if through[rows.tally_of(x[0].account)] < used.number)
-        count_runs(cells, used, unfolded)
-    return cells, through
+        numbers, pages = read(partial(read_tallies, some := wanted[start : start + _TALLIES]))
+        through |= {tally: numbers[tally] for tally in some}
+        for page in pages:
+            for place, sheet in rows.add_rows({}, (x for x in page if may_have(x[1]))).items():
+                own = ((x, y) for x, y in sheet.sums.items() if may_have(x))
+                add_cells(cells, ((cell_of(x, *place), counts_of(y, sheet.last)) for x, y in own))
+    for used in map(rows.decode_used, journal):
+        lacking = {tally for tally, number in through.items() if number < used.number}
+        add_cells(cells, cells_in(used, lambda x: x[0] in lacking and may_have(x)))  # noqa: B023
+    kept = {x: y for x, y in cells.items() if accounts is None or x.name.account in accounts}
+    return kept, through
 
 
 def read_usage(

@@ -1,8 +1,8 @@
 """The rows of usage's three tiers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
+from itertools import count
 
 import msgspec
 from msgspec import Struct
@@ -11,9 +11,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import FunctionName
-from fairlane.schemas.usage import Cell, Cells, Counts, Used, add_cells
-
-T = TypeVar("T")
+from fairlane.schemas.usage import SUM_BYTES, Cell, Counts, Used
 
 NUMBER_BYTES = 8
 DAY_BYTES = 4
@@ -21,21 +19,27 @@ DAY_BYTES = 4
 # A copy, which a replay or a retirement has brought, has all that its cell had by then.
 OWN, COPY = b"o", b"c"
 
-_MOST_CHUNKS = 1 << 16
+TALLIES = 256
+# By tally, a round's number: the tally or the ledger has its accounts' runs of all up to that.
+_THROUGH = layout.TALLIES
+_MOST_ROWS = 1 << 16
+
+# An hour comes in many parts if its tally overflows. A reader must tell only the recent ones apart.
+_MOST_PARTS, _RECENT_PARTS = 200, 100
 
 decode_used = msgspec.msgpack.Decoder(Used).decode
-_decode_cells = msgspec.msgpack.Decoder(list[tuple[Cell, Counts]]).decode
+_decode_through = msgspec.msgpack.Decoder(list[int]).decode
+_decode_sheet = msgspec.msgpack.Decoder(tuple[bytes, int, int, list[bytes], bytes]).decode
 
 
-class Tally(NamedTuple):
-    through: int  # it, or the ledger, has its accounts' runs of all rounds up to this number
-    rows: list[Row]
+class Sheet(Struct):
+    """One tally's sums by subject, for one hour of one book."""
 
-    def cells(self) -> Cells:
-        cells: Cells = {}
-        for _, value in self.rows:
-            add_cells(cells, _decode_cells(value))
-        return cells
+    last: int = 0  # as `Counts.last`
+    sums: dict[bytes, int] = {}
+
+
+Sheets = dict[tuple[bytes, int], Sheet]  # by book and hour
 
 
 class Day(Struct, array_like=True):
@@ -63,31 +67,48 @@ def tally_of(account: str) -> int:
 
 
 def tally_span(tally: int) -> Span:
-    return layout.under(layout.TALLIES + bytes([tally]), _MOST_CHUNKS)
+    return layout.under(layout.TALLIES + bytes([tally]), _MOST_ROWS)
 
 
-def read_tallies(tx: Transaction, wanted: Sequence[int]) -> list[Tally]:
-    pages = tx.scan_many(list(map(tally_span, wanted)), snapshot=True)
-    return [Tally(through_of(rows[-1][0]) if rows else 0, rows) for rows in pages]
+def read_through(tx: Transaction) -> list[int]:
+    value = tx.get(_THROUGH, snapshot=True)
+    return _decode_through(value) if value else [0] * TALLIES
 
 
-def through_of(key: bytes) -> int:
+def write_through(tx: Transaction, through: list[int]) -> None:
+    tx.set(_THROUGH, pack(through))
+
+
+def written_at(key: bytes) -> int:
+    """Of a tally's row: the tally's `through` once it had the row."""
     return int.from_bytes(key[2 : 2 + NUMBER_BYTES])
 
 
-def append_to_tally(tx: Transaction, tally: int, through: int, cells: Cells) -> None:
-    prefix = tally_span(tally).begin + through.to_bytes(NUMBER_BYTES)
-    for number, part in enumerate(in_rows(list(cells.items()))):
-        tx.set(prefix + number.to_bytes(2), pack(part))
+def add_rows(sheets: Sheets, rows: Iterable[Row]) -> Sheets:
+    """Add up a tally's rows."""
+    for _, value in rows:
+        book, hour, last, subjects, sums = _decode_sheet(value)
+        sheet = sheets.setdefault((book, hour), Sheet())
+        sheet.last, own = max(last, sheet.last), sheet.sums
+        for subject, at in zip(subjects, range(0, len(sums), SUM_BYTES), strict=True):
+            own[subject] = own.get(subject, 0) + int.from_bytes(sums[at : at + SUM_BYTES])
+    return sheets
 
 
-def in_rows(items: list[T]) -> Iterator[list[T]]:
-    """Parts that fit a row each. Even nothing fills one."""
-    if len(pack(items)) <= layout.CHUNK_BYTES - 1_000:
-        yield items
-    else:
-        yield from in_rows(items[: len(items) // 2])
-        yield from in_rows(items[len(items) // 2 :])
+def append_to_tally(tx: Transaction, tally: int, through: int, sheets: Sheets) -> None:
+    prefix, numbers = tally_span(tally).begin + through.to_bytes(NUMBER_BYTES), count()
+    for (book, hour), sheet in sheets.items():
+        subjects = list(sheet.sums)
+        for part in in_rows(subjects):
+            sums = b"".join([sheet.sums[each].to_bytes(SUM_BYTES) for each in subjects[part]])
+            value = pack((book, hour, sheet.last, subjects[part], sums))
+            tx.set(prefix + next(numbers).to_bytes(2), value)
+
+
+def in_rows(subjects: list[bytes]) -> list[slice]:
+    """Parts that fit a row each, with a run or a sum for each subject."""
+    size = layout.CHUNK_BYTES // (max(map(len, subjects), default=0) + 2 * SUM_BYTES)
+    return [slice(start, start + size) for start in range(0, len(subjects), size)]
 
 
 def day_prefix(day: int) -> bytes:
@@ -122,10 +143,6 @@ def write_ledger(
         elif len(day.hours) > _MOST_PARTS:
             day.hours = _joined(day.hours[:-_RECENT_PARTS]) + day.hours[-_RECENT_PARTS:]
         tx.set(key, pack(day))
-
-
-# An hour comes in many parts if its tally overflows. A reader must tell only the recent ones apart.
-_MOST_PARTS, _RECENT_PARTS = 200, 100
 
 
 def _joined(parts: list[tuple[int, int, Counts]]) -> list[tuple[int, int, Counts]]:

@@ -11,9 +11,8 @@ from fairlane.fdb_layer.usage.reading import all_cells, latest, store_copies
 from fairlane.ingest.log.seam import Log, pages
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.replay.survey import Survey
-from fairlane.schemas.erasures import base_of
 from fairlane.schemas.routes import Topic
-from fairlane.schemas.usage import HOUR_MS, Cell, Cells, Counts, EndedRun, Used, count_runs
+from fairlane.schemas.usage import HOUR_MS, Cell, Cells, Counts, Used, add_cells, cells_in
 
 _SKEW_HOURS = 2
 
@@ -27,7 +26,8 @@ class _Message(Struct):
     book: bytes = b""
     number: int = 0
     hour: int = 0
-    runs: list[EndedRun] = []
+    subjects: list[bytes] = []
+    runs: list[int] = []
 
 
 _decode = msgspec.msgpack.Decoder(list[_Message]).decode
@@ -50,16 +50,10 @@ def restore_usage(log: Log, source: str, into: Database, found: Survey) -> None:
     for each in _messages(log, source, found):
         if each.runs and each.hour >= first_hour and (each.book, each.number) not in seen:
             seen.add((each.book, each.number))
-            used = Used(each.book, each.number, each.hour, each.runs)
-            count_runs(
-                cells, used, (x for x in used.runs if known.get(_cell(used, x), 0) < used.number)
-            )
+            runs = cells_in(Used(each.book, each.number, each.hour, each.subjects, each.runs))
+            add_cells(cells, (run for run in runs if known.get(run[0], 0) < each.number))
     changed = (each for each in cells.items() if each[1].last > known.get(each[0], 0))
     store_copies(into, chain(stored.items(), changed))
-
-
-def _cell(used: Used, run: EndedRun) -> Cell:
-    return Cell(run[0], base_of(run[1]), used.book, used.hour)
 
 
 def _messages(log: Log, source: str, found: Survey) -> Iterator[_Message]:
