@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     size: int = PAYLOAD_BYTES
     handler: str = "noop"  # what the functions' names start with
     max_attempts: int = 0
+    tagged: int = 0  # one item in so many has tags
 
     def function(self, number):
         return f"{self.handler}{number % self.functions}"
@@ -66,6 +67,8 @@ class Workload(NamedTuple):
                 event["priority"] = 1 + int(draws.random() * _PRIORITIES)
             if self.max_attempts:
                 event["max_attempts"] = self.max_attempts
+            if self.tagged and number % self.tagged == 0:
+                event["tags"] = ["sample", f"order:{number}"]
             if self.limit:
                 limit = {"type": "configure", "account": account, "concurrency": UNREACHED_LIMIT}
                 events.append(limit)

@@ -1,4 +1,4 @@
-"""The list of accounts: searching, ordering and paging all of them."""
+"""The list of accounts: a page by name, or searching and ordering all of them."""
 
 import threading
 import time
@@ -13,6 +13,9 @@ from fairlane._operations.paging import read_cursor, write_cursor
 from fairlane._operations.waits import waiting_since
 from fairlane.dequeue.views.totals import Totals, account_totals
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.account_names import name_key, read_names
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.shard_totals import read_shard_totals
 from fairlane.schemas.errors import InvalidInput, unknown_name
 from fairlane.schemas.reports import AccountList, AccountOrder
 
@@ -51,6 +54,8 @@ class AccountLister:
         if order not in get_args(AccountOrder):
             raise InvalidInput(f"`order`: {unknown_name('order', order, get_args(AccountOrder))}")
         last_rank, last_name = read_cursor(after, (0, ""), tuple[int, str])
+        if order == "name" and not search:
+            return _page_by_name(holdups, last_name, limit, reverse)
         start, fanout = (last_rank, last_name.casefold(), last_name), holdups.fanout
         rank, search = _RANKS.get(order) or _by_wait(fanout), search.casefold()
         places = [
@@ -81,6 +86,21 @@ class AccountLister:
             if len(found) >= _MANY_ACCOUNTS and not fanout.errors:
                 self._kept, self._kept_until = found, began + _REUSE * (time.monotonic() - began)
             return found
+
+
+def _page_by_name(holdups: Holdups, after: str, limit: int, reverse: bool) -> AccountList:
+    def read(tx: Transaction) -> tuple[list[str], int]:
+        total = sum(each.accounts for each in read_shard_totals(tx).values())
+        return read_names(tx, after, limit + 1, reverse), total
+
+    pages = holdups.fanout.each(lambda database: database.engine.read(read)).values()
+    names = sorted({name for own, _ in pages for name in own}, key=name_key, reverse=reverse)
+    return AccountList(
+        accounts=account_summaries(holdups, list(map(layout.account_id, names[:limit]))),
+        total=sum(total for _, total in pages),
+        next=write_cursor((0, names[limit - 1])) if len(names) > limit else None,
+        unreachable=list(holdups.fanout.errors),
+    )
 
 
 def _by_wait(fanout: Fanout) -> Callable[[str, Totals], int]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from hashlib import blake2b
 
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.account_names import follow_home
 from fairlane.fdb_layer.engines.seam import Row, Transaction
 from fairlane.fdb_layer.migrations import format2_rows as old
 from fairlane.fdb_layer.migrations.format2 import decode_bare_record
@@ -181,6 +182,7 @@ def _convert_accounts(page: Page, rows: list[Row]) -> None:
     for account in map(page.account, nodes):
         if (home := account.home) is None:
             continue
+        follow_home(tx, None, home)
         filed, dead = layout.read_counters(account.fields.get(layout.BACKLOG), 2)
         booked = "" if home.vacated else home.at.shard
         if layout.BACKLOG in account.fields:

@@ -292,7 +292,7 @@ def test_a_plain_item_costs_no_write_and_ten_times_the_data_at_most_twice_the_re
                 cost(lambda: rig.operations.items("a7")),
                 cost(lambda: rig.operations.search(function="f1", state="completed")),
                 cost(lambda: rig.operations.search(tag="none")),
-                cost(lambda: rig.operations.accounts()),
+                cost(lambda: rig.operations.accounts(limit=5)),
             ]
         )
     assert all(large <= 2 * small for small, large in zip(*costs, strict=True)), costs

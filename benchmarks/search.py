@@ -1,0 +1,71 @@
+"""How long a page of a search takes among very many items, and at a tenth as many."""
+
+import statistics
+import time
+from datetime import UTC, datetime
+from functools import partial
+
+from benchmarks.bench import progress
+from benchmarks.programs.workloads import BULK, FUNCTIONS, long_tail, opening
+from fairlane import Admin
+
+_FEW_ITEMS, _MANY_ITEMS = 1_000_000, 10_000_000
+_ITEMS_TO_A_TAG = 10_000
+_TRIES = 5
+
+
+def _page_ms(read):
+    """The median time to the first 50 rows, or to all if there are fewer."""
+
+    def once():
+        began, rows, after = time.perf_counter(), 0, ""
+        while after is not None and rows < 50:
+            page = read(after=after)
+            rows += len(page.accounts if hasattr(page, "accounts") else page.items)
+            after = page.next
+        return 1000 * (time.perf_counter() - began)
+
+    return statistics.median(once() for _ in range(_TRIES))
+
+
+def _search(bench, queue):
+    found, every = {}, bench.sized(_ITEMS_TO_A_TAG)
+    workload = long_tail(bench.accounts)._replace(batch=BULK.batch, tagged=every)
+    with (
+        bench.session(queue, roles="dequeue,metadata,admin") as session,
+        Admin(session.config_file) as admin,
+    ):
+        for share, total in ((10, _FEW_ITEMS), (1, _MANY_ITEMS)):
+            accounts = max(1, bench.accounts // share)
+            session.warm(accounts, opening(accounts))
+            session.warm(bench.sized(total) // 2, workload._replace(accounts=accounts))
+            midway = datetime.now(UTC)
+            session.warm(
+                max(1, bench.sized(total) - session.issued), workload._replace(accounts=accounts)
+            )
+            session.settle(30)
+            progress(f"completed {session.issued:,} items")
+            searches = {
+                "common tag": {"tag": "sample"},
+                "rare tag": {"tag": f"order:{session.issued // every // 2 * every}"},
+                "function": {"function": FUNCTIONS[1]},
+                "state": {"state": "completed"},
+                "absent state": {"state": "dead"},
+                "time": {"until": midway},
+            }
+            reads = {name: partial(admin.search, **each) for name, each in searches.items()}
+            lists = {
+                "accounts": admin.accounts,
+                "an account's items": partial(admin.items, "tail-3"),
+                "id": partial(admin.find, f"item-{session.issued // 3}"),
+            }
+            times = {name: _page_ms(read) for name, read in (reads | lists).items()}
+            found[f"{queue}, {session.issued:,} items"] = times
+    few, many = found.values()
+    bench.result("search", queue, max(many[name] for name in searches))
+    bench.result("pages", queue, max(many[name] / few[name] for name in lists))
+    return found
+
+
+def run(bench):
+    return {"ms for a page": bench.by_subject(_search)}
