@@ -125,7 +125,7 @@ class Catalog:
         entries.append(place + function_label(function))
         if record.tags or record.groups:
             entries += (place + tag_label(tag) for tag in record.tags)
-            entries += (place + group_label(each.group) for each in record.groups)
+            entries += (place + group_label(each.group) for each in record.groups if each.group)
         return True
 
     def write(self, tx: Transaction, now_ms: int) -> None:

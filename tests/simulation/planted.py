@@ -15,6 +15,7 @@ from fairlane.dequeue.scheduler import (
     results,
 )
 from fairlane.dequeue.scheduler.exclusives import Exclusives
+from fairlane.dequeue.scheduler.groups import cancelling
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import UNLIMITED, Total
 from fairlane.dequeue.scheduler.queues import Queue
@@ -29,6 +30,7 @@ from fairlane.fdb_layer.owners import Deposed, read_owner
 from fairlane.processors.floods import Floods
 from fairlane.schemas import exclusion as decisions
 from fairlane.schemas.defaults import DefaultsTable
+from fairlane.schemas.groups import Ending, Membership
 from fairlane.schemas.messages import pack
 
 
@@ -284,7 +286,29 @@ def repeated_member_counted_again(monkeypatch):
     monkeypatch.setattr(Tally, "_seat", forgetful)
 
 
-GROUP_FAULTS = (then_waits_only_for_members_that_have_arrived, repeated_member_counted_again)
+def a_skipped_member_waits_for_nothing(monkeypatch):
+    counts_as = Membership.counts_as.fget
+    skipped = property(lambda place: Ending.SKIPPED if place.awaits else counts_as(place))
+    monkeypatch.setattr(Membership, "counts_as", skipped)
+
+
+def a_redriven_member_stays_dead(monkeypatch):
+    counts_as = Membership.counts_as.fget
+    dead = property(lambda place: Ending.DEAD if place.turns else counts_as(place))
+    monkeypatch.setattr(Membership, "counts_as", dead)
+
+
+def a_cancel_spares_nothing(monkeypatch):
+    monkeypatch.setattr(cancelling, "_needed", lambda *_: set())
+
+
+GROUP_FAULTS = (
+    then_waits_only_for_members_that_have_arrived,
+    repeated_member_counted_again,
+    a_skipped_member_waits_for_nothing,
+    a_redriven_member_stays_dead,
+    a_cancel_spares_nothing,
+)
 
 
 def no_count_under_a_total(monkeypatch):
