@@ -70,6 +70,11 @@ class Seat(Struct, frozen=True, array_like=True, gc=False):
         return self.function + layout.digest(self.id)
 
     @property
+    def is_workflows(self) -> bool:
+        """Whether it is a `then` that wakes a run, which makes the members in its own time."""
+        return self.id.startswith("\0")
+
+    @property
     def is_open(self) -> bool:
         """Whether its member is pending, or a dead letter that may be redriven."""
         return not self.final and self.ending in (Ending.PENDING, Ending.DEAD)
@@ -117,9 +122,10 @@ def incomplete_key(prefix: bytes) -> bytes:
     return layout.INCOMPLETE + prefix[len(layout.GROUPS) :]
 
 
-def has_then(tx: Transaction, prefix: bytes) -> bool:
-    """Whether an item waits for the group."""
-    return bool(tx.scan(layout.under(prefix + THENS, 1), snapshot=True))
+def first_then(tx: Transaction, prefix: bytes) -> Seat | None:
+    """Of those that wait for the group."""
+    found = tx.scan(layout.under(prefix + THENS, 1), snapshot=True)
+    return decode_seat(found[0][1]) if found else None
 
 
 def read_headers(tx: Transaction, prefixes: list[bytes], snapshot: bool) -> dict[bytes, Header]:

@@ -32,7 +32,7 @@ def check_places(page: Page, rows: list[Row]) -> None:
     headers = groups.read_headers(page.tx, list({x[1]: None for x in places}), snapshot=False)
     span_ms = groups.span_ms(page.unit.window_ms)
     unswept_ms = page.unit.now_ms - span_ms
-    awaited = {prefix for prefix in headers if groups.has_then(page.tx, prefix)}
+    awaited = {prefix for prefix in headers if groups.first_then(page.tx, prefix)}
     wanted = [
         (key, place, row)
         for key, prefix, place in places

@@ -40,6 +40,49 @@ def test_an_import_on_the_bulk_lane_ends_with_one_summary():
     assert producer.result("acme", "done", "import-7") == {"id": "import-7", **counts}
 
 
+def test_then_waits_for_a_redriven_member_in_the_testing_kit():
+    queue, executor, broken = MemoryQueue(), Executor(), {"g/0"}
+    executor.function("done")(lambda item: None)
+
+    @executor.function("row")
+    def row(item):
+        if item.id in broken:
+            broken.clear()
+            raise Fatal("bad row")
+
+    rows = [{"function": "row"}, {"function": "row", "delay": 60}]
+    queue.producer().enqueue_group("acme", rows, id="g", then=DONE)
+    queue.drain(executor)
+    with queue.capturing(), Admin() as admin:
+        admin.redrive("acme", "row", "g/0")
+    queue.producer().reschedule("acme", "row", "g/0", delay=120)
+    ran = queue.drain(executor, within=200)
+    assert [item.id for item in ran] == ["g/1", "g/0", "g"]
+    assert (ran[-1].group.completed, ran[-1].group.dead) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"singleton": "skip", "delay": 5}, {"singleton": "replace", "delay": 5}, {"debounce": 5}],
+)
+def test_each_then_follows_the_item_that_stands_in_for_its_member_in_the_testing_kit(option):
+    queue, executor = MemoryQueue(), Executor()
+    for name in ("row", "done"):
+        executor.function(name)(lambda item: None)
+    for name in "ab":
+        rows = [{"function": "row", "key": "k"} | option]
+        queue.producer().enqueue_group("acme", rows, id=name, then=DONE)
+    assert [item.function for item in queue.drain(executor, within=10)] == ["row", "done", "done"]
+
+
+def test_doctor_names_a_group_that_lacks_members(tmp_path, monkeypatch):
+    monkeypatch.setattr("fairlane.dequeue.views.groups._STALLED_MS", 0)
+    with serving(tmp_path) as site:
+        site.enqueue("acme", "row", "a", group={"id": "g", "size": 2, "index": 0})
+        until(lambda: "`g` of account `acme` lacks 1 of its 2" in site.run("doctor").stdout)
+        assert site.report("group", "acme", "g")["missing"] == 1
+
+
 def test_an_async_producer_makes_and_cancels_a_group_with_no_then():
     queue = MemoryQueue()
 

@@ -2,7 +2,11 @@
 
 import pytest
 
+from fairlane.dequeue.scheduler.items import merge_copies
+from fairlane.dequeue.scheduler.workflows.children import waiter_id
 from fairlane.dequeue.views.groups import incomplete_groups
+from fairlane.schemas.records import Copy, FunctionName, Record, copy_of
+from fairlane.schemas.stamps import STAMP_BYTES
 from tests.fdb_layer.test_group_stand_ins import shake
 from tests.fdb_layer.test_groups import DAY, group, members, send, status, summaries, sweep
 from tests.support.moving import HOUR, MovingRig
@@ -87,3 +91,17 @@ def test_a_late_redrive_does_not_make_a_whole_group_look_incomplete():
     sweep(rig, 6 * DAY)
     rig.command("redrive", "acme", function="row0", id="g/0")
     assert (len(members(rig)), warnings(rig)) == (1, [])
+
+
+def test_a_workflows_children_are_not_given_up_while_it_has_more_to_make():
+    rig = MovingRig()
+    *rows, then = group(2)
+    send(rig, rows[:1])
+    waiter = copy_of(then, rig.clock.now_ms().to_bytes(6).ljust(STAMP_BYTES, b"\0"), 0).record
+    waiter = Record(waiter_id("g"), groups=waiter.groups)
+    name = FunctionName("acme", "default", "run")
+    rig.service.owners["free"].run(lambda state: merge_copies(state, {name: [Copy(waiter)]}))
+    rig.settle(members(rig))
+    sweep(rig, 6 * DAY)
+    rig.pump()
+    assert (status(rig).pending, warnings(rig)) == (1, [])

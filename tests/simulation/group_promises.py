@@ -8,6 +8,8 @@ from math import inf
 from tests.simulation import options
 from tests.simulation.history import Broken
 
+_MAX_EXPIRIES = 3
+
 
 def place_of(enqueue):
     return enqueue.fields.get("group") or {}
@@ -126,16 +128,16 @@ def _ends(history, member, since, before, may_die):
 
 def _is_revived(history, story, since):
     """Whether each death that it may have had was certainly undone before that tick."""
-    unseen = any(tick > story.events[0].tick for tick in history.unseen_claims)
-    certain = all(x.ending and x.did(x.ending.fields["outcome"]) for x in story.leases)
-    if unseen or not certain or story.of("cancel", "discard", "purge"):
+    unseen = sum(tick > story.events[0].tick for tick in history.unseen_claims)
+    unended = sum(not (x.ending and x.did(x.ending.fields["outcome"])) for x in story.leases)
+    if unseen + unended >= _MAX_EXPIRIES or story.of("cancel", "discard", "purge"):
         return False
     redrives = [each for each in story.of("redrive") if each.settled < since]
-    return all(
+    return not any(x.voided for x in story.leases) and all(
         any(x.ending.answered < y.tick for y in redrives)
         or any(x.ending.answered < y.asked and y.got < since for y in story.leases)
         for x in story.leases
-        if x.did("fail")
+        if x.may_have("fail")
     )
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from fairlane.schemas.errors import Unavailable
-from tests.simulation.clients import publish
+from tests.simulation.clients import FAR_SECONDS, publish
 from tests.simulation.group_promises import place_of
 from tests.simulation.process import Crash, Process
 from tests.simulation.world import LEAVER
@@ -60,9 +60,9 @@ def _member(rng, account):
     member = {"account": account, "function": "member", "data": None}
     if account != LEAVER:
         member |= rng.choice(_SHARING)
-    if "debounce" not in member and rng.random() < 0.3:
-        member["delay"] = rng.choice((0.25, 3))
-    return member | ({"max_attempts": 1} if rng.random() < 0.5 else {})
+    if "debounce" not in member and rng.random() < 0.4:
+        member["delay"] = rng.choice((0.25, 3, FAR_SECONDS))  # so a group outlasts a storm
+    return member | ({"max_attempts": 1} if rng.random() < 0.7 else {})
 
 
 def _beside_groups(world, account):

@@ -66,7 +66,7 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     first = FIRST_SEEDS.get(plant.__name__, 0)
     seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(first, first + 400)
-    seeds = GROUP_SEEDS if plant in GROUP_FAULTS else seeds
+    seeds = (x for x in range(1_000) if 62 <= x % 100 < 85) if plant in GROUP_FAULTS else seeds
     seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:

@@ -73,16 +73,15 @@ def _look_at(state: State, prefix: bytes, standing: Standing, room: int) -> int:
 
 
 def _listed(state: State, prefix: bytes, header: Header, incomplete: bool) -> Header:
-    if incomplete == header.listed:
-        return header
-    if not incomplete:
-        state.tx.clear(rows.incomplete_key(prefix))
-    elif header.is_over_by(state.now_ms, rows.span_ms(state.window_ms)) and not rows.has_then(
-        state.tx, prefix
-    ):
-        return header  # it was swept long ago, and a member's dead letter has brought it back
-    else:
+    if incomplete:
+        then = rows.first_then(state.tx, prefix)
+        # A member's dead letter can bring back the header of a group that was swept long ago.
+        recent = not header.is_over_by(state.now_ms, rows.span_ms(state.window_ms))
+        incomplete = not then.is_workflows if then else recent or header.listed
+    if incomplete and not header.listed:
         state.tx.set(rows.incomplete_key(prefix), b"")
+    elif header.listed and not incomplete:
+        state.tx.clear(rows.incomplete_key(prefix))
     return replace(header, listed=incomplete)
 
 

@@ -27,9 +27,9 @@ def remove_groups(state: State, due: Mapping[bytes, int]) -> None:
         until_ms = standing.header.touched_ms + span_ms
         if home is None or home.departed:
             until_ms += _AHEAD_OF_A_MOVE_MS
-        elif (has_then := rows.has_then(tx, prefix)) or standing.live:
+        elif (then := rows.first_then(tx, prefix)) or standing.live:
             until_ms = max(before_ms, state.now_ms) + span_ms
-            if has_then and standing.missing and not standing.header.given_up:
+            if then and standing.missing and not (then.is_workflows or standing.header.given_up):
                 until_ms = _give_up(state, prefix, standing.header, before_ms) or until_ms
         if until_ms < before_ms:
             tx.clear_range(prefix, layout.end_of(prefix))
