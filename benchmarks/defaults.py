@@ -10,6 +10,7 @@ from fairlane import LeaseClient, Producer, QueueFull
 from fairlane.fdb_layer.layout import account_id
 
 _MOST_SECONDS = 1
+_REFUSAL_SECONDS = 2  # a producer asks this often which accounts are full
 _FILED_SECONDS = 12  # by then an item that waits is in its queue on disk
 _IDLE_READS = 300  # in a second
 
@@ -22,7 +23,7 @@ class _Backlog:
         self._client = stack.enter_context(LeaseClient(session.config_file))
         self._producer = stack.enter_context(Producer(session.config_file))
         session.stored(2 * bench.accounts, Workload("held", bench.accounts))
-        # A change visits the accounts in the order of their ids.
+        # A change reaches all accounts in a few rounds, so any one can stand for the last.
         last = max((f"held-{rank}" for rank in range(bench.accounts)), key=account_id)
         self._producer.enqueue(last, FUNCTIONS[0], env="last")
         time.sleep(_FILED_SECONDS * bench.options.size)
@@ -101,7 +102,8 @@ def _delays(bench, queue):
         found = medians(bench.alternate(cases, 3))
     for name, seconds in found.items():
         title = f"seconds for a change of {name} to hold, at {bench.accounts:,} accounts"
-        bench.target(title, queue, max(seconds.values()), at_most=_MOST_SECONDS)
+        most = _REFUSAL_SECONDS if name == "max_queued" else _MOST_SECONDS
+        bench.target(title, queue, max(seconds.values()), at_most=most)
     return {f"{queue} {name}": seconds for name, seconds in found.items()}
 
 
