@@ -44,12 +44,12 @@ class FenceWatch:
         if self._read is None:
             self.before_storing()
 
-    def before_storing(self) -> None:
-        """Call it when the events have already been fetched."""
+    def before_storing(self, ahead_ms: int = 0) -> None:
+        """Call it when the events have been fetched, or with `ahead_ms` to spare them the wait."""
         now_ms, read = self._backend.clock.now_ms(), self._read
         if read is None:
             reconcile(self._backend, self._database, ["moves"])
-        if read is None or not 0 <= now_ms - read[0] < _FRESH_MS:
+        if read is None or not 0 <= now_ms - read[0] < _FRESH_MS - ahead_ms:
             self._read = now_ms, obey_fences(self._backend, self._database, read[1] if read else {})
 
 

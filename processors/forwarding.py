@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw
 
-from fairlane.fdb_layer.database import Database, UnitOfWork
+from fairlane.fdb_layer.database import Database, Opening, UnitOfWork
 from fairlane.fdb_layer.intake import Routing, RoutingNeeded
 from fairlane.ingest.log.seam import Entry, Log
 from fairlane.processors.backend import Backend
@@ -35,12 +35,12 @@ class Forwarder:
         self._backend = backend
         self._database = database
 
-    def commit(self, work: Callable[[Routing, UnitOfWork], T], *, early: bool = False) -> T:
+    def commit(self, work: Callable[[Routing, UnitOfWork], T], *, opening: Opening = bool) -> T:
         """Run a transaction, doing the lookups and forwards that it asks for between attempts."""
         routing = Routing()
         while True:
             try:
-                result = self._database.change(partial(work, routing), early=early)
+                result = self._database.change(partial(work, routing), opening=opening)
             except RoutingNeeded as needed:
                 routing.routes |= self._look_up(needed.tiers, needed.latest)
                 forward(self._backend.log, needed.forwards)
