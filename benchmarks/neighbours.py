@@ -30,6 +30,9 @@ CASES = {
     "small-calls": Neighbour(200_000, _NOISY._replace(batch=200), publishers=4, floods=True),
     "single-events": Neighbour(100_000, _NOISY._replace(batch=1, callers=64), floods=True),
     "large-payloads": Neighbour(1_000, _NOISY._replace(batch=1_000, size=500 << 10), floods=True),
+    "wide-calls": Neighbour(
+        100_000, _NOISY._replace(accounts=20_000, keys="some", batch=10_000), floods=True
+    ),
     "retry-storm": Neighbour(10_000, _NOISY._replace(handler="fail", max_attempts=1_000_000)),
     "many-functions": Neighbour(100_000, _NOISY._replace(functions=10_000)),
     "many-keys": Neighbour(100_000, _NOISY._replace(keys="each")),
