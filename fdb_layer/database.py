@@ -26,6 +26,9 @@ from fairlane.schemas.messages import Homed, pack
 
 T = TypeVar("T")
 
+# Runs first in each attempt, to give the engine hints.
+Opening = Callable[[Transaction], object]
+
 _PAGE_ROWS = 2_000
 
 
@@ -44,7 +47,7 @@ class Database:
         work: Callable[["UnitOfWork"], T],
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         *,
-        early: bool = False,
+        opening: Opening = bool,
     ) -> T:
         """Run `work`, and then write the arrivals and outcomes that it has gathered."""
 
@@ -54,7 +57,7 @@ class Database:
             unit.flush()
             return result, unit
 
-        result, unit = self.transact(attempt, timeout, early=early)
+        result, unit = self.transact(attempt, timeout, opening=opening)
         unit.committed()
         return result
 
@@ -63,13 +66,12 @@ class Database:
         work: Callable[[Transaction], T],
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
         *,
-        early: bool = False,
+        opening: Opening = bool,
     ) -> T:
         """Every write but a round's goes through here, so that none lands in a newer format."""
 
         def attempt(tx: Transaction) -> T:
-            if early:
-                tx.begin_early()
+            opening(tx)
             check_format(tx.get(layout.FORMAT), self.name)
             return work(tx)
 

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Created
-from fairlane.fdb_layer.database import UnitOfWork
+from fairlane.fdb_layer.database import Opening, UnitOfWork
 from fairlane.fdb_layer.defaults import defaults_in, store_defaults
+from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.journals import signal_copies
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.records import INLINE_BYTES, store_payload
@@ -35,6 +36,8 @@ from fairlane.schemas.stamps import Stamped
 _MOST_CREATED = 1_000
 _MOST_MERGED = 200
 
+_FEW_EVENTS = 30
+
 
 class _Rows(Struct, gc=False):
     """What an enqueue writes if its identity is new."""
@@ -58,6 +61,22 @@ def prepare_rows(events: Iterable[Stamped], now_ms: int) -> None:
             identity, value = layout.function_id(name) + layout.digest(record.id), pack(copy)
             created = Created(identity, name, cast(Copy, Raw(value)))  # so it is encoded once
             each.rows = _Rows(layout.RECORDS + identity, value, created, large)
+
+
+def opening_for(events: Sequence[Stamped], partitions: Iterable[bytes]) -> Opening:
+    """Cut the round trips of a transaction that applies prepared events and stores its cursors."""
+    keys = [layout.FORMAT, layout.HOMES_VERSION, layout.SEQUENCE]
+    keys += [layout.CURSORS + partition for partition in partitions]
+    # For more, a round trip counts for less than the CPU that these hints may cost.
+    if few := len(events) <= _FEW_EVENTS:
+        keys += [each.rows.key for each in events if each.rows]
+
+    def opening(tx: Transaction) -> None:
+        if few:
+            tx.begin_early()
+        tx.prefetch(keys)
+
+    return opening
 
 
 def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False) -> None:

@@ -43,6 +43,9 @@ class RoundRows:
     def begin_early(self) -> None:
         """It has no snapshot."""
 
+    def prefetch(self, keys: Sequence[bytes]) -> None:
+        """It is only a hint."""
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
         return self.get_many([key])[0]
 

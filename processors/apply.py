@@ -13,7 +13,7 @@ from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
 from fairlane.fdb_layer.intake import Routing, RoutingNeeded, take_in
-from fairlane.fdb_layer.landing import prepare_rows
+from fairlane.fdb_layer.landing import opening_for, prepare_rows
 from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partition
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.owners import read_owner
@@ -39,11 +39,12 @@ from fairlane.schemas.stamps import Cursor, Fingerprint, PartitionCursors, Stamp
 _QUIET_MS = 2_000
 # And for this long after the head has passed over a flood, which a command may be about to follow.
 _PASSING_MS = 100
-_EARLY_WEIGHT = 30
 
 # A log that has lost records and grown back to the same length sends nothing to show it. So one
 # partition in turn is looked at this often.
 _LOOK_MS = 2_000
+
+_FENCES_AHEAD_MS = 600  # a little more than the time between two calls of `maintain`
 
 # So many transactions' arrivals keep an owner busy. More would only delay the next quiet account.
 _HANDED_OVER = 2
@@ -136,6 +137,8 @@ class Processor:
     def maintain(self, holding: Container[tuple[Topic, int]] | None = None) -> bool:
         with self._noting_outages():
             self._fences.after_outage()
+            if self._backend.clock.now_ms() < self._small_until_ms:  # quiet accounts are publishing
+                self._fences.before_storing(_FENCES_AHEAD_MS)
             self._look_for_a_loss()
             return self._go_back(holding) | self._held_events.step()
 
@@ -267,10 +270,10 @@ class Processor:
                     partial(self._is_next, reader=after.reader, start=start, end=None)
                 )
                 self._forwarder.reject(chunk.rejections)
-        # Beginning early saves a millisecond, but may cost an attempt, which must then be cheap.
-        early = sum(step.chunk.weight for step in steps) <= _EARLY_WEIGHT
+        events = [event for step in steps for event in step.chunk.events]
+        opening = opening_for(events, [step.after.reader.id for step in steps])
         try:
-            self.counts.update(self._forwarder.commit(work, early=early))
+            self.counts.update(self._forwarder.commit(work, opening=opening))
         except TransactionTooLarge:
             for step in steps:
                 in_halves(step.chunk.events, partial(self._apply_ahead, step))

@@ -50,6 +50,9 @@ class CheckedTransaction(ABC):
     def begin_early(self) -> None:  # noqa: B027
         """Only for an engine that has to ask for a snapshot."""
 
+    def prefetch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
+        """Likewise."""
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
         self._stats.reads += 1
         return self._get_many([self._key(key)], snapshot)[0]

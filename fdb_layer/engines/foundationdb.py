@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -63,12 +63,17 @@ class _FdbTransaction(CheckedTransaction):
         self._pointer: int = tr.tpointer
         self._calls = _calls()
         self._has_version = False
+        self._fetched: dict[bytes, bytes | None] = {}  # ahead of their reads, and not since written
         self._pending: list[tuple[Callable[..., int | None], tuple[Any, ...]]] = []
 
     def begin_early(self) -> None:
         if time.monotonic() - self.last_commit.at < _EARLY_SECONDS:
             self.tr.set_read_version(self.last_commit.version)
             self.early = True
+
+    def prefetch(self, keys: Sequence[bytes]) -> None:
+        if whole := [self._key(key) for key in keys]:
+            self._fetched |= zip(whole, self._get_many(whole, snapshot=True), strict=True)
 
     def flush(self) -> None:
         pending, self._pending = self._pending, []
@@ -77,6 +82,10 @@ class _FdbTransaction(CheckedTransaction):
                 check(code)
 
     def _get_many(self, keys: list[bytes], snapshot: bool) -> list[bytes | None]:
+        if all(key in self._fetched for key in keys):
+            for key in () if snapshot else keys:
+                self._conflict(key, key + b"\0")
+            return [self._fetched[key] for key in keys]
         self._before_read()
         return self._calls.get_many(self._pointer, keys, snapshot)
 
@@ -89,15 +98,19 @@ class _FdbTransaction(CheckedTransaction):
         self.flush()
 
     def _set(self, key: bytes, value: bytes) -> None:
+        self._fetched.pop(key, None)
         self._pending.append((self._calls.set, (key, len(key), value, len(value))))
 
     def _clear(self, key: bytes) -> None:
+        self._fetched.pop(key, None)
         self._pending.append((self._calls.clear, (key, len(key))))
 
     def _clear_range(self, begin: bytes, end: bytes) -> None:
+        self._fetched = {key: x for key, x in self._fetched.items() if not begin <= key < end}
         self._pending.append((self._calls.clear_range, (begin, len(begin), end, len(end))))
 
     def _add(self, key: bytes, operand: bytes) -> None:
+        self._fetched.pop(key, None)
         self._pending.append((self._calls.atomic, (key, len(key), operand, len(operand), ADD)))
 
     def _conflict(self, begin: bytes, end: bytes) -> None:

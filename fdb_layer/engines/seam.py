@@ -61,6 +61,9 @@ class Transaction(Protocol):
         commits writes counts. After any other, the work runs again on the present state.
         """
 
+    def prefetch(self, keys: Sequence[bytes]) -> None:
+        """A hint that these keys will be read, so that they can share one round trip."""
+
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None: ...
 
     def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:

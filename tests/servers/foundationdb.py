@@ -14,6 +14,9 @@ OPTIONS = [
     # By default, writes stop when under 5% of the disk is free, however large the disk.
     "--knob-min-available-space-ratio=0.0001",
     "--knob-min-available-space-ratio-safety-buffer=0",
+    # Fairlane gathers its own commits, so few would arrive during these waits of 0.5 and 1 ms.
+    "--knob-commit-transaction-batch-interval-from-idle=0.00001",
+    "--knob-commit-transaction-batch-interval-min=0.0001",
 ]
 
 _loading = threading.Lock()

@@ -1,4 +1,4 @@
-"""A transaction that begins early acts on nothing that is out of date."""
+"""The hints that save round trips: a transaction still acts on nothing that is out of date."""
 
 from contextlib import closing
 
@@ -37,6 +37,36 @@ def test_another_handles_later_commit_is_seen_however_the_work_ends(handles, end
     put(other, {b"key": b"new"})
     assert ours.transact(work) == b"new"
     assert seen[-1] == dump(ours).get(b"copy", b"new") == b"new"
+
+
+@pytest.mark.parametrize(("snapshot", "copied"), [(False, b"new"), (True, b"old")])
+def test_a_prefetched_key_conflicts_only_once_it_is_plainly_read(handles, snapshot, copied):
+    ours, other = handles
+
+    def work(tx):
+        tx.prefetch([b"key"])
+        if not tx.attempt:
+            put(other, {b"key": b"new"})
+        tx.set(b"copy", tx.get(b"key", snapshot=snapshot))
+
+    put(ours, {b"key": b"old"})
+    ours.transact(work)
+    assert dump(ours)[b"copy"] == copied
+
+
+def test_a_prefetched_key_shows_the_transactions_own_writes(engine):
+    keys = [b"a", b"b", b"c", b"d", b"e"]
+
+    def work(tx):
+        tx.prefetch(keys)
+        tx.set(b"a", b"2")
+        tx.clear(b"b")
+        tx.clear_range(b"c", b"d")
+        tx.add(b"d", 2, 1)
+        return [tx.get(key) for key in keys]
+
+    put(engine, dict.fromkeys(keys, b"1"))
+    assert engine.transact(work) == [b"2", None, None, b"3", b"1"]
 
 
 def test_it_sees_its_own_handles_commits(engine):
