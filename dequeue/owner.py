@@ -261,9 +261,13 @@ class Owner:
         ended, leasing = copy(state), self.leasing  # the next round starts its counts again
         self._await_commit()
         with self.committing:
-            if commits:
-                self._commit(rows, pass_turn)
-                self.reaper.answered(ended.now_ms)
+            try:
+                if commits:
+                    self._commit(rows, pass_turn)
+                    self.reaper.answered(ended.now_ms)
+            except BaseException:
+                answers.granting.answer(committed=False)  # its requests need not wait for a turn
+                raise
             self._round_bytes = self._round_bytes if self._unread else _ROUND_BYTES
             self._crew.on_round(ended)
             answers.send(leasing)

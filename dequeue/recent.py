@@ -99,7 +99,7 @@ class RecentLimits:
                 if (throttle := scope.throttle) and scope.next_start_ms() > now_ms:
                     taken_ms = starts * throttle.period * 1000
                     self._add(scope, "throttled", throttle.limit, throttle.period, taken_ms, now_ms)
-                if scope.concurrency and scope.free_slots() == 0 and not _is_serial(scope):
+                if scope.concurrency and scope.full and not _is_serial(scope):
                     self._add(scope, "concurrency", scope.concurrency, 0, starts * job_ms, now_ms)
 
     def most_used(self, now_ms: int) -> list[ReachedLimit]:

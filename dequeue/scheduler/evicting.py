@@ -200,8 +200,7 @@ def forget_function(state: State, function: Function) -> None:
     state.reviews.pop(function, None)
     state.crowded.pop(function, None)
     state.unoffered.append((account, function.id))
-    function.queues.clear()  # they refer to it, and the collector seldom runs
-    function.ready, function.by_share, function.by_age, function.newcomers = {}, [], [], []
+    function.dismantle()
 
 
 T = TypeVar("T")

@@ -158,7 +158,7 @@ def _older_waiting(state: State, keys: list[_Key]) -> Iterator[tuple[_Key, str]]
         first = queue.lines[0].entries[:limit] if 0 in queue.lines else []
         for older in (
             [entry for entry in first if entry.position < on_time],
-            [entry for entry in queue.off_time[:limit] if entry.item.stamp < stamp],
+            [entry for entry in (queue.off_time or [])[:limit] if entry.item.stamp < stamp],
         ):
             yield from ((key, entry.record.id) for entry in older)
             if len(older) == limit and replaces:

@@ -84,7 +84,7 @@ def stand_in(
             del account.unloaded[each]
             state.unoffered.append((account, each))
     name = shared(FunctionName("", name.env, name.function))
-    unloaded = account.unloaded[node] = Unloaded(node, name, due_ms)
+    unloaded = account.unloaded[node] = Unloaded(id=node, name=name, due_ms=due_ms)
     state.unoffered.append((account, node))
     return unloaded
 

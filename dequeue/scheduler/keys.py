@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from fairlane.dequeue.scheduler.queues import Queue
-from fairlane.dequeue.scheduler.scopes import Function, Running
+from fairlane.dequeue.scheduler.scopes import Function, Ranks, Running
 from fairlane.dequeue.scheduler.shares.tree import QUANTUM_MS
 
 _CHARGE_MS = 20
@@ -31,17 +31,19 @@ def enlist(queue: Queue, priority: int, due_ms: int) -> None:
         # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
         least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
         share.used, queue.owed = max(share.used, least), False
-        function.newcomers.append(queue)
+        if len(ready) > 1:
+            function.ranks = function.ranks or Ranks(newcomers=list(ready)[:-1])
+            function.ranks.newcomers.append(queue)
     queue.priority, queue.due_ms = priority, due_ms
-    if len(ready) == 1:
+    if (ranks := function.ranks) is None:
         return
-    if not 0 < len(function.by_age) < 3 * len(ready) + _SPARE_TICKETS > len(function.by_share):
-        function.by_share, function.by_age = [], []
-        del function.newcomers[:-_SPARE_TICKETS]
+    if not 0 < len(ranks.by_age) < 3 * len(ready) + _SPARE_TICKETS > len(ranks.by_share):
+        ranks.by_share, ranks.by_age = [], []
+        del ranks.newcomers[:-_SPARE_TICKETS]
         for each in sorted(ready, key=attrgetter("ticket")):
-            _rank(each)
+            _rank(ranks, each)
     else:
-        _rank(queue)
+        _rank(ranks, queue)
 
 
 def delist(queue: Queue) -> None:
@@ -50,24 +52,27 @@ def delist(queue: Queue) -> None:
         del function.ready[queue]
         queue.ticket, queue.owed = 0, bool(queue.running and queue.lines)
         if len(function.ready) < 2:
-            function.by_share, function.by_age, function.newcomers = [], [], []
+            function.ranks = None
 
 
 def oldest_queue(function: Function) -> Queue:
-    return _first(function, function.by_age)
+    return _first(function.ranks.by_age) if function.ranks else next(iter(function.ready))
 
 
 def choose(function: Function, by_age: bool) -> Queue:
     """Of a function that has a queue ready."""
-    queue = _first(function, function.by_age if by_age else function.by_share)
-    if by_age and len(function.ready) > 1:
+    ranks = function.ranks
+    if ranks and by_age:
+        queue = _first(ranks.by_age)
         queue.share.forgive(function.clock)
         return queue
-    function.clock = max(function.clock, queue.share.used)
-    if function.by_share:
-        function.newest_next = not function.newest_next
-        while function.newest_next and function.newcomers:
-            newest = function.newcomers.pop()
+    queue = _first(ranks.by_share) if ranks else next(iter(function.ready))
+    if queue.share.used > function.clock:
+        function.clock = queue.share.used
+    if ranks:
+        ranks.newest_next = not ranks.newest_next
+        while ranks.newest_next and ranks.newcomers:
+            newest = ranks.newcomers.pop()
             if newest in function.ready and _standing(newest) <= _standing(queue):
                 return newest
     return queue
@@ -108,12 +113,11 @@ def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
     function.estimate_ms = share.estimate_ms
 
 
-def _rank(queue: Queue) -> None:
+def _rank(ranks: Ranks, queue: Queue) -> None:
     """An entry whose ticket is out of date stays in its heap until it is at the top."""
-    function = queue.function
     queue.ticket = ticket = next(_tickets)
-    heappush(function.by_share, (*_standing(queue), queue.due_ms, ticket, queue))
-    heappush(function.by_age, (-queue.priority, queue.due_ms, ticket, queue))
+    heappush(ranks.by_share, (*_standing(queue), queue.due_ms, ticket, queue))
+    heappush(ranks.by_age, (-queue.priority, queue.due_ms, ticket, queue))
 
 
 def _standing(queue: Queue) -> tuple[int, float]:
@@ -121,9 +125,7 @@ def _standing(queue: Queue) -> tuple[int, float]:
     return -queue.priority, share.used + share.prepaid_ms / share.weight
 
 
-def _first(function: Function, heap: list[Any]) -> Queue:
-    if not heap:
-        return next(iter(function.ready))
+def _first(heap: list[Any]) -> Queue:
     while heap[0][-2] != heap[0][-1].ticket:
         heappop(heap)
     first: Queue = heap[0][-1]

@@ -1,9 +1,13 @@
 """Limits: how many items an account, function, key or total lets start now."""
 
+from typing import Self
+
+from msgspec import Struct
+
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.settings import Fields, decode_bucket, decode_configured, settings_in
-from fairlane.schemas.defaults import NOTHING_INHERITED, TierFunction
+from fairlane.schemas.defaults import NOTHING_INHERITED, Inherited, TierFunction
 from fairlane.schemas.events import Throttle
 from fairlane.schemas.messages import Rules, pack
 from fairlane.schemas.settings import (
@@ -19,27 +23,34 @@ from fairlane.schemas.stamps import CLOCK_STEP_MS
 UNLIMITED = 1 << 40
 
 
-class Scope:
-    """Anything that has settings, and counts the leases that run under it."""
+class Scope(Struct, gc=False, eq=False, kw_only=True):
+    """Anything that has settings, and counts the leases that run under it.
 
-    __slots__ = (
-        *("bucket", "concurrency", "id", "inherited", "purged", "running"),
-        *("settings", "stored", "throttle", "wake_ms"),
-    )
+    The garbage collector does not see scopes, since looking at them all would stall every account.
+    So whoever lets go of one must break its cycles.
+    """
 
-    def __init__(self, node: bytes, fields: Fields) -> None:
-        self.id = node
-        self.inherited = NOTHING_INHERITED
-        self.settings: Settings = NOTHING_INHERITED.settings
-        self.concurrency: int | None = None
-        self.throttle: Throttle | None = None
-        self.stored: bytes | None = None  # its own settings, packed
-        self.purged = b""  # the stamp of its latest purge
-        self.bucket = decode_bucket(fields[layout.BUCKET]) if layout.BUCKET in fields else None
-        self.running = 0
-        self.wake_ms = 0  # when time alone may next let one of its items start
+    id: bytes
+    inherited: Inherited = NOTHING_INHERITED
+    settings: Settings = NOTHING_INHERITED.settings
+    concurrency: int | None = None
+    throttle: Throttle | None = None
+    stored: bytes | None = None  # its own settings, packed
+    purged: bytes = b""  # the stamp of its latest purge
+    bucket: Bucket | None = None
+    running: int = 0
+    wake_ms: int = 0  # when time alone may next let one of its items start
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id.hex()}>"
+
+    def read(self, fields: Fields) -> Self:
+        """Take what its rows say."""
+        if layout.BUCKET in fields:
+            self.bucket = decode_bucket(fields[layout.BUCKET])
         if layout.SETTINGS in fields:
             self.configure(fields[layout.SETTINGS])
+        return self
 
     @property
     def configured(self) -> Configured | None:
@@ -55,16 +66,18 @@ class Scope:
         self.settings = settings = settings_in(self.stored, self.inherited)
         self.concurrency, self.throttle = settings.concurrency, settings.throttle
 
-    def free_slots(self) -> int:
-        return UNLIMITED if self.concurrency is None else max(0, self.concurrency - self.running)
+    @property
+    def full(self) -> bool:
+        return self.concurrency is not None and self.running >= self.concurrency
 
     def room(self, now_ms: int) -> int:
-        if self.settings.paused:
+        free = UNLIMITED if self.concurrency is None else self.concurrency - self.running
+        if free <= 0 or self.settings.paused:
             return 0
         if self.throttle is None:
-            return self.free_slots()
+            return free
         self.follow_clock(now_ms)
-        return min(self.free_slots(), starts_allowed(self.throttle, self.bucket, now_ms))
+        return min(free, starts_allowed(self.throttle, self.bucket, now_ms))
 
     def follow_clock(self, now_ms: int) -> None:
         """If the clock has stepped back, its throttle refills from now on."""
@@ -92,12 +105,7 @@ class Scope:
         return configured.timed_pauses() if configured else {}
 
 
-class Total(Scope):
+class Total(Scope, kw_only=True):
     """A function's limits for all of a tier's accounts together."""
 
-    __slots__ = ("name",)
-
-    def __init__(self, name: TierFunction, fields: Fields, limits: Settings) -> None:
-        super().__init__(layout.total_id(*name), fields)
-        self.name = name
-        self.concurrency, self.throttle = limits.total_concurrency, limits.total_throttle
+    name: TierFunction

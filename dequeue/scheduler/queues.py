@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable
 from itertools import islice
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from fairlane.dequeue.scheduler.exclusives import Exclusives
 from fairlane.dequeue.scheduler.limits import Scope
@@ -36,6 +36,7 @@ class Entry(Struct, gc=False, eq=False):
     queue: bytes
     due_ms: int
     position: bytes  # in its line: `due_ms`, then its stamp
+    priority: int
     filed: bool = False
     waits: bool = True  # False once it has left its queue, or memory
     roster: Roster | None = None
@@ -54,7 +55,8 @@ def new_entry(identity: bytes, record: Record, data: bytes | None) -> Entry:
     item = record.item
     assert item is not None
     due_ms, queue = filed_ms(record, item), queue_id(identity[: layout.FUNCTION_BYTES], item)
-    return Entry(identity, record, item, data, queue, due_ms, layout.time(due_ms) + item.stamp)
+    position, priority = layout.time(due_ms) + item.stamp, item.priority
+    return Entry(identity, record, item, data, queue, due_ms, position, priority)
 
 
 def _is_early(entry: Entry) -> bool:
@@ -62,7 +64,7 @@ def _is_early(entry: Entry) -> bool:
     return options is not None and options.sent_ms > 0 and entry.off_time
 
 
-class Line(Struct, eq=False):
+class Line(Struct, gc=False, eq=False):
     """A queue's items of one priority.
 
     Invariant: every filed item that lies before `more` is in `entries`.
@@ -90,33 +92,31 @@ class Line(Struct, eq=False):
         return layout.time_at(self.more, 0)
 
 
-class Queue(Scope):
+class Queue(Scope, kw_only=True):
     """A function's items that share a key, or those that have none."""
 
-    __slots__ = (
-        *("due_ms", "exclusives", "function", "keyed", "lines", "off_time", "oldest_known"),
-        *("ordered", "owed", "pointers", "priority", "resting_until_ms", "share", "ticket"),
-    )
+    function: "Function"
+    keyed: bool
+    ordered: bool = False
+    lines: dict[int, Line] = field(default_factory=dict)  # by priority; none is empty
+    off_time: list[Entry] | None = None  # in the order of their stamps
+    oldest_known: bool = False  # whether those include the oldest that is filed
+    resting_until_ms: int = 0  # set while purged items are at its front
+    exclusives: Exclusives | None = None
+    pointers: dict[int, int] = field(default_factory=dict)  # their times, by priority
+    # Its standing among its function's queues; see `keys.py`.
+    share: Share
+    ticket: int = 0
+    priority: int = 0
+    due_ms: int = 0
+    owed: bool = False
 
-    def __init__(self, function: "Function", node: bytes, fields: Fields) -> None:
-        super().__init__(node, fields)
-        self.function = function
-        self.keyed = node != function.id
-        self.lines: dict[int, Line] = {}  # by priority; none is empty
-        self.off_time: list[Entry] = []  # in the order of their stamps
-        self.oldest_known = False  # whether those include the oldest that is filed
-        self.resting_until_ms = 0  # set while purged items are at its front
-        self.exclusives: Exclusives | None = None
-        self.pointers: dict[int, int] = {}  # their times, by priority
+    def read(self, fields: Fields) -> Self:
         if layout.INFO in fields:
-            self.exclusives = Exclusives(node, fields[layout.INFO])
+            self.exclusives = Exclusives(self.id, fields[layout.INFO])
         if layout.POINTER in fields:
             self.pointers = decode_key_pointers(fields[layout.POINTER])
-        # Its standing among its function's queues; see `keys.py`.
-        self.share = Share(function.clock, function.estimate_ms, 1.0)
-        self.ticket = self.priority = self.due_ms = 0
-        self.owed = self.ordered = False
-        self.resolve()
+        return Scope.read(self, fields)
 
     def resolve(self) -> None:
         if not self.keyed:
@@ -143,7 +143,7 @@ class Queue(Scope):
         )
 
     def add(self, entry: Entry) -> None:
-        priority = entry.item.priority
+        priority = entry.priority
         if (line := self.lines.get(priority)) is None:
             self.lines[priority] = Line([entry])
         elif line.entries and entry.position < line.entries[-1].position:
@@ -151,11 +151,12 @@ class Queue(Scope):
         else:
             line.entries.append(entry)
         if self.keyed and entry.off_time:
+            self.off_time = self.off_time or []
             insort(self.off_time, entry, key=_STAMP)
 
     def remove(self, entries: list[Entry]) -> None:
         """They follow each other in one line."""
-        priority = entries[0].item.priority
+        priority = entries[0].priority
         line = self.lines[priority]
         start = 0
         if line.entries[0] is not entries[0]:
@@ -170,7 +171,7 @@ class Queue(Scope):
 
     def forget_off_time(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if entry.off_time:
+            if self.off_time and entry.off_time:
                 at = bisect_left(self.off_time, entry.item.stamp, key=_STAMP)
                 del self.off_time[self.off_time.index(entry, at)]
                 self.oldest_known &= not entry.filed
@@ -186,7 +187,7 @@ class Queue(Scope):
         two with no priority, or else it is off time.
         """
         first = self.lines[0].first_two() if 0 in self.lines else []
-        return min(first + self.off_time[:1], key=_STAMP, default=None)
+        return min(first + (self.off_time or [])[:1], key=_STAMP, default=None)
 
     def upcoming(self, now_ms: int) -> tuple[int | None, int, int]:
         """The highest priority that has a due item, since when, and when another is next due."""
@@ -214,3 +215,11 @@ class Queue(Scope):
         if entries and entries[-1].due_ms > now_ms:
             del entries[bisect_right(entries, now_ms, key=_DUE) :]
         return entries
+
+
+def add_queue(function: "Function", node: bytes, fields: Fields | None = None) -> Queue:
+    share = Share(function.clock, function.estimate_ms, 1.0)
+    queue = Queue(id=node, function=function, keyed=node != function.id, share=share)
+    function.queues[node] = queue.read(fields) if fields else queue
+    queue.resolve()
+    return queue

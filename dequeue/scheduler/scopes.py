@@ -1,9 +1,9 @@
 """Accounts, their functions, and the items that run: what the owner has in memory of each."""
 
 from functools import lru_cache
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fairlane.dequeue.scheduler.limits import Scope
@@ -18,9 +18,12 @@ from fairlane.fdb_layer.rosters import Holder, Roster, Terms
 from fairlane.fdb_layer.settings import Fields, decode_configured
 from fairlane.schemas.defaults import DefaultsTable, TierFunction
 from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
+from fairlane.schemas.records import FunctionName
 
 _FIRST_ESTIMATE_MS = 100.0
+_NO_INFO, _NO_TOTAL = Info(FunctionName("", "", "")), TierFunction("", "")
 
 
 T = TypeVar("T")
@@ -47,22 +50,33 @@ class Running(Struct, gc=False, eq=False):
     ahead_ms: float = 0
 
 
-class Account(Scope, Housed):
-    __slots__ = (
-        *("blocked", "booked", "environments", "erased", "filed", "functions", "home"),
-        *("leases_awaited", "purged_within", "seen_ms", "stored_functions", "unfiled", "unloaded"),
-    )
+class Ranks(Struct, gc=False, eq=False):
+    """The order of a function's queues that are ready."""
 
-    def __init__(self, node: bytes, fields: Fields) -> None:
-        self.purged_within = b""  # the stamp of the latest purge of it, or of any part of it
-        super().__init__(node, fields)
-        self.environments: dict[bytes, Scope] = {}  # those that have settings
-        self.functions: dict[bytes, Function] = {}
-        self.unloaded: dict[bytes, Unloaded] = {}
-        self.stored_functions: int | None = None  # see `function_reads.py`
-        self.unfiled = self.seen_ms = 0
-        self.blocked = False  # as the share tree has it
+    by_share: list[tuple[int, float, int, int, Queue]] = []
+    by_age: list[tuple[int, int, int, Queue]] = []
+    newcomers: list[Queue] = []
+    newest_next: bool = False
+
+
+class Account(Scope, Housed, kw_only=True):
+    home: Home | None = None
+    erased: bytes = b""
+    purged_within: bytes = b""  # the stamp of the latest purge of it, or of any part of it
+    booked: str | None = None
+    leases_awaited: bool | None = None  # None until a move's first batch
+    environments: dict[bytes, Scope] = field(default_factory=dict)  # those that have settings
+    functions: "dict[bytes, Function]" = field(default_factory=dict)
+    unloaded: dict[bytes, Unloaded] = field(default_factory=dict)
+    stored_functions: int | None = None  # see `function_reads.py`
+    filed: int = 0
+    unfiled: int = 0
+    seen_ms: int = 0
+    blocked: bool = False  # as the share tree has it
+
+    def read(self, fields: Fields) -> Self:
         self.read_home(fields)
+        return Scope.read(self, fields)
 
     def read_home(self, fields: Fields) -> None:
         """With the fields that a move changes."""
@@ -71,7 +85,7 @@ class Account(Scope, Housed):
         self.home = home and replace(home, at=shared(home.at))
         self.filed = layout.read_counters(fields.get(layout.BACKLOG), 1)[0]
         awaited = fields.get(layout.LEASES_AWAITED)
-        self.leases_awaited = any(awaited) if awaited else None  # None until a move's first batch
+        self.leases_awaited = any(awaited) if awaited else None
         self.booked = shared(fields[layout.BOOKED].decode()) if layout.BOOKED in fields else None
 
     def configure(self, stored: bytes | None) -> None:
@@ -121,39 +135,40 @@ class Account(Scope, Housed):
         return Scope.room(self, now_ms)
 
 
-class Function(Scope):
-    __slots__ = (
-        *("account", "by_age", "by_share", "charged_ms", "clock", "dead", "estimate_ms"),
-        *("exists", "filed", "info", "leases", "pointer", "queues", "ready", "seen_ms"),
-        *("resting_until_ms", "total", "unfiled", "unread", "waiting"),
-        *("newcomers", "newest_next"),
-    )
+class Function(Scope, kw_only=True):
+    account: Account
+    exists: bool = False
+    info: Info = _NO_INFO  # these two only if it exists
+    total: TierFunction = _NO_TOTAL
+    pointer: bytes | None = None
+    filed: int = 0
+    unfiled: int = 0
+    dead: int = 0
+    seen_ms: int = 0
+    resting_until_ms: int = 0  # set while its items wait to be cleared by a purge
+    waiting: dict[bytes, Entry] = field(default_factory=dict)  # those in memory, by identity
+    leases: dict[bytes, Running] = field(default_factory=dict)
+    queues: dict[bytes, Queue] = field(default_factory=dict)
+    # By priority, where its keys' pointers that have not been read begin, if there are any.
+    unread: dict[int, bytes] = field(default_factory=dict)
+    # The queues that could start an item now, and their order if they are several; see `keys.py`.
+    ready: dict[Queue, None] = field(default_factory=dict)
+    ranks: Ranks | None = None
+    clock: float = 0.0
+    estimate_ms: float = _FIRST_ESTIMATE_MS
+    charged_ms: int = 0
 
-    info: Info  # only if it exists
-    total: TierFunction
-
-    def __init__(self, account: Account, node: bytes, fields: Fields) -> None:
-        super().__init__(node, fields)
-        self.account = account
-        self.exists = layout.INFO in fields
-        if self.exists:
-            self.info = decode_info(fields[layout.INFO])
-        self.filed, self.dead = layout.read_counters(fields.get(layout.BACKLOG), 2)
+    def read(self, fields: Fields) -> Self:
+        if layout.INFO in fields:
+            self.exists, self.info = True, decode_info(fields[layout.INFO])
+        if layout.BACKLOG in fields:
+            self.filed, self.dead = layout.read_counters(fields[layout.BACKLOG], 2)
         self.pointer = fields.get(layout.POINTER)
-        self.unfiled = self.seen_ms = 0
-        self.resting_until_ms = 0  # set while its items wait to be cleared by a purge
-        self.waiting: dict[bytes, Entry] = {}  # those in memory, by identity
-        self.leases: dict[bytes, Running] = {}
-        self.queues: dict[bytes, Queue] = {}
-        # By priority, where its keys' pointers that have not been read begin, if there are any.
-        self.unread: dict[int, bytes] = {}
-        # The queues that could start an item now, and their order; see `keys.py`.
-        self.ready: dict[Queue, None] = {}
-        self.by_share: list[tuple[int, float, int, int, Queue]] = []
-        self.by_age: list[tuple[int, int, int, Queue]] = []
-        self.newcomers: list[Queue] = []
-        self.newest_next = False
-        self.clock, self.estimate_ms, self.charged_ms = 0.0, _FIRST_ESTIMATE_MS, 0
+        return Scope.read(self, fields)
+
+    def dismantle(self) -> None:
+        """Its queues refer to it."""
+        self.queues, self.ready, self.ranks = {}, {}, None
 
     def inherit(self, defaults: DefaultsTable) -> None:
         """From its name, and from its account's tier."""
@@ -194,3 +209,10 @@ class Function(Scope):
 
 
 _total = lru_cache(maxsize=1 << 12)(TierFunction.on)
+
+
+def dismantle(accounts: dict[bytes, Account]) -> None:
+    for account in accounts.values():
+        for function in account.functions.values():
+            function.dismantle()
+        account.functions = {}

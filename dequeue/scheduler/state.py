@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 from random import Random
+from weakref import finalize
 
 from fairlane.dequeue.scheduler.exclusives import LastEnds
 from fairlane.dequeue.scheduler.function_reads import FunctionReads
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Scope, Total
-from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, new_entry
-from fairlane.dequeue.scheduler.scopes import Account, Function, Running
+from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, add_queue, new_entry
+from fairlane.dequeue.scheduler.scopes import Account, Function, Running, dismantle
 from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unsure import Unsure
 from fairlane.dequeue.scheduler.usage import Book
@@ -52,6 +53,7 @@ class State:
         self.window_ms = config.dedupe_window.ms
         self.defaults = NO_DEFAULTS
         self.accounts: dict[bytes, Account] = {}
+        finalize(self, dismantle, self.accounts).atexit = False
         self.functions: dict[bytes, Function] = {}
         self.totals: dict[TierFunction, Total] = {}
         self.running: Counter[TierFunction] = Counter()
@@ -146,7 +148,7 @@ class State:
             if node != function.id and function.info.keyed:
                 self.load_queues([node])
                 return function.queues[node]
-            queue = function.queues[node] = Queue(function, node, {})
+            queue = add_queue(function, node)
             self.new_queues += 1
         return queue
 
@@ -162,7 +164,7 @@ class State:
         account = self.account(node[: layout.ACCOUNT_BYTES])
         if len(node) == layout.ACCOUNT_BYTES:
             return account
-        return account.environments.setdefault(node, Scope(node, {}))
+        return account.environments.setdefault(node, Scope(id=node))
 
     def total(self, function: Function) -> Total | None:
         """None too if its account has left, since its new tier's totals are another owner's."""
@@ -176,8 +178,9 @@ class State:
             return None
         if (total := self.totals.get(name)) is None:
             node = layout.total_id(*name)
-            total = Total(name, fields_in(node, self.tx.scan(scope_span(node))), limits)
-            total.running = self.running[name]
+            total = Total(id=node, name=name, running=self.running[name])
+            total.read(fields_in(node, self.tx.scan(scope_span(node))))
+            total.concurrency, total.throttle = limits.total_concurrency, limits.total_throttle
             total.follow_clock(self.now_ms)
             self.totals[name] = total
         return total
@@ -206,7 +209,7 @@ class State:
         self.new_queues += len(wanted)
         cut = []
         for (node, function), rows in zip(wanted.items(), pages, strict=True):
-            queue = function.queues[node] = Queue(function, node, fields_in(node, rows))
+            queue = add_queue(function, node, fields_in(node, rows))
             cut += self._take_first_rows(queue, rows)
         self.read_lines(cut)
 
@@ -249,10 +252,10 @@ class State:
         self.headroom -= 2 * len(function_ids)
         for node in function_ids:
             account, rows = self.accounts[node[: layout.ACCOUNT_BYTES]], stored.get(node, [])
-            function = Function(account, node, fields_in(node, rows))
+            function = Function(id=node, account=account, seen_ms=self.now_ms)
+            if rows:
+                function.read(fields_in(node, rows)).inherit(self.defaults)
             self.functions[node] = account.functions[node] = function
-            function.seen_ms = self.now_ms
-            function.inherit(self.defaults)
             if account.unloaded.pop(node, None) or function.filed:
                 self.touched_functions[function] = None
             if function.filed:
@@ -271,12 +274,13 @@ class State:
     def _add_account(self, node: bytes, rows: list[Row], environments: list[Row]) -> None:
         if node in self.aside:
             rows, environments = [(layout.ACCOUNTS + node + layout.INFO, _HOME_ASIDE)], []
-        account = self.accounts[node] = Account(node, fields_in(node, rows))
-        account.seen_ms = self.now_ms
+        account = self.accounts[node] = Account(id=node, seen_ms=self.now_ms)
+        account.read(fields_in(node, rows))
         account.inherit(self.defaults)
         for key, value in environments:
             if key.endswith(layout.SETTINGS):
-                account.environments[key[1:-1]] = each = Scope(key[1:-1], {layout.SETTINGS: value})
+                account.environments[key[1:-1]] = each = Scope(id=key[1:-1])
+                each.configure(value)
                 each.resolve()
         if account.packing:
             self.away[account] = None

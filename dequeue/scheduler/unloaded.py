@@ -13,20 +13,16 @@ if TYPE_CHECKING:
     from fairlane.dequeue.scheduler.scopes import Account
 
 
-class Unloaded(Scope):
+class Unloaded(Scope, kw_only=True):
     """It is offered as its function would be, and the first pick reads that.
 
     Whatever changes the function's own rows reads it too, so only defaults and time act on this.
     """
 
-    __slots__ = ("due_ms", "filed", "key_rules", "name")
-
-    def __init__(self, node: bytes, name: FunctionName, due_ms: int) -> None:
-        super().__init__(node, {})
-        self.name = name  # with no account, so that many can share it
-        self.due_ms = due_ms
-        self.filed = 0  # while only its pointer has been read, and its settings are unknown
-        self.key_rules = b""  # those under which its keys were put off until `due_ms`
+    name: FunctionName  # with no account, so that many can share it
+    due_ms: int
+    filed: int = 0  # while only its pointer has been read, and its settings are unknown
+    key_rules: bytes = b""  # those under which its keys were put off until `due_ms`
 
     def startable(
         self, account: "Account", defaults: DefaultsTable, now_ms: int

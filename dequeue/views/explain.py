@@ -202,7 +202,7 @@ def _waiting(
     if key_queue and key_queue.running and key_queue.exclusives and key_queue.exclusives.serial:
         return _key_busy(unit, function, item, say)
     for level, scope in reversed(levels.items()):
-        if scope.free_slots() == 0:
+        if scope.full:
             return _full(unit, level, scope, item, say)
     for scope in levels.values():
         scope.follow_clock(unit.now_ms)
@@ -240,7 +240,7 @@ def _under_total(look: Look, function: Function, say: _Say) -> Explanation | Non
     if total is None or total.room(look.now_ms):
         return None
     shared = f"The accounts of tier `{total.name.tier}` take turns by weight under a"
-    if total.throttle is None or total.free_slots() == 0:
+    if total.throttle is None or total.full:
         message = f"{shared} `total_concurrency` of {total.concurrency} ({total.running} running)."
         return say(reason="concurrency", message=message, level="total", limit=total.concurrency)
     until, throttle = to_datetime(total.next_start_ms()), total.throttle

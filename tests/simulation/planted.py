@@ -17,7 +17,7 @@ from fairlane.dequeue.scheduler import (
 from fairlane.dequeue.scheduler.exclusives import Exclusives
 from fairlane.dequeue.scheduler.groups import cancelling
 from fairlane.dequeue.scheduler.groups.tally import Tally
-from fairlane.dequeue.scheduler.limits import UNLIMITED, Total
+from fairlane.dequeue.scheduler.limits import Total
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Account
 from fairlane.dequeue.scheduler.unsure import Unsure
@@ -93,7 +93,13 @@ def no_token_check(monkeypatch):
 
 
 def no_limit_on_an_accounts_leases(monkeypatch):
-    monkeypatch.setattr(Account, "free_slots", lambda _: UNLIMITED)
+    resolve = Account.resolve
+
+    def unlimited(account):
+        resolve(account)
+        account.concurrency = None
+
+    monkeypatch.setattr(Account, "resolve", unlimited)
 
 
 def a_processor_trusts_a_home_that_has_changed(monkeypatch):
