@@ -77,7 +77,7 @@ def _take(state: State, shelf: Shelf, before_ms: int, limit: int) -> list[bytes]
 
 def _has_none(state: State, kind: str) -> bool:
     """Whether the database has no such item, so that no entry needs checking."""
-    if state.backlogs or (kind == "queued" and (state.unfiled or state.grants)):
+    if state.backlogs or state.aside or (kind == "queued" and (state.unfiled or state.grants)):
         return False
     totals = read_shard_totals(state.tx).values()
     return not any(dead if kind == "dead" else filed for filed, dead, _ in totals)

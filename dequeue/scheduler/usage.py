@@ -14,7 +14,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
 from fairlane.fdb_layer.usage import rows
 from fairlane.fdb_layer.usage.rows import Sheet, Sheets
-from fairlane.schemas.erasures import base_after, base_of
+from fairlane.schemas.erasures import base_after
 from fairlane.schemas.messages import pack
 from fairlane.schemas.usage import (
     HOUR_MS,
@@ -96,9 +96,7 @@ class Book:
     def _run_lap(self, state: "State") -> Iterator[int]:
         """Yields how much work it has done. Each step may be in another round."""
         erasures = state.tx.scan(layout.under(layout.ERASED_USAGE, _ERASURES))
-        nodes = [key[1 : 1 + layout.ACCOUNT_BYTES] for key, _ in erasures]
-        stamps = state.tx.get_many([layout.ACCOUNTS + node + layout.ERASED for node in nodes])
-        erased = {node: base_after(x or b"") for node, x in zip(nodes, stamps, strict=True)}
+        erased = _bases(state.tx, [key[1 : 1 + layout.ACCOUNT_BYTES] for key, _ in erasures])
         # An empty row ends the lap, and stays to tell the next owner of the last number.
         last = Used(*self._next(state), 0, [], [])
         state.tx.set(rows.runs_key(last.number), pack(last))
@@ -164,7 +162,7 @@ def _fold(state: "State", tally: int, through: int, new: Sheets, erased: dict[by
             _drop_erased(new, erased)
         closed = _take_oldest(new, hour)
         rows.write_ledger(tx, rows.OWN, closed, through)
-        _add_to_totals(state, closed)
+        _add_to_totals(tx, closed)
     rows.append_to_tally(tx, tally, through, new)
     return _READ_WORK + sum(len(each.sums) for each in new.values()) + _WRITE_WORK * len(closed)
 
@@ -194,20 +192,25 @@ def _take_oldest(sheets: Sheets, hour: int) -> list[tuple[Cell, Counts]]:
     ]
 
 
-def _add_to_totals(state: "State", closed: list[tuple[Cell, Counts]]) -> None:
+def _add_to_totals(tx: Transaction, closed: list[tuple[Cell, Counts]]) -> None:
     """The counters of accounts and functions follow the ledger, for as long as those are here."""
     changes = Counter[bytes]()
-    state.load_accounts(layout.account_id(cell.name.account) for cell, _ in closed)
+    bases = _bases(tx, list({layout.account_id(cell.name.account): None for cell, _ in closed}))
     for cell, counts in closed:
         function = layout.function_id(cell.name)
-        account = state.account(function[: layout.ACCOUNT_BYTES])
-        if not account.away and base_of(account.known_home.since) == cell.base:
-            for node in (function, account.id):
+        if cell.base >= bases[account := function[: layout.ACCOUNT_BYTES]]:
+            for node in (function, account):
                 changes[node] += layout.counters(counts.runs, counts.held_ms)
-    infos = state.tx.get_many([layout.scope_prefix(node) + layout.INFO for node in changes])
+    infos = tx.get_many([layout.scope_prefix(node) + layout.INFO for node in changes])
     for (node, change), info in zip(changes.items(), infos, strict=True):
         if info:
-            state.tx.add(layout.scope_prefix(node) + layout.USAGE, change, 16)
+            tx.add(layout.scope_prefix(node) + layout.USAGE, change, 16)
+
+
+def _bases(tx: Transaction, accounts: list[bytes]) -> dict[bytes, int]:
+    """A cell with a lower one is of an account that has been erased."""
+    stamps = tx.get_many([layout.ACCOUNTS + node + layout.ERASED for node in accounts])
+    return {node: base_after(x or b"") for node, x in zip(accounts, stamps, strict=True)}
 
 
 def _erase_from_ledger(tx: Transaction, node: bytes, base: int) -> int:

@@ -35,7 +35,7 @@ def _decoded(unit: UnitOfWork, rows: Iterable[tuple[bytes, bytes | None]]) -> di
 
 def past_of(record: Record) -> dict[str, Any]:
     """The fields that an explanation and a listing share. An item that never ran has fewer."""
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"tags": list(record.tags)}
     if history := record.own_history:
         runs = [
             reports.Run(
@@ -47,7 +47,7 @@ def past_of(record: Record) -> dict[str, Any]:
             )
             for run in history.runs
         ]
-        fields = {"history": runs, "key": history.key or None, "error": history.error}
+        fields |= {"history": runs, "key": history.key or None, "error": history.error}
         fields["progress"] = Raw(history.progress or b"null")
     if item := record.item:
         fields |= {"key": item.key, "error": item.error, "due_at": to_datetime(record.due_ms(item))}

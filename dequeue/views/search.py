@@ -193,9 +193,11 @@ class _Search:
         terms = [self._account, self._id or self._label or self._function]
         found = [self._times(shelf, term[:TERM_BYTES], low, end) for term in terms if term]
         for time, wanted in _common(found) if found else [(b"", True)]:
-            first, last = (time, end if end.startswith(time) else time) if time else (low, end)
-            for entries in shelf.entries.descending(self.reads, first, last) if wanted else ():
-                yield from self._leads(entries, shelf.state, low, end)
+            first, last = (time + self._account,) * 2 if time else (low, end)
+            if wanted and first < end:
+                last = end if end.startswith(last) else last
+                for entries in shelf.entries.descending(self.reads, first, last):
+                    yield from self._leads(entries, shelf.state, low, end)
             if time and time < end:
                 yield time, ""
 

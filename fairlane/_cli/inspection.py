@@ -207,7 +207,7 @@ def explain(report: reports.Explanation) -> None:
     say("")
     times = ("enqueued_at", "due_at", "start_by", "until", "started_at", "expires_at", "ended_at")
     failures = ["attempts"] if report.attempts else []  # a 0 would read as "it never ran"
-    ranks = ["priority"] if report.priority else []
+    ranks = [name for name in ("priority", "tags") if getattr(report, name)]
     details(
         report,
         "state",

@@ -64,7 +64,6 @@ def _item(hit: Hit) -> reports.SearchItem:
         **{name: getattr(summary, name) for name in summary.__struct_fields__},
         account=hit.name.account,
         since=to_datetime(layout.time_at(hit.place, 0)),
-        tags=list(hit.record.tags),
         executor=hit.executor,
         expires_at=to_datetime(hit.expires_ms) if hit.expires_ms else None,
         death=item.death if item and item.dead else None,

@@ -85,7 +85,7 @@ class Trie(NamedTuple):
         """Lists of the strings from `low` to all that begin with `high`, the greatest first."""
         digits, end = high.hex().encode(), high + b"\xff" * self.width
         near = digits[: self.depth]
-        span = Span(self.base + low.hex().encode(), self.base + digits + b"\xff", 1, reverse=True)
+        span = Span(self.base + low.hex().encode(), self.base + digits + b"\xff", 2, reverse=True)
         deeper = Span(self.base + near, self.base + near + _ROWS, 1, reverse=True)
         *above, probe, page = reads.scan_many([*self._above(near), deeper, span])
         if digits != near:

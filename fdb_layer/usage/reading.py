@@ -85,7 +85,8 @@ def read_usage(
     days = range(max(stored.start, first // 24), min(stored.stop, -(-hours.stop // 24)))
     base = 0
     if account is None:
-        ledger = _scan(read, Span(*map(rows.day_prefix, (days.start, days.stop)), _LEDGER_ROWS))
+        begin, end = map(rows.day_prefix, (days.start, days.stop))
+        ledger = _scan(read, Span(begin, end, _LEDGER_ROWS))
     else:
         node = layout.account_id(account)
         # A name's next owner sees nothing of the last, even before that has all been removed.

@@ -64,6 +64,7 @@ class ItemSummary(Report, frozen=True, kw_only=True):
     attempts: int = 0  # how many attempts have failed
     expiries: int = 0
     error: str | None = None
+    tags: list[str] = []  # those that it was enqueued with
     history: list[Run] = []  # its last ten runs, the oldest first
     progress: Value = field(default_factory=lambda: NULL)
 
@@ -115,6 +116,7 @@ class Explanation(Report, frozen=True, kw_only=True):
     skipped_by: str | None = None  # the id of the item that it was dropped for
     priority: int = 0  # within its function, a higher one starts first
     start_by: datetime | None = None  # it is skipped unless it has first started by then
+    tags: list[str] = []  # those that it was enqueued with
     history: list[Run] = []  # its last ten runs, the oldest first
     progress: Value = field(default_factory=lambda: NULL)
     # What its handler returned, if that was kept.

@@ -14,7 +14,6 @@ class SearchItem(ItemSummary, frozen=True, kw_only=True):
 
     account: str
     since: datetime  # when it came into its state
-    tags: list[str] = []  # those that it was enqueued with
     executor: str | None = None
     expires_at: datetime | None = None
     death: str | None = None  # names a dead letter's death, for a redrive or a discard

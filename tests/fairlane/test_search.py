@@ -34,6 +34,7 @@ def test_commands_act_on_what_a_search_finds_in_any_account(site):
     tagged = "--tag", "order:1"
     assert states(site, *tagged, "--since", "1h") == [("a", "dead"), ("b", "dead")]
     assert "order:1" in site.run("search", "--state", "dead,queued").stdout
+    assert "order:1" in site.run("explain", "a", "invoice", "1").stdout
     assert site.report("dead", "redrive", "--all", *tagged) == {"published": 2}
     until(lambda: states(site, *tagged) == [("a", "queued"), ("b", "queued")])
     assert site.report("cancel-matching", *tagged) == {"published": 2}
@@ -112,3 +113,30 @@ def test_the_kit_has_both():
     assert [(x.function, x.runs, x.completed, x.dead) for x in queue.usage(by="function")] == [
         ("invoice", 2, 1, 1)
     ]
+
+
+def test_a_workflow_is_found_with_its_children_while_it_waits_at_no_charge():
+    queue, executor = MemoryQueue(), Executor()
+
+    @executor.workflow("parent")
+    async def parent(run):
+        await run.map("pages", "child", [1, 2])
+        await run.receive("approved")
+
+    @executor.function("child")
+    async def child(item):
+        pass
+
+    def found():
+        return sorted((x.function, x.state) for x in queue.search(tag="doc:7"))
+
+    queue.producer().enqueue("acme", "parent", id="p", tags=["doc:7"])
+    queue.drain(executor)
+    queue.advance(3600)
+    assert found() == [("child", "completed")] * 2 + [("parent", "queued")]
+    queue.producer().signal("acme", "parent", "p", "approved")
+    queue.drain(executor)
+    assert found() == [("child", "completed")] * 2 + [("parent", "completed")]
+    assert len(queue.search()) == 3
+    [row] = queue.usage()
+    assert (row.runs, row.completed) == (5, 3) and row.seconds < 60

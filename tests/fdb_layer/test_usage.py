@@ -116,6 +116,19 @@ def test_each_run_counts_once_through_failovers_moves_and_replays(request, engin
             take_snapshot(rig.backend, name)
 
 
+def test_a_run_that_spans_a_move_counts_once_and_whole():
+    rig = MovingRig()
+    rig.enqueue("acme")
+    leases = rig.lease(ttl=60)
+    rig.advance(2)
+    rig.move("pro")
+    rig.advance(3)
+    for _ in range(2):
+        assert rig.settle(leases) == ["ok"]
+    rig.finish()
+    assert used(rig) == {"acme": (1, 1, 0, 5)}
+
+
 def test_a_takeover_counts_nothing_twice_when_the_source_is_rebuilt(small):
     work = Work(rig := MovingRig(metadata={"database": "pro"}))
     work.run()
