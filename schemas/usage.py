@@ -4,7 +4,7 @@ Each owner keeps a *book* of its own, and numbers the rounds that it enters ther
 so of two copies of a cell the later has all that the earlier has, wherever each is kept.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -73,6 +73,11 @@ def sum_of(run: int) -> int:
     return _ONE_RUN[run & 3] + (run >> HOW_BITS << 3 * _BITS)
 
 
+def subject_start(account: str) -> bytes:
+    """What the account's subjects begin with, after the byte of its id."""
+    return pack_subject((FunctionName(account, "", ""), 0))[:-3]  # each of the rest is one byte
+
+
 def cell_of(subject: bytes, book: bytes, hour: int) -> Cell:
     name, since = _unpack_subject(subject[1:])
     return Cell(name, base_of(since), book, hour)
@@ -85,11 +90,10 @@ def counts_of(total: int, last: int) -> Counts:
     )
 
 
-def cells_in(used: Used, wanted: Callable[[bytes], object] = bool) -> Iterator[tuple[Cell, Counts]]:
-    """One for each run whose subject is wanted."""
+def cells_in(used: Used) -> Iterator[tuple[Cell, Counts]]:
+    """One for each run."""
     for subject, run in zip(used.subjects, used.runs, strict=True):
-        if wanted(subject):
-            yield cell_of(subject, used.book, used.hour), counts_of(sum_of(run), used.number)
+        yield cell_of(subject, used.book, used.hour), counts_of(sum_of(run), used.number)
 
 
 def add_cells(cells: Cells, more: Iterable[tuple[Cell, Counts]]) -> None:

@@ -40,8 +40,9 @@ def search_items(
 def find_hits(fanout: Fanout, wanted: Filter, before: bytes, limit: int) -> Page:
     pages = _ask(fanout, wanted, partial(search_page, wanted=wanted, before=before, limit=limit))
     last = max((page.last for page in pages if page.last), default=None)
-    found = {x.place: x for page in pages for x in page.hits if last is None or x.place >= last}
-    hits = _reconciled(fanout, wanted, [found[place] for place in sorted(found, reverse=True)])
+    covered = [x for page in pages for x in page.hits if last is None or x.place >= last]
+    found = {hit.place: hit for hit in _reconciled(fanout, wanted, covered)}
+    hits = [found[place] for place in sorted(found, reverse=True)]
     return Page(hits[:limit], hits[limit - 1].place if len(hits) > limit else last)
 
 

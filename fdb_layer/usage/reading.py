@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from heapq import merge
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -25,15 +25,16 @@ from fairlane.schemas.usage import (
     Counts,
     add_cells,
     cell_of,
-    cells_in,
     counts_of,
+    subject_start,
+    sum_of,
 )
 
 _RUN_ROWS = 200
 _LEDGER_ROWS = 2_000
 _TALLIES = 16
 _COPIED_CELLS = 500
-_SOUGHT_ACCOUNTS = 8  # for more, looking for their names in a row takes longer than decoding it
+_SOUGHT_TALLIES = 8  # for more, looking for their accounts in a row takes longer than decoding it
 
 # Runs a read: in a transaction of its own, or in the caller's.
 Read = Callable[[Callable[[Transaction], Any]], Any]
@@ -43,31 +44,45 @@ KeyedCells = tuple[bytes, Cells]
 
 def recent_cells(read: Read, accounts: Collection[str] | None) -> tuple[Cells, dict[int, int]]:
     """What the ledger lacks, of those accounts or of all. And their tallies' `through`."""
-    few = accounts and len(accounts) <= _SOUGHT_ACCOUNTS
-    sought = [each.encode() for each in accounts or ()] if few else [b""]
+    # By tally, what the wanted subjects begin with.
+    wanted: dict[int, tuple[bytes, ...]] = {}
+    for account in accounts or ():
+        tally = rows.tally_of(account)
+        wanted[tally] = (*wanted.get(tally, ()), bytes([tally]) + subject_start(account))
+    if accounts is None:
+        wanted = dict.fromkeys(range(rows.TALLIES), (b"",))
+    sought = [*chain(*wanted.values())] if len(wanted) <= _SOUGHT_TALLIES else [b""]
 
-    def may_have(value: bytes) -> bool:
-        return any(name in value for name in sought)
+    def may_have(row: Row) -> bool:
+        return any(start in row[1] for start in sought)
 
     def read_tallies(some: list[int], tx: Transaction) -> tuple[list[int], list[list[Row]]]:
         return rows.read_through(tx), tx.scan_many(list(map(rows.tally_span, some)), snapshot=True)
 
-    journal = [x for _, x in _scan(read, layout.under(layout.RUNS, _RUN_ROWS)) if may_have(x)]
-    wanted = sorted(range(rows.TALLIES) if accounts is None else set(map(rows.tally_of, accounts)))
-    cells: Cells = {}
+    journal = list(filter(may_have, _scan(read, layout.under(layout.RUNS, _RUN_ROWS))))
+    sheets: rows.Sheets = {}
     through: dict[int, int] = {}
+    cells: Cells = {}
     for start in range(0, len(wanted), _TALLIES):
-        numbers, pages = read(partial(read_tallies, some := wanted[start : start + _TALLIES]))
-        through |= {tally: numbers[tally] for tally in some}
-        for page in pages:
-            for place, sheet in rows.add_rows({}, (x for x in page if may_have(x[1]))).items():
-                own = ((x, y) for x, y in sheet.sums.items() if may_have(x))
-                add_cells(cells, ((cell_of(x, *place), counts_of(y, sheet.last)) for x, y in own))
-    for used in map(rows.decode_used, journal):
-        lacking = {tally for tally, number in through.items() if number < used.number}
-        add_cells(cells, cells_in(used, lambda x: x[0] in lacking and may_have(x)))  # noqa: B023
-    kept = {x: y for x, y in cells.items() if accounts is None or x.name.account in accounts}
-    return kept, through
+        numbers, pages = read(partial(read_tallies, some := list(wanted)[start : start + _TALLIES]))
+        for tally, page in zip(some, pages, strict=True):
+            through[tally] = numbers[tally]
+            _add_sheets(cells, rows.add_rows({}, filter(may_have, page)), wanted)
+    for _, value in journal:
+        used = rows.decode_used(value)
+        sheet = sheets.setdefault((used.book, used.hour), rows.Sheet())
+        sheet.last, sums = used.number, sheet.sums
+        for subject, run in zip(used.subjects, used.runs, strict=True):
+            if through.get(subject[0], used.number) < used.number:
+                sums[subject] = sums.get(subject, 0) + sum_of(run)
+    _add_sheets(cells, sheets, wanted)
+    return cells, through
+
+
+def _add_sheets(cells: Cells, sheets: rows.Sheets, wanted: dict[int, tuple[bytes, ...]]) -> None:
+    for place, sheet in sheets.items():
+        own = (each for each in sheet.sums.items() if each[0].startswith(wanted[each[0][0]]))
+        add_cells(cells, ((cell_of(x, *place), counts_of(y, sheet.last)) for x, y in own))
 
 
 def read_usage(
