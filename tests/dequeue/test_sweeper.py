@@ -127,7 +127,7 @@ def spaces(rig, database="free"):
 
 BARE = {
     *(layout.ACCOUNTS, layout.ASSIGNMENTS, layout.CURSORS, layout.GENERAL, layout.HORIZONS),
-    *(layout.COUNTERS, layout.SHARD_TOTALS),
+    *(layout.COUNTERS, layout.SHARD_TOTALS, layout.ACCOUNT_NAMES),
     *(layout.RUNS, layout.TALLIES, layout.LEDGER),  # usage outlasts its items
 }
 
