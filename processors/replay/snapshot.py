@@ -82,6 +82,8 @@ def take_snapshot(
             for event in message.held:
                 horizon.wait_for_held(event)
     log.append([outcome_entry(name, pack(gathered))])
+    # The pages were read at different times, so one may have only a part of what a round wrote.
+    publish_outbox(log, database)
     # A database that was emptied meanwhile would have seemed merely small.
     if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != status.rebuilt_ms:
         raise Refused(f"database `{name}` was rebuilt during the snapshot; take it again")

@@ -21,6 +21,8 @@ from fairlane.dequeue.scheduler.limits import Total
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Account
 from fairlane.dequeue.scheduler.unsure import Unsure
+from fairlane.dequeue.scheduler.workflows import looking, signals
+from fairlane.dequeue.scheduler.workflows.journal import Writer
 from fairlane.fdb_layer import intake, layout
 from fairlane.fdb_layer.groups import Standing
 from fairlane.fdb_layer.homes import SettledHomes
@@ -314,6 +316,25 @@ GROUP_FAULTS = (
     a_skipped_member_waits_for_nothing,
     a_redriven_member_stays_dead,
     a_cancel_spares_nothing,
+)
+
+
+def a_received_signal_stays_in_its_mailbox(monkeypatch):
+    monkeypatch.setattr(signals, "write_record", lambda *_: None)
+
+
+def steps_are_not_logged(monkeypatch):
+    monkeypatch.setattr(Writer, "log", lambda *_: None)
+
+
+def a_cancel_spares_children(monkeypatch):
+    monkeypatch.setattr(looking, "_cancel_children", lambda *_: 0)
+
+
+WORKFLOW_FAULTS = (
+    a_received_signal_stays_in_its_mailbox,
+    steps_are_not_logged,
+    a_cancel_spares_children,
 )
 
 

@@ -54,6 +54,9 @@ class Run:
         self.workload = Workload(world)
         self.mishaps = Mishaps(world, self.services, self.workload)
         self._publish(self.workload.opening())
+        if world.uses_workflows:
+            self.executor.workflows.open()
+            self._await_quiet()
         for _ in range(rng.randint(1, 2)):
             if world.is_timed:
                 self._publish(self.workload.timed.opening())
@@ -68,10 +71,15 @@ class Run:
         if rng.random() < 0.3:
             self.mishaps.wipe(rng.choice(list(world.engines)))
             self._await_quiet()
+        if world.uses_workflows:
+            self._await_owners()
+            world.scheduler.sleep(5_000)  # for cancels to reach children
         world.scheduler.time_ms += FAR_SECONDS * 1000
         self._drain(patient=False)
         promises.check_settings(world.history, self._stored_settings, self._stored_defaults())
         self._lift_limits()
+        if world.uses_workflows:
+            self.executor.workflows.finish()
         self._drain(patient=True)
         self._audit()
         if world.erases:
@@ -90,6 +98,8 @@ class Run:
             world.start(produce, world, self.workload, plain)
         if world.uses_groups:
             world.start(produce_groups, world, self.workload)
+        if world.uses_workflows:
+            world.start(self.executor.workflows.produce)
         for _ in range(2):
             world.start(self.executor.work)
             if rng.random() < 0.5:
@@ -158,8 +168,11 @@ class Run:
         while idle < 2:
             self._await_owners()
             hosts = [x for x in self.services if any(map(x.owns, world.engines))]
-            if leases := [y for x in hosts for y in self.executor.lease(20, ttl=30, host=x)]:
+            runs = self.executor.workflows.leases
+            leases = [y for x in hosts for y in self.executor.lease(20, ttl=30, host=x)]
+            if leases or self.executor.workflows.leases > runs:
                 self.executor.complete(leases)
+                self.executor.workflows.await_rest()
                 idle = 0
             else:
                 idle += world.scheduler.time_ms >= world.thawed_ms

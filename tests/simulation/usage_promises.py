@@ -7,6 +7,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.records import decode_record
 from tests.simulation.history import Broken
+from tests.simulation.workflow_promises import FUNCTIONS
 
 _ALWAYS = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 
@@ -23,6 +24,8 @@ def check_usage(history, operations):
     rows = operations.usage(*_ALWAYS, by=("account", "env", "function")).rows
     counted = {(x.account, x.env, x.function): (x.completed, x.runs) for x in rows}
     for name in sorted({*most, *counted}):
+        if name[2] in FUNCTIONS:
+            continue  # the history has no leases of workflows
         completed, runs = counted.get(name, (0, 0))
         if not least[name] <= completed <= most[name] or runs < ended[name]:
             raise Broken(

@@ -50,6 +50,7 @@ class World:
         self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
         self.uses_groups = 62 <= seed % 100 < 85 or 93 <= seed % 100 < 98
         self.probes_shares = seed % 20 == 1
+        self.uses_workflows = seed % 1_000 >= 700 and seed % 50 < 40 and not self.probes_shares
         self.group_numbers = count()
         self.scheduler = Scheduler()
         self.reached = Counter()
