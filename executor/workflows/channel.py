@@ -7,7 +7,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Protocol
 
-from fairlane.schemas.leases import RETRY, Result, ResultStatus
+from fairlane.schemas.leases import LOST, Result, ResultStatus
 
 Send = Callable[[list[Result]], list[ResultStatus]]
 Answer = Callable[[ResultStatus], None]
@@ -50,7 +50,7 @@ class StepSender:
             return self._send(results)
         except Exception as error:
             self._on_failure(error)
-            return [RETRY] * len(results)
+            return [LOST] * len(results)  # the runs stop, as the executor does
 
     def close(self) -> None:
         for lane in self._lanes.values():
