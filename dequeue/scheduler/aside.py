@@ -99,7 +99,7 @@ def keep_result(state: State, settlement: Settlement) -> ResultStatus:
     roster, account = state.leases_aside.get(identity), identity[_ID]
     if not (result and roster and roster.holder and roster.id.startswith(grant)):
         return RETRY  # only its record could say
-    if is_kept(state.tx, account, RESULT, identity + grant + b"\x01"):
+    if result.outcome == "step" or is_kept(state.tx, account, RESULT, identity + grant + b"\x01"):
         return RETRY
     ends = result.outcome != "extend"
     keep(state.tx, account, RESULT, identity + grant + bytes([ends]), msgspec.json.encode(result))

@@ -18,6 +18,8 @@ from tests.simulation.process import Crash, Process
 from tests.simulation.scheduler import FOREVER_MS
 from tests.simulation.timed_promises import as_enqueued
 from tests.simulation.timed_work import TimedWork
+from tests.simulation.workflow_promises import FUNCTIONS
+from tests.simulation.workflows import Workflows
 from tests.simulation.world import LEAVER, SMALL_ACCOUNTS
 
 FAR_SECONDS = 600
@@ -258,6 +260,7 @@ class Executor:
     def __init__(self, world, hosts):
         self._world = world
         self._hosts = hosts
+        self.workflows = Workflows(world, self)
 
     def work(self):
         world, rng = self._world, self._world.rng
@@ -273,7 +276,7 @@ class Executor:
         host = host or self.host_of(world.rng.choice(list(world.engines)))
         process, service = host.process, host.service
         asked, failures = history.note("asking"), process.failures
-        request = LeaseRequest("e", most, ttl=ttl, **filters)
+        request = LeaseRequest("e", most, ttl=ttl, workflows=["flow"], **filters)
         try:
             if world.stormy and world.rng.random() < 0.5:
                 delivery = self._poll(process, service, request)
@@ -290,6 +293,10 @@ class Executor:
             history.unseen_claims.append(history.note("unseen"))
             return []
         ttl_ms = round(ttl * 1000)
+        if flows := [_as_json(x) for x in delivery.leases if x.function in FUNCTIONS]:
+            delivery.leases = [x for x in delivery.leases if x.function not in FUNCTIONS]
+            for lease in flows:
+                self.workflows.start(lease, asked)
         world.reached["tick"] += sum("@" in lease.id for lease in delivery.leases)
         return [
             (lease.token, history.leased(fields, asked, ttl_ms, process.skew_ms))
@@ -301,19 +308,25 @@ class Executor:
         """Send one result for each, and return the statuses."""
         world, history = self._world, self._world.history
         ticks = [history.sending(lease, fields) for _, lease in leases]
-        following = Following([Result(token, **fields) for token, _ in leases], world.engines)
-        while results := following.results:
-            statuses = {}
-            for name in world.engines:
-                if own := [x for x in results if x.token.startswith(f"{name}.")]:
-                    statuses |= zip(map(id, own), self._send(self.host_of(name), own), strict=True)
-            world.reached["moved lease"] += any(x.status == MOVED for x in statuses.values())
-            following.take([statuses[id(each)] for each in results])
-        replies = _as_json(following.statuses)
+        replies, _ = self.report([Result(token, **fields) for token, _ in leases])
         for (_, lease), tick, reply in zip(leases, ticks, replies, strict=True):
             history.answered(lease, tick, reply)
             world.reached[f"{fields['outcome']} {reply['status']}"] += 1
         return [reply["status"] for reply in replies]
+
+    def report(self, results):
+        """The replies, as HTTP has them, and the database that was asked last."""
+        world, asked = self._world, None
+        following = Following(results, world.engines)
+        while results := following.results:
+            statuses = {}
+            for name in world.engines:
+                if own := [x for x in results if x.token.startswith(f"{name}.")]:
+                    asked = name
+                    statuses |= zip(map(id, own), self._send(self.host_of(name), own), strict=True)
+            world.reached["moved lease"] += any(x.status == MOVED for x in statuses.values())
+            following.take([statuses[id(each)] for each in results])
+        return _as_json(following.statuses), asked
 
     def complete(self, leases):
         """Until each has been answered, and return the statuses."""

@@ -144,6 +144,7 @@ class History:
         self.tiers = {}  # each account's, when all was last quiet
         self.leases = []
         self.erases = defaultdict(list)  # by account
+        self.relays = []  # each one's database, and the ticks at which it began and ended
         self.trims = []  # ticks
         self.losses = []  # tick, database and accounts
         self.upheavals = []  # the ticks of moves and replays
@@ -300,6 +301,7 @@ class History:
 
     def relayed(self, database, began):
         """A relay that began at this tick has published the whole outbox."""
+        self.relays.append((database, began, len(self.trace)))
         for lease in self.leases:
             if (ending := lease.ending) and not ending.relayed and ending.answered <= began:
                 ending.relayed_by.add(database)

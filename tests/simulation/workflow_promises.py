@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from tests.simulation.history import Broken
 
+FUNCTIONS = ("flow", "child")
+
 
 @dataclass(eq=False)
 class Fact:
@@ -30,10 +32,18 @@ class Judge:
         self.stories = {}  # by id
         self._history = history
 
+    def add(self, id, account):
+        self.stories[id] = Story(account)
+        return self.stories[id]
+
     def told(self, id, name, outcome, database, asked):
         story, tick = self.stories[id], self._history.note("step", id, name, outcome)
         for fact in story.facts[name]:
-            if fact.outcome != outcome and self._stands(story, fact) and not self._void(story, database, asked):
+            if (
+                fact.outcome != outcome
+                and self._stands(story, fact)
+                and not self._void(story, database, asked)
+            ):
                 raise Broken(12, f"step {name} of {id} ended as {fact.outcome}, then as {outcome}")
         story.facts[name].append(Fact(outcome, database, asked, tick))
 

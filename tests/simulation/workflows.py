@@ -1,6 +1,7 @@
 """Workflows, run by an executor that speaks the documented calls and may stop between any two."""
 
 import json
+from contextlib import suppress
 from itertools import count
 
 import msgspec
@@ -9,9 +10,7 @@ from fairlane.ingest.log.seam import Entry
 from fairlane.schemas.leases import Result
 from fairlane.schemas.routes import Topic
 from tests.simulation.history import Broken
-from tests.simulation.workflow_promises import Judge
-
-FUNCTIONS = ("flow", "child")
+from tests.simulation.workflow_promises import FUNCTIONS, Judge
 
 _FAR_SECONDS = 500
 _PADDING = (0, 0, 0, 3_000, 9_000)
@@ -27,6 +26,7 @@ class Workflows:
         self._world = world
         self._executor = executor
         self._serials = count()
+        self._running = self.leases = 0
 
     def open(self):
         """No run is to be a dead letter merely because its executors kept stopping."""
@@ -50,13 +50,21 @@ class Workflows:
             self._world.scheduler.sleep(700)
         raise Broken(12, f"the runs {self.judge.unfinished()} never completed")
 
-    def run(self, lease, asked):
+    def start(self, lease, asked):
         """`lease` is as the HTTP reply has it."""
+        self.leases += 1
+        self._running += 1
         stretch = _Stretch(self, self._world, self._executor, lease, asked)
-        try:
-            (stretch.flow if lease["function"] == "flow" else stretch.child)()
-        except _Stopped:
-            self._world.reached["stopped run"] += 1
+        self._world.start(self._run, stretch.flow if lease["function"] == "flow" else stretch.child)
+
+    def await_rest(self):
+        while self._running:
+            self._world.scheduler.sleep(20)
+
+    def _run(self, work):
+        with suppress(_Stopped):
+            work()
+        self._running -= 1
 
     def value(self):
         return f"{next(self._serials)} " + "x" * self._world.rng.choice(_PADDING)
@@ -119,7 +127,9 @@ class _Stretch:
                 signals.append(self._last[name]["value"])
                 self._judge.received(self._id, signals)
             elif kind == "map" and not self._lease["data"]["cancels"]:
-                self._judge.gathered(self._id, self._datas(), [x.get("value") for x in self._ends[name]])
+                self._judge.gathered(
+                    self._id, self._datas(), [x.get("value") for x in self._ends[name]]
+                )
         self._judge.stories[self._id].completed = True
         self._world.reached["workflow"] += 1
         self._request(outcome="complete")
@@ -196,7 +206,7 @@ class _Stretch:
             if rng.random() < 0.03:
                 raise _Stopped
         while True:
-            (reply,) = self._executor.report(self._executor.host_of(self._database), [result])
+            (reply,), self._database = self._executor.report([result])
             if reply["status"] != "retry" and not (world.stormy and rng.random() < 0.1):
                 return reply
             world.scheduler.sleep(rng.randrange(20, 300))

@@ -284,9 +284,9 @@ def test_a_step_costs_one_commit_and_no_more_late_in_a_run():
         await run.sleep("rest", 1)
 
     def send(results):
-        before = stats.commits, stats.reads, stats.writes
+        before = stats.transactions, stats.reads, stats.writes
         replies = rig.service.settle(results)
-        after = stats.commits, stats.reads, stats.writes
+        after = stats.transactions, stats.reads, stats.writes
         if results[0].outcome == "step":
             (costs if results[0].steps else loads).append(
                 [y - x for x, y in zip(before, after, strict=True)]
