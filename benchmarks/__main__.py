@@ -32,6 +32,7 @@ from benchmarks import (
     search,
     soak,
     waiters,
+    workflows,
 )
 from benchmarks.bench import BACKENDS, QUEUES, Bench
 from benchmarks.ours import CONCURRENCY
@@ -59,6 +60,8 @@ PARTS = _SHARING | {
     "overtaking": overtaking.run,
     "schedules": schedules.run,
     "waiters": waiters.run,
+    "workflows": workflows.run,
+    "sleeping": workflows.run_sleeping,
     "soak": soak.run,
     "migration": migration.run,
     "fairness": fairness.run,
@@ -68,7 +71,7 @@ PARTS = _SHARING | {
     "isolated": executors.run_isolated,
 }
 GROUPS = {
-    "targets": ["latency", "long-tail", "cold-start", "memory", "search"],
+    "targets": ["latency", "long-tail", "cold-start", "memory", "search", "workflows", "sleeping"],
     "rates": ["latency", "long-tail"],
     "backlogs": ["cold-start", "memory"],  # nearly all their time goes to storing items
 }

@@ -52,6 +52,10 @@ TARGETS = {
     "search": Target("ms for the slowest page of a search of 10 million items", "at most", 200),
     "pages": Target("a page of accounts, of items or by id at ten times the data", "at most", 2),
     "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
+    "five-steps": Target("runs of five no-op steps, to the plain long tail", "at least", 0.25),
+    "late-step": Target("the time of step 5,000 of a run, to step 5", "at most", 1.5),
+    "map": Target("`map` over 50,000 children, to the plain long tail", "at least", 0.5),
+    "sleeping": Target("MB more in the owner for a million sleeping runs", "at most", 100),
     "cold-start": Target(
         "seconds from a cold start to a lease, with a million functions waiting", "at most", 5
     ),

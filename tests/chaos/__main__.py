@@ -22,9 +22,10 @@ from tests.chaos.audit import audit, limits_reached
 from tests.chaos.faults import OVERLAPPING, Faults
 from tests.chaos.history import read_leases
 from tests.chaos.installation import install
-from tests.chaos.load import CALLERS, Load, settings
+from tests.chaos.load import ACCOUNTS, CALLERS, Load, settings
 from tests.chaos.network import isolate_this_process
 from tests.chaos.stalls import GIVE_UP_SECONDS, LIMIT_SECONDS, Probes
+from tests.chaos.workflows import Workflows, audit_workflows, read_steps
 from tests.servers import Missing
 from tests.servers.kafka import classpath
 
@@ -67,7 +68,7 @@ def inflict(kinds, targets, probes, load, rng, stop):
                     return
 
 
-def suffer(site, targets, load, options):
+def suffer(site, targets, load, workflows, options):
     """Run the load and the faults, report the stalls, and return the breaches."""
     stop, outcomes, breaches = threading.Event(), [], []
     rngs = (Random(f"{options.seed} {number}") for number in count())
@@ -75,15 +76,16 @@ def suffer(site, targets, load, options):
     if not (chosen := {name: kinds[name] for name in kinds if re.search(options.only, name)}):
         sys.exit(f"--only matches none of these: {', '.join(kinds)}")
     probes = Probes(load, site.config, site.folder)
-    site.publish([*settings(), *probes.settings()])
+    site.publish([*settings(), *probes.settings(), *workflows.settings()])
     site.drain(_DRAIN_SECONDS)
     say(f"started {', '.join(target.name for target in targets)}")
     faults = inflict(chosen, targets, probes, load, next(rngs), stop)
-    with ThreadPoolExecutor(CALLERS + 3) as pool:
+    with ThreadPoolExecutor(CALLERS + 4) as pool:
         try:
             loads = [pool.submit(load.run_tail, next(rngs), stop) for _ in range(CALLERS)]
             loads.append(pool.submit(load.run_large_accounts, next(rngs), stop))
             loads.append(pool.submit(probes.run, stop))
+            loads.append(pool.submit(workflows.run, next(rngs), stop))
             say(f"  with no fault, probes wait {probes.measure(time.time())[1]:.1f} s")
             tasks = [*loads, pool.submit(outcomes.extend, faults)]
             wait(tasks, options.minutes * 60, FIRST_COMPLETED)
@@ -112,7 +114,10 @@ def report_stalls(kinds, outcomes):
             yield f"{kind}: work stalled for {stall} after its cause had ended"
 
 
-def judge(site, load):
+def judge(site, load, workflows):
+    def result_of(run):
+        return state_of(run) == "completed" and site.admin.explain(*run).result
+
     def state_of(item):
         try:
             found = site.admin.explain(*item)
@@ -132,6 +137,7 @@ def judge(site, load):
             moves += site.admin.account(account).epoch - 1
     leases = read_leases(site.folder)
     breaches += audit(load.sent, load.acknowledged, leases, state_of)
+    breaches += audit_workflows(workflows.runs, read_steps(site.folder), leases, result_of)
     breaches += [f"rejected: {each}" for each in site.admin.rejected().rejected]
     report = site.report("check", status=None)
     if not report["ok"]:
@@ -142,6 +148,7 @@ def judge(site, load):
         "accounts": len(sizes),
         "accounts with one item": sum(size == 1 for size in sizes),
         "items of the largest": max(sizes),
+        "workflows": len(workflows.runs),
         "leases": len(leases),
         "leases cut": sum(not lease.accepted for lease in leases),
         "dead of expiries": len(expired),
@@ -159,7 +166,8 @@ def run(folder, options):
         )
         producer = stack.enter_context(Producer(site.config))
         load = Load(producer, list(site.config.shards()), options.rate)
-        return suffer(site, targets, load, options) + judge(site, load)
+        workflows = Workflows(load, ACCOUNTS)
+        return suffer(site, targets, load, workflows, options) + judge(site, load, workflows)
 
 
 def main():

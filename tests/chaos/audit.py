@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
+from tests.chaos import workflows
 from tests.chaos.load import (
     ACCOUNT_CONCURRENCY,
     FORCED,
@@ -21,6 +22,8 @@ def audit(sent, acknowledged, leases, state_of):
         if item in sent:
             yield from _ended(item, sent[item].event, by_item[item], state_of)
             yield from _in_turn(item, sent[item].not_before, by_item[item])
+        elif item[1] in workflows.FUNCTIONS:
+            yield from _in_turn(item, 0, by_item[item])
         else:
             yield f"{item} ran, but was never published"
     for scope, limit, own in _scopes(leases):

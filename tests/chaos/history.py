@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass
 
+_NO_END = ("extend", "step")
+
 
 @dataclass
 class Lease:
@@ -46,11 +48,11 @@ def read_leases(folder):
 
 
 def _sent(lease, at, outcome, delay):
-    if outcome != "extend" and lease.outcome is None:
+    if outcome not in _NO_END and lease.outcome is None:
         lease.outcome, lease.delay, lease.ending_at = outcome, delay, at
 
 
 def _accepted(lease, _, outcome, sent_at, expires_at):
-    lease.accepted |= outcome != "extend"
+    lease.accepted |= outcome not in _NO_END
     lease.proven_until = max(lease.proven_until, sent_at)
     lease.expires_at = max(lease.expires_at, expires_at or 0)

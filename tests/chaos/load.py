@@ -107,14 +107,16 @@ class Load:
         self.sent[_identity(event)] = Sent(event, time.time() + event.get("delay", 0))
         return event
 
-    def publish(self, events, bulk=False):
+    def publish(self, events, bulk=False, audited=True):
         try:
             self._producer.enqueue_many(events, bulk=bulk)
         except PublishError:
             with self._lock:
                 self.counts["publishes that failed"] += 1
             return False
-        self.acknowledged.update([_identity(event) for event in events if "id" in event])
+        self.acknowledged.update(
+            [_identity(event) for event in events if "id" in event and audited]
+        )
         return True
 
     def _new_event(self, rng, account, **fields):

@@ -6,6 +6,7 @@ from tests.chaos.audit import audit
 from tests.chaos.history import Lease
 from tests.chaos.load import ACCOUNTS, FORCED, TAIL, Sent
 from tests.chaos.stalls import longest_stall
+from tests.chaos.workflows import audit_workflows
 
 STEADY = next(account for account in ACCOUNTS if account not in FORCED)
 
@@ -85,3 +86,20 @@ def test_a_stall_counts_from_the_end_of_its_cause_or_from_a_later_publish():
 def test_only_an_account_with_the_default_settings_may_run_out_of_expiries():
     assert breaches([cut(10, 11, account=TAIL[0])], state="expired") == []
     assert "was lost" in breaches([cut(10, 11)], state="expired")[0]
+
+
+@pytest.mark.parametrize(
+    ("later", "signals", "words"),
+    [
+        (["saw", 21, "1@20", "x"], ["first", "second"], None),
+        (["ran", 21, "1@10", None], ["first", "second"], None),  # by a lease that it had lost
+        (["saw", 21, "1@20", "y"], ["first", "second"], "more than one value"),
+        (["ran", 21, "1@20", None], ["first", "second"], "ran again"),
+        (["saw", 21, "1@20", "x"], ["first", "first"], "each signal"),
+    ],
+)
+def test_a_workflows_breach_is_seen(later, signals, words):
+    steps = {("1", "a"): [["ran", 10, "1@10", None], ["saw", 11, "1@10", "x"], later]}
+    result = {"signals": signals, "children": [0, 1, 4]}
+    found = audit_workflows(["run"], steps, [cut(10, 12), lease(20, 22)], lambda _: result)
+    assert [words in each for each in found] == [True] * bool(words)

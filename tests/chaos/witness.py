@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import time
+from contextlib import suppress
 
 from fairlane import Executor, Fatal, Retry, Snooze
 from fairlane.executor.client import LeaseCalls
@@ -18,6 +19,7 @@ executor = Executor(**options)
 path = f"{options['name']}-{time.time_ns()}.history"
 file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 probes = os.open("probes", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+steps = os.open(f"{path}.steps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 real_lease, real_report = LeaseCalls.lease, LeaseCalls.report
 snoozed = set()
 
@@ -65,6 +67,33 @@ async def handle(item):
         raise Snooze(0.5)
 
 
+@executor.workflow("flow", keep_result=True)
+async def flow(run):
+    def note_step(name, what, value):
+        os.write(
+            steps, f"{json.dumps([run.id, name, what, time.time(), run.token, value])}\n".encode()
+        )
+
+    def work(name):
+        note_step(name, "ran", None)
+        time.sleep(0.1)
+        return [time.time(), "x" * run.data]
+
+    async def step(name):
+        note_step(name, "saw", (await run.step(name, work, name))[0])
+
+    await asyncio.gather(step("a"), step("b"))
+    first = await run.receive("first", signal="go")
+    children = await run.map("children", "flow-child", range(3))
+    await run.sleep("rest", 1)
+    await step("c")
+    second = await run.receive("second", signal="go")
+    with suppress(TimeoutError):
+        second += await run.receive("none left", signal="go", timeout=1)
+    return {"signals": sorted([first, second]), "children": children}
+
+
+executor.function("flow-child")(lambda item: item.data**2)
 LeaseCalls.lease, LeaseCalls.report = lease, report
 for function in functions:
     executor.function(function)(handle)

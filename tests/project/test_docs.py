@@ -68,7 +68,7 @@ def site(tmp_path_factory):
 
 
 def test_the_first_program_does_what_the_readme_and_the_quickstart_say(site, tmp_path):
-    producing, app = samples(README, "python")
+    producing, app, _ = samples(README, "python")
     (tmp_path / "app.py").write_text(app)
     command = [sys.executable, "-u", "-m", "fairlane", "work", "app:executor"]
     executor = Process(command, tmp_path / "work.log")

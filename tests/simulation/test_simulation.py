@@ -16,6 +16,7 @@ from tests.simulation.planted import (
     FAULTS,
     GROUP_FAULTS,
     OPTION_FAULTS,
+    WORKFLOW_FAULTS,
 )
 from tests.simulation.run import Run
 
@@ -24,6 +25,7 @@ OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
 GROUP_SEEDS = range(62, 70)  # see `World.uses_groups`
 DEFAULT_SEEDS = range(30, 40)  # see `World.has_defaults`
 CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
+WORKFLOW_SEEDS = range(708, 712)  # see `World.uses_workflows`
 
 # Where to begin for a fault that few seeds show. A change to the product may move it.
 FIRST_SEEDS = {
@@ -38,6 +40,7 @@ PATHS = {
     *("home catching_up", "return", "forwarded", "held", "dead letter", "swept", "outage"),
     *("freeze", "redelivery", "log append", "stale cache", "dead cache", "isolation", "shares"),
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
+    *("workflow", "parked", "journal in pages"),
     *("queue full", "full account"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     *("account behind", "filed", "owner replaced", "usurped owner", "rolling restart", "stand-in"),
@@ -48,7 +51,7 @@ PATHS = {
 
 def test_the_promises_hold_on_every_path():
     reached = Counter()
-    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS, *GROUP_SEEDS):
+    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS, *GROUP_SEEDS, *WORKFLOW_SEEDS):
         run = Run(seed)
         try:
             run.play()
@@ -60,7 +63,8 @@ def test_the_promises_hold_on_every_path():
 
 
 @pytest.mark.parametrize(
-    "plant", [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS, *DEFAULT_FAULTS]
+    "plant",
+    [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS, *DEFAULT_FAULTS, *WORKFLOW_FAULTS],
 )
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
@@ -68,6 +72,7 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
     seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(first, first + 400)
     seeds = (x for x in range(1_000) if 62 <= x % 100 < 85) if plant in GROUP_FAULTS else seeds
     seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
+    seeds = range(708, 740) if plant in WORKFLOW_FAULTS else seeds
     with pytest.raises(Broken):
         for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
             try:
@@ -94,7 +99,15 @@ def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
 
 
 @pytest.mark.parametrize(
-    "name", ["history.py", "group_promises.py", "promises.py", "options.py", "timed_promises.py"]
+    "name",
+    [
+        "history.py",
+        "group_promises.py",
+        "promises.py",
+        "options.py",
+        "timed_promises.py",
+        "workflow_promises.py",
+    ],
 )
 def test_the_model_shares_no_code_with_the_product(name):
     tree = ast.parse((Path(__file__).parent / name).read_text(encoding="utf-8"))

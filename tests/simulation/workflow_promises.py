@@ -1,4 +1,4 @@
-"""Promise 12, judged from the journals that executors were shown. It imports nothing of Fairlane."""
+"""Promise 12, judged from the journals that executors saw. It imports nothing of Fairlane."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
