@@ -36,7 +36,7 @@ _SLOW_CALL_SECONDS = 0.1
 _FLOOD_PATIENCE_SECONDS = 0.1
 _OWNER_PATIENCE_SECONDS = 1.0  # likewise, to an owner that is behind
 # A large account keeps falling behind and catching up. It then gathers a turn's worth of events.
-_TURN_GATHER_SECONDS = 0.1
+_TURN_GATHER_SECONDS = 0.05
 _OWNER_POLL_SECONDS = 0.005
 
 # Fetching pauses at a partition's share of the lane's buffer, and resumes at half of that: enough

@@ -49,6 +49,7 @@ _SIZES = {
     "processors.outlines._LIGHT_FLOODS": 1,
     "processors.floods._NAMED_ACCOUNTS": 1,
     "processors.floods._KEPT_BYTES": 1_000,
+    "processors.reading._SMALL_CHUNK_WEIGHT": 1,
     "processors.floods._MOST_SPANS": 1,
     "processors.floods._PAGE_BYTES": 500,
     "processors.holding._PAGE_ROWS": 2,
