@@ -30,7 +30,7 @@ def enlist(queue: Queue, priority: int, due_ms: int) -> None:
         ready[queue] = None
         # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
         least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
-        share.used, queue.owed = max(share.used, least), False
+        share.used, queue.owed = share.used if share.used > least else least, False
         if len(ready) > 1:
             function.ranks = function.ranks or Ranks(newcomers=list(ready)[:-1])
             function.ranks.newcomers.append(queue)
@@ -79,7 +79,7 @@ def choose(function: Function, by_age: bool) -> Queue:
 
 
 def prepay(queue: Queue, lease: Running) -> None:
-    lease.ahead_ms = max(1.0, queue.share.estimate_ms)
+    lease.ahead_ms = estimate_ms if (estimate_ms := queue.share.estimate_ms) > 1.0 else 1.0
     queue.share.prepaid_ms += lease.ahead_ms
 
 
@@ -101,7 +101,7 @@ def charge_running(function: Function, now_ms: int) -> Iterable[Queue]:
 
 def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
     function, share = queue.function, queue.share
-    used = (max(1.0, lasted_ms) - lease.charged_ms) / share.weight
+    used = ((lasted_ms if lasted_ms > 1.0 else 1.0) - lease.charged_ms) / share.weight
     share.used += used
     share.seen_ms = function.seen_ms
     if used < 0 and share.used < function.clock:  # the clock had followed what is being refunded

@@ -1,6 +1,8 @@
 """Turning the share tree's picks into leases, within every limit."""
 
+from functools import lru_cache
 from heapq import heappush
+from itertools import repeat
 
 from msgspec import UNSET, Raw
 
@@ -29,6 +31,8 @@ from fairlane.schemas.records import Copy, ItemState, Record
 from fairlane.schemas.times import to_datetime
 
 _LEASE_BYTES = 200  # of a reply, apart from the payload
+
+_due_at = lru_cache(maxsize=1024)(to_datetime)  # the items of one call share a time
 
 
 class Grant:
@@ -89,29 +93,34 @@ class Grant:
         if not function.exists:
             return []
         function.seen_ms = now_ms
-        environment, total = function.environment, state.total(function)
-        if (environment and environment.settings.paused) or not pool.serves(account.shard):
+        if (account.environments and _is_paused(function.environment)) or not pool.serves(
+            account.shard
+        ):
             return []
+        total = state.total(function) if state.defaults.totals else None
         scopes: tuple[Scope, ...] = (function, account, total) if total else (function, account)
-        room = min(pick.items, *[scope.room(now_ms) for scope in scopes])
+        rooms, room = [], pick.items
+        for scope in scopes:
+            rooms.append(own := scope.room(now_ms))
+            room = own if own < room else room
         leases = self._take(function, room, pick) if room and function.ready else []
-        if leases:
-            state.running[function.total] += len(leases)
+        if count := len(leases):
+            state.running[function.total] += count
             note_starts(state, function, leases)
             self._deliver(function, leases)
-        for scope in scopes:
-            if leases:
-                scope.start(state.tx, len(leases), now_ms)
-            if (scope.concurrency is not None or scope.throttle) and not scope.room(now_ms):
+        for number, scope in enumerate(scopes):
+            if count:
+                scope.start(state.tx, count, now_ms)
+            if rooms[number] <= count and (scope.concurrency is not None or scope.throttle):
                 state.touched_accounts[account] = None
-                if leases and (scope is not function or function.queued):
-                    self._used_up(scope, len(leases), pick)
+                if count and (scope is not function or function.queued):
+                    self._used_up(scope, count, pick)
         return leases
 
     def _take(self, function: Function, room: int, pick: Pick) -> list[Running]:
         state, now_ms = self._state, self._state.now_ms
         leases: list[Running] = []
-        for charged in charge_running(function, now_ms) if len(function.ready) > 1 else ():
+        for charged in charge_running(function, now_ms) if function.ranks else ():
             if charged in function.ready:
                 enlist(charged, charged.priority, charged.due_ms)
         while len(leases) < room and function.ready and self.bytes_left > 0:
@@ -125,11 +134,13 @@ class Grant:
                     state.read_lines([(queue, queue.priority, 1)])
                 update_queues(state)
                 continue
-            count = room - len(leases) if len(function.ready) == 1 else 1
-            entries = self._startable(queue, queue.front(min(count, queue.room(now_ms)), now_ms))
+            count = 1 if function.ranks else room - len(leases)
+            if queue.keyed:
+                count = min(count, queue.room(now_ms))
+            entries = self._startable(queue, queue.front(count, now_ms))
             if entries:
                 dequeue(state, queue, entries)
-                leases += [self._lease(queue, entry) for entry in entries]
+                leases += map(self._lease, repeat(queue), entries)
                 start_in_queue(state, queue, len(entries))
                 if queue.keyed and queue.lines and not queue.room(now_ms):
                     self._used_up(queue, len(entries), pick)
@@ -157,11 +168,10 @@ class Grant:
 
     def _lease(self, queue: Queue, entry: Entry) -> Running:
         state, function, holder, record = self._state, queue.function, self._holder, entry.record
-        expires_ms = holder.started_ms + holder.ttl_ms
         if (roster := self._roster) is None or roster.left == MOST_MEMBERS:
             roster = self._roster = Roster(state.rng.randbytes(ID_BYTES), holder)
             state.grants[roster.id], state.rosters[roster] = roster, None
-            heappush(state.expiries, (expires_ms, roster.id))
+            heappush(state.expiries, (holder.started_ms + holder.ttl_ms, roster.id))
         roster.tiers.append(function.total.tier)
         terms = first_terms(holder, record, entry.item)
         lease = Running(entry, roster, roster.add(entry.identity), holder, terms, function.total)
@@ -187,7 +197,7 @@ class Grant:
                 item.key,
                 Raw(entry.data or b"null"),
                 item.attempts + 1,
-                to_datetime(each.terms.due_ms),
+                _due_at(each.terms.due_ms),
                 self._expires_at,
                 item.traceparent,
                 item.expiries,
@@ -209,6 +219,10 @@ class Grant:
     def _used_up(self, scope: Scope, starts: int, pick: Pick) -> None:
         self._state.used_up.append((scope, starts, pick.estimate_ms))
         self.limited.add(pick.leaf.id[: layout.ACCOUNT_BYTES])
+
+
+def _is_paused(scope: Scope | None) -> bool:
+    return scope is not None and scope.settings.paused
 
 
 def first_terms(holder: Holder, record: Record, item: ItemState) -> Terms:

@@ -211,7 +211,7 @@ class Queue(Scope, kw_only=True):
             return [entry] if entry and entry.due_ms <= now_ms else []
         if (line := self.lines.get(self.priority)) is None:
             return []
-        entries = line.entries[: min(count, line.loaded())]
+        entries = line.entries[: count if line.more is None else min(count, line.loaded())]
         if entries and entries[-1].due_ms > now_ms:
             del entries[bisect_right(entries, now_ms, key=_DUE) :]
         return entries
