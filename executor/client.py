@@ -17,6 +17,7 @@ from fairlane.runtime.service_client import ServiceClient, post_list
 from fairlane.schemas.config import Secret, ServerConfig
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, FairlaneError, InvalidInput, Unavailable
+from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.json_values import encode_value
 from fairlane.schemas.leases import (
     DEFAULT_TTL_SECONDS,
@@ -152,11 +153,13 @@ class LeaseClient:
         max: int = 1,
         wait: float | timedelta = 0,
         ttl: float | timedelta = DEFAULT_TTL_SECONDS,
-        functions: Collection[str] | None = None,
+        functions: Collection[Named] | None = None,
         envs: Collection[str] | None = None,
         shards: Collection[str] | None = None,
     ) -> list[Item]:
         """Lease up to `max` items for `ttl`, waiting up to `wait` for the first."""
+        if functions is not None and not isinstance(functions, str):
+            functions = list(map(name_of, functions))
         request = checked(
             LeaseRequest,
             {"executor": executor, "max": max, "wait": wait, "ttl": ttl}

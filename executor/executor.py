@@ -7,10 +7,10 @@ import signal
 import socket
 import threading
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import asdict
 
@@ -23,6 +23,7 @@ from fairlane.executor.lifespan import LifespanSource, checked_lifespan
 from fairlane.executor.registration import (
     DEFAULT_TIMEOUT_SECONDS,
     Handler,
+    Inferred,
     Middleware,
     checked_count,
     checked_duration,
@@ -33,13 +34,15 @@ from fairlane.executor.workflows.run import Run
 from fairlane.runtime.config import ConfigSource, load_config
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.functions import Function, Named, function_of, marked, name_of
 from fairlane.schemas.leases import DEFAULT_TTL_SECONDS, LeaseRequest
-from fairlane.schemas.limits import MAX_LEASES, MAX_NAME_BYTES
+from fairlane.schemas.limits import MAX_LEASES
 from fairlane.schemas.times import seconds
 
+if TYPE_CHECKING:
+    from fairlane.executor.decorators import ForBatch, ForFunction, ForWorkflow, In, Out
+
 F = TypeVar("F", bound=Callable[[Item], Any])
-B = TypeVar("B", bound=Callable[[list[Item]], Any])
-W = TypeVar("W", bound=Callable[[Run], Awaitable[Any]])
 S = TypeVar("S", bound=Callable[[Run, str], Any])
 
 
@@ -93,21 +96,21 @@ class Executor:
 
     def function(
         self,
-        name: str,
-        *aliases: str,
+        name: "Named[In, Out]",
+        *aliases: Named,
         timeout: float | timedelta | None = None,
         isolate: bool = False,
         interruptible: bool = False,
         concurrency: int | None = None,
         keep_result: bool = False,
-    ) -> Callable[[F], F]:
+    ) -> "ForFunction[In, Out]":
         """Register a `def` or `async def` handler for the function `name`, and for any `aliases`.
 
         With `isolate`, each run has a child process to itself. With `interruptible`, a cancel or a
         lost lease stops the run. `concurrency` is the most slots that it takes in this executor.
         With `keep_result`, what it returns is kept for `Producer.result`.
         """
-        return self._registrar(
+        return self._registrar(  # type: ignore[no-any-return]
             (name, *aliases),
             timeout,
             concurrency,
@@ -118,20 +121,20 @@ class Executor:
 
     def workflow(
         self,
-        name: str,
-        *aliases: str,
+        name: "Named[In, Out]",
+        *aliases: Named,
         timeout: float | timedelta | None = None,
         isolate: bool = False,
         interruptible: bool = False,
         concurrency: int | None = None,
         keep_result: bool = False,
-    ) -> Callable[[W], W]:
+    ) -> "ForWorkflow[In, Out]":
         """Register an `async def` handler that takes a `Run`, and so has durable steps and waits.
 
         It starts from its top after each wait or crash. `timeout` bounds each stretch of running,
         and not the waits. The other options are those of `function`.
         """
-        return self._registrar(
+        return self._registrar(  # type: ignore[no-any-return]
             (name, *aliases),
             timeout,
             concurrency,
@@ -143,15 +146,15 @@ class Executor:
 
     def batch(
         self,
-        name: str,
-        *aliases: str,
+        name: "Named[In, None]",
+        *aliases: Named,
         size: int = 100,
         wait: float | timedelta = 1,
         timeout: float | timedelta | None = None,
         isolate: bool = False,
         interruptible: bool = False,
         concurrency: int | None = None,
-    ) -> Callable[[B], B]:
+    ) -> "ForBatch[In]":
         """Register a handler of up to `size` items of one account, environment, function and key.
 
         A batch fills for up to `wait`, and runs in one slot. Raising fails all of its items.
@@ -160,7 +163,7 @@ class Executor:
         """
         if checked_count("size", size) > MAX_LEASES:
             raise InvalidInput(f"`size` must be at most {MAX_LEASES}, not {size}")
-        return self._registrar(
+        return self._registrar(  # type: ignore[no-any-return]
             (name, *aliases),
             timeout,
             concurrency,
@@ -263,16 +266,16 @@ class Executor:
 
     def _registrar(
         self,
-        names: tuple[str, ...],
+        functions: tuple[Named, ...],
         timeout: float | timedelta | None,
         concurrency: int | None,
         **options: Any,
-    ) -> Callable[[Any], Any]:
+    ) -> Any:
+        names = list(map(name_of, functions))
         for name in names:
             if not isinstance(name, str):
                 raise InvalidInput('give the function a name: `@executor.function("send-email")`')
-            if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
-                raise InvalidInput(f"a function's name must be 1 to {MAX_NAME_BYTES} bytes")
+            Function(name)  # checks its length
         options["timeout"] = self._timeout if timeout is None else checked_timeout(timeout)
         if concurrency is not None:
             options["concurrency"] = checked_count("concurrency", concurrency)
@@ -282,8 +285,11 @@ class Executor:
             for name in names:
                 if name in self._handlers:
                     raise InvalidInput(f"function `{name}` already has a handler")
-            self._handlers |= dict.fromkeys(names, Handler.of(call, **options))
-            return call
+            function = function_of(functions[0]) or Inferred(
+                names[0], call, "batch_size" in options
+            )
+            self._handlers |= dict.fromkeys(names, Handler.of(call, function, **options))
+            return marked(call, function)
 
         return register
 

@@ -11,10 +11,10 @@ import msgspec
 
 from fairlane.executor.handlers import Fatal, Item
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.functions import Function
 from fairlane.schemas.typed_values import Decoder as Decoder
+from fairlane.schemas.typed_values import decode_any as decode_any
 from fairlane.schemas.typed_values import decoder_of
-
-decode_any: Decoder = msgspec.json.Decoder().decode
 
 # What a decoder raises for data that no later attempt could read either.
 UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
@@ -31,13 +31,19 @@ def misfit(error: BaseException) -> Fatal:
     return Fatal(f"the handler cannot take this item's `data`: {error}")
 
 
-def decoder_for(handler: Callable[..., Any]) -> Decoder:
-    """For a handler that takes an `Item[T]` or a list of them, a decoder of `T`."""
+def decoder_for(handler: Callable[..., Any], function: Function | None = None) -> Decoder:
+    """A decoder of the handler's `data_type` or, if it names none, of its function's."""
+    if (kind := data_type(handler)) is Any and function:
+        kind = function._data_type()
+    return decode_any if kind in (Any, object) else decoder_of(kind)
+
+
+def data_type(handler: Callable[..., Any]) -> Any:
+    """For a handler that takes an `Item[T]` or a list of them, that `T`."""
     hint = _first_hint(handler)
     if not _is_item(hint):
         hint = next(iter(get_args(hint)), None)
-    kind = get_args(hint)[0] if _is_item(hint) else Any
-    return decode_any if kind in (Any, object) else decoder_of(kind)
+    return get_args(hint)[0] if _is_item(hint) else Any
 
 
 def _is_item(hint: Any) -> bool:

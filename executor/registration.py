@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
-from fairlane.executor.payloads import Decoder, decoder_for
+from fairlane.executor.payloads import Decoder, data_type, decoder_for
 from fairlane.executor.workflows.channel import Channel
 from fairlane.executor.workflows.tasks import Threads
+from fairlane.executor.workflows.values import return_type
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.functions import Function
 from fairlane.schemas.times import seconds
 
 DEFAULT_TIMEOUT_SECONDS = 86_400
@@ -55,13 +57,15 @@ class Handler:
     threads: Threads | None = None
 
     @classmethod
-    def of(cls, call: Callable[[Any], Any], **options: Any) -> Self:
+    def of(
+        cls, call: Callable[[Any], Any], function: Function | None = None, **options: Any
+    ) -> Self:
         if not callable(call):
             raise InvalidInput(f"a handler must be a function, not {call!r}")
         if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
             raise InvalidInput("a handler must not `yield`: calling it would not run its body")
         is_async = any(map(inspect.iscoroutinefunction, (call, type(call).__call__)))
-        handler = cls(call, is_async, decoder_for(call), **options)
+        handler = cls(call, is_async, decoder_for(call, function), **options)
         if handler.workflow and not is_async:
             raise InvalidInput("a workflow's handler must be `async def`; its steps may be `def`")
         if handler.interruptible and not (is_async or handler.isolate):
@@ -69,6 +73,20 @@ class Handler:
                 "a thread cannot be interrupted; make the handler `async`, or add `isolate=True`"
             )
         return handler
+
+
+class Inferred(Function):
+    """The function of a handler that was registered by name. It has the handler's own types."""
+
+    def __init__(self, name: str, call: Callable[[Any], Any], is_batch: bool) -> None:
+        super().__init__(name)
+        self._call, self._is_batch = call, is_batch
+
+    def _data_type(self) -> Any:
+        return data_type(self._call)
+
+    def _result_type(self) -> Any:
+        return None if self._is_batch else return_type(self._call)
 
 
 def checked_count(name: str, value: int) -> int:

@@ -20,6 +20,7 @@ from fairlane.schemas.errors import (
     StepFailed,
     Unavailable,
 )
+from fairlane.schemas.functions import Function, Member
 from fairlane.schemas.leases import ResultStatus
 
 __all__ = [
@@ -30,10 +31,12 @@ __all__ = [
     "Executor",
     "FairlaneError",
     "Fatal",
+    "Function",
     "InvalidInput",
     "Item",
     "ItemFailed",
     "LeaseClient",
+    "Member",
     "NotFound",
     "Producer",
     "PublishError",

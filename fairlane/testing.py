@@ -3,18 +3,19 @@
 import asyncio
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import partial, wraps
 from itertools import chain
 from pathlib import Path
 from random import Random
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
 from msgspec.structs import replace
 
+from fairlane._admin import Admin
 from fairlane._capture import MemoryAdmin, capture
 from fairlane._memory import ExactFullAccounts, MemorySystem, RecordingLog
 from fairlane.executor.executor import Executor
@@ -31,13 +32,13 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.event_json import parse_event, split_record
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms
+from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.leases import ABANDON, Result, ResultStatus
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
 from fairlane.schemas.reports import (
     MAX_PAGE,
     DeadLetter,
     Explanation,
-    GroupStatus,
     ItemSummary,
     ScheduleSummary,
     SearchItem,
@@ -47,6 +48,9 @@ from fairlane.schemas.reports import (
 from fairlane.schemas.times import seconds, to_datetime
 
 __all__ = ["MemoryQueue", "make_item"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _MAX_RUNS = 10_000
 
@@ -67,7 +71,16 @@ def make_item(data: Any = None, **fields: Any) -> Item:
     names = {"account": "test", "env": DEFAULT_ENV, "function": "test", "id": "1", "key": None}
     run = {"attempt": 1, "due_at": datetime.now(UTC), "token": ""}
     given: dict[str, Any] = names | run | fields
+    given["function"] = name_of(given["function"])
     return Item(data=data, **given)
+
+
+def _as_admin(method: Callable[Concatenate[Admin, P], R]) -> Callable[Concatenate[Any, P], R]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return method(self._admin, *args, **kwargs)
+
+    return call
 
 
 class MemoryQueue:
@@ -144,7 +157,7 @@ class MemoryQueue:
                 await stepper.close()
         return ran
 
-    def enqueued(self, function: str | None = None, *, account: str | None = None) -> list[Item]:
+    def enqueued(self, function: Named | None = None, *, account: str | None = None) -> list[Item]:
         """Every enqueue that has been published, oldest first, whether or not it has run."""
         return [
             make_item(
@@ -159,7 +172,7 @@ class MemoryQueue:
             for time_ms, record in self._log.published
             for event in map(parse_event, split_record(record))
             if isinstance(event, Enqueue)
-            and function in (None, event.function)
+            and name_of(function) in (None, event.function)
             and account in (None, event.account)
         ]
 
@@ -169,16 +182,15 @@ class MemoryQueue:
         with capture(self._admin, self.producer):
             yield self
 
-    def explain(
-        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV
-    ) -> Explanation:
-        """An item's `state`, why it waits, its attempts and its last error. Raises NotFound."""
-        return self._admin.explain(account, function, id, env=env)
+    explain = _as_admin(Admin.explain)
+    group = _as_admin(Admin.group)
+    # It takes 2 ms, so that it comes between the calls around it.
+    purge = _as_admin(Admin.purge)
 
     def items(
         self,
         account: str,
-        function: str | None = None,
+        function: Named | None = None,
         *,
         env: str | None = None,
         state: State | None = None,
@@ -209,10 +221,6 @@ class MemoryQueue:
         end = self.now() + timedelta(hours=1)
         return self._admin.usage(to_datetime(0), end, account=account, by=by).rows
 
-    def group(self, account: str, id: str) -> GroupStatus:
-        """How many of a group's members have ended, and how. Raises NotFound."""
-        return self._admin.group(account, id)
-
     def dead(self) -> list[DeadLetter]:
         """Every dead letter."""
         page = self._admin.dead()
@@ -222,19 +230,8 @@ class MemoryQueue:
             letters += page.dead
         return letters
 
-    def purge(
-        self,
-        account: str,
-        *,
-        env: str | None = None,
-        function: str | None = None,
-        key: str | None = None,
-    ) -> None:
-        """As `Admin.purge`. It takes 2 ms, so that it comes between the calls around it."""
-        self._admin.purge(account, env=env, function=function, key=key)
-
     def erase(self, account: str) -> None:
-        """As `Admin.erase`, and takes 2 ms too. `enqueued` still lists the account's items."""
+        """As `Admin.erase`. It takes 2 ms too. `enqueued` still lists the account's items."""
         self._admin.erase(account)
 
     def schedules(self, account: str | None = None) -> list[ScheduleSummary]:

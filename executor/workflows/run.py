@@ -4,16 +4,17 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from hashlib import blake2b
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, Unpack, overload
 
 from msgspec import UNSET
 
 from fairlane.executor.handlers import Item, T
 from fairlane.executor.workflows.stretch import Stretch
-from fairlane.executor.workflows.values import decoder_as
-from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.errors import InvalidInput, ItemFailed
+from fairlane.schemas.functions import ChildOptions, Data, In, Named, Out
 from fairlane.schemas.steps import StepChange, check_step_name
 from fairlane.schemas.times import seconds
+from fairlane.schemas.typed_values import decoder_as
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,14 +108,46 @@ class Run(Item[T]):
             raise TimeoutError(f"step `{name}`: no signal `{signal}` came in time")
         return self._live.read(name, decode, entry.value)
 
-    async def call(self, name: str, function: str, data: Any = None, **options: Any) -> Any:
+    @overload
+    async def call(
+        self, name: str, function: Named[None, Out], **options: Unpack[ChildOptions]
+    ) -> Out: ...
+
+    @overload
+    async def call(
+        self, name: str, function: Named[In, Out], data: Data[In], **options: Unpack[ChildOptions]
+    ) -> Out: ...
+
+    async def call(self, name: str, function: Named, data: Any = None, **options: Any) -> Any:
         """Enqueue a child with these `options`, and return its result or raise ItemFailed."""
         return (await self._live.children(name, "call", function, [data], options, False))[0]
+
+    @overload
+    async def map(
+        self,
+        name: str,
+        function: Named[In, Out],
+        datas: Iterable[Data[In]],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ChildOptions],
+    ) -> list[Out]: ...
+
+    @overload
+    async def map(
+        self,
+        name: str,
+        function: Named[In, Out],
+        datas: Iterable[Data[In]],
+        *,
+        return_exceptions: bool,
+        **options: Unpack[ChildOptions],
+    ) -> list[Out | ItemFailed]: ...
 
     async def map(
         self,
         name: str,
-        function: str,
+        function: Named,
         datas: Iterable[Any],
         *,
         return_exceptions: bool = False,

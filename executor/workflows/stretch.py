@@ -21,6 +21,7 @@ from fairlane.executor.workflows.tasks import Watched
 from fairlane.executor.workflows.values import Children, return_decoder
 from fairlane.runtime.tracing import step_span, tracing
 from fairlane.schemas.errors import InvalidInput, ItemFailed, StepFailed
+from fairlane.schemas.functions import Named
 from fairlane.schemas.json_values import encode_value
 from fairlane.schemas.leases import Result
 from fairlane.schemas.steps import (
@@ -120,7 +121,7 @@ class Stretch:
         self,
         name: str,
         kind: StepKind,
-        function: str,
+        function: Named,
         datas: list[Any],
         options: Mapping[str, Any],
         return_exceptions: bool,

@@ -3,8 +3,7 @@
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
@@ -17,6 +16,7 @@ from fairlane.executor.payloads import LAZILY, Decoder, decode_any
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.children import child_event
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.functions import Named, name_of, result_type
 from fairlane.schemas.json_values import encode_value, to_json
 from fairlane.schemas.limits import MAX_DATA_BYTES
 from fairlane.schemas.steps import (
@@ -29,18 +29,8 @@ from fairlane.schemas.steps import (
     StepChange,
     StepKind,
 )
-from fairlane.schemas.typed_values import decoder_of
+from fairlane.schemas.typed_values import decoder_as
 
-
-def decoder_as(kind: Any) -> Decoder:
-    if kind in (None, Any, object):
-        return decode_any
-    with suppress(TypeError):  # it cannot be hashed
-        return _kept_decoder(kind)
-    return decoder_of(kind)
-
-
-_kept_decoder = lru_cache(maxsize=1_000)(decoder_of)
 _by_code: dict[object, Decoder] = {}
 
 
@@ -52,14 +42,14 @@ def return_decoder(fn: Callable[..., Any]) -> Decoder:
     code = getattr(fn, "__code__", None)
     if decode := _by_code.get(code):
         return decode
-    decode = decoder_as(_return_type(fn))
+    decode = decoder_as(return_type(fn))
     # Closures share their code, and each may name a type of its own.
     if code and (decode is decode_any or "<locals>" not in code.co_qualname):
         _by_code[code] = decode
     return decode
 
 
-def _return_type(fn: Callable[..., Any]) -> Any:
+def return_type(fn: Callable[..., Any]) -> Any:
     try:
         annotation = inspect.signature(fn, **LAZILY).return_annotation
     except ValueError:  # a built-in
@@ -87,13 +77,13 @@ class Children:
         item: Item,
         name: str,
         kind: StepKind,
-        function: str,
+        function: Named,
         datas: list[Any],
         options: Mapping[str, Any],
     ) -> None:
-        self.decode = decode_any
+        self.decode = decoder_as(result_type(function))
         self._item = item
-        self._name, self._kind, self._function = name, kind, function
+        self._name, self._kind, self._function = name, kind, name_of(function)
         self._datas = datas
         self._options = {"traceparent": current_traceparent(), **options}
         self._texts: list[Raw] | None = None
