@@ -5,14 +5,16 @@ import json
 import re
 import secrets
 from collections.abc import Awaitable, Coroutine
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, Unpack, overload
 
+from fairlane.ingest.calls import enqueue_fields
 from fairlane.ingest.encoding import to_event
 from fairlane.ingest.outbox_table import DEFAULT_TABLE, OutboxTable
 from fairlane.runtime.tracing import current_traceparent
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.event_json import encode_event
 from fairlane.schemas.events import Event
+from fairlane.schemas.functions import Data, EnqueueOptions, In, Named
 
 __all__ = ["Outbox"]
 
@@ -39,22 +41,45 @@ class Outbox:
         return self._table.create
 
     @overload
-    def enqueue(
+    def enqueue(  # type: ignore[overload-overlap]
         self,
         connection: _AsyncConnection,
         account: str,
-        function: str,
-        data: Any = None,
-        **options: Any,
+        function: Named[None, Any],
+        **options: Unpack[EnqueueOptions],
+    ) -> Awaitable[str]: ...
+
+    @overload
+    def enqueue(  # type: ignore[overload-overlap]
+        self,
+        connection: _AsyncConnection,
+        account: str,
+        function: Named[In, Any],
+        data: Data[In],
+        **options: Unpack[EnqueueOptions],
     ) -> Awaitable[str]: ...
 
     @overload
     def enqueue(
-        self, connection: object, account: str, function: str, data: Any = None, **options: Any
+        self,
+        connection: object,
+        account: str,
+        function: Named[None, Any],
+        **options: Unpack[EnqueueOptions],
+    ) -> str: ...
+
+    @overload
+    def enqueue(
+        self,
+        connection: object,
+        account: str,
+        function: Named[In, Any],
+        data: Data[In],
+        **options: Unpack[EnqueueOptions],
     ) -> str: ...
 
     def enqueue(
-        self, connection: object, account: str, function: str, data: Any = None, **options: Any
+        self, connection: object, account: str, function: Named, data: Any = None, **options: Any
     ) -> str | Awaitable[str]:
         """Add an item if the connection's transaction commits, and return its id.
 
@@ -62,11 +87,11 @@ class Outbox:
         await the call. `options` are those of `Producer.enqueue`. InvalidInput is raised before
         any statement is sent, so the transaction can go on.
         """
-        fields = options | {"type": "enqueue", "account": account, "function": function}
+        fields = enqueue_fields(account, function, data, options)
         if fields.get("id") is None:
             fields["id"] = secrets.token_hex(16)
         fields.setdefault("traceparent", current_traceparent())
-        written = self._insert(connection, to_event(fields | {"data": data}))
+        written = self._insert(connection, to_event(fields))
         return _after(written, fields["id"]) if inspect.isawaitable(written) else fields["id"]
 
     def _insert(self, connection: Any, event: Event) -> object:

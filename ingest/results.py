@@ -4,31 +4,48 @@ import asyncio
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlencode
 
 import msgspec
 
+from fairlane.ingest.encoding import to_event
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.decoding import decode_json
-from fairlane.schemas.errors import FairlaneError, ItemFailed, NotFound, Unavailable
-from fairlane.schemas.events import Cancel
+from fairlane.schemas.errors import FairlaneError, InvalidInput, ItemFailed, NotFound, Unavailable
+from fairlane.schemas.events import NULL
+from fairlane.schemas.functions import Named, name_of, result_type
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.reports import Explanation
 from fairlane.schemas.times import seconds
+from fairlane.schemas.typed_values import Decoder, decoder_as
 
 _SPARE_SECONDS = 10  # for a reply, beyond its wait
 _RETRY_SECONDS = 0.25
 
 
-class ResultReader:
-    """`item` is any event that names the item, and so has had its names checked."""
+class Wanted(NamedTuple):
+    """An item whose names have been checked, and how to read its result."""
 
+    account: str
+    env: str
+    function: str
+    id: str
+    decode: Decoder
+
+    @classmethod
+    def of(cls, account: str, env: str, function: Named, id: str) -> Self:
+        name = name_of(function)
+        to_event({"type": "cancel", "account": account, "env": env, "function": name, "id": id})
+        return cls(account, env, name, id, decoder_as(result_type(function)))
+
+
+class ResultReader:
     def __init__(self, server: ServerConfig) -> None:
         self._service = ServiceClient(server)
 
-    def read(self, item: Cancel, wait: float | timedelta) -> Any:
+    def read(self, item: Wanted, wait: float | timedelta) -> Any:
         polls = _Polls(item, wait)
         while True:
             path, timeout = polls.next()
@@ -37,10 +54,10 @@ class ResultReader:
             except (NotFound, Unavailable) as error:
                 polls.last = error
             if polls.over:
-                return outcome_of(polls.last)
+                return outcome_of(polls.last, item.decode)
             time.sleep(_RETRY_SECONDS)
 
-    async def read_async(self, item: Cancel, wait: float | timedelta) -> Any:
+    async def read_async(self, item: Wanted, wait: float | timedelta) -> Any:
         polls = _Polls(item, wait)
         while True:
             path, timeout = polls.next()
@@ -49,7 +66,7 @@ class ResultReader:
             except (NotFound, Unavailable) as error:
                 polls.last = error
             if polls.over:
-                return outcome_of(polls.last)
+                return outcome_of(polls.last, item.decode)
             await asyncio.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
@@ -62,15 +79,15 @@ class LocalResultReader(ResultReader):
     def __init__(self, explain: Callable[..., Explanation]) -> None:
         self._explain = explain
 
-    def read(self, item: Cancel, wait: float | timedelta) -> Any:
+    def read(self, item: Wanted, wait: float | timedelta) -> Any:
         seconds(wait)
         try:
             found = self._explain(item.account, item.function, item.id, env=item.env)
         except NotFound as error:
-            return outcome_of(error)
-        return outcome_of(found)
+            return outcome_of(error, item.decode)
+        return outcome_of(found, item.decode)
 
-    async def read_async(self, item: Cancel, wait: float | timedelta) -> Any:
+    async def read_async(self, item: Wanted, wait: float | timedelta) -> Any:
         return self.read(item, wait)
 
     def close(self) -> None:
@@ -82,7 +99,7 @@ class _Polls:
 
     last: Explanation | FairlaneError
 
-    def __init__(self, item: Cancel, wait: float | timedelta) -> None:
+    def __init__(self, item: Wanted, wait: float | timedelta) -> None:
         self._query = {name: getattr(item, name) for name in ("account", "env", "function", "id")}
         self._deadline = time.monotonic() + seconds(wait)
 
@@ -101,7 +118,7 @@ class _Polls:
         return ended or time.monotonic() + 0.001 >= self._deadline
 
 
-def outcome_of(found: Explanation | FairlaneError) -> Any:
+def outcome_of(found: Explanation | FairlaneError, decode: Decoder) -> Any:
     if isinstance(found, NotFound):  # it may be in the log still
         raise TimeoutError(f"no result yet: {found}")
     if isinstance(found, FairlaneError):
@@ -115,4 +132,8 @@ def outcome_of(found: Explanation | FairlaneError) -> Any:
     if found.result_error:
         message = f"{name} completed, but its result was not kept: {found.result_error}"
         raise ItemFailed(message, found.state, found.result_error)
-    return msgspec.json.decode(found.result)
+    try:
+        return decode(found.result)
+    except (msgspec.MsgspecError, ValueError) as error:
+        remedy = "; does its handler have `keep_result`?" if found.result == NULL else ""
+        raise InvalidInput(f"the result of {name} does not fit its type: {error}{remedy}") from None

@@ -11,6 +11,7 @@ import orjson
 
 from fairlane.schemas import typed_values
 from fairlane.schemas.errors import InvalidInput
+from fairlane.schemas.functions import Function
 from fairlane.schemas.limits import MAX_DATA_DEPTH
 
 _DURATIONS = (
@@ -79,6 +80,8 @@ def to_json(value: Any, path: str, depth: int) -> Any:
             if value.utcoffset() is None:
                 raise _wrong(path, "has no time zone; give it one, as in datetime.now(UTC)")
             return value.isoformat()
+        case _ if path == "function" and isinstance(value, Function):
+            return value.name
         case _ if typed_values.is_typed(value) and _USERS_VALUE.match(path):
             return _typed_to_json(value, path, depth)
     raise _wrong(path, f"is of type {type(value).__name__}, which JSON cannot hold; convert it")

@@ -74,6 +74,16 @@ def decoder_of(kind: Any) -> Decoder:
 
 # A value's class is always hashable, which a handler's annotation need not be.
 class_decoder = lru_cache(maxsize=1024)(decoder_of)
+decode_any: Decoder = msgspec.json.Decoder().decode
+
+
+def decoder_as(kind: Any) -> Decoder:
+    """`decoder_of` for any annotation. None stands for a missing one."""
+    if kind in (None, Any, object):
+        return decode_any
+    with suppress(TypeError):  # it cannot be hashed
+        return class_decoder(kind)
+    return decoder_of(kind)
 
 
 def _msgspec_decoder(kind: Any) -> Decoder:

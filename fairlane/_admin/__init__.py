@@ -2,21 +2,23 @@
 
 import time
 from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fairlane._admin.connection import ignore, item_fields
+from fairlane._admin.connection import ignore
 from fairlane._admin.maintenance import Maintenance
 from fairlane._admin.matching import Matching
 from fairlane._http.tokens import make_token
 from fairlane._operations.definition import Operation
+from fairlane.ingest.calls import Calls, Fields
 from fairlane.runtime.clock import SystemClock
 from fairlane.schemas import reports
 from fairlane.schemas.errors import NotFound, Refused, Unavailable
 from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.times import seconds, to_datetime
 
 _POLL_SECONDS = 0.1
@@ -26,7 +28,7 @@ def _is_target(to: str, shard: str) -> bool:
     return to in (shard, shard.rpartition("-")[0])
 
 
-class Admin(Maintenance, Matching):
+class Admin(Maintenance, Matching, Calls[None]):
     """Operates an installation through the service at `server.url`, with an admin token.
 
     `init`, `check`, `snapshot`, `replay`, `backup`, `restore`, `accept_gap`, `export_rejected` and
@@ -42,7 +44,7 @@ class Admin(Maintenance, Matching):
         account: str,
         *,
         env: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         key: str | None = None,
         tier: str | None = None,
         **settings: Any,
@@ -55,7 +57,7 @@ class Admin(Maintenance, Matching):
         self._publish("configure", [settings | level | {"tier": tier}])
 
     def set_defaults(
-        self, *, tier: str | None = None, function: str | None = None, **settings: Any
+        self, *, tier: str | None = None, function: Named | None = None, **settings: Any
     ) -> None:
         """Change what a tier's accounts, or a function in each account, inherit. None unsets."""
         self._publish("defaults", [settings | {"tier": tier, "function": function}])
@@ -65,7 +67,7 @@ class Admin(Maintenance, Matching):
         account: str,
         *,
         env: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         key: str | None = None,
         duration: float | timedelta | None = None,
     ) -> None:
@@ -77,62 +79,17 @@ class Admin(Maintenance, Matching):
         account: str,
         *,
         env: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         key: str | None = None,
     ) -> None:
         self.configure(account, env=env, function=function, key=key, paused=None)
-
-    def cancel(
-        self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV, force: bool = False
-    ) -> None:
-        self._publish("cancel", [item_fields(account, env, function, id) | {"force": force}])
-
-    def cancel_group(self, account: str, id: str) -> None:
-        self._publish("cancel_group", [{"account": account, "id": id}])
-
-    def signal(
-        self,
-        account: str,
-        function: str,
-        id: str,
-        name: str,
-        data: Any = None,
-        *,
-        env: str = DEFAULT_ENV,
-        signal_id: str | None = None,
-    ) -> None:
-        """As `Producer.signal`."""
-        own = {"name": name, "data": data, "signal_id": signal_id}
-        self._publish("signal", [item_fields(account, env, function, id) | own])
-
-    def reschedule(
-        self,
-        account: str,
-        function: str,
-        id: str,
-        *,
-        env: str = DEFAULT_ENV,
-        at: datetime | None = None,
-        delay: float | timedelta | None = None,
-    ) -> None:
-        self._publish("reschedule", [item_fields(account, env, function, id, at=at, delay=delay)])
-
-    def schedule(
-        self, account: str, function: str, data: Any = None, *, id: str, **fields: Any
-    ) -> None:
-        """Takes the arguments of `Producer.schedule`."""
-        named = {"account": account, "function": function, "id": id, "data": data}
-        self._publish("schedule", [fields | named])
-
-    def unschedule(self, account: str, function: str, id: str, *, env: str = DEFAULT_ENV) -> None:
-        self._publish("unschedule", [item_fields(account, env, function, id)])
 
     def purge(
         self,
         account: str,
         *,
         env: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         key: str | None = None,
     ) -> None:
         """Cancel all items of an account, or of a part of it, that have been published so far."""
@@ -227,7 +184,7 @@ class Admin(Maintenance, Matching):
         account: str,
         *,
         ttl: float | timedelta,
-        publish: Sequence[str] = (),
+        publish: Sequence[Named] = (),
         env: str = DEFAULT_ENV,
     ) -> str:
         """A token for a customer's pages, signed with `server.signing_key`. It makes no request.
@@ -237,7 +194,11 @@ class Admin(Maintenance, Matching):
         """
         server, namespace = self._config.server, self._config.namespace
         now = SystemClock().now_ms() / 1000
-        return make_token(server, namespace, account, seconds(ttl), publish, env, now)
+        names = publish if isinstance(publish, str) else list(map(name_of, publish))
+        return make_token(server, namespace, account, seconds(ttl), names, env, now)
+
+    def _send(self, event: Fields) -> None:
+        self._publish(event["type"], [event])
 
     def _perform(self, operation: Operation, arguments: Struct) -> Any:
         try:

@@ -9,6 +9,7 @@ from fairlane._operations.on_search import When
 from fairlane.schemas.errors import InvalidInput, NotFound, Unavailable
 from fairlane.schemas.events import DEFAULT_ENV
 from fairlane.schemas.failures import error_group
+from fairlane.schemas.functions import Named
 from fairlane.schemas.reports import MAX_PAGE, SearchItem
 
 # An item that starts or is queued again passes a search's cursor, so a cancel looks again.
@@ -30,7 +31,7 @@ class Matching(Connection):
     def redrive(
         self,
         account: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         id: str | None = None,
         *,
         env: str | None = None,
@@ -46,7 +47,7 @@ class Matching(Connection):
     def discard(
         self,
         account: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         id: str | None = None,
         *,
         env: str | None = None,
@@ -59,7 +60,7 @@ class Matching(Connection):
     def cancel_matching(
         self,
         account: str | None = None,
-        function: str | None = None,
+        function: Named | None = None,
         id: str | None = None,
         *,
         env: str | None = None,
@@ -92,7 +93,7 @@ class Matching(Connection):
         self,
         kind: str,
         account: str | None,
-        function: str | None,
+        function: Named | None,
         id: str | None,
         env: str | None,
         error: str | None,

@@ -6,6 +6,7 @@ from fairlane._operations.definition import About, Operable, operation
 from fairlane._operations.parameters import Account, After, Cursor, Env, Function, Limit, OnlyKey
 from fairlane.schemas import reports
 from fairlane.schemas.events import DEFAULT_ENV, Discard, Redrive
+from fairlane.schemas.functions import name_of
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import DEFAULT_PAGE
 
@@ -27,7 +28,7 @@ class OnDashboard(Operable):
         """List a function's keys, or show one, whether or not it has items or settings."""
         from fairlane._operations.listings import list_keys
 
-        name = FunctionName(account, env, function)
+        name = FunctionName(account, env, name_of(function))
         return list_keys(self._local.holdups(), name, key, after, limit)
 
     @operation("/v1/queue", id="items")
@@ -43,7 +44,9 @@ class OnDashboard(Operable):
         """List the front of a function or a key."""
         from fairlane._operations.listings import list_items
 
-        return list_items(self._local.fanout(), FunctionName(account, env, function), key, limit)
+        return list_items(
+            self._local.fanout(), FunctionName(account, env, name_of(function)), key, limit
+        )
 
     @operation("/v1/moves")
     def moves(self) -> reports.MoveList:

@@ -5,6 +5,7 @@ from typing import Annotated
 from fairlane._operations.definition import About, Operable, operation
 from fairlane._operations.parameters import After, Duration, Limit, duration, name
 from fairlane.schemas import reports
+from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.limits import MAX_WAIT_SECONDS
 from fairlane.schemas.reports import DEFAULT_PAGE, MAX_HISTORY_SECONDS
 from fairlane.schemas.times import seconds
@@ -13,7 +14,7 @@ _Past = Annotated[Duration, duration("How far back, up to a day.", 1, MAX_HISTOR
 _Window = Annotated[Duration, duration("Measure lease rates for this long.", 0, MAX_WAIT_SECONDS)]
 _Database = Annotated[str | None, name("Only this database's.", optional=True)]
 _Tier = Annotated[str | None, name("Only those that can hold for this tier.", optional=True)]
-_Function = Annotated[str | None, name("Only those of this function.", optional=True)]
+_Function = Annotated[Named | None, name("Only those of this function.", optional=True)]
 _Repair = Annotated[bool, About("Rebuild pointers and counters that are wrong.")]
 _Apply = Annotated[bool, About("Start the planned moves.")]
 
@@ -56,7 +57,7 @@ class OnInstallation(Operable):
         """List the defaults that are set."""
         from fairlane._operations.defaults import list_defaults
 
-        return list_defaults(self._local.fanout(), tier, function)
+        return list_defaults(self._local.fanout(), tier, name_of(function))
 
     @operation("/v1/check", "POST", direct=True)
     def check(self, *, repair: _Repair = False) -> reports.CheckReport:

@@ -19,6 +19,7 @@ from fairlane._operations.parameters import (
 )
 from fairlane.schemas import reports
 from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.functions import name_of
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import DEFAULT_PAGE
 
@@ -34,7 +35,9 @@ class OnItems(Operable):
         """Say what has happened to an item, and why it waits."""
         from fairlane._operations.explain import explain_item
 
-        return explain_item(self._local.holdups(), FunctionName(account, env, function), id)
+        return explain_item(
+            self._local.holdups(), FunctionName(account, env, name_of(function)), id
+        )
 
     @operation("/v1/account/items", id="account_items", customers=True)
     def items(
@@ -52,7 +55,7 @@ class OnItems(Operable):
         from fairlane._operations.account_items import list_account_items
 
         fanout = self._local.fanout()
-        return list_account_items(fanout, account, function, env, state, id, after, limit)
+        return list_account_items(fanout, account, name_of(function), env, state, id, after, limit)
 
     @operation("/v1/items/find")
     def find(
@@ -70,7 +73,7 @@ class OnItems(Operable):
         """Give the data of an item that is queued, running or dead, or was kept by `keep_data`."""
         from fairlane._operations.finding import item_data
 
-        return item_data(self._local.fanout(), FunctionName(account, env, function), id)
+        return item_data(self._local.fanout(), FunctionName(account, env, name_of(function)), id)
 
     @operation("/v1/groups", customers=True)
     def group(self, account: Account, id: _GroupId) -> reports.GroupStatus:
@@ -93,7 +96,7 @@ class OnItems(Operable):
         """List dead letters, function by function, the oldest first."""
         from fairlane._operations.listings import list_dead
 
-        return list_dead(self._local.fanout(), account, function, env, after, limit, error)
+        return list_dead(self._local.fanout(), account, name_of(function), env, after, limit, error)
 
     @operation("/v1/dead/groups")
     def dead_groups(
@@ -107,4 +110,4 @@ class OnItems(Operable):
         """Count dead letters by error."""
         from fairlane._operations.dead import group_dead
 
-        return group_dead(self._local.fanout(), account, function, env, error)
+        return group_dead(self._local.fanout(), account, name_of(function), env, error)

@@ -17,6 +17,7 @@ from fairlane._operations.parameters import (
 from fairlane.schemas import reports
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.functions import name_of
 from fairlane.schemas.reports import DEFAULT_PAGE
 from fairlane.schemas.times import seconds, to_ms
 
@@ -106,7 +107,7 @@ class OnSearch(Operable):
             raise InvalidInput("`since` must not be after `until`")
         states = frozenset(get_args(reports.State) if state is None else state)
         wanted = Filter(
-            states, account, env, function, id, tag, group, executor, since_ms, until_ms
+            states, account, env, name_of(function), id, tag, group, executor, since_ms, until_ms
         )
         return search_items(fanout, wanted, after, limit)
 

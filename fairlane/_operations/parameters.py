@@ -1,6 +1,5 @@
 """The parameters that operations share, each with its checks and its description."""
 
-from datetime import timedelta
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -8,11 +7,12 @@ from msgspec import Meta
 from fairlane._operations.definition import About
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Name
+from fairlane.schemas.functions import Duration as Duration
+from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_NAME_BYTES
 from fairlane.schemas.reports import MAX_PAGE
 from fairlane.schemas.times import seconds
 
-Duration = float | timedelta
 Cursor = Annotated[str, Meta(max_length=2048)]
 
 
@@ -33,7 +33,7 @@ def several(description: str, kind: Any, *, optional: bool = False) -> About:
 def _short_name(value: object) -> object:
     if isinstance(value, str) and len(value.encode(errors="replace")) > MAX_NAME_BYTES:
         raise InvalidInput(f"a name must have 1 to {MAX_NAME_BYTES} bytes")
-    return value
+    return name_of(value)
 
 
 def _words(value: Any) -> list[str]:
@@ -43,7 +43,7 @@ def _words(value: Any) -> list[str]:
 
 Account = Annotated[str, name("The account.")]
 Env = Annotated[str, name("The environment.")]
-Function = Annotated[str, name("The function.")]
+Function = Annotated[Named, name("The function.")]
 Id = Annotated[str, name("The item's id.")]
 
 OnlyAccount = Annotated[str | None, name("Only this account's.", optional=True)]
@@ -51,7 +51,7 @@ OnlyEnv = Annotated[
     str | None,
     name("Only this environment's. With a function, `default` if left out.", optional=True),
 ]
-OnlyFunction = Annotated[str | None, name("Only this function's.", optional=True)]
+OnlyFunction = Annotated[Named | None, name("Only this function's.", optional=True)]
 OnlyKey = Annotated[str | None, name("Only this key's.", optional=True)]
 OnlyId = Annotated[str | None, name("Only those with this id.", optional=True)]
 OnlyError = Annotated[
