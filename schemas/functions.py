@@ -145,18 +145,23 @@ def marked(call: Any, function: Function) -> Any:
     """Make a handler stand for a function.
 
     It stays the very same object, so that pickling and inspecting it are unchanged. Only one that
-    cannot take the attributes, such as a method or another function's handler, is copied.
+    already stands for another function is copied.
     """
-    marks = {_MARK: function, "name": function.name, "member": function.member}
-    if name_of(call) == function.name or marks.keys().isdisjoint(dir(call)):
-        with suppress(AttributeError, TypeError, ValueError):
-            for name, value in marks.items():
-                setattr(call, name, value)
-            return call
-    copy: Any = partial(call)
-    if isinstance(call, FunctionType):  # pickle then finds it by name, under stacked decorators
-        parts = call.__code__, call.__globals__, None, call.__defaults__, call.__closure__
-        copy = FunctionType(*parts)
-        copy.__kwdefaults__ = call.__kwdefaults__
-    vars(update_wrapper(copy, call)).update(marks)
+    earlier = function_of(call)
+    if earlier and earlier.name != function.name:
+        call = update_wrapper(_copy(call), call)
+    with suppress(AttributeError, TypeError, ValueError):  # a method or a built-in takes none
+        setattr(call, _MARK, function)
+        for name in ("name", "member"):
+            if earlier or not hasattr(call, name):
+                setattr(call, name, getattr(function, name))
+    return call
+
+
+def _copy(call: Any) -> Any:
+    if not isinstance(call, FunctionType):
+        return partial(call)
+    # Under stacked decorators, pickle finds a function by its name, and a partial's would be lost.
+    copy = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
+    copy.__kwdefaults__ = call.__kwdefaults__
     return copy

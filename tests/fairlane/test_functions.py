@@ -168,7 +168,7 @@ class Greeter:
 
 
 @pytest.mark.parametrize(
-    "call", [lambda item: "hello", Greeter(), Greeter().greet, partial(Greeter.greet, None)]
+    "call", [lambda item: "hello", Greeter(), partial(Greeter.greet, None)]
 )
 def test_one_callable_may_stand_for_several_functions(queue, call):
     own = Executor()
@@ -179,6 +179,13 @@ def test_one_callable_may_stand_for_several_functions(queue, call):
     assert [queue.producer().result("acme", each, "1") for each in handlers] == ["hello"] * 2
     assert [each(None) for each in handlers] == ["hello"] * 2
     assert not isinstance(call, Greeter) or call.name == "Ada"
+
+
+def test_a_bound_method_is_returned_as_it_is_and_names_no_function(queue):
+    method = Greeter().greet
+    assert Executor().function("a")(method) is method
+    with pytest.raises(InvalidInput, match="`function` is of type method"):
+        queue.producer().enqueue("acme", method)
 
 
 @pytest.mark.parametrize("option", ["dealy", "type", "group"])
