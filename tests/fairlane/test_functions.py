@@ -167,9 +167,7 @@ class Greeter:
         return "hello"
 
 
-@pytest.mark.parametrize(
-    "call", [lambda item: "hello", Greeter(), partial(Greeter.greet, None)]
-)
+@pytest.mark.parametrize("call", [lambda item: "hello", Greeter(), partial(Greeter.greet, None)])
 def test_one_callable_may_stand_for_several_functions(queue, call):
     own = Executor()
     handlers = [own.function(name, keep_result=True)(call) for name in ("a", "b")]
