@@ -1,4 +1,4 @@
-"""The FastAPI example, under uvicorn as its README runs it, in a browser, and in the testing kit."""
+"""The FastAPI example: under uvicorn as its README runs it, in a browser, and in the kit."""
 
 import json
 import re
