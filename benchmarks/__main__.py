@@ -20,6 +20,7 @@ from benchmarks import (
     fairness,
     groups,
     idle,
+    interfaces,
     latency,
     migration,
     neighbours,
@@ -69,6 +70,7 @@ PARTS = _SHARING | {
     "scale": scale.run,
     "default-delay": defaults.run_delay,
     "isolated": executors.run_isolated,
+    "interfaces": interfaces.run,
 }
 GROUPS = {
     "targets": ["latency", "long-tail", "cold-start", "memory", "search", "workflows", "sleeping"],
@@ -99,7 +101,11 @@ def _file(option, meaning):
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *PARTS]))
 @_names("--backend", BACKENDS, "Fairlane's forms, by default both", ",".join(BACKENDS))
 @_names("--only", QUEUES, "Only these queues, whatever --backend says")
-@_names("--cases", [*rates.CASES, *scale.CASES, *neighbours.CASES], "Only these cases of a part")
+@_names(
+    "--cases",
+    [*rates.CASES, *scale.CASES, *neighbours.CASES, *interfaces.CASES],
+    "Only these cases of a part",
+)
 @click.option("--runs", type=click.IntRange(1), help="Of each case: 5, or 1 of a long part.")
 @click.option(
     "--size", type=click.FloatRange(0.001, 5), default=1.0, help="Scales counts and waits."

@@ -15,7 +15,6 @@ from tests.servers import free_port, write_config
 CONCURRENCY = 1_000
 
 _CLI = [sys.executable, "-m", "fairlane"]
-_PROGRAM = "benchmarks.programs.with_fairlane"
 _OPERATIONS = ("transactions", "conflicts", "reads", "rows", "writes")
 
 
@@ -33,6 +32,7 @@ class Fairlane(Session):
         roles="dequeue,metadata",
         settings=None,
         program="with_fairlane",
+        publisher="with_fairlane",
         **rest,
     ):
         """`settings` are added to the configuration file. `program` has the executor."""
@@ -45,6 +45,7 @@ class Fairlane(Session):
         self._defaults = ()
         self._roles = roles
         self._program = program
+        self._publisher = publisher
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
 
     def engines(self):
@@ -108,7 +109,7 @@ class Fairlane(Session):
             self.processes.pop(numbered("executor", index)).stop()
 
     def publisher_command(self):
-        return [sys.executable, "-m", _PROGRAM]
+        return [sys.executable, "-m", f"benchmarks.programs.{self._publisher}"]
 
     def drained(self):
         return self.completed() >= self.issued

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import neighbours, rates, soak
+from benchmarks import interfaces, neighbours, rates, soak
 from benchmarks.bench import Bench, medians, percentiles_ms
 from benchmarks.chart import draw
 from benchmarks.programs.workloads import long_tail, opening
@@ -69,6 +69,13 @@ def test_a_quiet_account_is_timed_beside_a_neighbour(case, tmp_path):
     # The quiet account's items have all started, although long jobs hold every shared slot.
     assert case != "long-jobs" or row["of_them_started"] == 18
     assert (row["of_them_started"] == 0) == (case == "far-off")
+
+
+def test_each_interface_is_timed_beside_the_async_path(tmp_path):
+    _, (report,) = run_small("interfaces", tmp_path / "figures.json")
+    rows = report["figures"]["interfaces"]
+    assert list(rows) == [f"fairlane-embedded {each}" for each in interfaces.CASES]
+    assert all(row["items_per_second"] > 0 < row["transactions an item"] for row in rows.values())
 
 
 def test_a_purge_is_timed_until_its_backlog_has_gone(tmp_path):
