@@ -28,7 +28,7 @@ from fairlane.processors.places import Place, Places
 from fairlane.processors.reading import Chunk, Reader, transaction_weight
 from fairlane.processors.rewinds import follows_on, is_intact, last_read
 from fairlane.processors.runners.applier import Rewound
-from fairlane.schemas.errors import InvalidInput, Unavailable
+from fairlane.schemas.errors import InvalidInput, Refused, Unavailable
 from fairlane.schemas.messages import Fence, MoveBatch, MoveMessage, Receipt, pack
 from fairlane.schemas.placement import read_move_message
 from fairlane.schemas.routes import Topic
@@ -180,14 +180,18 @@ class Processor:
             )
             if place.floods.in_use.locked() or known[topic, partition] is not place:
                 continue  # the thread that is at work there checks the row itself
-            if row != place.stored and (row.head.offset < goal or row.behind or place.behind):
+            unfinished = min(offset, row.head.offset) < goal or row.behind or place.behind
+            if row != place.stored and unfinished:
                 offset = self.position(topic, partition)
-            if offset < goal:
-                if records := self._backend.log.read(topic, partition, offset):
+            try:
+                if offset < goal and (records := self._backend.log.read(topic, partition, offset)):
                     self._apply(topic, {partition: records})
                     busy = True
-                else:  # the log has lost the rest
+                elif offset < goal:  # the log has lost the rest
                     self._places.furthest[reader.id] = offset
+            except Refused:  # no fault if another processor applied what retention has removed
+                if self.position(topic, partition) <= offset:
+                    raise
         return busy
 
     def _apply(self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]) -> dict[int, int]:

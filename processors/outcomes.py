@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _PAGE_ROWS = 200
 _TAIL_RECORDS = 8  # more than one, since two publishers' checkpoints may be out of order
+_SKEW_MS = 5_000  # between a serial, which is a service's time, and the log's time
 
 # Accounts share this many record keys, so that a record holds the results of many.
 # Changing it would reorder an account's outcomes.
@@ -173,7 +174,7 @@ def compare_serials(log: Log, database: Database) -> int | None:
         return serials, lost
 
     before = database.engine.read(read)
-    logged = logged_serial(log, database.name)
+    logged = logged_serial(log, database.name, before.confirmed)
     if logged is None or before.confirmed <= logged <= before.issued:
         return before.copied_ms
     serials, lost = database.change(partial(note, logged))
@@ -182,24 +183,31 @@ def compare_serials(log: Log, database: Database) -> int | None:
     return serials.copied_ms
 
 
-def logged_serial(log: Log, database: str) -> int | None:
-    """That of the last checkpoint. None if it had none, or if retention may have removed it."""
+def logged_serial(log: Log, database: str, confirmed: int = 0) -> int | None:
+    """That of the last checkpoint. None if it had none, or if retention may have removed it.
+
+    An earlier one may lie after it. So `confirmed` is looked for as far back as it can be.
+    """
     topic = Topic(database, "outcomes")
     bounds = log.bounds(topic)
     main = main_partition(database, len(bounds))
     (first, end), count = bounds[main], _TAIL_RECORDS
+    serials: list[int] = []
     while end > first:
         start = max(first, end - count)
-        serials = [
+        records = list(chain.from_iterable(pages(log, topic, main, start, end)))
+        serials += [
             each.serial
-            for records in pages(log, topic, main, start, end)
             for record in records
             for each in _decode_numbered(record.value or b"")
             if each.type == Checkpoint.__struct_config__.tag
         ]
-        if serials:
-            return max(serials) or None
+        too_early = any(record.time_ms < confirmed - _SKEW_MS for record in records)
+        if serials and (too_early or max(serials) >= confirmed):
+            break
         end, count = start, 2 * count
+    if serials:
+        return max(serials) or None
     return None if first else 0
 
 
