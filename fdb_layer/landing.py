@@ -26,8 +26,9 @@ from fairlane.schemas.events import (
     Signal,
     Unschedule,
 )
+from fairlane.schemas.merging import copy_of
 from fairlane.schemas.messages import Part, Rules, pack
-from fairlane.schemas.records import Copy, FunctionName, ItemState, copy_of
+from fairlane.schemas.records import Copy, FunctionName, ItemState
 from fairlane.schemas.schedules import ScheduleState
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import Stamped

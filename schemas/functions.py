@@ -18,7 +18,7 @@ from typing import (
 )
 
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import CatchUp, Overlap
+from fairlane.schemas.fields import CatchUp, Overlap
 from fairlane.schemas.limits import MAX_NAME_BYTES
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from fairlane.schemas.decoding import check_data
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Count, Name, Seconds
+from fairlane.schemas.fields import Count, Name, Seconds
 from fairlane.schemas.limits import (
     MAX_ERROR_CHARS,
     MAX_LEASES,

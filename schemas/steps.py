@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from fairlane.schemas.decoding import check_data
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Count, Moment, Name, Seconds
+from fairlane.schemas.fields import Count, Moment, Name, Seconds
 from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_NAME_BYTES
 
 MAX_STEPS = 10_000

@@ -30,8 +30,9 @@ from fairlane.fdb_layer.queues import queue_id, waiting_key
 from fairlane.fdb_layer.records import clear_payload, read_copies, store_payload
 from fairlane.fdb_layer.results import kept_prefix, store_kept
 from fairlane.fdb_layer.timers import Timer
+from fairlane.schemas.merging import merge
 from fairlane.schemas.messages import pack
-from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, merge, own_function
+from fairlane.schemas.records import Copy, FunctionName, ItemState, Record, own_function
 
 DEADLINE_TIMER = b"d"
 

@@ -8,7 +8,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.settings import Fields, decode_bucket, decode_configured, settings_in
 from fairlane.schemas.defaults import NOTHING_INHERITED, Inherited, TierFunction
-from fairlane.schemas.events import Throttle
+from fairlane.schemas.fields import Throttle
 from fairlane.schemas.messages import Rules, pack
 from fairlane.schemas.settings import (
     Bucket,

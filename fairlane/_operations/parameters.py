@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from fairlane._operations.definition import About
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import Name
+from fairlane.schemas.fields import Name
 from fairlane.schemas.functions import Duration as Duration
 from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.limits import MAX_ERROR_CHARS, MAX_NAME_BYTES

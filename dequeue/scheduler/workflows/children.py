@@ -18,8 +18,9 @@ from fairlane.schemas.children import child_event, step_id
 from fairlane.schemas.decoding import check_data
 from fairlane.schemas.flows import Brood, Flow
 from fairlane.schemas.groups import THEN, Membership
+from fairlane.schemas.merging import copy_of
 from fairlane.schemas.messages import Ended
-from fairlane.schemas.records import Copy, DeadLetterAction, Record, copy_of
+from fairlane.schemas.records import Copy, DeadLetterAction, Record
 from fairlane.schemas.steps import MAX_CHILDREN, TOO_MANY_CHILDREN, ChildEnd, Step, StepChange
 from fairlane.schemas.times import to_ms
 
