@@ -14,8 +14,9 @@ from fairlane.fdb_layer.records import decode_copy, decode_schedule, fill_payloa
 from fairlane.fdb_layer.rosters import listed_under
 from fairlane.fdb_layer.settings import rules_in
 from fairlane.fdb_layer.usage.reading import all_cells
+from fairlane.schemas.merging import merge
 from fairlane.schemas.messages import PART_BYTES, Erased, Homed, OutcomeMessage, Part, SnapshotPart
-from fairlane.schemas.records import Copy, merge
+from fairlane.schemas.records import Copy
 
 _PAGE_ROWS = 500
 _HELD_ROWS = 200

@@ -8,7 +8,8 @@ from typing import Any, cast
 from fairlane.ingest.encoding import to_event
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.event_json import encode_event, parse_event
-from fairlane.schemas.events import Enqueue, GroupPlace
+from fairlane.schemas.events import Enqueue
+from fairlane.schemas.fields import GroupPlace
 from fairlane.schemas.groups import MAX_GROUP_ITEMS
 
 _MEMORY_BYTES = 4 << 20

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from fairlane.schemas.events import Name
+from fairlane.schemas.fields import Name
 from fairlane.schemas.limits import MAX_REQUEST_EVENTS
 from fairlane.schemas.routes import Assignment
 

@@ -12,7 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fairlane.schemas.cron import count_times, next_time_ms
-from fairlane.schemas.events import LAST_MS, CatchUp, Overlap, Schedule, Unschedule
+from fairlane.schemas.events import LAST_MS, Schedule, Unschedule
+from fairlane.schemas.fields import CatchUp, Overlap
 from fairlane.schemas.records import Copy, FunctionName, ItemState, Options, Record
 from fairlane.schemas.stamps import CLOCK_STEP_MS, STAMP_BYTES, stamp_ms
 from fairlane.schemas.times import to_datetime

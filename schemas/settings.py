@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fairlane.schemas.events import NO_LIMIT, PURGED, Backoff, Configure, Purge, Throttle
+from fairlane.schemas.events import NO_LIMIT, PURGED, Configure, Purge
+from fairlane.schemas.fields import Backoff, Throttle
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # A start that comes this late after its token does not push back the next token.

@@ -23,7 +23,8 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.held import has_held
 from fairlane.fdb_layer.timers import RESUME, TICK, Timer
-from fairlane.schemas.events import LAST_MS, CatchUp
+from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.fields import CatchUp
 from fairlane.schemas.messages import Ticked, pack
 from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.schedules import OUTAGE_MS, Progress, ScheduleState

@@ -21,8 +21,8 @@ from fairlane.fdb_layer.search.shelves import PLACE_BYTES, TERM_BYTES, Shelf
 from fairlane.fdb_layer.search.trie import Reads
 from fairlane.fdb_layer.shard_totals import read_shard_totals
 from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.merging import merge as merged
 from fairlane.schemas.records import FunctionName, Record, own_function
-from fairlane.schemas.records import merge as merged
 
 # A page ends early once it has cost so much, counted as `Reads` does.
 MOST_COST = 20_000_000

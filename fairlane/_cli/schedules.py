@@ -9,7 +9,7 @@ from fairlane._admin import Admin
 from fairlane._cli import derived, options
 from fairlane._cli.options import Parsed
 from fairlane._cli.output import cell, conclude, say, table
-from fairlane.schemas.events import CatchUp, Overlap
+from fairlane.schemas.fields import CatchUp, Overlap
 from fairlane.schemas.reports import ScheduleList, ScheduleSummary
 
 

@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from fairlane.schemas.config import ServerConfig
 from fairlane.schemas.decoding import describe
 from fairlane.schemas.errors import ConfigError, Denied, InvalidInput
-from fairlane.schemas.events import DEFAULT_ENV, Name
+from fairlane.schemas.events import DEFAULT_ENV
+from fairlane.schemas.fields import Name
 from fairlane.schemas.limits import MAX_NAME_BYTES
 
 _ALGORITHM = "HS256"  # never the one that a token names for itself

@@ -11,7 +11,8 @@ from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.records import decode_record
 from fairlane.processors.backend import Backend
 from fairlane.schemas.errors import NotFound
-from fairlane.schemas.records import FunctionName, Record, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import FunctionName, Record
 
 
 def watch_item(

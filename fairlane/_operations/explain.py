@@ -13,7 +13,8 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database
 from fairlane.schemas.errors import NotFound
 from fairlane.schemas.events import Enqueue
-from fairlane.schemas.records import FunctionName, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import Explanation
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.times import to_datetime

@@ -14,7 +14,8 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.rosters import listed_under
 from fairlane.schemas import reports
 from fairlane.schemas.errors import NotFound
-from fairlane.schemas.records import Record, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import Record
 from fairlane.schemas.times import to_datetime
 
 T = TypeVar("T")

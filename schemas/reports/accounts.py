@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from fairlane.schemas.defaults import Source
-from fairlane.schemas.events import Throttle
+from fairlane.schemas.fields import Throttle
 from fairlane.schemas.reports.base import Report
 from fairlane.schemas.reports.items import Explanation
 from fairlane.schemas.reports.moves import EndedMove, MoveStatus

@@ -5,7 +5,8 @@ import pytest
 from fairlane.dequeue.scheduler.items import merge_copies
 from fairlane.dequeue.scheduler.workflows.children import waiter_id
 from fairlane.dequeue.views.groups import incomplete_groups
-from fairlane.schemas.records import Copy, FunctionName, Record, copy_of
+from fairlane.schemas.merging import copy_of
+from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.stamps import STAMP_BYTES
 from tests.fdb_layer.test_group_stand_ins import shake
 from tests.fdb_layer.test_groups import DAY, group, members, send, status, summaries, sweep

@@ -9,7 +9,8 @@ import pytest
 from fairlane.dequeue.scheduler.items import merge_copies
 from fairlane.fdb_layer import layout
 from fairlane.schemas.event_json import parse_event
-from fairlane.schemas.records import FunctionName, copy_of
+from fairlane.schemas.merging import copy_of
+from fairlane.schemas.records import FunctionName
 from fairlane.schemas.stamps import record_stamp
 from tests.support.timed import Timed
 

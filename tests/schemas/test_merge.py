@@ -12,7 +12,8 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.records import decode_record
 from fairlane.schemas.event_json import parse_event
-from fairlane.schemas.records import Copy, FunctionName, Mark, Newest, Record, Skip, copy_of, merge
+from fairlane.schemas.merging import copy_of, merge
+from fairlane.schemas.records import Copy, FunctionName, Mark, Newest, Record, Skip
 from fairlane.schemas.settings import Configured
 from fairlane.schemas.stamps import record_stamp
 from tests.support.rig import Rig

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairlane.schemas.events import Throttle
+from fairlane.schemas.fields import Throttle
 from fairlane.schemas.settings import next_start_ms, refilled_ms, spend, starts_allowed
 
 START_MS = 1_800_000_000_000

@@ -13,7 +13,8 @@ from fairlane.fdb_layer import groups as rows
 from fairlane.fdb_layer import layout, waiters
 from fairlane.fdb_layer.groups import Header, Seat
 from fairlane.schemas.groups import AWAITED, CANCEL, Membership
-from fairlane.schemas.records import Copy, FunctionName, Mark, Record, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import Copy, FunctionName, Mark, Record
 from fairlane.schemas.stamps import stamp_ms
 
 # An item with so many is spared unread. It is cancelled when the last has gone; see `waiting.py`.

@@ -15,7 +15,8 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout, waiters
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.groups import AWAITED, Ending, Membership
-from fairlane.schemas.records import Copy, Record, ending_mark, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import Copy, Record, ending_mark
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
 
 # Of one transaction, whatever the number of its awaited items.

@@ -19,7 +19,7 @@ from fairlane.dequeue.scheduler.shares.pools import Category
 from fairlane.dequeue.scheduler.shares.tree import ROOT, Node
 from fairlane.fdb_layer import layout
 from fairlane.schemas.defaults import TierFunction
-from fairlane.schemas.events import Throttle
+from fairlane.schemas.fields import Throttle
 from fairlane.schemas.settings import Bucket, next_start_ms, starts_allowed
 
 # A turn that no executor has taken by then goes to another. Its function returns to the pools.
