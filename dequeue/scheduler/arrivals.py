@@ -12,6 +12,7 @@ from fairlane.dequeue.scheduler.results import drop_ended_leases
 from fairlane.dequeue.scheduler.schedules import merge_schedules
 from fairlane.dequeue.scheduler.settings import adopt_all, follow_settings
 from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.workflows.mailboxes import admit_signals
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Created
 from fairlane.fdb_layer.records import INLINE_BYTES, clear_payload, fill_payloads
@@ -38,6 +39,7 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
     if copies:
         if arrival.from_events:
             cancel_on_arrival(state, copies)
+        admit_signals(state, copies, limit=arrival.from_events and not arrival.replaying)
         if arrival.replaying:
             drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)

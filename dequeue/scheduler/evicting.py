@@ -10,7 +10,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
-from fairlane.dequeue.scheduler.filing import point_to_function, point_to_key, trim
+from fairlane.dequeue.scheduler.filing import is_far_off, point_to_function, point_to_key, trim
 from fairlane.dequeue.scheduler.finding import stand_in
 from fairlane.dequeue.scheduler.keys import delist
 from fairlane.dequeue.scheduler.loading import load_oldest
@@ -38,6 +38,7 @@ _QUEUES, _WAITING, _SEEN = attrgetter("queues"), attrgetter("waiting"), attrgett
 
 def tidy(state: State, shares: Shares) -> None:
     """Look at some of what is in memory, in turn."""
+    _drop_far_off(state)
     _thin_out_keys(state)
     _shed_excess(state)
     count = max(len(state.functions), len(state.accounts))
@@ -67,6 +68,17 @@ def size_of(functions: Collection[Function]) -> int:
 def is_overfull(state: State) -> bool:
     """Whether rounds have added to memory faster than they could let go."""
     return state.excess > _MOST_SIZE // _SLACK
+
+
+def _drop_far_off(state: State) -> None:
+    """Such as workflows that sleep. Their pointers say when they are wanted."""
+    for queue in state.far_off:
+        if queue.function.queues.get(queue.id) is not queue or not is_far_off(state, queue):
+            continue
+        if not (evict_queue(state, queue) or queue.ordered):
+            for line in queue.lines.values():
+                line.depth = 0
+                trim(queue, line, 0)
 
 
 def _shed_excess(state: State) -> None:

@@ -22,6 +22,7 @@ from fairlane.schemas.records import Copy
 from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
+_FAR_MS = 600_000  # an item that is not due within this keeps nothing in memory
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
 _REST_MS = 250  # between such pages while leases run, since the items may be about to start
 _PAGE_BYTES = 4_000_000
@@ -168,6 +169,8 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
         if function.pointer is None or due_ms < pointer_ms(function.pointer):
             point_to_function(state, function, due_ms)
         trim(queue, queue.lines[priority])
+        if due_ms > state.now_ms + _FAR_MS:
+            state.far_off[queue] = None
         state.touched_queues[queue] = None
 
 
@@ -270,9 +273,13 @@ def _clear_rows(state: State, queue: Queue, entries: list[Entry]) -> None:
     state.unfiled_from[queue] = None
 
 
-def trim(queue: Queue, line: Line) -> None:
+def is_far_off(state: State, queue: Queue) -> bool:
+    return all(line.first_ms() > state.now_ms + _FAR_MS for line in queue.lines.values())
+
+
+def trim(queue: Queue, line: Line, least: int = _KEPT_ITEMS) -> None:
     """Let go of the filed items that are not among the line's first."""
-    kept = min(line.loaded(), max(_KEPT_ITEMS, line.depth))
+    kept = min(line.loaded(), max(least, line.depth))
     rest = line.entries[kept:]
     if dropped := [entry for entry in rest if entry.filed]:
         line.entries[kept:] = [entry for entry in rest if not entry.filed]

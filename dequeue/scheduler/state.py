@@ -107,6 +107,7 @@ class State:
         self.new_queues = 0  # how many it has brought into memory
         self.rosters: dict[Roster, None] = {}  # those that have changed
         self.backlogs: dict[Function, list[int]] = {}  # the change in filed and in dead items
+        self.far_off: dict[Queue, None] = {}  # it has filed an item there that is not due for long
         self.unfiled_from: dict[Queue, None] = {}
         self.exclusive: dict[Queue, None] = {}  # whose list of exclusive items may have changed
         self.recounted: dict[Account, None] = {}

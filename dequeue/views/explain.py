@@ -19,7 +19,7 @@ from fairlane.dequeue.views.look import Look, look_at
 from fairlane.dequeue.views.owners import is_arriving, is_owned
 from fairlane.dequeue.views.sources import Origins
 from fairlane.dequeue.views.usage import paused_until
-from fairlane.dequeue.views.workflows import parent_of, why_parked
+from fairlane.dequeue.views.workflows import mailbox_note, parent_of, why_parked
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.event_warnings import tier_note
@@ -71,7 +71,8 @@ def view_item(unit: UnitOfWork, name: FunctionName, identity: bytes) -> ItemView
     places = (x for x in record.groups if x.group and x.stamp >= since)
     if place := max(places, key=lambda each: each.stamp, default=None):
         say = partial(say, group=place.group)
-    say = partial(say, note=tier_note(unit.account(function.account.id)))
+    note = mailbox_note(unit.tx, identity) if record.journal else None
+    say = partial(say, note=note or tier_note(unit.account(function.account.id)))
     explanation = _live(unit, function, record, record.item, say) if record.item else None
     if (
         explanation
