@@ -82,9 +82,10 @@ def _sleeping(bench, queue):
         session.warm(bench.accounts, opening(bench.accounts))
         session.settle()
         before = session.memory_bytes()["dequeue"]
-        numbers = session.publish(bench.sized(_SLEEPERS), sleepers)
-        for _ in session.handling(numbers):
-            time.sleep(0.2)
+        # In turns, since a backlog of due items would take memory of its own.
+        for turn in sleepers.calls(range(bench.sized(_SLEEPERS))):
+            for _ in session.handling(session.publish(len(turn), sleepers)):
+                time.sleep(0.02)
         session.settle(_CATCH_UP_SECONDS)
         more_mb = (session.memory_bytes()["dequeue"] - before) / 1e6
         used, seconds = session.cpu_seconds()["dequeue"], max(1, bench.sized(_IDLE_SECONDS))
