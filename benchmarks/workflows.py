@@ -80,6 +80,7 @@ def _sleeping(bench, queue):
     sleepers = long_tail(bench.accounts)._replace(handler="sleeper", functions=1, batch=BULK.batch)
     with _session(bench, queue) as session:
         session.warm(bench.accounts, opening(bench.accounts))
+        session.warm(bench.sized(_RUNS), sleepers._replace(handler="five"))
         session.settle()
         before = session.memory_bytes()["dequeue"]
         # In turns, since a backlog of due items would take memory of its own.

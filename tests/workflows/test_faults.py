@@ -302,3 +302,21 @@ def test_a_step_costs_one_commit_and_no_more_late_in_a_run():
     rig.wait(1)
     app.drain()
     assert (app.explain().state, len(loads)) == ("completed", 1)
+
+
+def test_sleeping_runs_leave_the_owners_memory_and_wake_on_time():
+    app = RigApp(rig := MovingRig())
+
+    @app.workflow
+    async def flow(run):
+        await run.sleep("rest", DAY)
+        await app.step(run, run.id)
+
+    for number in range(30):
+        app.start(id=f"r{number}", key=f"k{number}" if number % 2 else None)
+    (function,) = rig.service.owners["free"].state.functions.values()
+    assert (len(function.waiting), len(function.queues)) == (0, 1)
+    rig.wait(DAY - 1)
+    assert app.drain() == 0
+    rig.wait(1)
+    assert app.drain() == len(app.ran) == 30
