@@ -3,7 +3,7 @@
 The index is derived from records as they are written, so a move or a replay copies none of it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
@@ -21,10 +21,35 @@ RUN_TIMER = b"w"  # the subject is a run, which may have to wake or to cancel it
 
 LETTERS = b"\x00"  # + name's digest + stamp -> the digest of a signal's id, until it is received
 BROODS = b"\x01"  # + digest of a brood's id -> how many of its children have been cancelled
+COUNTS = b"\x02"  # -> Counts
 
 _READ_BYTES = MAX_VALUE_BYTES + 50_000  # more than any entry
 
 decode_entries = msgspec.json.Decoder(Step).decode_lines
+
+
+class Counts(msgspec.Struct, array_like=True):
+    """Of a mailbox's signals."""
+
+    waiting: int = 0
+    refused: int = 0  # since it was last empty
+
+
+def read_counts(tx: Transaction, runs: Iterable[bytes]) -> dict[bytes, Counts]:
+    runs = list(runs)
+    values = tx.get_many([layout.MAILBOXES + run + COUNTS for run in runs], snapshot=True)
+    return {
+        run: msgspec.msgpack.decode(value, type=Counts) if value else Counts()
+        for run, value in zip(runs, values, strict=True)
+    }
+
+
+def write_counts(tx: Transaction, counts: Mapping[bytes, Counts]) -> None:
+    for run, own in counts.items():
+        if own.waiting > 0:
+            tx.set(layout.MAILBOXES + run + COUNTS, msgspec.msgpack.encode(own))
+        else:
+            tx.clear(layout.MAILBOXES + run + COUNTS)
 
 
 def letters_prefix(run: bytes, name: str) -> bytes:

@@ -11,6 +11,7 @@ from fairlane.schemas.fields import Count, Moment, Name, Seconds
 from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_NAME_BYTES
 
 MAX_STEPS = 10_000
+MAX_SIGNALS = MAX_STEPS  # in a mailbox, since a run could never receive more
 MAX_CHILDREN = 100_000
 MAX_JOURNAL_BYTES = 32 << 20
 MAX_VALUE_BYTES = MAX_DATA_BYTES

@@ -7,13 +7,14 @@ from typing import Any
 from msgspec import UNSET, Raw
 
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.journals import read_entries
+from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.journals import read_counts, read_entries
 from fairlane.schemas.children import step_id
 from fairlane.schemas.events import LAST_MS, NULL
 from fairlane.schemas.flows import Journal, Parked
 from fairlane.schemas.records import Record
 from fairlane.schemas.reports import ParentRun, StepChildren, StepSummary
-from fairlane.schemas.steps import ChildEnd, Step
+from fairlane.schemas.steps import MAX_SIGNALS, ChildEnd, Step
 from fairlane.schemas.times import to_datetime
 
 _VALUE_BYTES = 4_000_000
@@ -38,6 +39,14 @@ def why_parked(parked: Parked, due_ms: int) -> dict[str, Any]:
     end += " at the latest" if until and reason in ("signal", "children") else ""
     message = f"Its step `{parked.step}` {what}{end}."
     return {"reason": reason, "message": message, "until": until, "step": parked.step}
+
+
+def mailbox_note(tx: Transaction, run: bytes) -> str | None:
+    if refused := read_counts(tx, [run])[run].refused:
+        return (
+            f"Its mailbox has refused {refused:,} signals, as {MAX_SIGNALS:,} were waiting in it."
+        )
+    return None
 
 
 def parent_of(record: Record) -> ParentRun | None:

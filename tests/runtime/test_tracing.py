@@ -41,3 +41,26 @@ def test_a_malformed_traceparent_is_refused():
         MemoryQueue().producer().enqueue_many(
             [{"account": "a", "function": "f", "traceparent": "x"}]
         )
+
+
+def test_a_workflows_steps_and_children_are_in_its_trace(monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "get_tracer", provider.get_tracer)
+    queue, executor = MemoryQueue(), Executor()
+    executor.function("child")(lambda item: None)
+
+    @executor.workflow("flow")
+    async def flow(run):
+        await run.step("fetch", int)
+        await run.call("send", "child")
+
+    with provider.get_tracer("app").start_as_current_span("request"):
+        queue.producer().enqueue("acme", "flow")
+    queue.drain(executor)
+
+    request, step, first, child, second = exporter.get_finished_spans()
+    assert (step.name, child.name) == ("step fetch", "process child")
+    assert step.parent.span_id == child.parent.span_id == first.context.span_id
+    assert first.parent.span_id == second.parent.span_id == request.context.span_id
+    assert first.status.is_ok  # parking is no error

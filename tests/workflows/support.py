@@ -101,7 +101,9 @@ class RigApp(Steps):
                 if not leases:
                     break
                 (job,) = stepper.jobs(leases)
-                self.send([await stepper.run(job, lambda _: None)])
+                result = await stepper.run(job, lambda _: None)
+                while self.send([result])[0].status == "retry":
+                    rig.step()
                 stepper.check()
                 runs += 1
         finally:

@@ -320,3 +320,37 @@ def test_sleeping_runs_leave_the_owners_memory_and_wake_on_time():
     assert app.drain() == 0
     rig.wait(1)
     assert app.drain() == len(app.ran) == 30
+
+
+@pytest.mark.parametrize("upheaval", ["none", "move", "replay"])
+def test_a_full_mailbox_refuses_a_signal_and_says_so(upheaval, monkeypatch, caplog):
+    monkeypatch.setattr("fairlane.dequeue.scheduler.workflows.mailboxes.MAX_SIGNALS", 3)
+    app = RigApp(rig := MovingRig())
+
+    @app.workflow
+    async def flow(run):
+        await run.sleep("rest", 60)
+        return [await run.receive(f"next {n}", signal="line") for n in range(6)]
+
+    def send(*numbers):
+        for number in numbers:
+            rig.advance(0.01)
+            app.signal("line", number, signal_id=str(number))
+        rig.pump()
+
+    app.start()
+    send(0, 0, 1, 2, 3)
+    assert "Its mailbox has refused 1 signals" in app.explain().note
+    assert "refuses signals" in caplog.text
+    if upheaval == "move":
+        rig.move("pro")
+        rig.finish()
+    elif upheaval == "replay":
+        rig.lose("free")
+        rig.replay("free")
+    send(4)
+    rig.wait(60)
+    app.drain()
+    send(5, 6, 7)
+    app.drain()
+    assert (app.result(), app.explain().note) == ([0, 1, 2, 5, 6, 7], None)

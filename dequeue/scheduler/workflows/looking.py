@@ -1,6 +1,6 @@
 """The timer of a run: waking it, or taking its children, signals and steps with it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
@@ -8,6 +8,7 @@ from fairlane.dequeue.scheduler.items import current_copies, merge_copies, write
 from fairlane.dequeue.scheduler.purged import covering_purge
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.workflows.mailboxes import is_waiting, uncount_signals
 from fairlane.dequeue.scheduler.workflows.notes import is_called_off
 from fairlane.dequeue.scheduler.workflows.parking import wake
 from fairlane.dequeue.scheduler.workflows.signals import keys_of
@@ -103,8 +104,9 @@ def _forget(
     until = layout.time(record.end.at_ms + 1 if record.end else 0)
     rows = [(key, value) for key, value in rows if key[-STAMP_BYTES:] < until]
     keys = [key for key, _ in rows]
-    for each in current_copies(state, [function.id + value for _, value in rows]).values():
-        keys += keys_of(function.id, each.record)
+    letters = current_copies(state, [function.id + value for _, value in rows]).values()
+    keys += [key for each in letters for key in keys_of(function.id, each.record)]
+    uncount_signals(state, Counter(run for each in letters if is_waiting(each.record)))
     if len(rows) < room:
         keys += page_keys(function.id, journal.text)
         flow = replace(record.flow or NO_FLOW, journal=None, parked=None)

@@ -1,5 +1,6 @@
 """Receiving signals. One round decides between a signal and its timeout."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from fairlane.dequeue.scheduler.purged import covering_purge
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.workflows.journal import Writer, failed
+from fairlane.dequeue.scheduler.workflows.mailboxes import uncount_signals
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.journals import letters_prefix, page_keys, read_text
 from fairlane.fdb_layer.records import read_copies
@@ -65,6 +67,7 @@ def receive(writer: Writer, entry: Step, mail: Mail) -> None:
     letter = replace(letter, data=Text(letter.data.stamp), received_by=writer.item.stamp)
     record = replace(record, flow=replace(record.flow or NO_FLOW, letter=letter))
     write_record(state, function, function.id + layout.digest(record.id), record, None)
+    uncount_signals(state, Counter([writer.identity]))
     writer.logged.append(record)
 
 

@@ -1,9 +1,11 @@
 """Keeping the markers that a run still needs: its pages, its signals and its children's."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from fairlane.dequeue.scheduler.items import current_copies
 from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.workflows.mailboxes import is_waiting, uncount_signals
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.journals import BROODS, letters_prefix
 from fairlane.fdb_layer.results import kept_prefix
@@ -26,13 +28,14 @@ def kept_for_runs(state: State, markers: Mapping[bytes, Record]) -> set[bytes]:
         node = layout.function_id(name._replace(function=parent.function))
         runs[key] = node + layout.digest(parent.id)
     found = current_copies(state, dict.fromkeys(runs.values()))
-    kept = set()
+    kept, gone = set(), Counter[bytes]()
     for key, (marker, flow, _) in owned.items():
         run = runs[key]
         if run in found and _needs(found[run].record, flow):
             kept.add(key)
             state.sweep_index.add(key, state.now_ms + max(state.window_ms, _LEAST_WAIT_MS))
         elif letter := flow.letter:
+            gone[run] += is_waiting(marker)
             prefix = letters_prefix(run, letter.name)
             state.tx.clear_range(prefix, layout.after(prefix + letter.data.stamp))
         elif flow.brood:
@@ -40,6 +43,7 @@ def kept_for_runs(state: State, markers: Mapping[bytes, Record]) -> set[bytes]:
         elif marker.history and marker.history.kept_size:
             prefix = kept_prefix(layout.function_of(key), marker.history)
             state.tx.clear_range(prefix, layout.end_of(prefix))
+    uncount_signals(state, +gone)
     return kept
 
 
