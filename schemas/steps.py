@@ -9,6 +9,7 @@ from fairlane.schemas.decoding import check_data
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.fields import Count, Moment, Name, Seconds
 from fairlane.schemas.limits import MAX_DATA_BYTES, MAX_NAME_BYTES
+from fairlane.schemas.times import to_ms
 
 MAX_STEPS = 10_000
 MAX_SIGNALS = MAX_STEPS  # in a mailbox, since a run could never receive more
@@ -18,6 +19,7 @@ MAX_VALUE_BYTES = MAX_DATA_BYTES
 
 # Of one result, so that it fits a round. A run with more to say sends several.
 MAX_CHANGES = 200
+MAX_UNCAUGHT = 1_000  # of a `fail`; a redrive clears no more failures at once
 MAX_NEW_CHILDREN = 500
 MAX_CHANGE_BYTES = 600_000
 CHILD_BYTES = 500  # what one counts as, beside its data
@@ -105,8 +107,8 @@ class StepChange(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fals
 
     def __post_init__(self) -> None:
         check_step_name("name", self.name)
-        if self.last and (self.last.name, self.last.kind) != (self.name, self.kind):
-            raise ValueError("`last` is an entry of another step")
+        if self.last and not self._could_follow(self.last):
+            raise ValueError("`last` is not an entry that this step has had")
         if self.value is not UNSET:
             check_data(bytes(self.value), MAX_VALUE_BYTES)
         if self.snooze and self.delay is None:
@@ -118,6 +120,16 @@ class StepChange(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fals
                 raise ValueError("a sleep needs `delay` or `at`, and not both")
             if self.kind in ("call", "map") and not (self.function and self.size):
                 raise ValueError("children need `function` and `size`")
+
+    def _could_follow(self, last: Step) -> bool:
+        has_children = last.function and last.group and last.size <= MAX_CHILDREN
+        return (
+            (last.name, last.kind) == (self.name, self.kind)
+            and last.collected <= last.created <= last.size
+            and bool(has_children or not last.created)
+            and len(last.group or "") <= MAX_NAME_BYTES
+            and to_ms(last.started_at) >= 0
+        )
 
     @property
     def weight(self) -> int:

@@ -3,6 +3,7 @@
 import time
 from datetime import datetime
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from fairlane.schemas.steps import ChildEnd, Step, Steps
@@ -23,6 +24,9 @@ class Journal:
         self.cursor, self.more = steps.cursor, steps.more
         self._now, self._now_at = steps.now, time.monotonic()
         for entry in steps.entries:
+            for each in (entry, *entry.ends):
+                if each.value is not UNSET:  # a view, which would keep its whole reply in memory
+                    each.value = each.value.copy()
             if entry.size:
                 ends = self.ends.setdefault(entry.name, [])
                 ends[entry.collected - len(entry.ends) :] = entry.ends

@@ -26,6 +26,7 @@ from fairlane.schemas.json_values import encode_value
 from fairlane.schemas.leases import Result
 from fairlane.schemas.steps import (
     MAX_STEPS,
+    MAX_UNCAUGHT,
     MAX_VALUE_BYTES,
     TOO_MANY_STEPS,
     ChildEnd,
@@ -90,7 +91,7 @@ class Stretch:
             if last and (last.state == "failed" or any(end.failed for end in ends)):
                 changes.append(StepChange(name, last.kind, last))
         uncaught = any(each in self._failures for each in _leaves(error))
-        return replace(plain, fatal=plain.fatal or uncaught, steps=tuple(changes))
+        return replace(plain, fatal=plain.fatal or uncaught, steps=tuple(changes[:MAX_UNCAUGHT]))
 
     async def step(
         self, name: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

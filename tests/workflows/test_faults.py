@@ -138,7 +138,7 @@ def test_a_step_is_sent_again_until_its_database_answers():
     assert (app.result(), app.ran) == ("a", {"a": 1})
 
 
-@pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
+@pytest.mark.parametrize("kind", ["simulated", "lmdb", pytest.param("fdb", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("upheaval", ["move", "replay", "replay from a snapshot"])
 def test_a_run_goes_through_an_upheaval_at_each_of_its_waits(kind, upheaval, request):
     with rig_on(kind, request) as rig:

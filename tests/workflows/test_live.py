@@ -1,57 +1,48 @@
-"""Workflows through real processes, whose executor and dequeue service are killed on the way."""
+"""The chaos run's workflows and their audit, through real processes that are killed on the way."""
 
-import textwrap
+import threading
+from pathlib import Path
+from random import Random
 
-from fairlane import Producer
-from tests.support.deployment import Deployment
+import pytest
 
-APP = """
-    import asyncio, os
-    from fairlane import Executor
+from fairlane import NotFound, Producer
+from tests.chaos.history import read_leases
+from tests.chaos.load import Load
+from tests.chaos.workflows import Workflows, audit_workflows, read_steps
+from tests.support.live import site_on
 
-    executor = Executor(concurrency=20, ttl=2)
-
-    def note(run, name):
-        with open("ran", "a") as file:
-            print(run.id, name, file=file)
-        return name
-
-    async def die_once(run):
-        if run.id == "0" and not os.path.exists("died"):
-            open("died", "w").close()
-            os.kill(os.getpid(), 9)
-
-    @executor.function("double")
-    def double(item):
-        return 2 * item.data
-
-    @executor.workflow("flow", keep_result=True)
-    async def flow(run):
-        await run.step("first", note, run, "first")
-        await run.sleep("short", 0.05)
-        got = await run.receive("go")
-        await run.step("die", die_once, run)
-        return [got, await run.map("children", "double", range(3), max_attempts=9)]
-"""
+WITNESS = Path(__file__).parents[1] / "chaos" / "witness.py"
 
 
-def test_runs_outlive_their_executor_and_their_service(tmp_path):
-    ids = [str(number) for number in range(5)]
-    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
-    with Deployment(tmp_path) as site, Producer(site.config) as producer:
-        service = site.spawn("dev", url=site.url)
-        worker = site.spawn("work", "app:executor")
-        for id in ids:
-            producer.enqueue("acme", "flow", id=id)
-        site.until(lambda: len(site.admin.items("acme").items) == len(ids), "the runs")
-        for id in ids:
-            site.until(lambda id=id: site.admin.explain("acme", "flow", id).reason == "signal", id)
-        service.kill()
-        for id in ids * 2:
-            producer.signal("acme", "flow", id, "go", id, signal_id="once")
-        site.spawn("dev", url=site.url)
-        site.until(lambda: not worker.running(), "the executor to die")
-        site.spawn("work", "app:executor")
-        for id in ids:
-            assert producer.result("acme", "flow", id, wait=60) == [id, [0, 2, 4]]
-    assert sorted((tmp_path / "ran").read_text().splitlines()) == [f"{id} first" for id in ids]
+@pytest.mark.slow
+@pytest.mark.parametrize("engines", ["embedded", "servers"])
+def test_runs_outlive_their_executor_their_service_and_a_move(engines, request):
+    with site_on(engines, request) as site, Producer(site.config) as producer:
+
+        def result_of(run):
+            try:
+                return site.admin.explain(*run).result
+            except NotFound:
+                return None
+
+        workflows, stop = Workflows(Load(producer, [], 0), ["acme"]), threading.Event()
+        site.publish(workflows.settings())
+        worker = site.work(module=WITNESS, functions=[], ttl=2)
+        (loading := threading.Thread(target=workflows.run, args=[Random(0), stop])).start()
+        try:
+            for harm in (worker.kill, lambda: site.admin.move("acme", "pro"), site.service.kill):
+                before = len(read_steps(site.folder))
+                site.until(lambda n=before: len(read_steps(site.folder)) > n, "a step", pause=0.01)
+                harm()
+                for each in (worker, site.service):
+                    if not each.running():
+                        each.start()
+        finally:
+            stop.set()
+            loading.join()
+        site.until(lambda: all(map(result_of, workflows.runs)), "every run to complete")
+        steps, leases = read_steps(site.folder), read_leases(site.folder)
+        assert list(audit_workflows(workflows.runs, steps, leases, result_of)) == []
+        assert len(steps) == 3 * len(workflows.runs) > 0
+        site.check()

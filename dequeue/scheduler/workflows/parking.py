@@ -15,7 +15,7 @@ from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.flows import NO_FLOW, Parked
 from fairlane.schemas.leases import Result
 from fairlane.schemas.records import Copy, ItemState, Record
-from fairlane.schemas.steps import Step
+from fairlane.schemas.steps import MAX_UNCAUGHT, Step
 from fairlane.schemas.times import to_ms
 
 _NAMED_WAITS = 8  # in a record
@@ -37,7 +37,7 @@ def after_lease(state: State, function: Function, record: Record, result: Result
         return _parked(writer, item, waits)
     if not (item.dead and entries):
         return record
-    for entry in entries:
+    for entry in entries[:MAX_UNCAUGHT]:
         writer.add(replace(entry, state="uncaught"))
     return writer.written()
 
@@ -63,7 +63,7 @@ def _parked(writer: Writer, item: ItemState, waits: list[Step]) -> Record:
     # Any of these may have ended since the run last asked.
     if not waits or any(x.created < x.size for x in waits) or decisions(writer, waits):
         return replace(writer.record, item=replace(item, due_ms=again_ms))
-    due_ms = min((to_ms(each.until) for each in waits if each.until), default=LAST_MS)
+    due_ms = min([LAST_MS, *(to_ms(each.until) for each in waits if each.until)])
     if not has_its_markers(writer.function):
         due_ms = max(due_ms, again_ms)  # a timeout cannot be decided yet
     first = min(waits, key=lambda x: (_RANK[x.kind], to_ms(x.until) if x.until else LAST_MS))

@@ -1,7 +1,7 @@
 """Answering a run's `step` result: storing what its steps did, and deciding its waits."""
 
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 
 from msgspec import UNSET, DecodeError
@@ -83,7 +83,7 @@ def _catch_up(writer: Writer, cursor: int) -> ResultStatus:
     text = writer.journal.text
     try:
         found = read_entries(writer.state.tx, writer.function.id, text, cursor)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         return invalid("`cursor` is not one that a reply has given")
     if found is None:
         lost = invalid("a part of the run's journal was lost with a database")
@@ -124,7 +124,7 @@ def _begin(writer: Writer, change: StepChange, backoff: Backoff) -> Step | None:
 def _after_run(writer: Writer, entry: Step, change: StepChange, backoff: Backoff) -> Step:
     state, function, item = writer.state, writer.function, writer.item
     if change.last is None:
-        entry.started_at -= timedelta(seconds=change.held or 0)
+        entry.started_at = to_datetime(max(0, state.now_ms - round(1000 * (change.held or 0))))
     if change.snooze:
         entry.state, entry.until = "waiting", _after(writer, change.delay or 0)
         if change.pause:
