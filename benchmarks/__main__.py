@@ -23,6 +23,7 @@ from benchmarks import (
     interfaces,
     latency,
     migration,
+    moves,
     neighbours,
     outbox,
     overtaking,
@@ -56,6 +57,7 @@ PARTS = _SHARING | {
     "idle": idle.run,
     "outbox": outbox.run,
     "purge": purge.run,
+    "move": moves.run,
     "group-memory": groups.run_memory,
     "ordered": groups.run_ordered,
     "overtaking": overtaking.run,
@@ -73,7 +75,16 @@ PARTS = _SHARING | {
     "interfaces": interfaces.run,
 }
 GROUPS = {
-    "targets": ["latency", "long-tail", "cold-start", "memory", "search", "workflows", "sleeping"],
+    "targets": [
+        "latency",
+        "long-tail",
+        "cold-start",
+        "memory",
+        "search",
+        "workflows",
+        "sleeping",
+        "move",
+    ],
     "rates": ["latency", "long-tail"],
     "backlogs": ["cold-start", "memory"],  # nearly all their time goes to storing items
 }

@@ -47,6 +47,8 @@ TARGETS = {
     "outage": Target("seconds to clear 45 s of backlog at half load", "at most", 60),
     "schedules": Target("seconds to start 100,000 schedules due in one second", "at most", 15),
     "ordered": Target("no-op items a second of one `ordered` key", "at least", 150),
+    "move-pause": Target("seconds between a function's starts as 100,000 items move", "at most", 1),
+    "move-quiet": Target("quiet accounts' p99 during that move, to the idle one", "at most", 3),
     "group-memory": Target("producer's memory for a group of 50,000, to 5,000", "at most", 1.5),
     "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
     "search": Target("ms for the slowest page of a search of 10 million items", "at most", 200),

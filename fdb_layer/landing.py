@@ -12,6 +12,7 @@ from fairlane.fdb_layer.database import Opening, UnitOfWork
 from fairlane.fdb_layer.defaults import defaults_in, store_defaults
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.journals import signal_copies
+from fairlane.fdb_layer.moves.overtakers import with_its_past
 from fairlane.fdb_layer.moves.requests import request_move
 from fairlane.fdb_layer.records import INLINE_BYTES, store_payload
 from fairlane.schemas.events import (
@@ -96,7 +97,10 @@ def land(unit: UnitOfWork, events: Sequence[Stamped], *, replaying: bool = False
             unit.arrivals.append(arrival)
             arrival = Arrival(from_events=True, replaying=replaying)
         rows: _Rows | None = each.rows
-        if rows and rows.key in absent:
+        if each.past:
+            absent.discard(rows.key if rows else b"")
+            arrival.parts.append(with_its_past(unit, each))
+        elif rows and rows.key in absent:
             absent.remove(rows.key)
             if rows.large:
                 store_payload(tx, layout.function_of(rows.key), *rows.large)

@@ -69,6 +69,7 @@ PAYLOADS = _space(b"p", Owner.FUNCTION)  # function + stamp + chunk -> part of a
 KEY_POINTERS = _space(b"c", Owner.FUNCTION)  # function + band + time + key's digest -> nothing
 ORDER = _space(b"o", Owner.FUNCTION)  # key queue + stamp -> band + due, unless the stamp's time
 NEW_MARKERS = _space(b"y", Owner.FUNCTION)  # as RECORDS, for markers written since a move began
+ORDER_WAITS = _space(b"x", Owner.FUNCTION)  # function -> OrderWait
 MOVED_LEASES = _space(b"V", Owner.FUNCTION)  # identity -> MovedLease, until a move has sent it
 SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
 PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> its due time; it has no timer

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from fairlane.fdb_layer.moves.overtakers import check_past
 from fairlane.ingest.log.seam import LogRecord
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent
@@ -60,6 +61,7 @@ class _Contents:
     indexes: Sequence[int] = ()  # of those to read
     stamps: list[bytes] | None = None
     via: Assignment | None = None
+    pasts: Mapping[int, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class Reader:
                 event = _timed_from(event, record.time_ms)
             chunk.events.append(Stamped(stamp, event, bulk, via))
             chunk.places.append((offset, index))
+            if via:
+                chunk.events[-1].past = contents.pasts.get(index)
         return None
 
     def rejection(
@@ -178,7 +182,8 @@ class Reader:
         check_assignment(forward.forward)
         if any(stamp_ms(stamp) > LAST_MS for stamp in stamps):
             raise InvalidInput("a forward's stamp is out of range")
-        return _Contents([each.event for each in forward.events], (), stamps, forward.forward)
+        pasts = {n: check_past(x.past) for n, x in enumerate(forward.events) if x.past}
+        return _Contents([x.event for x in forward.events], (), stamps, forward.forward, pasts)
 
 
 def _entries(value: bytes | None) -> Sequence[Enqueue | bytes | Raw]:

@@ -58,6 +58,10 @@ class PartitionCursors(Struct, frozen=True, omit_defaults=True):
     behind: dict[str, Cursor] = {}  # in the order of their turns
     last: Fingerprint | None = None  # of the last record that has been read
 
+    def of(self, account: str) -> Cursor:
+        """No event of the account before it is still to be applied."""
+        return self.behind.get(account, self.head)
+
     @property
     def lowest(self) -> Cursor:
         """The partition's cursor: no event before it is still to be applied."""
@@ -69,6 +73,7 @@ class Stamped(Struct, gc=False):
     event: Event
     bulk: bool = False
     via: Assignment | None = None  # what the database that forwarded it knew
+    past: bytes | None = None  # a packed Copy: its item's runs before an erase that it overtook
     rows: Any = None  # what an enqueue would write, once `fdb_layer/landing.py` has prepared that
 
 

@@ -81,7 +81,7 @@ def update_queue(state: State, queue: Queue) -> None:
             start_ms = max(queue.next_start_ms(), queue.resting_until_ms)
             if start_ms > now_ms:
                 priority, wake_ms = None, start_ms
-    if priority is not None:
+    if priority is not None and (not queue.ordered or state.ordering.lets_start(queue)):
         enlist(queue, priority, due_ms)
         state.touched_functions[function] = None
     elif queue in function.ready:

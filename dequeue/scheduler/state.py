@@ -10,6 +10,7 @@ from fairlane.dequeue.scheduler.exclusives import LastEnds
 from fairlane.dequeue.scheduler.function_reads import FunctionReads
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Scope, Total
+from fairlane.dequeue.scheduler.ordering import Ordering
 from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, add_queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Account, Function, Running, dismantle
 from fairlane.dequeue.scheduler.shares.charges import Charge
@@ -66,6 +67,7 @@ class State:
         self.unread: dict[bytes, bytes] = {}  # by shard's prefix, as `Function.unread`
         self.full: dict[bytes, int] = {}  # see `max_queued.py`
         self.unsure = Unsure()
+        self.ordering = Ordering()
         self.last_ends = LastEnds()
         self.aside: dict[bytes, Fault] = {}  # by account; see `aside.py`
         self.leases_aside: dict[bytes, Roster] = {}  # their grants, by identity

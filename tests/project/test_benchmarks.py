@@ -78,6 +78,12 @@ def test_each_interface_is_timed_beside_the_async_path(tmp_path):
     assert all(row["items_per_second"] > 0 < row["transactions an item"] for row in rows.values())
 
 
+def test_a_move_is_timed_by_its_functions_longest_pauses(tmp_path):
+    _, (report,) = run_small("move --items 2000", tmp_path / "figures.json")
+    pauses = report["figures"]["a move of 2,000"]["fairlane-embedded"]["pause_seconds"]
+    assert pauses.keys() == {"plain", "ordered"} and min(pauses.values()) > 0
+
+
 def test_a_purge_is_timed_until_its_backlog_has_gone(tmp_path):
     _, (report,) = run_small("purge --items 1000", tmp_path / "figures.json")
     assert report["figures"]["a purge of 1,000"]["fairlane-embedded"]["quiet_items"] > 0

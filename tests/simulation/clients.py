@@ -95,6 +95,8 @@ class Workload:
                 continue
             events.append(configure((account, "default", "ordered"), ordered=True))
             events += [self.setting(account) for _ in range(self._rng.randrange(5))]
+        if self._world.erases:  # an erase takes the account's own settings along
+            events.append({"type": "defaults", "function": "ordered", "ordered": True})
         events += [self.default() for _ in range(3 * self._world.has_defaults)]
         return events
 

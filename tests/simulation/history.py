@@ -148,6 +148,7 @@ class History:
         self.trims = []  # ticks
         self.losses = []  # tick, database and accounts
         self.upheavals = []  # the ticks of moves and replays
+        self.takeovers = []  # ticks
         self.switches = defaultdict(list)  # by account: the tick, and the two databases
         self.unseen_claims = []  # ticks of calls whose leases may have reached no executor
         self.drained_ms = 0  # when the last drain began
@@ -215,11 +216,24 @@ class History:
     def quiet(self):
         """Everything in the log has been applied."""
         tick = self.note("quiet")
+        for lease in self.leases:
+            lease.voided |= self._may_be_undone(lease)
         for event in self.events:
             event.settled = min(event.settled, tick)
         for why, *place in list(self._revoking):
             if why == "forced move":
                 self.revoking(why, *place, False)
+
+    def _is_disturbed(self, erase):
+        """Whether its account moved, or a database or the log lost data, while it was under way."""
+        switches = self.switches[erase.fields["account"]]
+        began = max((each.settled for each in self.events if each.settled < erase.tick), default=0)
+        ticks = [*self.takeovers, *self.trims, *(tick for tick, *_ in (*switches, *self.losses))]
+        return any(began < tick < erase.settled for tick in ticks)
+
+    def _may_be_undone(self, lease):
+        erases = self.erases[lease.enqueue.identity[0]]
+        return any(each.settled > lease.asked and self._is_disturbed(each) for each in erases)
 
     def places(self, lease, until=inf):
         """The databases that may have had a lease, since it goes along with its account."""
@@ -245,7 +259,9 @@ class History:
         times = (local_ms - skew_ms, local_ms, expires_ms)
         lease = Lease(enqueue, database, fields["attempt"], asked, got, *times, held=got)
         lease.voided = any(loss[0] > asked and self._hits(lease, *loss) for loss in self.losses)
-        lease.voided |= any(each.settled > asked for each in self.erases[fields["account"]])
+        erases = [each for each in self.erases[fields["account"]] if each.settled > asked]
+        lease.voided |= any(each.tick > enqueue.tick for each in erases)
+        lease.voided |= any(self._is_disturbed(each) for each in erases)
         lease.group = fields.get("group")
         self.leases.append(lease)
         self.stories[enqueue.identity].leases.append(lease)
@@ -290,7 +306,7 @@ class History:
         expired = self.now_ms + self.skew_ms >= lease.expires_ms
         cancels = self.stories[lease.enqueue.identity].of("cancel")
         forced = any(x.fields.get("force") and x.settled > lease.asked for x in cancels)
-        return not (expired or revocable or forced or lease.voided)
+        return not (expired or revocable or forced or lease.voided or self._may_be_undone(lease))
 
     def revoking(self, why, database, account, under_way):
         key = why, database, account

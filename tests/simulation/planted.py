@@ -18,6 +18,7 @@ from fairlane.dequeue.scheduler.exclusives import Exclusives
 from fairlane.dequeue.scheduler.groups import cancelling
 from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Total
+from fairlane.dequeue.scheduler.ordering import Ordering
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Account
 from fairlane.dequeue.scheduler.unsure import Unsure
@@ -57,6 +58,10 @@ def source_removes_before_the_acknowledgement(monkeypatch):
 
 def a_move_leaves_its_leases_behind(monkeypatch):
     monkeypatch.setattr(arrivals, "adopt_leases", lambda *_: None)
+
+
+def an_ordered_key_waits_for_no_other_route(monkeypatch):
+    monkeypatch.setattr(Ordering, "lets_start", lambda *_: True)
 
 
 def no_wake_up_on_release(monkeypatch):
@@ -267,6 +272,7 @@ FAULTS = (
     no_dedupe_check,
     source_removes_before_the_acknowledgement,
     a_move_leaves_its_leases_behind,
+    an_ordered_key_waits_for_no_other_route,
     no_wake_up_on_release,
     counter_added_twice_after_an_unknown_commit,
     no_token_check,

@@ -132,6 +132,7 @@ class ServiceHost(_Supervised):
         self.process = process = Process(world, "service", self._crashed)
         backend = process.backend
         self.service = service = DequeueService(backend)
+        service.has_threads = True
         service.crew.has_ended = world.seems_gone
         service.crew.stopwatch = lambda: world.scheduler.time_ms / 1000
         world.services[service.crew.process] = process
@@ -143,6 +144,9 @@ class ServiceHost(_Supervised):
             self.repeat(self._schedule, service, owner, decided)
             self.repeat(self._overlap, owner, decided)
             self.repeat(_owning(self._move), owner, Mover(backend, owner.database, relay), relay)
+            self.repeat(
+                _owning(self._watch_order), owner, service.order_watches[owner.database.name]
+            )
             self.repeat(_owning(self._fire), owner, TimerRunner(owner))
             if world.history.window_ms < 60_000:
                 self.repeat(_owning(self._sweep), owner, Sweeper(backend, owner))
@@ -212,6 +216,10 @@ class ServiceHost(_Supervised):
             if self.world.rng.random() < 0.5:
                 relay.drain()
             self._watch(name, signal, 20 if mover.awaits_owner else 300 if mover.active else 1_500)
+
+    def _watch_order(self, process, name, watch):
+        self.world.scheduler.wait(lambda: watch.waiting or process.dead, FOREVER_MS)
+        process.sleep(1 if watch.step() else 60)
 
     def _fire(self, process, name, runner):
         # A service keeps looking. Here it rests while that would find nothing.
