@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fairlane.dequeue.asks import Ask, Asks
 from fairlane.dequeue.crew import Crew
 from fairlane.dequeue.following import Following
+from fairlane.dequeue.maintenance.order_watch import OrderWatch
 from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.recent import RecentLimits, RecentPolls
 from fairlane.dequeue.scheduler.shares.offers import Shares
@@ -52,6 +53,8 @@ class DequeueService:
             on_round=self._count,
         )
         self.owners = {name: Owner(backend, x, self.crew) for name, x in backend.databases.items()}
+        self.order_watches = {name: OrderWatch(backend, x) for name, x in self.owners.items()}
+        self.has_threads = False  # then they step those watches, and no call waits for the log
         self.counts: Counter[tuple[str, str]] = Counter()
         self.skips: Counter[tuple[str, str]] = Counter()  # by database and reason
         self.on_waits: Callable[[str, list[float]], object] | None = None
@@ -99,7 +102,7 @@ class DequeueService:
             elif rescan:
                 rescan = False
                 self._step((x for x in self.owners.values() if x.state), ask, look=True)
-            else:
+            elif not sum(map(self._watch_order, self.owners)):
                 self.asks.close(ask)
         return self.answered(ask)
 
@@ -151,7 +154,7 @@ class DequeueService:
     def catch_up(self, database: str) -> bool:
         owner, rounds = self.owners[database], 0
         with suppress(Unavailable):
-            while rounds < _CATCH_UP_ROUNDS and owner.step():
+            while rounds < _CATCH_UP_ROUNDS and (owner.step() or self._watch_order(database)):
                 rounds += 1
         return rounds > 0
 
@@ -166,6 +169,11 @@ class DequeueService:
     def close(self) -> None:
         for owner in self.owners.values():
             owner.release()
+
+    def _watch_order(self, database: str) -> bool:
+        with suppress(Unavailable):
+            return not self.has_threads and self.order_watches[database].step()
+        return False
 
     def _step(self, owners: Iterable[Owner], ask: Ask | None = None, look: bool = False) -> None:
         for owner in owners:
@@ -192,6 +200,8 @@ class DequeueService:
     def _count(self, state: State) -> None:
         database = state.database
         self.after_round()
+        if state.ordering.news:
+            self.order_watches[database].woken.set()
         counts = {"leased": len(state.waits), "expired": state.expired}
         counts["missed_ticks"] = state.missed_ticks
         counts |= {"ended": state.leases_ended, "spent_ms": state.spent_ms}

@@ -23,15 +23,18 @@ _RETRY_SECONDS = 0.25
 
 
 def start_threads(service: DequeueService, supervisor: Supervisor) -> None:
-    service.crew.stopwatch = time.monotonic
+    service.crew.stopwatch, service.has_threads = time.monotonic, True
     for name, owner in service.owners.items():
         rounds = _Rounds(service, owner, supervisor.halted)
         supervisor.wake_at_finish(rounds.wake)
+        order = service.order_watches[name]
+        supervisor.wake_at_finish(order.woken.set)
         chores = Chores(service.backend, owner, supervisor.halted)
         for _ in range(2):  # one begins a round while the other commits the last
             supervisor.start(f"scheduling {name}", rounds.run)
         for activity, step in (
             ("watching", rounds.watch),
+            ("keeping the order of", partial(order.run, supervisor.halted)),
             ("relaying and moving", chores.relay_and_move),
             ("firing the timers of", chores.fire_timers),
             ("sweeping", chores.clean_up),

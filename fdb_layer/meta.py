@@ -132,12 +132,16 @@ def cursor_rows(tx: Transaction) -> list[Row]:
 
 
 def read_partitions(tx: Transaction, partitions: Sequence[bytes]) -> list[PartitionCursors]:
-    values = tx.get_many([layout.CURSORS + partition for partition in partitions])
-    rows = (_decode_cursor_row(value) if value else _CursorRow(0, 0, 0) for value in values)
-    return [
-        row.all or PartitionCursors(Cursor(row.offset, row.index, row.time_ms), last=row.last)
-        for row in rows
-    ]
+    return list(map(_cursors_in, tx.get_many([layout.CURSORS + each for each in partitions])))
+
+
+def read_all_partitions(tx: Transaction) -> dict[bytes, PartitionCursors]:
+    return {key[len(layout.CURSORS) :]: _cursors_in(value) for key, value in cursor_rows(tx)}
+
+
+def _cursors_in(value: bytes | None) -> PartitionCursors:
+    row = _decode_cursor_row(value) if value else _CursorRow(0, 0, 0)
+    return row.all or PartitionCursors(Cursor(row.offset, row.index, row.time_ms), last=row.last)
 
 
 def write_partition(tx: Transaction, partition: bytes, cursors: PartitionCursors) -> None:

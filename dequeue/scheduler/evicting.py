@@ -146,7 +146,7 @@ def evict_queue(state: State, queue: Queue, keep_place: bool = False) -> bool:
     entries = [entry for line in queue.lines.values() for entry in line.entries]
     if queue.running or not queue.keyed or not all(entry.filed for entry in entries):
         return False
-    if queue.blocked and function.info.copying:
+    if (queue.blocked and function.info.copying) or state.ordering.holds(queue):
         return False
     if queue.ordered and not queue.blocked:
         load_oldest(state, [queue])

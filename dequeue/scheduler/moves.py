@@ -39,6 +39,7 @@ def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
             state.away.pop(account, None)
         if account.away:
             account.unloaded.clear()
+            state.ordering.forget(node)
             _clear(state, layout.ACCOUNTS + node + layout.LEASES_AWAITED)
             _clear(state, layout.PURGES + node)  # its new database does the clearing
         else:

@@ -23,6 +23,7 @@ from fairlane.dequeue.views.workflows import mailbox_note, parent_of, why_parked
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.event_warnings import tier_note
+from fairlane.fdb_layer.order_waits import read_order_wait
 from fairlane.fdb_layer.queues import filed_ms, queue_id
 from fairlane.fdb_layer.records import decode_record
 from fairlane.fdb_layer.results import read_result
@@ -200,6 +201,14 @@ def _waiting(
     if key_queue and key_queue.ordered and (behind := _ahead(unit, key_queue, item)):
         message = f"Its key runs in order, and `{behind}` has to end first."
         return say(reason="ordered", message=message, level="key", behind=behind)
+    wait = read_order_wait(unit.tx, function.id) if key_queue and key_queue.ordered else None
+    if wait and wait.stamp < item.stamp:
+        message = "Its key runs in order, and an earlier event may be on its way: " + (
+            f"database `{wait.database}` has yet to apply one of its function."
+            if wait.database
+            else "the log cannot be read."
+        )
+        return say(reason="earlier_event", message=message, level="key")
     if key_queue and key_queue.running and key_queue.exclusives and key_queue.exclusives.serial:
         return _key_busy(unit, function, item, say)
     for level, scope in reversed(levels.items()):

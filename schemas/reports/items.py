@@ -80,11 +80,11 @@ class Explanation(Report, frozen=True, kw_only=True):
     """What has happened to an item, and why it waits.
 
     `state` is queued, running, completed, dead, cancelled or skipped. A queued item's `reason` is
-    not_due, group, paused, throttled, concurrency, ordered, key_busy, priority, moving, replaying,
-    purging, held, no_owner, set_aside, no_executor, executors_busy or turn. A running one's is
-    running, cancelling or set_aside; a dead one's is failed or expired; a skipped one's is
-    debounce, singleton, start_within or overlap; else it is the state. A workflow's run that waits
-    is queued, and its reason is sleeping, signal or children.
+    not_due, group, paused, throttled, concurrency, ordered, earlier_event, key_busy, priority,
+    moving, replaying, purging, held, no_owner, set_aside, no_executor, executors_busy or turn. A
+    running one's is running, cancelling or set_aside; a dead one's is failed or expired; a skipped
+    one's is debounce, singleton, start_within or overlap; else it is the state. A workflow's run
+    that waits is queued, and its reason is sleeping, signal or children.
     """
 
     account: str

@@ -7,8 +7,7 @@ These are all the exceptions:
 - A result that is sent again after its database was lost may be answered `lost`, though taken.
 - A forced cancel, a forced move or a replay into another database may end a lease early.
 - From an event's publication until the system is next quiet, it may or may not have been applied.
-  So an enqueue adds nothing if it may have met an item that ran before its cancel came, and
-  `ordered` holds between two such enqueues only within a partition, with no move or replay.
+  So an enqueue adds nothing if it may have met an item that ran before its cancel came.
 - An item that is published while an erase of its account is under way may run twice. It may not run
   at all if a database is lost, or the log is cut, before the system is next quiet.
 - Overlapping transactions may hide that an account is full, until another item joins its queues.
@@ -254,9 +253,8 @@ def _check_order(history, scope, lease):
         story = history.stories[enqueue.identity]
         if enqueue.tick >= own.tick or enqueue.scopes[-1] != scope or len(story.events) > 1:
             continue
-        arrived = enqueue.settled < lease.asked
         ended = any(each.may_have("complete") for each in story.leases if each.asked < lease.got)
-        if arrived and not ended and not _may_die(history, story, enqueue):
+        if not ended and not _may_die(history, story, enqueue):
             raise Broken(4, f"{_name(lease)} overtook {enqueue.identity} in an ordered key")
 
 

@@ -41,7 +41,7 @@ PATHS = {
     *("freeze", "redelivery", "log append", "stale cache", "dead cache", "isolation", "shares"),
     *("wipe", "wipe of the metadata", "wipe of both", "takeover", "takeover of the lost", "trim"),
     *("workflow", "parked", "journal in pages"),
-    *("queue full", "full account"),
+    *("queue full", "full account", "moved lease"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     *("account behind", "filed", "owner replaced", "usurped owner", "rolling restart", "stand-in"),
     *("repeated group", "half a group"),

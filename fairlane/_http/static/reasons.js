@@ -12,6 +12,7 @@ const REASONS = {
   concurrency: ["warn", "at its limit"],
   ordered: ["warn", "Behind an earlier item"],
   purging: ["warn", "Behind purged items"],
+  earlier_event: ["warn", "Behind an event in the log"],
   key_busy: ["warn", "Behind a running item"],
   priority: ["info", "Behind higher priorities"],
   group: ["quiet", "Waiting for its group"],
