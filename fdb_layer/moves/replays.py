@@ -17,7 +17,7 @@ from fairlane.schemas.homes import Home
 def in_a_move(home: Home, source: str) -> Refused:
     return Refused(
         f"account `{home.account}` is between `{source}` and another database. Let its move end, "
-        f"or if `{source}` is lost, replace it and run `fairlane replay --into {source}`. "
+        f"or if `{source}` is lost, add --source-lost while the other database answers. "
         "Other accounts can be replayed now with --account"
     )
 
@@ -62,6 +62,8 @@ def reserve(unit: UnitOfWork, homes: Sequence[Home]) -> list[str]:
         arriving = old is not None and old.at == home.at and old.state == "incoming"
         if old is None or old.at.epoch < home.at.epoch or arriving:
             since = home.at.epoch
+            if old and arriving and old.last_move > home.last_move:  # a move waits behind this one
+                home = replace(home, last_move=old.last_move, request=old.request)
             old = unit.set_home(replace(home, state="replaying", since=since, moved_ms=unit.now_ms))
         if old.state == "replaying" and old.at == home.at:
             pending.append(home.account)

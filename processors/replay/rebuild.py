@@ -20,6 +20,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.outcomes import publish_outbox
 from fairlane.processors.prepare import restore_directory, set_status, status_of
 from fairlane.processors.reconcile import reconcile
+from fairlane.processors.replay.cut_moves import send_the_rest
 from fairlane.processors.replay.restore import Restorer
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.processors.replay.survey import OnProgress, Survey, survey
@@ -77,7 +78,14 @@ def replay(
         raise Refused(
             f"`{source}` held the assignments; name another database under [metadata] first"
         )
+    if source_lost:
+        send_the_rest(backend, source, accounts)
     found = _look(backend, source, into, accounts, progress)
+    # An account that was leaving has part of its state where it was going, so it ends up there.
+    for other in sorted(backend.databases.keys() - {source, into}) if source_lost else ():
+        if bound := [x for x in _bound_for(found, other) if x in accounts or not accounts]:
+            replay(backend, other, source, bound, source_lost, progress, pause)
+            found = _look(backend, source, into, accounts, progress)
     takeover = Takeover(backend, origin, destination, found, accounts, source_lost, pause)
     takeover.begin()
     restorer = Restorer(
@@ -99,6 +107,14 @@ def replay(
     # Log the accounts' release. If the destination were rebuilt without it, they would wait again.
     publish_outbox(backend.log, destination)
     return _report(restorer, takeover.forwarded)
+
+
+def _bound_for(found: Survey, database: str) -> list[str]:
+    return [
+        home.account
+        for home in found.homes.values()
+        if home.at.database == database and (home.state == "leaving" or home.source)
+    ]
 
 
 def _takes_writes(database: Database) -> bool:

@@ -22,6 +22,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FENCE_WAIT_SECONDS
 from fairlane.processors.forwarding import forward
 from fairlane.processors.outcomes import outcome_entry, publish_outbox
+from fairlane.processors.replay.cut_moves import end_copying, has_left
 from fairlane.processors.replay.survey import Survey
 from fairlane.schemas.erasures import counted_epoch
 from fairlane.schemas.errors import Refused
@@ -87,9 +88,12 @@ class Takeover:
         for page in in_pages(list(self.homes.values())):
             if not self.source_lost:  # its mover then removes what is left there
                 self.source.change(partial(_fence, page))
+            now_ms = self.backend.clock.now_ms()
             owners = [
-                replace(home, state="owner", since=home.at.epoch, source=None) for home in page
+                replace(x.arrived(now_ms), state="owner", since=x.at.epoch, source=None)
+                for x in page
             ]
+            end_copying(self.into, [home.account for home in page])
             self.into.change(partial(replays.release, homes=owners))
 
     def _wanted(self, account: str) -> bool:
@@ -142,13 +146,20 @@ class Takeover:
         return found
 
     def _given_up(self, home: Home) -> Home:
-        if home.state in ("leaving", "incoming", "replaying"):
+        if home.state == "leaving" and self.source_lost and home.at.database == self.into.name:
+            return replace(home, state="gone", source=self.source.name, version=home.version + 1)
+        if home.state in ("leaving", "replaying") or (
+            home.state == "incoming" and not (self.source_lost and has_left(self.backend, home))
+        ):
             raise replays.in_a_move(home, self.source.name)
+        home = home.arrived(self.backend.clock.now_ms()) if home.state == "incoming" else home
         at = Assignment(
             choose_shard(home.account, self._open_shards), self.into.name, home.at.epoch + 1
         )
         home = home.without_request("abandoned", self.backend.clock.now_ms())
-        return replace(home, state="gone", at=at, source=self.source.name, force=False)
+        return replace(
+            home, state="gone", at=at, source=self.source.name, force=False, awaited=None
+        )
 
     def _quiesce(self, accounts: list[bytes]) -> None:
         def revoke(unit: UnitOfWork) -> None:

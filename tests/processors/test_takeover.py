@@ -177,18 +177,17 @@ def test_the_metadatas_database_is_taken_over_once_another_is_named(rig):
     assert rig.run_all() == {"a": 1, "o": 1}
 
 
-def test_an_account_in_mid_move_is_refused_and_the_others_are_not(rig, lost):
+def test_a_source_that_answers_must_first_end_its_moves(rig):
     rig.enqueue("acme", id="job", tier="pro", delay=HOUR)
     rig.enqueue("other", id="other", tier="pro")
     with (
         rig.moving_slowly("free"),
         pytest.raises(Refused, match="`acme` is between `pro` and another database"),
     ):
-        take_over(rig, lost)
+        take_over(rig, False)
     assert rig.place("other").startswith("pro-")
-    take_over(rig, lost, accounts=["other"])
+    take_over(rig, False, accounts=["other"])
     assert rig.run_all() == {"other": 1}
-    rig.engines["pro"].down = False
     rig.lose("pro")
     rig.replay("pro")
     rig.finish()
