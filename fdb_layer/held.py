@@ -33,11 +33,13 @@ def hold(tx: Transaction, stamped: Stamped) -> None:
         node = settings_place(event.account)
     else:
         node = layout.function_id(FunctionName(event.account, event.env, event.function))
-    write_held(tx, node, HeldEvent(stamped.stamp, encode_event(event), stamped.bulk, stamped.via))
+    text = encode_event(event)
+    write_held(tx, node, HeldEvent(stamped.stamp, text, stamped.bulk, stamped.via, stamped.past))
 
 
 def write_held(tx: Transaction, node: bytes, event: HeldEvent) -> None:
     value = pack(event)
+    remove_held(tx, layout.HELD + node + event.stamp)  # another copy of it may have had more rows
     for number, start in enumerate(range(0, len(value), _CHUNK_BYTES)):
         key = layout.HELD + node + event.stamp + number.to_bytes(2)
         tx.set(key, value[start : start + _CHUNK_BYTES])

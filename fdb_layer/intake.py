@@ -128,7 +128,7 @@ def owning_state(unit: UnitOfWork, account: str) -> HomeState:
 
 
 def unhold(event: HeldEvent) -> Stamped:
-    return Stamped(event.stamp, parse_event(event.text), event.bulk, event.via)
+    return Stamped(event.stamp, parse_event(event.text), event.bulk, event.via, event.past)
 
 
 def hold_undecided(unit: UnitOfWork, events: Sequence[Stamped]) -> list[Stamped]:

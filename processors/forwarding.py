@@ -89,11 +89,12 @@ def forward(log: Log, events: Iterable[tuple[Assignment, Stamped]]) -> None:
     sizes: Counter[tuple[str, Assignment, bool]] = Counter()
     for to, each in events:
         group, text = (each.event.account, to, each.bulk), encode_event(each.event)
-        sizes[group] += len(text) + _ENVELOPE_BYTES
+        size = len(text) + 2 * len(each.past or b"") + _ENVELOPE_BYTES
+        sizes[group] += size
         if sizes[group] > PART_BYTES:
             groups[group].append([])
-            sizes[group] = len(text) + _ENVELOPE_BYTES
-        groups[group][-1].append(Forwarded(each.stamp, Raw(text)))
+            sizes[group] = size
+        groups[group][-1].append(Forwarded(each.stamp, Raw(text), each.past))
     entries = [
         Entry(
             Topic(to.database, "bulk" if bulk else "events"),

@@ -28,9 +28,10 @@ class _Message(Struct, tag_field="type", omit_defaults=True):
 # On `events` and `bulk`, as JSON.
 
 
-class Forwarded(Struct):
+class Forwarded(Struct, omit_defaults=True):
     stamp: Annotated[bytes, Meta(min_length=STAMP_BYTES, max_length=STAMP_BYTES)]
     event: Raw
+    past: bytes | None = None  # see `Stamped`
 
 
 class Forward(Struct):
@@ -83,6 +84,7 @@ class HeldEvent(Struct, omit_defaults=True):
     text: bytes
     bulk: bool = False
     via: Assignment | None = None
+    past: bytes | None = None  # see `Stamped`
 
 
 # On `moves`, as MessagePack.

@@ -15,7 +15,8 @@ from fairlane.fdb_layer.moves.erasures import hold_again
 from fairlane.ingest.log.seam import first_since, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.reading import Reader
-from fairlane.schemas.stamps import Cursor, Stamped, stamp_ms
+from fairlane.schemas.events import LAST_MS
+from fairlane.schemas.stamps import CLOCK_STEP_MS, Cursor, Stamped, stamp_ms
 
 
 def keep_later_events(backend: Backend, database: Database, erased: Mapping[str, bytes]) -> None:
@@ -24,6 +25,7 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
     def hold(account: str, events: list[Stamped], unit: UnitOfWork) -> None:
         hold_again(unit, layout.account_id(account), erased[account], events, last=not events)
 
+    left = database.view(lambda unit: {name: _left_ms(unit, name) for name in erased})
     since_ms = stamp_ms(min(erased.values()))
     partitions = backend.partitions(database.name, ("events", "bulk"))
     applied = database.engine.read(partial(read_partitions, partitions=list(partitions)))
@@ -33,13 +35,23 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
         start = first_since(backend.log, topic, number, range(first, end), since_ms)
         reader, cursor = Reader(topic, number, place), Cursor(start)
         for records in pages(backend.log, topic, number, start, end):
+            times = {record.offset: record.time_ms for record in records}
             for chunk in reader.chunks(records, cursor):
                 cursor = chunk.end
                 later = defaultdict(list)
-                for each in chunk.events:
-                    if each.stamp > erased.get(each.event.account, each.stamp):
-                        later[each.event.account].append(each)
+                for each, (offset, _) in zip(chunk.events, chunk.places, strict=True):
+                    name = each.event.account
+                    if each.stamp > erased.get(name, each.stamp) and times[offset] <= left[name]:
+                        later[name].append(each)
                 for account, own in later.items():
                     database.change(partial(hold, account, own))
     for account in erased:
         database.change(partial(hold, account, []))
+
+
+def _left_ms(unit: UnitOfWork, account: str) -> int:
+    """Later records were forwarded. The database that took them knows which items have run."""
+    home = unit.account(layout.account_id(account)).home
+    if home is None or home.at.database == unit.database.name or home.source:
+        return LAST_MS
+    return home.moved_ms + CLOCK_STEP_MS

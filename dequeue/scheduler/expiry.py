@@ -9,6 +9,7 @@ from fairlane.dequeue.scheduler.scopes import Account, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.rosters import ID_BYTES, Roster
+from fairlane.schemas.erasures import base_after
 from fairlane.schemas.events import LAST_MS
 
 _MOST_LEASES = 100  # of one round
@@ -49,10 +50,17 @@ def next_expiry_ms(state: State) -> int | None:
 
 
 def revoke(state: State, account: Account) -> None:
-    """Have its leases taken back, at no cost to their items. If it lives here, those it brought."""
+    """Have its leases taken back, at no cost to their items. If it lives here, those it brought.
+
+    An item that has overtaken its account's erase runs to its end, or it would run twice.
+    """
+    home = account.home
+    spared = account.erased if home and home.at.epoch < base_after(account.erased) else b"\xff"
     for function in account.functions.values():
         state.revoking |= {
-            x: None for x in function.leases.values() if account.away or len(x.grant.id) > ID_BYTES
+            lease: None
+            for lease in function.leases.values()
+            if lease.entry.item.stamp <= spared and (account.away or len(lease.grant.id) > ID_BYTES)
         }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+from fairlane.dequeue.views.items import running_items
 from fairlane.dequeue.views.totals import totals_of
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
@@ -52,6 +53,13 @@ def move_status(unit: UnitOfWork, node: bytes) -> MoveStatus | None:
         return status(step="copying", waiting_for="database", message=message)
     step = {"owner": "requested", "gone": "requested", "leaving": "copying"}.get(home.state)
     status = partial(status, step=step or home.state)
+    if account.being_erased and (running := running_items(unit, node, 1)):
+        job = running[0]  # the one that has run longest
+        message = (
+            f"waiting for `{job.id}` of function `{job.function}`, which executor "
+            f"`{job.executor}` began before the erase was applied"
+        )
+        return status(waiting_for="running_item", message=message, running_item=job)
     if transfer and transfer.sent_ms and not transfer.received:
         waited = max(0, unit.now_ms - transfer.sent_ms) // 1000
         message = f"waiting for database `{destination}` to confirm a batch sent {waited} s ago"

@@ -1,7 +1,7 @@
 """Erasing an account from one database. Every database applies every erase.
 
 The erase's stamp is stored under the account's digest, for good, and the account is fenced. The
-mover then removes its functions as for any fenced account, and ends with the steps here.
+mover then keeps the events that have overtaken the erase, and removes the rest.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.moves.homes import in_pages
+from fairlane.fdb_layer.moves.overtakers import with_pasts
 from fairlane.schemas.erasures import base_after, erasure_before
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import Erased, pack
@@ -74,7 +75,7 @@ def hold_again(
     """Keep events that were published after the erase, but may have been applied before it."""
     erasure = _read(unit, node)
     if erasure.later_than == later_than:
-        for each in events:
+        for each in with_pasts(unit, events):
             held.hold(unit.tx, each)
         if last:
             _write(unit, node, replace(erasure, later_than=b""))

@@ -49,7 +49,8 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
     if home.departed and _is_in_memory(unit, account, layout.PENDING, layout.LEASES):
-        return Step(awaits_owner=True)
+        # An erase waits for a job that has overtaken it, however long that runs.
+        return Step(awaits_owner=home.state == "leaving")
     if home.state == "fenced":
         return _remove(unit, home)
     if home.state not in ("rehoming", "leaving"):
@@ -181,6 +182,8 @@ def _act_on_receipt(unit: UnitOfWork, transfer: Transfer) -> None:
 
 def _remove(unit: UnitOfWork, home: Home) -> Step:
     account = layout.account_id(home.account)
+    if unit.account(account).being_erased and (stamp := erasures.awaited_events(unit, account)):
+        return Step(busy=True, later_than=stamp)
     functions, following = transfers.function_page(unit, account, b"")
     for function in functions:
         transfers.remove_function(unit, function.id)
@@ -188,8 +191,6 @@ def _remove(unit: UnitOfWork, home: Home) -> Step:
         if not following:
             unit.set_home(replace(home, state="gone"))
     elif not functions:
-        if later_than := erasures.awaited_events(unit, account):
-            return Step(busy=True, later_than=later_than)
         erasures.remove_rest(unit, account)
         return Step(busy=True, erased=True)
     return Step(busy=True)

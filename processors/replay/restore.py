@@ -305,7 +305,7 @@ class Restorer:
                 erased = unit.account(layout.account_id(name)).erased
                 if self.homes[name].at.epoch < base_after(erased):  # during this replay
                     # Without its route, which may have been to another database than this.
-                    held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk))
+                    held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk, past=each.past))
                 elif each.stamp > erased:
                     kept.append(each)
             land(unit, hold_undecided(unit, kept), replaying=True)

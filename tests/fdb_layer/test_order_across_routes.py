@@ -50,7 +50,6 @@ def test_only_later_items_of_ordered_keys_wait_for_the_old_route(kind, request):
         furnished(rig)
         for database, id in (("pro", "0"), ("free", "1"), ("pro", "2")):
             send(rig, database, job(id))
-            rig.log.bounds(Topic(database, "events"))
             rig.apply("pro")  # and a real log's time moves on
         send(rig, "pro", job("plain", "g"), job("no key", key=None), job("else", account="other"))
         rig.backend.directory.lookup_for_events({"other": "pro"}, {})

@@ -109,7 +109,8 @@ class Mishaps:
 
     def take_over(self, name):
         world, accounts = self._world, self._some_accounts()
-        world.history.upheavals.append(world.history.note("take over", name, accounts))
+        world.history.upheavals.append(tick := world.history.note("take over", name, accounts))
+        world.history.takeovers.append(tick)
         for account in accounts or world.accounts:
             world.history.revoking("replay", name, account, True)
         while not self._replay(self._other(name), source=name, accounts=accounts):

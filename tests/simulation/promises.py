@@ -8,8 +8,8 @@ These are all the exceptions:
 - A forced cancel, a forced move or a replay into another database may end a lease early.
 - From an event's publication until the system is next quiet, it may or may not have been applied.
   So an enqueue adds nothing if it may have met an item that ran before its cancel came.
-- An item that is published while an erase of its account is under way may run twice. It may not run
-  at all if a database is lost, or the log is cut, before the system is next quiet.
+- An item that overtakes an erase may run twice if its account also changes database meanwhile. It
+  may not run at all if a database is lost, or the log is cut, before the system is next quiet.
 - Overlapping transactions may hide that an account is full, until another item joins its queues.
 - A time that another process's clock decides may be off by the skew.
 """
