@@ -36,4 +36,6 @@ def _not_here(state: State, receipt: bytes) -> ResultStatus:
         return LOST
     if home.departed:
         return ResultStatus(MOVED, error=home.at.database)
-    return RETRY if account.awaits_leases else LOST
+    # News of the move's last batch may have overtaken its first.
+    awaited = home.state in ("incoming", "catching_up") and account.leases_awaited is not False
+    return RETRY if awaited else LOST

@@ -18,8 +18,10 @@ def check_usage(history, operations):
     for lease in history.leases:
         *name, _, erasures = lease.enqueue.identity
         if erasures == len(history.erases[name[0]]):
-            least[*name] += lease.did("complete")
             most[*name] += lease.may_have("complete")
+            if any(each.settled > lease.asked for each in history.erases[name[0]]):
+                continue  # a run that overtakes an erase counts for the erased account
+            least[*name] += lease.did("complete")
             ended[*name] += lease.did("complete", "fail", "snooze")
     rows = operations.usage(*_ALWAYS, by=("account", "env", "function")).rows
     counted = {(x.account, x.env, x.function): (x.completed, x.runs) for x in rows}

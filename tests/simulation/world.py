@@ -170,6 +170,7 @@ class World:
                 (layout.UNSETTLED, "a move or a replay"),
                 (layout.HELD, "held events"),
                 (layout.PURGES, "purged items to clear"),
+                (layout.ERASED_USAGE, "an erased account's usage"),
                 (layout.ARRIVALS, "arrivals"),
                 (layout.LEASES, "leases"),
             ):
