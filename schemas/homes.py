@@ -79,7 +79,9 @@ class Home(Struct, frozen=True, omit_defaults=True):
     @property
     def copies_markers(self) -> bool:
         """Whether the move's copy of old markers may have passed a marker written now."""
-        return self.state in ("preparing", "leaving") or self.will_leave
+        # A replay that is cut off may later learn that the move had reached its switch.
+        may_leave = self.state == "replaying" and self.request is not None
+        return self.state in ("preparing", "leaving") or self.will_leave or may_leave
 
     @property
     def will_leave(self) -> bool:

@@ -5,7 +5,11 @@ from contextlib import suppress
 
 import pytest
 
+from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.moves import source as source_side
+from fairlane.processors.outcomes import outcome_entry
 from fairlane.schemas.errors import Refused
+from fairlane.schemas.messages import Homed
 from tests.support.moving import HOUR, THREE_DATABASES, Killed, MovingRig, Switch, once, rig_on
 
 ITEMS = 12
@@ -98,3 +102,29 @@ def test_it_is_refused_while_both_sides_are_away():
     rig.engines["pro"].down = rig.engines["max"].down = True
     with pytest.raises(Refused, match="`acme` is between `max` and another database"):
         rig.replay("free", source="max", source_lost=True)
+
+
+def test_markers_go_along_if_the_switch_reaches_the_log_during_a_replay():
+    rig = MovingRig()
+    rig.enqueue("other", delay=HOUR)
+    rig.enqueue("acme", id="done")
+    job = rig.lease()
+    rig.ask_move("pro")
+    rig.step_until(lambda: rig.home("pro"))  # the old markers have been copied
+    assert rig.settle(job) == ["ok"]
+    rig.relays["free"].drain()
+    while rig.home("free").state != "leaving":
+        for name in ("pro", "free"):
+            rig.apply(name)
+        rig.service.scan()
+        rig.databases["free"].change(
+            lambda unit: source_side.advance(unit, layout.account_id("acme"))
+        )
+    late = outcome_entry("free", [Homed(rig.home("free"))])
+    rig.lose("free")
+    rig.replay("free", accounts=["other"])
+    rig.log.append([late])
+    rig.replay("free")
+    rig.finish()
+    rig.enqueue("acme", id="done")
+    assert (rig.place()[:3], rig.run_all()) == ("pro", {})
