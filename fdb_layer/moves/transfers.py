@@ -38,7 +38,7 @@ from fairlane.schemas.messages import PART_BYTES, PART_FUNCTIONS, MoveBatch, Par
 from fairlane.schemas.records import Copy
 from fairlane.schemas.routes import Assignment
 
-_BATCH_ROWS = 1_000
+_BATCH_ROWS = 250  # other accounts wait for the round that merges a batch
 _LEAST_ROWS = 10  # of one function
 _MAX_AWAITED = 500
 _DUE_KEY_QUEUES = 200  # of one batch; the transfer's row lists them

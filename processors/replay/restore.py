@@ -25,6 +25,7 @@ from fairlane.processors.forwarding import forward
 from fairlane.processors.halving import in_halves
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
+from fairlane.processors.replay.overtakers import overtakers
 from fairlane.processors.replay.survey import OnProgress, Survey
 from fairlane.processors.replay.usage import restore_usage
 from fairlane.schemas.erasures import base_after
@@ -105,6 +106,9 @@ class Restorer:
                 self.backend.apply_arrivals(self.into)  # or others' events would wait behind a pile
                 self.into.transact(lambda tx: tx.set(key, pack((job, self._places))))
         restore_usage(self.backend.log, self.source, self.into, self.found)
+        for events in () if self.live else overtakers(self.backend, self.source, self.found):
+            strays = [x for x in events if not self._is_erasing(x)]
+            self._land([], strays, [])
         awaited = {node: True for home in self.homes.values() for node in home.awaited or ()}
         if awaited:
             self.into.change(partial(hand_over, rules=[], parts=[], copying=awaited))

@@ -62,6 +62,7 @@ _decode = msgspec.msgpack.Decoder(
 class Survey:
     homes: dict[str, Home] = field(default_factory=dict)
     versions: dict[str, int] = field(default_factory=dict)  # the highest of any home
+    lived_ms: dict[str, int] = field(default_factory=dict)  # when each was last logged as here
     floors: dict[tuple[str, int], Cursors] = field(default_factory=dict)  # by account and stay
     assignments: dict[str, Assignment] = field(default_factory=dict)
     defaults: list[Default] = field(default_factory=list)
@@ -123,6 +124,9 @@ def read_outcomes(
             for record in records:
                 for message in _decode(record.value or b""):
                     _note(found, message, source)
+                    if isinstance(message, Homed) and message.home.at.database == source:
+                        name = message.home.account
+                        found.lived_ms[name] = max(record.time_ms, found.lived_ms.get(name, 0))
             done += len(records)
             progress("surveying", min(done, total), total)
     found.forget_erased()

@@ -3,6 +3,7 @@
 import pytest
 from msgspec import Raw
 
+from fairlane.processors.replay.snapshot import take_snapshot
 from tests.support.moving import HOUR, MovingRig, rig_on
 
 
@@ -51,3 +52,20 @@ def test_it_keeps_its_attempts(tier, fatal):
     rig.advance(HOUR)
     assert [lease.attempt for lease in rig.drain()] == ([] if fatal else [2])
     assert [letter.id for letter in rig.operations.dead().dead] == (["new"] if fatal else [])
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize("into", ["pro", "free"])
+def test_it_is_not_lost_with_its_database(into, snapshot):
+    rig = MovingRig()
+    overtaken(rig, "pro")
+    if snapshot:
+        take_snapshot(rig.backend, "pro")
+    rig.relays["pro"].drain()
+    rig.apply("free")
+    rig.lose("pro")
+    if into == "free":
+        rig.replay("free", source="pro", source_lost=True)
+    rig.replay("pro")
+    rig.finish()
+    assert rig.run_all() == {"new": 1}

@@ -9,7 +9,7 @@ These are all the exceptions:
 - From an event's publication until the system is next quiet, it may or may not have been applied.
   So an enqueue adds nothing if it may have met an item that ran before its cancel came.
 - An item that overtakes an erase may run twice if its account also changes database meanwhile. It
-  may not run at all if a database is lost, or the log is cut, before the system is next quiet.
+  may not run at all if retention passes it before the system is next quiet.
 - Overlapping transactions may hide that an account is full, until another item joins its queues.
 - A time that another process's clock decides may be off by the skew.
 """
@@ -330,8 +330,7 @@ def _ended(history, story, enqueue):
     if story.of("erase"):
         return True
     for erase in history.erases[enqueue.identity[0]]:
-        losses = [*history.trims, *(tick for tick, *_ in history.losses)]
-        if any(enqueue.tick < tick < erase.settled for tick in losses):
+        if any(enqueue.tick < tick < erase.settled for tick in history.trims):
             return True
     for end in story.of("cancel", "discard", "purge"):
         closed = [each for each in story.of("enqueue") if each.time_ms <= end.time_ms + window_ms]
