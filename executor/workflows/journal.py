@@ -24,7 +24,8 @@ class Journal:
         self.cursor, self.more = steps.cursor, steps.more
         self._now, self._now_at = steps.now, time.monotonic()
         for entry in steps.entries:
-            for each in (entry, *entry.ends):
+            holders: tuple[Step | ChildEnd, ...] = (entry, *entry.ends)
+            for each in holders:
                 if each.value is not UNSET:  # a view, which would keep its whole reply in memory
                     each.value = each.value.copy()
             if entry.size:

@@ -11,7 +11,8 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.journals import read_counts, write_counts
 from fairlane.fdb_layer.records import read_copies
 from fairlane.schemas.flows import Text
-from fairlane.schemas.records import Copy, FunctionName, Record, merge
+from fairlane.schemas.merging import merge
+from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.steps import MAX_SIGNALS
 
 logger = logging.getLogger(__name__)
