@@ -14,8 +14,9 @@ from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.records import decode_copy, fill_payloads, read_copies
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue
+from fairlane.schemas.merging import copy_of
 from fairlane.schemas.messages import Ended, Part, pack
-from fairlane.schemas.records import Copy, FunctionName, Record, copy_of
+from fairlane.schemas.records import Copy, FunctionName, Record
 from fairlane.schemas.stamps import Stamped
 
 _MOST_BYTES = 150_000  # of a marker's result and kept data, which share a record with the event
