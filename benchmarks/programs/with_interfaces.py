@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import orjson
-import urllib3
 
 from benchmarks.programs.common import recorder, setting
 from benchmarks.programs.orders import orders
-from benchmarks.programs.workloads import CALLERS
 from fairlane import AsyncProducer, Executor, Producer
 from fairlane.runtime.config import load_config
+from fairlane.runtime.service_client import ServiceClient
 
 executor = Executor(concurrency=int(setting("CONCURRENCY")), grace=1)
 record = recorder()
@@ -42,9 +41,8 @@ def send(producer, events):
     return producer.enqueue(**events[0]) if len(events) == 1 else producer.enqueue_many(events)
 
 
-def post(http, url, events):
-    reply = http.request("POST", url, body=orjson.dumps({"events": events}))
-    assert reply.status < 300, reply.data
+def post(service, events):
+    service.call("POST", "/v1/events", orjson.dumps({"events": events}), timeout=60)
 
 
 def publish_file(calls):
@@ -61,8 +59,8 @@ async def publish():
         for events in calls:
             await send(async_producer, events)
 
-    url, http = f"{load_config(None).server.url}/v1/events", urllib3.PoolManager(maxsize=CALLERS)
-    blocking = {"sync": lambda events: send(producer, events), "http": lambda x: post(http, url, x)}
+    service = ServiceClient(load_config(None).server)  # far cheaper than a general HTTP client
+    blocking = {"sync": lambda each: send(producer, each), "http": lambda each: post(service, each)}
     async with AsyncProducer() as async_producer:
         with Producer() as producer:
             for workload, numbers in orders():
