@@ -47,6 +47,7 @@ class _Behind:
 @dataclass(slots=True)
 class _Turn:
     room: int
+    small: bool
     taken: dict[int, list[int]] = field(default_factory=dict)  # indexes, by offset
 
 
@@ -117,7 +118,7 @@ class Floods:
         for each in page:
             for account in each.indexes:
                 places[account].append(each)
-        turn = _Turn(transaction_weight(small))
+        turn = _Turn(transaction_weight(small), small)
         for account in dict.fromkeys(chain([first], places)):
             behind = self._line.get(account)
             if behind and page[0].start.offset <= behind.cursor.offset < page[-1].end.offset:
@@ -184,7 +185,7 @@ class Floods:
                     if turn.room <= 0:
                         return Cursor(offset, index, each.end.time_ms)
                     taken.append(index)
-                    turn.room -= each.weight(index)
+                    turn.room -= each.weight(index, turn.small)
                     behind.tier = None
         turn.room -= _ACCOUNT_WEIGHT
         return None

@@ -21,6 +21,9 @@ _BATCH_BYTES = 256 << 10
 FLOOD_WEIGHT = 32
 # Unless the whole batch is within this many times that, and so little more work than one turn.
 _LIGHT_FLOODS = 4
+# A small turn has room for five large payloads, up to the bytes of one largest. Otherwise each
+# 100 kB would take a transaction and a round to itself.
+_LARGE_WEIGHT = 20
 
 # These act by their stamps, whenever they are applied. The rest keep the log's order: enqueues for
 # `ordered` keys, a redrive and a discard since the first one wins, and a move.
@@ -69,8 +72,11 @@ class Outline:
         for index, event in enumerate(self.events[start.index :], start.index):
             self.indexes[event.account].append(index)
 
-    def weight(self, index: int) -> int:
-        return 1 + len(self.events[index].data) // BYTES_PER_WEIGHT
+    def weight(self, index: int, small_turn: bool) -> int:
+        weight = len(self.events[index].data) // BYTES_PER_WEIGHT
+        if small_turn and weight > _LARGE_WEIGHT:
+            weight = max(_LARGE_WEIGHT, weight // 5)
+        return 1 + weight
 
     def weights(self) -> dict[str, int]:
         weights = {account: len(own) for account, own in self.indexes.items()}
