@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import NO_LIMIT, PURGED, Configure, Purge
 from fairlane.schemas.fields import Backoff, Throttle
 from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
@@ -41,6 +42,15 @@ class Settings(Struct, frozen=True):
 def settings_of(values: Mapping[str, Any]) -> Settings:
     lifted = [name for name, value in values.items() if value == NO_LIMIT]
     return msgspec.convert({**values, **dict.fromkeys(lifted), "lifted": lifted}, Settings)
+
+
+def check_backoff(backoff: Backoff) -> None:
+    """Only producers ask. A stored setting, or an event in the log, must keep its meaning."""
+    if backoff.base > backoff.max:
+        raise InvalidInput(
+            f"`backoff.base`: give at most the longest backoff, {backoff.max:.10g} seconds, "
+            "or raise that too"
+        )
 
 
 class Configured(Struct, frozen=True, array_like=True):

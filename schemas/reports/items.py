@@ -161,3 +161,4 @@ class GroupStatus(Report, frozen=True, kw_only=True):
     finished: bool  # whether all have ended
     was_cancelled: bool  # whether the group was cancelled
     missing: int = 0  # those that have not arrived, as when a publish has failed halfway
+    then: FoundItem | None = None  # the item that runs after them, once that has arrived

@@ -72,8 +72,7 @@ def test_a_blocked_item_is_found_from_the_overview_and_names_stay_text(page, sit
 def test_an_item_is_looked_up_resumed_and_cancelled(page, site):
     publish(site, {"type": "configure", "account": "sleepy", "env": "default", "paused": True})
     site.enqueue("sleepy", "nap", "1")
-    visit(page, "item")
-    expect(page.get_by_text("Name an item above")).to_be_visible()
+    visit(page, "search")
     for label, text in {"Account": "sleepy", "Function": "nap", "Id": "1"}.items():
         page.get_by_label(label, exact=True).fill(text)
     page.keyboard.press("Enter")

@@ -1,36 +1,47 @@
 // What an operator can do. Each action publishes events; a scope names an account or a part of one.
 
 import { get, publish } from "./api.js";
+import { isSecondClick } from "./clicks.js";
 import { ask, setback, toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
+import { isWaiting, noteRequest } from "./lag.js";
 import { itemOf } from "./links.js";
 import { readSettings, settingsFields } from "./settings.js";
 import { action, checkbox } from "./widgets.js";
 
 const FORCE_WARNING = "Items that are running lose their leases, and will run again.";
-const SECOND_CLICK_MS = 1_500;
-const SAME_SPOT_PIXELS = 4;
+const CANCEL_WARNING = "Its lease ends now, which frees its limits and its key. The handler may " +
+  "still be running when the next item starts.";
 
 let lastClick = null;
+// This tab's latest request to erase each account.
+const erasures = new Map();
 
+/** Returns the request, for `isWaiting`. */
 export function announce(what) {
   toast("good", `${what} requested`, "It takes effect when a processor reads it from the log.");
-  dispatchEvent(new CustomEvent("published", { detail: what }));
+  return noteRequest(what);
 }
 
-export async function send(what, events) {
-  await publish(events);
-  announce(what);
+export async function send(what, event) {
+  if (event.account) await requireAccount(event.account);
+  await publish([event]);
+  const request = announce(what);
+  if (event.type === "erase") erasures.set(event.account, request);
+}
+
+/** An event would bring an erased account back. A database that is down is no reason to refuse. */
+async function requireAccount(account) {
+  const gone = isWaiting(erasures.get(account)) ||
+    await get("account", { account }).then(() => false, (error) => error.status === 404);
+  if (gone) refuse("the account has been erased");
 }
 
 /** The click handler of an action that does not ask first. */
 export const atOnce = (what, act) => (click) => {
   // The page may have changed under the pointer, so a second click may be on another action.
-  const repeated = click.detail > 0 && lastClick !== null &&
-    click.timeStamp - lastClick.timeStamp < SECOND_CLICK_MS &&
-    Math.hypot(click.x - lastClick.x, click.y - lastClick.y) <= SAME_SPOT_PIXELS;
-  if (repeated) return;
+  if (isSecondClick(click, lastClick)) return;
   lastClick = click;
   act().catch((error) => toast(...setback(error, `${what} failed`)));
 };
@@ -50,7 +61,7 @@ export function pauseButton(scope, paused, source = "own") {
   const verb = paused ? "Resume" : "Pause";
   const resumed = source === "own" ? null : false;
   const event = { type: "configure", ...scope, paused: paused ? resumed : true };
-  const onclick = atOnce(verb, () => send(verb, [event]));
+  const onclick = atOnce(verb, () => send(verb, event));
   return action(`${verb} ${levelOf(scope)}`, onclick, paused && "solid");
 }
 
@@ -59,35 +70,48 @@ export function settingsButton(scope, settings, inherited = {}) {
   const title = level === "environment" ? "Weight" : "Weight and limits";
   return action(title, () => ask({
     title,
+    scope,
     body: [
-      h("p", `For ${level} `, nameOf(scope), ". An empty box takes the default that it shows."),
+      h("p", "An empty box takes the default that it shows."),
       settingsFields(level, settings, inherited),
     ],
     verb: "Save",
     async act(values) {
       const changes = readSettings(level, settings, values, inherited);
       if (Object.keys(changes).length === 0) return;
-      await send("Change", [{ type: "configure", ...scope, ...changes }]);
+      await send("Change", { type: "configure", ...scope, ...changes });
     },
   }));
 }
 
-export const cancelButton = (item) =>
-  action("Cancel item", () => ask({
-    title: "Cancel this item?",
-    body: h("p",
-      h("code", item.id),
-      item.state === "running" ? " will be asked to stop, and not retried." : " will never run.",
+/** `force` is for a running item whose handler ignores a cancel. */
+export function cancelButton(item, force = false) {
+  const verb = force ? "Force cancel" : "Cancel item";
+  const effect = force ? ` will be cancelled. ${CANCEL_WARNING}`
+    : item.state === "running" ? " will be asked to stop, and not retried."
+    : item.steps?.length > 0 ? " will run no more steps."
+    : " will never run.";
+  return action(verb, () => ask({
+    title: force ? "Cancel this item by force?" : "Cancel this item?",
+    scope: item,
+    body: h("p", h("code", item.id), effect,
+      item.steps?.some((step) => step.children) && " Its children are cancelled too, and theirs.",
       " Its id cannot be enqueued again during the dedupe window."),
-    verb: "Cancel item",
+    verb,
     danger: true,
     async act() {
-      const { state, enqueued_at: enqueuedAt } = await get("items", itemOf(item));
-      if (state !== item.state) refuse(`the item has gone from ${item.state} to ${state}`);
-      if (enqueuedAt !== item.enqueued_at) refuse("another item has taken its id");
-      await send("Cancel", [{ type: "cancel", ...itemOf(item) }]);
+      await requireUnchanged(item, (state) => state === item.state);
+      await send("Cancel", { type: "cancel", ...itemOf(item), force });
     },
   }), "danger");
+}
+
+/** Refuse unless it is still the same item, in a state that `fits`. */
+export async function requireUnchanged(item, fits) {
+  const { state, enqueued_at: enqueuedAt } = await get("items", itemOf(item));
+  if (!fits(state)) refuse(`the item has gone from ${item.state} to ${state}`);
+  if (enqueuedAt !== item.enqueued_at) refuse("another item has taken its id");
+}
 
 // A move keeps this from its request to its end.
 const planOf = ({ shard, move }) => JSON.stringify([move?.to ?? shard, move?.next_to ?? null]);
@@ -118,7 +142,7 @@ export function moveButton(own, shards) {
         refuse("another move of this account has been requested");
       }
       const forced = Boolean(force) && to !== shard;
-      await send("Move", [{ type: "move", account, to, force: forced }]);
+      await send("Move", { type: "move", account, to, force: forced });
     },
   }));
 }

@@ -65,6 +65,21 @@ function ownReason(row) {
   return row.throttled_until ? "throttled" : null;
 }
 
+const STOPS = {
+  paused: "paused",
+  no_executor: "no executor",
+  no_owner: "no service",
+  set_aside: "set aside",
+};
+
+/** What keeps some of its backlog from ever starting unless someone acts, if anything does. */
+export function stoppedBy({ queued, paused, concurrency, why }) {
+  if (!queued) return null;
+  if (paused) return STOPS.paused;
+  const closed = concurrency === 0 || (why?.reason === "concurrency" && why.limit === 0);
+  return closed ? "limit is 0" : STOPS[why?.reason];
+}
+
 /** Whether it has a backlog that only the lack of a free executor holds up. */
 export const wantsMore = (row) =>
   row.oldest_wait >= NOTABLE_WAIT_SECONDS &&

@@ -5,38 +5,19 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.dashboard import click, publish, region, settle, visit
+from tests.support.dashboard import (
+    click,
+    confirm,
+    counts,
+    kill,
+    numbered,
+    publish,
+    region,
+    row,
+    settle,
+    visit,
+)
 from tests.support.running_service import until
-
-
-def kill(site, account, errors):
-    """Make a dead letter for each id, in that order. The function is named after the account."""
-    publish(site, *({"account": account, "function": account, "id": id} for id in errors))
-    leases = []
-    while len(leases) < len(errors):
-        leases += site.lease(account, max=len(errors), ttl=600)
-    results = [
-        {"token": each["token"], "outcome": "fail", "fatal": True, "error": errors[each["id"]]}
-        for each in leases
-    ]
-    assert site.post("/v1/results", {"results": results}).status == 200
-
-
-def numbered(total, error="boom"):
-    return {f"i{n:03}": error for n in range(total)}
-
-
-def counts(site, account):
-    found = site.get("/v1/account", account=account).json()
-    return found["queued"], found["dead"]
-
-
-def row(page, text):
-    return page.get_by_role("row").filter(has_text=text)
-
-
-def confirm(page, verb):
-    click(page.get_by_role("dialog"), verb)
 
 
 def redrive(account, id):
