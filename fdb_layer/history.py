@@ -8,7 +8,7 @@ from msgspec import Struct
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.activity import Work
 from fairlane.fdb_layer.database import Database
-from fairlane.fdb_layer.engines.seam import Transaction
+from fairlane.fdb_layer.engines.seam import Span, Transaction
 from fairlane.schemas.messages import pack
 
 SAMPLE_MS = 10_000
@@ -30,9 +30,22 @@ _decode_sample = msgspec.msgpack.Decoder(Sample).decode
 
 
 def write_sample(tx: Transaction, sample: Sample) -> None:
-    """It takes the place of any other of the same interval, and of those that are too old."""
+    """It takes the place of any other of the same interval, and of those that are too old.
+
+    Work is the difference between two samples, so each keeps one before it to count from.
+    """
+    if last_before(tx, sample.at_ms) is None:
+        origin = Sample(sample.at_ms - SAMPLE_MS, Work(), {}, 0, None, 0)
+        tx.set(_key(origin.at_ms), pack(origin))
     tx.set(_key(sample.at_ms), pack(sample))
-    tx.clear_range(layout.HISTORY, _key(sample.at_ms - KEPT_MS - SAMPLE_MS))
+    if expired := last_before(tx, sample.at_ms - KEPT_MS):
+        tx.clear_range(layout.HISTORY, _key(expired.at_ms))
+
+
+def last_before(tx: Transaction, at_ms: int) -> Sample | None:
+    """The latest sample of an earlier interval."""
+    rows = tx.scan(Span(layout.HISTORY, _key(at_ms), 1, reverse=True), snapshot=True)
+    return _decode_sample(rows[0][1]) if rows else None
 
 
 def read_samples(database: Database, since_ms: int) -> Iterator[Sample]:

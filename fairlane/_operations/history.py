@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 
 from fairlane._operations.fanout import Fanout
 from fairlane.fdb_layer.activity import Work
-from fairlane.fdb_layer.history import SAMPLE_MS, Sample, read_samples
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.history import SAMPLE_MS, Sample, last_before, read_samples
 from fairlane.schemas.limits import WAIT_BOUNDS
 from fairlane.schemas.reports import History, HistoryPoint
 from fairlane.schemas.times import to_datetime
@@ -14,7 +16,6 @@ from fairlane.schemas.times import to_datetime
 DRAIN_WINDOW_MS = 60_000
 
 _MOST_POINTS = 240
-_LONGEST_GAP_MS = 6 * SAMPLE_MS  # over a longer one, it is not known when the work was done
 _LEAST_FALL_MS = 2_000
 
 _Interval = tuple[Sample, Sample]
@@ -24,27 +25,36 @@ def read_history(fanout: Fanout, window_ms: int) -> History:
     now_ms = fanout.backend.clock.now_ms()
     step_ms = -(-window_ms // (_MOST_POINTS * SAMPLE_MS)) * SAMPLE_MS
     since_ms = now_ms - window_ms
-    found = fanout.each(lambda each: list(read_samples(each, since_ms - SAMPLE_MS)))
+    found = fanout.each(partial(_samples_from, since_ms))
     steps: dict[int, dict[str, list[_Interval]]] = defaultdict(lambda: defaultdict(list))
     for name, samples in found.items():
-        for before, sample in pairwise([*samples[:1], *samples]):
+        for before, sample in pairwise(samples):
             if sample.at_ms > since_ms:
-                near = sample.at_ms - before.at_ms <= _LONGEST_GAP_MS
-                steps[sample.at_ms // step_ms][name].append((before if near else sample, sample))
+                steps[sample.at_ms // step_ms][name].append((before, sample))
     # The newest step would show a dip until each database has had its sample taken.
     newest = max(steps, default=0)
     if len(steps.get(newest, ())) < len(steps.get(newest - 1, ())) and newest == now_ms // step_ms:
         del steps[newest]
+    work, _ = _work_in([x for step in steps.values() for own in step.values() for x in own])
     return History(
         at=to_datetime(now_ms),
         step=step_ms / 1000,
         points=[_point(list(steps[step].values())) for step in sorted(steps)],
         unreachable=list(fanout.errors),
+        applied=work.applied,
+        completed=work.completed,
+        failed=work.failed,
     )
 
 
+def _samples_from(since_ms: int, database: Database) -> list[Sample]:
+    """With the one before them, however long ago that was taken."""
+    before = database.engine.read(partial(last_before, at_ms=since_ms))
+    return [*filter(None, [before]), *read_samples(database, since_ms)]
+
+
 def _point(databases: list[list[_Interval]]) -> HistoryPoint:
-    """Rates are means over the step, and the other figures are each database's highest."""
+    """Rates are means since the sample before, and the rest are each database's highest."""
     samples = [[sample for _, sample in own] for own in databases]
     lags = [max(known) for own in samples if (known := [x.lag for x in own if x.lag is not None])]
     done = [each for each in map(_work_in, databases) if each[1] > 0]
@@ -57,6 +67,7 @@ def _point(databases: list[list[_Interval]]) -> HistoryPoint:
     bounds = zip(WAIT_BOUNDS, work.waits, strict=False)
     return HistoryPoint(
         at=to_datetime(max(own[-1].at_ms for own in samples)),
+        since=to_datetime(max(own[0][0].at_ms for own in databases)),
         applied=rate("applied"),
         completed=rate("completed"),
         failed=rate("failed"),

@@ -124,6 +124,7 @@ class HistoryPoint(Report, frozen=True, kw_only=True):
     queued: int  # the most waiting items that were sampled
     running: int  # the most running items that were sampled
     lag: int | None  # the most records that were sampled as not yet applied
+    since: datetime  # its rates are means from then on; after a stop, that is many steps ago
 
 
 class History(Report, frozen=True, kw_only=True):
@@ -133,6 +134,9 @@ class History(Report, frozen=True, kw_only=True):
     step: float  # the seconds that each point covers
     points: list[HistoryPoint]  # the oldest first
     unreachable: list[str]
+    applied: int = 0  # how many events were applied in all the points
+    completed: int = 0  # how many items completed in them
+    failed: int = 0  # how many attempts failed or expired in them
 
 
 class Finding(Report, frozen=True, kw_only=True):

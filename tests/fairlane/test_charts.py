@@ -37,7 +37,7 @@ def test_the_history_adds_up_all_services_and_databases_and_outlasts_them(engine
     sample(rig, 6)
     rig.restart()
     first, point = Operations(rig.backend).history(900).points
-    assert (first.applied, first.queued) == (None, 0)
+    assert (first.applied, first.queued) == (0, 0)
     assert (point.applied, point.completed, point.failed) == pytest.approx((5, 1.5, 0.2))
     assert (point.mean_wait, point.p99_wait, point.oldest_wait) == (4, 5, 10)
     assert (point.queued, point.running, point.lag) == (30, 3, 1)
@@ -55,11 +55,41 @@ def test_a_long_window_keeps_peaks_and_gaps_and_a_day_is_all_that_is_kept():
     sample(rig, 23 * HOUR)
     history = operations.history(24 * HOUR)
     assert history.step == 360
-    assert [(x.queued, x.applied is None) for x in history.points] == [(7, False), (1, True)]
+    assert [(x.queued, (x.at - x.since).seconds) for x in history.points] == [
+        (7, 30),
+        (1, 23 * HOUR),
+    ]
     sample(rig, 2 * HOUR)
-    assert len(list(read_samples(rig.databases["free"], 0))) == 2
+    assert len(list(read_samples(rig.databases["free"], 0))) == 3  # one is only counted from
     with pytest.raises(InvalidInput, match="`window`"):
         operations.history(25 * HOUR)
+
+
+@pytest.mark.parametrize("stop", [45, 300, 2 * HOUR, 30 * HOUR])
+def test_work_before_the_first_sample_and_around_a_stop_is_charted(engine, stop):
+    rig = Rig({"free": engine})
+
+    def charted():
+        history = Operations(rig.backend).history(HOUR)
+        area = sum(x.completed * (x.at - x.since).total_seconds() for x in history.points)
+        assert area == pytest.approx(history.completed)
+        return history.completed
+
+    def run(count):
+        rig.enqueue("acme", count=count)
+        rig.drain()
+        rig.report()
+
+    run(5)
+    sample(rig)
+    assert charted() == 5
+    run(7)
+    rig.advance(stop)
+    rig.restart()
+    run(3)
+    sample(rig)
+    sample(rig)
+    assert charted() == (15 if stop < HOUR else 10)
 
 
 def test_work_counts_once_when_its_report_landed_but_seemed_to_fail(monkeypatch):
