@@ -36,10 +36,11 @@ from fairlane.schemas.cron import check_steps, check_timezone
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.event_json import encode_event
-from fairlane.schemas.events import Configure, Enqueue, Event, Schedule
+from fairlane.schemas.events import Configure, Enqueue, Event, Schedule, WithSettings
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
 from fairlane.schemas.routes import Lane, Topic
+from fairlane.schemas.settings import check_backoff
 
 logger = logging.getLogger(__name__)
 
@@ -171,11 +172,13 @@ class Publisher:
         return ids
 
     def check(self, event: Event) -> None:
-        """Raise InvalidInput for an unknown tier, shard or zone, or too long a cron step."""
+        """Raise InvalidInput for an unknown tier, shard or zone, or too long a step or backoff."""
         check_targets(self._config, event)
         if isinstance(event, Schedule) and event.cron:
             check_steps(event.cron)
             check_timezone(event.timezone or "UTC")
+        elif isinstance(event, WithSettings) and event.backoff:
+            check_backoff(event.backoff)
 
     def close(self) -> None:
         """Wait for the calls under way."""

@@ -1,6 +1,5 @@
 """Events as JSON: the one parser that every entrance uses, and the encoder."""
 
-import re
 from collections.abc import Sequence
 from typing import get_args
 
@@ -9,8 +8,7 @@ from msgspec import Raw, Struct
 
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import InvalidInput, NewerEvent, unknown_name
-from fairlane.schemas.events import VERSION, Enqueue, Event, WithSettings
-from fairlane.schemas.levels import SETTINGS, where_set
+from fairlane.schemas.events import VERSION, Enqueue, Event
 
 _TYPES: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Event)}
 _decode_enqueue = msgspec.json.Decoder(Enqueue).decode
@@ -33,13 +31,7 @@ def parse_event(text: bytes | Raw) -> Event:
         raise NewerEvent(f"event version {header.v} is newer than {VERSION}; upgrade Fairlane")
     if header.type not in _TYPES:
         raise InvalidInput(unknown_name("event type", header.type, _TYPES))
-    try:
-        return decode_json(text, _TYPES[header.type])
-    except InvalidInput as error:
-        field = re.match(r"`(\w+)[\w.]*`: ", str(error))
-        if field and field[1] in SETTINGS and issubclass(_TYPES[header.type], WithSettings):
-            raise InvalidInput(f"{error}; {where_set(field[1])}") from None
-        raise
+    return decode_json(text, _TYPES[header.type])
 
 
 def split_record(value: bytes | None) -> Sequence[bytes | Raw]:

@@ -29,19 +29,15 @@ def site(tmp_path_factory):
     ("kind", "scope", "name", "value", "where"),
     [
         ("configure", {"account": "a", "function": "f"}, "max_queued", 5, OF_AN_ACCOUNT),
-        ("configure", {"account": "a"}, "max_queued", 0, OF_AN_ACCOUNT),
-        ("configure", {"account": "a"}, "max_queued", "many", OF_AN_ACCOUNT),
         ("configure", {"account": "a"}, "ordered", True, OF_A_FUNCTION),
         ("configure", {"account": "a", "function": "f"}, "total_concurrency", 5, OF_BOTH),
         ("defaults", {"function": "f"}, "max_queued", 5, OF_AN_ACCOUNT),
         ("defaults", {"tier": "free"}, "max_attempts", 3, OF_A_FUNCTION),
         ("defaults", {"tier": "free"}, "total_throttle", HOURLY, OF_BOTH),
         ("defaults", {"function": "f"}, "total_concurrency", 5, OF_BOTH),
-        ("defaults", BOTH, "total_concurrency", -1, OF_BOTH),
-        ("defaults", BOTH, "total_throttle", {"limit": 0}, OF_BOTH),
     ],
 )
-def test_a_bad_setting_s_error_names_it_and_says_where_it_applies(kind, scope, name, value, where):
+def test_a_misplaced_setting_s_error_says_where_it_applies(kind, scope, name, value, where):
     with pytest.raises(InvalidInput, match=re.escape(f"`{name}` {where}")):
         to_event({"type": kind, **scope, name: value})
 
