@@ -32,6 +32,7 @@ class Header(Struct, frozen=True, array_like=True):
     id: str = ""
     listed: bool = False  # whether it has a row in INCOMPLETE
     given_up: bool = False  # the members that it lacks can no longer come
+    then: tuple[bytes, str] | None = None  # the function and id of its latest `then`, for reports
 
     def is_over_by(self, time_ms: int, span_ms: int) -> bool:
         """Whether an event of this time begins a new group with the same id."""

@@ -61,6 +61,11 @@ def check_cron(cron: str) -> None:
         raise ValueError(f"`cron`: `{cron}` never fires, as there is no such date") from None
 
 
+@lru_cache(maxsize=1024)
+def in_words(cron: str) -> str:
+    return CronSim(" ".join(_fields(cron)), _ANY_START).explain()
+
+
 def check_steps(cron: str) -> None:
     """Refuse a valid expression such as `*/90 * * * *`, which fires every 60 minutes.
 

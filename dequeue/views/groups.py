@@ -6,7 +6,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.groups import group_prefix, read_headers, span_ms
 from fairlane.schemas.groups import Ending, Membership
-from fairlane.schemas.reports import GroupStatus
+from fairlane.schemas.reports import FoundItem, GroupStatus
 
 # With no event for this long, a publish is taken to have stopped.
 _STALLED_MS = 600_000
@@ -18,7 +18,11 @@ def view_group(unit: UnitOfWork, account: str, id: str) -> GroupStatus | None:
     standing = standing_of(look_at(unit), group_prefix(layout.account_id(account), id))
     if standing is None:
         return None
-    counts = standing.counts
+    counts, then = standing.counts, None
+    if standing.header.then:
+        function, then_id = standing.header.then
+        name = look_at(unit).names([function]).get(function)
+        then = FoundItem(**name._asdict(), id=then_id) if name else None
     return GroupStatus(
         account=account,
         id=id,
@@ -31,6 +35,7 @@ def view_group(unit: UnitOfWork, account: str, id: str) -> GroupStatus | None:
         finished=standing.finished,
         was_cancelled=standing.header.is_cancelled(span_ms(unit.window_ms)),
         missing=standing.missing,
+        then=then,
     )
 
 

@@ -141,6 +141,7 @@ def dead_page(
             expiries=item.expiries,
             death=item.death or "",
             died_at=to_datetime(item.died_ms),
+            error_group=error_group(item.error),
         )
         for key, copy, item in page
     }

@@ -10,7 +10,7 @@ from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.records import decode_schedule
-from fairlane.schemas.cron import knows_zone
+from fairlane.schemas.cron import in_words, knows_zone
 from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.reports import ScheduleSummary
@@ -63,6 +63,7 @@ class FoundSchedule(NamedTuple):
             next_tick_at=to_datetime(next_ms) if next_ms else None,
             missed=state.progress.missed,
             problem=problem,
+            cron_in_words=rule.timing.cron and in_words(rule.timing.cron),
         )
 
 

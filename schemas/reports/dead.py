@@ -17,6 +17,7 @@ class DeadLetter(Report, frozen=True, kw_only=True):
     expiries: int
     death: str  # what a redrive or a discard names
     died_at: datetime  # when it became a dead letter
+    error_group: str = ""  # the `error` of its group in /v1/dead/groups
 
 
 class DeadList(Report, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ class ScheduleSummary(Report, frozen=True, kw_only=True):
     next_tick_at: datetime | None  # the time of the next
     missed: int = 0  # how many ticks `catch_up` has dropped
     problem: str | None = None  # why it makes no tick, apart from a pause
+    cron_in_words: str | None = None  # such as "At 09:00 on Monday"
 
 
 class ScheduleList(Report, frozen=True, kw_only=True):

@@ -87,6 +87,8 @@ class Tally:
             if each.index != THEN:
                 key = rows.seat_key(prefix, each.index)
                 seats[key] = max(seat, seats.get(key, seat), key=lambda one: one.progress)
+            elif not seat.is_workflows:
+                header = replace(header, then=(seat.function, seat.id))
         return header, seats
 
     def _seat(
