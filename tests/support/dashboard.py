@@ -82,6 +82,41 @@ def settle(site, lease, outcome, **fields):
     assert site.post("/v1/results", {"results": [result]}).json()["results"][0]["status"] == "ok"
 
 
+def kill(site, account, errors):
+    """Make a dead letter for each id, in that order. The function is named after the account."""
+    publish(site, *({"account": account, "function": account, "id": id} for id in errors))
+    leases = []
+    while len(leases) < len(errors):
+        leases += site.lease(account, max=len(errors), ttl=600)
+    results = [
+        {"token": each["token"], "outcome": "fail", "fatal": True, "error": errors[each["id"]]}
+        for each in leases
+    ]
+    assert site.post("/v1/results", {"results": results}).status == 200
+
+
+def numbered(total, error="boom"):
+    return {f"i{n:03}": error for n in range(total)}
+
+
+def counts(site, account):
+    found = site.get("/v1/account", account=account).json()
+    return found["queued"], found["dead"]
+
+
+def row(scope, text):
+    return scope.get_by_role("row").filter(has_text=text)
+
+
+def confirm(page, verb):
+    click(page.get_by_role("dialog"), verb)
+
+
+def cells(scope):
+    """The first of each row."""
+    return scope.locator("tbody td:first-child")
+
+
 def set_hidden(page, hidden):
     """Headless tabs are always visible. Showing one again also refreshes it at once."""
     page.evaluate(

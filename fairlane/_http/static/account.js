@@ -6,13 +6,17 @@ import { eraseButton, purgeButton, purgingNotice } from "./clean_up.js";
 import { settingsCard } from "./defaults.js";
 import { h } from "./dom.js";
 import { addDrainTimes, drainTime } from "./drain.js";
-import { duration } from "./format.js";
 import { crumbs, functionLink, functionOf, href } from "./links.js";
+import {
+  deadLink, holdup, isFull, loadFigures, oldestWait, queued, running, throttle, timeUsed,
+} from "./load.js";
 import { moveCard, recentMoves } from "./moves.js";
 import { stateBadge } from "./reasons.js";
 import { readSchedules, schedulesCard } from "./schedules.js";
-import { deadLink, holdup, isFull, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
-import { badge, card, empty, heading, leftOut, none, notice, pager, prose, table } from "./widgets.js";
+import { SORTED_ROWS, by, sortedPager, sortedTable } from "./sorting.js";
+import {
+  actionsColumn, badge, card, empty, heading, leftOut, notice, prose, table,
+} from "./widgets.js";
 
 export const account = {
   title: "Account",
@@ -23,7 +27,8 @@ export const account = {
     const [own, list, schedules] = await Promise.all([
       get("account", scope),
       // With one side of a move down there is no list, but the move can still be shown.
-      get("functions", { ...scope, after }).catch((error) => ({ functions: [], error })),
+      get("functions", { ...scope, after, limit: SORTED_ROWS })
+        .catch((error) => ({ functions: [], error })),
       readSchedules(scope),
     ]);
     const functions = list.functions.map((row) => ({ ...scope, ...row }));
@@ -50,12 +55,16 @@ export const account = {
       own.note && notice("warn", "An event named another tier", prose(own.note)),
       isFull(own) && notice("warn", "Its queue is full",
         prose("Enqueues are refused while it has `max_queued` items waiting.")),
-      usageFigures(own, scope),
-      card("Functions", h("a", { href: href("item", scope) }, "List its items"),
+      loadFigures(own, scope, [own, ...functions]),
+      card("Functions",
+        [
+          h("a", { href: href("search", scope) }, "List its items"),
+          h("a", { href: href("usage", { ...scope, by: "function" }) }, "Its usage"),
+        ],
         functions.length > 0
-          ? functionsTable(functions)
+          ? functionsTable(functions, view)
           : empty("No functions to show", error?.message ?? "One appears with its first item."),
-        pager(view, next)),
+        sortedPager(view, next)),
       schedulesCard(schedules, scope),
       settingsCard(own),
       environments(own, functions),
@@ -64,18 +73,18 @@ export const account = {
   },
 };
 
-const functionsTable = (functions) =>
-  table(functions, (row) => [row.env, row.function],
-    ["Function", functionLink],
+const functionsTable = (functions, view) =>
+  sortedTable(view, functions, (row) => [row.env, row.function],
+    [by("Function", "function", "env"), functionLink],
     ["State", (row) => stateBadge(row, "function")],
-    ["Queued", queued, "number"],
-    ["Oldest wait", oldestWait, "number"],
+    [by("Queued", "queued"), queued, "number"],
+    [by("Oldest wait", "oldest_wait"), oldestWait, "number"],
     ["Drains in", drainTime, "number"],
-    ["Running", running, "number"],
+    [by("Running", "running"), running, "number"],
     ["Throttle", throttle, "number"],
     ["Weight", (row) => row.weight, "number"],
-    ["Time used", (row) => (row.executor_time ? duration(row.executor_time) : none), "number"],
-    ["Dead", (row) => deadLink(row.dead, functionOf(row)), "number"]);
+    [by("Time used", "executor_time"), timeUsed, "number"],
+    [by("Dead", "dead"), (row) => deadLink(row.dead, functionOf(row)), "number"]);
 
 function environments(own, functions) {
   const set = new Map(Object.entries(own.environments));
@@ -84,13 +93,14 @@ function environments(own, functions) {
   const rows = [...names].sort().map((env) => ({ env, settings: set.get(env) ?? {} }));
   const actions = ({ env, settings }) => {
     const scope = { account: own.account, env };
-    return h("div.actions",
-      pauseButton(scope, settings.paused), settingsButton(scope, settings), purgeButton(scope));
+    return [
+      pauseButton(scope, settings.paused), settingsButton(scope, settings), purgeButton(scope),
+    ];
   };
   return card("Environments", null,
     table(rows, (row) => row.env,
       ["Environment", (row) => h("span.name", row.env)],
       ["State", (row) => (row.settings.paused ? badge("warn", "Paused") : badge("quiet", "Open"))],
       ["Weight", (row) => row.settings.weight ?? 1, "number"],
-      ["", actions]));
+      actionsColumn(actions)));
 }

@@ -2,12 +2,12 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { count, duration } from "./format.js";
+import { count } from "./format.js";
 import { accountLink } from "./links.js";
 import { stateBadge } from "./reasons.js";
 import { addShares, shareBar } from "./shares.js";
-import { deadLink, oldestWait, queued, running, throttle } from "./usage.js";
-import { empty, heading, leftOut, none, pager, sorter, table } from "./widgets.js";
+import { deadLink, oldestWait, queued, running, throttle, timeUsed } from "./load.js";
+import { empty, heading, leftOut, pager, sorter, table } from "./widgets.js";
 
 const PAGE = 25;
 const TYPING_MS = 250;
@@ -61,7 +61,6 @@ const nobody = (search) =>
 
 function accountsTable(rows, view) {
   const sort = (title, order) => sorter(view, orderOf(view), title, order, order === "name");
-  const spent = (row) => (row.executor_time ? duration(row.executor_time) : none);
   return table(rows, (row) => row.account,
     [sort("Account", "name"), accountLink],
     ["State", (row) => stateBadge(row, "account")],
@@ -71,7 +70,7 @@ function accountsTable(rows, view) {
     ["Throttle", throttle, "number"],
     ["Weight", (row) => row.weight, "number"],
     ["Share of executor time", shareBar],
-    [sort("Time used", "executor_time"), spent, "number"],
+    [sort("Time used", "executor_time"), timeUsed, "number"],
     [sort("Dead", "dead"), (row) => deadLink(row.dead, { account: row.account }), "number"],
     ["Shard", (row) => row.shard, "soft"]);
 }

@@ -42,6 +42,13 @@ export function queryString(values) {
 
 export const get = (path, query = {}) => call(`v1/${path}${queryString(query)}`, {});
 
+/** Null if the service has no such thing. */
+export const getIfKnown = (path, query) =>
+  get(path, query).catch((error) => {
+    if (error.status !== 404) throw error;
+    return null;
+  });
+
 export const post = (path, body) =>
   call(`v1/${path}`, { method: "POST", body: JSON.stringify(body) });
 

@@ -2,7 +2,10 @@
 //
 // A page has a `title`, `read(view)` and `draw(data, view)`. It may have `lead(view)`, which is
 // shown even while there is no data, the `section` of the navigation that it belongs to, and
-// `emptied(data)`, which says that this page of a list has nothing left on it.
+// `emptied(data)`, which says that this page of a list has nothing left on it. A page whose data
+// has `asOf` is a report: it stays as it was at that time, and the top bar says so.
+//
+// Data is always drawn with the view that it was read for, so no row stands under another's query.
 
 import { account } from "./account.js";
 import { accounts } from "./accounts.js";
@@ -10,20 +13,22 @@ import { forgetToken, get, learnRoles, setToken } from "./api.js";
 import { dead } from "./dead.js";
 import { defaults } from "./defaults.js";
 import { draw, h } from "./dom.js";
-import { executors } from "./executors.js";
+import { executor, executors } from "./executors.js";
 import { Feed } from "./feed.js";
 import { setClock } from "./format.js";
 import { group } from "./group.js";
 import { item } from "./item.js";
-import { lagNotices } from "./lag.js";
+import { lagNotices, noteApplied } from "./lag.js";
 import { href, readAddress } from "./links.js";
 import { moves } from "./moves.js";
 import { overview } from "./overview.js";
 import { functionPage, keyPage } from "./queue.js";
 import { rejected } from "./rejected.js";
 import { schedules } from "./schedules.js";
+import { searchPage } from "./search.js";
 import { noteExecutorTime } from "./shares.js";
 import { alarms, failure, tokenPrompt, topBar } from "./shell.js";
+import { usage } from "./usage.js";
 
 // About how long a processor takes to apply an event.
 const APPLY_MS = 400;
@@ -31,8 +36,8 @@ const APPLY_MS = 400;
 const STATUS_PAUSE_MS = 4_000;
 
 const PAGES = new Map(Object.entries({
-  "": overview, accounts, defaults, executors, dead, rejected, moves, item,
-  account, function: functionPage, key: keyPage, schedules, group,
+  "": overview, accounts, defaults, executors, dead, rejected, moves, search: searchPage, usage,
+  account, function: functionPage, key: keyPage, schedules, group, item, executor,
 }));
 const TABS = [...PAGES].filter(([, page]) => !page.section);
 
@@ -40,9 +45,13 @@ let visits = 0;
 let view, delayed;
 
 const system = new Feed(readSystem, render, STATUS_PAUSE_MS);
-const content = new Feed(() => view.page.read({ ...view }), () => {
-  view.stale &&= Boolean(content.error?.late);
-  if (view.trail.length > 0 && content.data && view.page.emptied?.(content.data)) {
+const content = new Feed(readContent, () => {
+  // Old figures help through an outage, but not if they answer another question.
+  if (content.error && isStale()) {
+    content.data = null;
+    if (content.error.late) content.error = null;
+  }
+  if (view.trail.length > 0 && content.data && view.page.emptied?.(content.data.found)) {
     content.forget();
     turn(view.trail.slice(0, -1), { replace: true });
   } else {
@@ -50,11 +59,21 @@ const content = new Feed(() => view.page.read({ ...view }), () => {
   }
 });
 
+/** Whether the view has changed since its data was read. */
+const isStale = () => content.data?.view !== view;
+
+async function readContent() {
+  const asked = view;
+  const found = await asked.page.read({ ...asked, stale: isStale(), last: content.data?.found });
+  return { view: asked, found };
+}
+
 async function readSystem() {
   const askedAt = performance.now();
   const [status] = await Promise.all([get("status"), learnRoles()]);
   setClock(status.at);
   noteExecutorTime(status);
+  noteApplied(status, askedAt);
   return { status, askedAt };
 }
 
@@ -71,7 +90,8 @@ function visit() {
 
 /** Show the page of a list that the last of these cursors leads to. */
 function turn(trail, { replace = false, delayMs = 0 } = {}) {
-  Object.assign(view, { trail, after: trail.at(-1), stale: true });
+  view = { ...view, trail, after: trail.at(-1) };
+  if (content.error) content.data = null;
   const address = href(view.name, { ...view.query, after: trail.join(".") });
   if (replace) history.replaceState(null, "", address);
   else history.pushState(null, "", address);
@@ -83,7 +103,7 @@ function turn(trail, { replace = false, delayMs = 0 } = {}) {
 
 /** Change the query without leaving the page, and so without losing what is being typed. */
 function narrow(changes, delayMs) {
-  view.query = { ...view.query, ...changes };
+  view = { ...view, query: { ...view.query, ...changes } };
   // A delay is for typing, and Back should not undo that letter by letter.
   turn([], { replace: Boolean(delayMs), delayMs });
 }
@@ -95,6 +115,7 @@ function refresh() {
 
 function signIn(token) {
   setToken(token);
+  visits += 1;
   system.forget();
   content.forget();
   render();
@@ -109,26 +130,34 @@ function signOut() {
 function render() {
   const denial = [system.error, content.error].find((error) => error?.denied);
   draw(document.getElementById("app"),
-    topBar(TABS, view.page.section ?? view.name, system, signOut),
-    denial ? h("main", tokenPrompt(denial, signIn)) : h("main", { key: visits }, body()));
+    topBar(TABS, view.page.section ?? view.name, system, content, signOut),
+    denial
+      ? h("main", tokenPrompt(denial, signIn))
+      : h("main", { key: visits, tabindex: -1, autofocus: visits > 1 }, body()));
 }
 
 function body() {
   const error = content.error ?? system.error;
-  const ready = Boolean(content.data && system.data);
+  const shown = system.data && content.data;
+  const stale = isStale();
+  const missing = error?.status === 404;
   return [
-    system.data && alarms(system.data.status),
+    h("div.alarms",
+      system.data && alarms(system.data.status),
+      error && !missing && failure(error, Boolean(shown))),
     view.page.lead?.(view),
-    error && failure(error, ready),
-    ready
-      ? h("div.page", { class: (error || view.stale) && "stale" },
-          view.page.draw(content.data, { ...view, ...system.data }))
+    missing && failure(error),
+    shown
+      ? h("div.page", { class: (error || stale) && "stale" },
+          view.page.draw(shown.found, { ...shown.view, ...system.data, stale }))
       : !error && h("p.loading", "Loading…"),
     // These come and go as the operator acts. Above the page, they would shift its rows.
     system.data && h("div.lag", lagNotices(system.data)),
   ];
 }
 
+addEventListener("redraw", render);
+addEventListener("resize", render);
 addEventListener("hashchange", visit);
 addEventListener("published", () => setTimeout(refresh, APPLY_MS));
 document.addEventListener("visibilitychange", refresh);

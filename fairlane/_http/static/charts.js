@@ -34,6 +34,7 @@ export function charts(history, view) {
     chart(history, { title, about, series, format, least });
   return [
     h("div.windows", { role: "group", "aria-label": "Time shown" },
+      h("span.faint", `Times are in ${Intl.DateTimeFormat().resolvedOptions().timeZone}`),
       Object.entries(WINDOWS).map(choice)),
     h("div.charts",
       draw("Publish rate", "As processors apply them", perSecond, 1, ["Events", "applied"]),

@@ -3,18 +3,20 @@
 import { levelOf, nameOf, send } from "./actions.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
+import { href, redirect } from "./links.js";
 import { action, notice } from "./widgets.js";
 
 export const purgeButton = (scope) =>
   action("Purge", () => ask({
     title: `Purge this ${levelOf(scope)}?`,
+    scope,
     body: h("p",
       "Every item of ", nameOf(scope), " that has been published so far will be cancelled,",
       " running items and dead letters too. Later items will run. This cannot be undone."),
     verb: "Purge",
     danger: true,
     confirm: scope.account,
-    act: () => send("Purge", [{ type: "purge", ...scope }]),
+    act: () => send("Purge", { type: "purge", ...scope }),
   }), "danger");
 
 export const eraseButton = ({ account }) =>
@@ -27,8 +29,9 @@ export const eraseButton = ({ account }) =>
     danger: true,
     confirm: account,
     async act() {
-      await send("Erase", [{ type: "erase", account }]);
-      location.hash = "#/accounts";
+      const from = location.hash;
+      await send("Erase", { type: "erase", account });
+      redirect(from, href("accounts"));
     },
   }), "danger");
 

@@ -3,29 +3,29 @@
 import { get } from "./api.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, json, plural } from "./format.js";
 import { deathOf, fateOf, groupButtons, lastActedMs, letterButtons, standing } from "./letters.js";
 import { accountLink, functionLink, functionOf, href, itemLink, link } from "./links.js";
 import {
-  button, card, clipped, empty, heading, leftOut, notice, pager, submitted, table, when,
+  actionsColumn, button, card, clipped, empty, heading, leftOut, notice, pager, submitted, table,
+  when,
 } from "./widgets.js";
 
 const PAGE = 25;
 const SETTLE_MS = 3_000;
 
-let shown = null;
-
 export const dead = {
   title: "Dead letters",
 
-  async read({ query, after, stale }) {
+  async read({ query, after, stale, last }) {
     const filter = { ...functionOf(query), error: query.error };
     const [list, summary] = await Promise.all([
       get("dead", { ...filter, after, limit: PAGE }),
       get("dead/groups", filter),
     ]);
-    const fresh = { ...summary, letters: list.dead, next: list.next };
-    return !stale && shown ? inPlace(shown, fresh) : fresh;
+    const unreachable = [...new Set([...list.unreachable, ...summary.unreachable])];
+    const fresh = { ...summary, unreachable, letters: list.dead, next: list.next };
+    return stale ? fresh : inPlace(last, fresh);
   },
 
   emptied: ({ letters, next }) => letters.length === 0 && !next,
@@ -49,9 +49,10 @@ export const dead = {
   },
 
   draw(data, view) {
-    shown = data;
     const { letters, next, groups, matching, total, complete, unreachable, outdated } = data;
-    const { account, function: name, error } = view.query;
+    const { account, env, function: name, error } = view.query;
+    const scope = { account, env: env ?? (name && "default"), function: name };
+    const actOnAll = (group, suffix) => groupButtons(group, suffix, { ...data, scope });
     const open = letters.filter((letter) => !standing(letter)).length;
     const reread = () => view.turn(view.trail, { replace: true });
     return [
@@ -59,11 +60,12 @@ export const dead = {
       !complete && notice("info", "There are more",
         `The totals and the actions on all cover the first ${count(total)}.`),
       groups.length > 0 && h("div.by-error",
-        card("By error", plural(total, "dead letter"), groupsTable(groups, view.query))),
-      card([account || "Every account", name, error].filter(Boolean).join(" / "),
+        card("By error", plural(total, "dead letter"), groupsTable(groups, view.query, actOnAll))),
+      card([account || "Every account", env !== "default" && env, name, error]
+        .filter(Boolean).join(" / "),
         h("div.actions",
           Boolean(next || view.after) && letterButtons(letters, ` these ${count(open)}`),
-          matching && groupButtons(matching, ` all ${count(matching.count)}`)),
+          matching && actOnAll(matching, ` all ${count(matching.count)}`)),
         letters.length > 0 ? lettersTable(letters) : nothing(data),
         pager(view, next, letters.length === 0 ? null : [
           `Page ${count(view.trail.length + 1)} · ${count(matching?.count ?? 0)} in all `,
@@ -99,7 +101,7 @@ function nothing({ next, unreachable }) {
     "An item lands here if it uses up its attempts, fails fatally or keeps expiring.");
 }
 
-function groupsTable(groups, query) {
+function groupsTable(groups, query, actOnAll) {
   const whose = ({ error, accounts, by_account: largest }) => {
     const [account] = Object.entries(largest).sort((one, other) => other[1] - one[1])[0];
     return [
@@ -116,7 +118,7 @@ function groupsTable(groups, query) {
     ["Dead letters", (group) => count(group.count), "number"],
     ["Accounts", whose],
     ["Last died", (group) => when(group.last_died_at), "number moment"],
-    ["", (group) => h("div.actions", groupButtons(group, " all"))]);
+    actionsColumn((group) => actOnAll(group, " all")));
 }
 
 const lettersTable = (letters) =>
@@ -128,17 +130,17 @@ const lettersTable = (letters) =>
     ["Attempts", (letter) => letter.attempts, "number"],
     ["Died", (letter) => (standing(letter) ? h("b", standing(letter)) : when(letter.died_at)),
       "number moment"],
-    ["", (letter) =>
-      h("div.actions", button("Inspect", () => inspect(letter)), letterButtons([letter]))]);
+    actionsColumn((letter) => [button("Inspect", () => inspect(letter)), letterButtons([letter])]));
 
-function inspect({ id, error, data }) {
+function inspect({ id, error, data, ...scope }) {
   ask({
     title: id,
+    scope,
     body: [
       h("h3", "Error"),
       h("pre", error ?? "None was given."),
       h("h3", "Data"),
-      h("pre", JSON.stringify(data, null, 2)),
+      h("pre", json(data)),
     ],
   });
 }

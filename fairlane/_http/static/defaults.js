@@ -6,8 +6,10 @@ import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
 import { href } from "./links.js";
 import { inWords, readSettings, settingsFields } from "./settings.js";
-import { running } from "./usage.js";
-import { action, badge, card, empty, field, heading, leftOut, table } from "./widgets.js";
+import { running } from "./load.js";
+import {
+  action, actionsColumn, badge, card, choice, empty, field, heading, leftOut, table,
+} from "./widgets.js";
 
 const SOURCES = {
   tier: "Default of its tier",
@@ -15,25 +17,50 @@ const SOURCES = {
   tier_function: "Default of its tier and function",
 };
 
+const TOTALS_HINT = "A total, which all accounts share, needs both a tier and a function.";
+
 export const defaults = {
   title: "Defaults",
 
   read: () => get("defaults"),
 
-  draw: ({ defaults: rows, unreachable }, view) => [
-    heading("Defaults", "What holds wherever an account has no setting of its own.",
-      action("Add a default", () => chooseScope(rows, view.status.shards))),
-    leftOut(unreachable),
-    h("section.card",
-      rows.length === 0
-        ? empty("No defaults", "Add one to limit each account of a tier, or a function in them all.")
-        : table(rows, (row) => [row.tier, row.function],
-            ["For", appliesTo],
-            ["Settings", settingsList, "wide"],
-            ["All accounts together", totalInUse],
-            ["", (row) => h("div.actions", action("Change", () => edit(row, rows)))])),
-  ],
+  draw({ defaults: all, unreachable }, view) {
+    const only = view.query.function;
+    const rows = all.filter((row) => !only || row.function === only);
+    return [
+      heading("Defaults", "What holds wherever an account has no setting of its own.",
+        only && h("a.button", { href: href("defaults") }, "Show all"),
+        action("Add a default", () => chooseScope(all, view.status.shards))),
+      leftOut(unreachable),
+      h("section.card", rows.length > 0
+        ? defaultsTable(rows)
+        : empty("No defaults",
+            "Add one to limit each account of a tier, or a function in them all.")),
+    ];
+  },
 };
+
+const defaultsTable = (rows) =>
+  table(rows, (row) => [row.tier, row.function],
+    ["For", appliesTo, "wide"],
+    ["Settings", settingsList, "wide"],
+    ["All accounts together", totalInUse],
+    actionsColumn((row) => [action("Change", () => edit(row, rows)), removeButton(row)]));
+
+function removeButton(row) {
+  const unset = Object.fromEntries(Object.keys(row.settings).map((name) => [name, null]));
+  return action("Remove", () => ask({
+    title: "Remove this default?",
+    body: [
+      h("p", appliesTo(row), " will lose these settings, for items that already wait too."),
+      h("div", settingsList(row)),
+    ],
+    verb: "Remove",
+    danger: true,
+    act: () =>
+      send("Removal", { type: "defaults", tier: row.tier, function: row.function, ...unset }),
+  }), "danger");
+}
 
 function appliesTo({ tier, function: name }) {
   if (!name) return ["Each account of tier ", h("code", tier)];
@@ -56,11 +83,8 @@ function chooseScope(rows, shards) {
     title: "Add a default",
     body: [
       h("p", "With a function it sets that function's limits. Without, it sets each account's."),
-      h("label.field",
-        h("span", "Tier"),
-        h("select", { name: "tier" },
-          h("option", { value: "" }, "Every tier"),
-          tiers.map((tier) => h("option", { value: tier }, tier)))),
+      h("p", TOTALS_HINT),
+      choice("Tier", { name: "tier" }, "", [["", "Every tier"], ...tiers.map((x) => [x, x])]),
       field("Function", { name: "function" }),
     ],
     verb: "Continue",
@@ -83,13 +107,14 @@ function edit({ tier, function: name }, rows) {
     title: "Defaults",
     body: [
       h("p", appliesTo({ tier, function: name }), ". A change reaches items that already wait."),
+      level !== "total" && h("p.soft", TOTALS_HINT),
       settingsFields(level, settings, inherited),
     ],
     verb: "Save",
     async act(values) {
       const changes = readSettings(level, settings, values, inherited);
       if (Object.keys(changes).length === 0) return;
-      await send("Change", [{ type: "defaults", tier, function: name, ...changes }]);
+      await send("Change", { type: "defaults", tier, function: name, ...changes });
     },
   });
 }

@@ -1,11 +1,14 @@
 // Modal forms and passing messages. They stand outside the page, so a refresh leaves them alone.
 
+import { isSecondClick } from "./clicks.js";
 import { draw, h, rememberFocus } from "./dom.js";
 import { count } from "./format.js";
-import { button, field, notice, prose, submitted } from "./widgets.js";
+import { button, field, figures, notice, prose, submitted } from "./widgets.js";
 
 const TOAST_MS = 6_000;
 const UNCONFIRMED = "It may still take effect, so look at the page before you repeat it.";
+const UNDER_WAY = "The request is on its way, and closing this does not stop it.";
+const NAMES = { account: "Account", env: "Environment", function: "Function", key: "Key" };
 const REWORDINGS = [
   [/^events\[\d+\]: /, ""],
   [/`: Object missing required field `(\w+)`/, ".$1`: fill this in too."],
@@ -13,6 +16,25 @@ const REWORDINGS = [
   [/Expected `\w+` <= ([\d.]+)/, (_, most) => `give at most ${count(Number(most))}.`],
   [/Expected `int[^`]*`, got `float`/, "give a whole number."],
 ];
+
+const dialogOf = (click) => click.target.closest?.("dialog") ?? null;
+
+let lastClick = null;
+
+// The first half of a double click may open or close a dialog, and the second hit what that shows.
+addEventListener("click", (click) => {
+  if (isSecondClick(click, lastClick?.click) && dialogOf(click) !== lastClick.dialog) {
+    click.preventDefault();
+    click.stopPropagation();
+  } else {
+    lastClick = { click, dialog: dialogOf(click) };
+  }
+}, { capture: true });
+
+// A dialog is about the page that opened it.
+addEventListener("hashchange", () => {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+});
 
 /** The tone, title and message that tell of an action's error. */
 export const setback = (error, title) =>
@@ -22,9 +44,9 @@ export const setback = (error, title) =>
 
 /**
  * `act` gets the form's values. If it throws, the form stays open and says why.
- * `confirm` is a name that must be typed first.
+ * `scope` has the names of what it acts on, and `confirm` is a name that must be typed first.
  */
-export function ask({ title, body, verb, danger = false, confirm, act }) {
+export function ask({ title, scope, body, verb, danger = false, confirm, act }) {
   const restoreFocus = rememberFocus();
   const dialog = document.body.appendChild(document.createElement("dialog"));
   let busy = false;
@@ -32,6 +54,7 @@ export function ask({ title, body, verb, danger = false, confirm, act }) {
   dialog.onclose = () => {
     dialog.remove();
     restoreFocus();
+    if (busy) toast("warn", "Not stopped", "The request was already on its way.");
   };
 
   async function submit({ confirmation, ...values }) {
@@ -43,6 +66,7 @@ export function ask({ title, body, verb, danger = false, confirm, act }) {
         throw new Error("What you typed is not the name that is shown.");
       }
       await act(values);
+      busy = false;
       dialog.close();
     } catch (error) {
       busy = false;
@@ -55,12 +79,14 @@ export function ask({ title, body, verb, danger = false, confirm, act }) {
   function show(problem) {
     draw(dialog, h("form", { onsubmit: submitted(submit) },
       h("h2", title),
+      scope && namesIn(scope),
       body,
       confirm != null &&
         field(["Type ", h("code", confirm), " to confirm"], { name: "confirmation" }),
       problem,
       h("div.actions",
-        button(act ? "Go back" : "Close", () => dialog.close()),
+        busy && h("p.soft", { role: "status" }, UNDER_WAY),
+        button(act && !busy ? "Go back" : "Close", () => dialog.close()),
         act && h("button.solid", { class: danger && "danger", "aria-disabled": busy && "true" },
           verb))));
   }
@@ -68,6 +94,10 @@ export function ask({ title, body, verb, danger = false, confirm, act }) {
   show();
   dialog.showModal();
 }
+
+const namesIn = (scope) =>
+  figures("facts.scope", ...Object.entries(NAMES).map(([name, label]) =>
+    scope[name] != null && [label, h("span.name", scope[name])]));
 
 /** The service names an event's field and its type. Name the form's box instead, and go to it. */
 function inFormsWords(message, dialog) {

@@ -4,6 +4,8 @@
 const SVG = "http://www.w3.org/2000/svg";
 const drawn = new WeakMap();
 
+let wantsFocus = null;
+
 /** `h("a.button", {href}, "text")`. The properties are optional; `key` names a child that moves. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -34,6 +36,9 @@ export function draw(parent, ...children) {
   const restoreFocus = rememberFocus();
   patchChildren(parent, flatten(children, ""));
   restoreFocus();
+  // A browser honours `autofocus` only once for each document.
+  wantsFocus?.focus({ preventScroll: true });
+  wantsFocus = null;
 }
 
 /** Returns what gives the focus back, or to the nearest part of the page that is still there. */
@@ -49,6 +54,9 @@ export function rememberFocus() {
     nearest.focus({ preventScroll: true });
   };
 }
+
+/** For what a page shows apart from its data and its address. */
+export const redraw = () => dispatchEvent(new Event("redraw"));
 
 export const textOf = (child) =>
   child instanceof Description ? child.children.map((each) => textOf(each.child)).join("") : child;
@@ -68,6 +76,7 @@ function patchChildren(parent, children) {
     if (typeof child !== "string") {
       patchProps(node, drawn.get(node)?.props ?? {}, child.props);
       patchChildren(node, child.children);
+      if (child.props.autofocus && !drawn.has(node)) wantsFocus = node;
     } else if (node.data !== child) {
       node.data = child;
     }

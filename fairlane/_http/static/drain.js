@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { duration } from "./format.js";
+import { stoppedBy } from "./reasons.js";
 import { none } from "./widgets.js";
 
 const WINDOW_MS = 60_000;
@@ -28,7 +29,11 @@ export function addDrainTimes(rows, at = performance.now()) {
   }
 }
 
-export function drainTime({ drain_seconds: seconds, queued, oldest_wait: wait }) {
+/** `parts` are the rows whose backlogs it includes. If one is stopped, the whole never drains. */
+export function drainTime(row, parts = [row]) {
+  const { drain_seconds: seconds, queued, oldest_wait: wait } = row;
+  const stop = queued > 0 && parts.map(stoppedBy).find(Boolean);
+  if (stop) return h("span.faint", stop);
   if (seconds != null) {
     const unit = [86_400, 3_600, 60].find((each) => seconds >= 2 * each) ?? 1;
     const rounded = Math.max(1, Math.round(seconds / unit));

@@ -37,5 +37,11 @@ export function relative(at) {
   return seconds > 0 ? `in ${duration(seconds)}` : `${duration(-seconds)} ago`;
 }
 
-export const localTime = (at) =>
-  new Date(at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+/** With the name of its zone, which is the browser's unless one is given. */
+export const localTime = (at, timeZone) =>
+  new Date(at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long", timeZone });
+
+export const clockTime = (at, timeStyle = "short") =>
+  new Date(at).toLocaleTimeString(undefined, { timeStyle });
+
+export const json = (value) => JSON.stringify(value, null, 2);

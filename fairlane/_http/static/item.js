@@ -1,53 +1,62 @@
 // One item: its explanation, history and data.
 
 import { cancelButton, pauseButton } from "./actions.js";
-import { get } from "./api.js";
+import { get, getIfKnown } from "./api.js";
 import { h } from "./dom.js";
-import { capital, duration } from "./format.js";
+import { capital, duration, json } from "./format.js";
 import { groupCard, readGroup } from "./group.js";
-import { letterButtons } from "./letters.js";
-import { accountLink, functionLink, functionOf, href, itemLink, itemOf, keyLink } from "./links.js";
+import { letterButtons, standing } from "./letters.js";
+import {
+  accountLink, crumbs, executorLink, functionLink, functionOf, href, itemLink, itemOf, keyLink,
+  redirect,
+} from "./links.js";
 import { runningTable } from "./queue.js";
 import { verdict } from "./reasons.js";
-import { namesOneItem, search, searchForm, searchResults } from "./search.js";
-import { card, clipped, figures, heading, prose, table, when } from "./widgets.js";
+import { signalButton, timeline } from "./timeline.js";
+import { card, clipped, empty, figures, heading, prose, table, when } from "./widgets.js";
 
 const OUTCOMES = {
   complete: "Completed",
   fail: "Failed",
   snooze: "Snoozed",
   release: "Released",
+  park: "Began to wait",
   expired: "Lease expired",
 };
 
-let lastData = null;
-
 export const item = {
-  title: "Find an item",
+  title: "Item",
+  section: "search",
 
-  async read(view) {
-    if (!namesOneItem(view.query)) return search(view);
-    const found = await get("items", itemOf(view.query));
+  async read({ query, stale, last }) {
+    const from = location.hash;
+    // With no environment, it may be in any.
+    const find = query.env ? get : getIfKnown;
+    const found = query.id && query.account && query.function && await find("items", itemOf(query));
+    if (!found) {
+      redirect(from, href("search", query));
+      return {};
+    }
     const [data, group] = await Promise.all([
-      readData(found),
+      readData(found, stale ? null : last),
       found.group && readGroup(found.account, found.group),
     ]);
-    return { ...found, data, group };
+    return { ...found, ...data, group };
   },
 
-  lead: (view) => [
-    heading("Find an item", "What has happened to it, and why it waits."),
-    searchForm(view),
-  ],
+  lead: ({ query }) => query.account && query.function &&
+    crumbs(accountLink(query), functionLink({ env: "default", ...query })),
 
   draw(found, view) {
-    if (!found.id) return searchResults(found, view);
+    if (!found.id) return empty("Searching…");
     const { tone, text } = verdict(found);
     return [
+      heading(h("span.name", found.id), found.steps.length > 0 ? "A workflow's run" : "An item"),
       h("section.card.verdict", { class: tone, "aria-label": "Explanation" },
         h("div", h("h2", text), h("p", prose(found.message), blockedBy(found))),
         h("div.actions", remedies(found))),
       card("Details", null, details(found)),
+      found.steps.length > 0 && timeline(found, view),
       found.holders.length > 0 &&
         card("Holding the slots", null, runningTable(found.account, found.holders)),
       found.group && groupCard(found.group),
@@ -61,19 +70,18 @@ export const item = {
   },
 };
 
-/** An item's data may be large and never changes, so it is read once. It goes when the item ends. */
-async function readData(found) {
-  const enqueue = JSON.stringify([itemOf(found), found.enqueued_at]);
-  if (lastData?.enqueue !== enqueue) {
-    if (!["queued", "running", "dead"].includes(found.state)) return undefined;
-    const reply = await get("items/data", itemOf(found)).catch(() => null);
-    if (!reply) return undefined;
-    lastData = { enqueue, data: reply.data };
+/** An item's data may be large and never changes, so it is read once. It may go when it ends. */
+async function readData(found, last) {
+  if (last?.dataRead && last.enqueued_at === found.enqueued_at) {
+    return { data: last.data, dataRead: true };
   }
-  return lastData.data;
+  if (["cancelled", "skipped"].includes(found.state)) return {};
+  return getIfKnown("items/data", itemOf(found)).then(
+    (reply) => ({ data: reply?.data, dataRead: Boolean(reply) || found.state === "completed" }),
+    () => ({}));
 }
 
-const jsonCard = (title, value) => card(title, null, h("pre", JSON.stringify(value, null, 2)));
+const jsonCard = (title, value) => card(title, null, h("pre", json(value)));
 
 function blockedBy(found) {
   const other = found.behind ? { ...functionOf(found), id: found.behind } : found.holders[0];
@@ -84,7 +92,7 @@ function historyTable(runs) {
   const seconds = (run) => (Date.parse(run.ended_at) - Date.parse(run.started_at)) / 1000;
   return table(runs.toReversed(), (run) => run.started_at,
     ["Outcome", (run) => OUTCOMES[run.outcome] ?? run.outcome],
-    ["Executor", (run) => h("span.name", run.executor)],
+    ["Executor", executorLink],
     ["Started", (run) => when(run.started_at), "number"],
     ["Took", (run) => duration(seconds(run)), "number"],
     ["Error", (run) => clipped(run.error), "wide"]);
@@ -101,13 +109,17 @@ function blocker(found) {
 function remedies(found) {
   const { state, reason, level } = found;
   const open = (text, page, query) => h("a.button", { href: href(page, query) }, text);
-  if (state === "dead") return letterButtons([found]);
+  if (state === "dead") return [h("b", standing(found)), letterButtons([found])];
+  const live = ["queued", "running"].includes(state);
   return [
     reason === "paused" && pauseButton(blocker(found), true, found.source ?? "own"),
-    ["throttled", "concurrency"].includes(reason) &&
-      open(`See the ${level}`, level, blocker(found)),
+    ["throttled", "concurrency"].includes(reason) && (level === "total"
+      ? open("See the total", "defaults", { function: found.function })
+      : open(`See the ${level}`, level, blocker(found))),
     ["moving", "replaying"].includes(reason) && open("See the move", "moves"),
-    ["queued", "running"].includes(state) && !found.cancelled && cancelButton(found),
+    live && found.steps.length > 0 && signalButton(found),
+    live && !found.cancelled && cancelButton(found),
+    state === "running" && cancelButton(found, true),
   ];
 }
 
@@ -119,12 +131,14 @@ function details(found) {
     ["Account", accountLink(found)],
     ["Function", functionLink(found)],
     found.key && ["Key", keyLink(found)],
+    found.parent && ["Parent",
+      [itemLink({ ...found, ...found.parent }), ", step ", h("code", found.parent.step)]],
     ["State", capital(found.state)],
     found.priority !== 0 && ["Priority", found.priority],
     found.skipped_by && ["Skipped for", itemLink({ ...found, id: found.skipped_by })],
-    found.executor && ["Executor", h("span.name", found.executor)],
+    found.executor && ["Executor", executorLink(found)],
     moment("Enqueued", found.enqueued_at),
-    moment("Due", found.due_at),
+    !found.step && moment("Due", found.due_at),
     moment("Must start by", found.start_by),
     moment("Started", found.started_at),
     moment("Lease expires", found.expires_at),

@@ -11,9 +11,33 @@ const PATIENCE_MS = 2_000;
 const HINT = "Does `fairlane process` run for it?";
 
 let requests = [];
+let latest = { databases: [] };
 
-addEventListener("published", ({ detail }) =>
-  requests.push({ what: detail ?? "Change", at: performance.now() }));
+/** Note that this tab has published something, and return its request. */
+export function noteRequest(what) {
+  requests.push({ what, at: performance.now() });
+  dispatchEvent(new Event("published"));
+  return requests.at(-1);
+}
+
+/** Until a status shows that the log has been applied up to it. */
+export const isWaiting = (request) => requests.includes(request);
+
+/** Whether the log may hold a request, of this tab or another, that the pages do not show yet. */
+export const mayBeOutdated = () =>
+  requests.length > 0 ||
+  latest.databases.some(({ lag_seconds: ages }) => ages?.events * 1000 >= PATIENCE_MS);
+
+/** Ages count back from when the status was asked for, so a slow reply drops no request early. */
+const holding = (request, { databases }, at) =>
+  databases.filter(({ lag, lag_seconds: ages }) =>
+    lag?.events > 0 && at - ages.events * 1000 <= request.at + CLOCK_SLACK_MS);
+
+export function noteApplied(status, at) {
+  latest = status;
+  requests = requests.filter((each) =>
+    at < each.at + CLOCK_SLACK_MS || holding(each, status, at).length > 0);
+}
 
 /** The databases whose log is far behind, each with the age of its oldest unapplied event. */
 export const behind = ({ databases }) =>
@@ -22,15 +46,10 @@ export const behind = ({ databases }) =>
     return ages.length > 0 ? [{ name, age: Math.max(...ages.map(([, age]) => age)) }] : [];
   });
 
-/** Ages count back from when the status was asked for, so a slow reply drops no request early. */
 export function lagNotices({ status, askedAt: at }) {
-  const holding = (request) =>
-    status.databases.filter(({ lag, lag_seconds: ages }) =>
-      lag?.events > 0 && at - ages.events * 1000 <= request.at + CLOCK_SLACK_MS);
-  requests = requests.filter((each) => at < each.at + CLOCK_SLACK_MS || holding(each).length > 0);
   const waiting = requests.filter((each) => at >= each.at + PATIENCE_MS);
   const line = (request) => {
-    const names = holding(request).map(({ name }) => `\`${name}\``).join(" and ");
+    const names = holding(request, status, at).map(({ name }) => `\`${name}\``).join(" and ");
     return h("p", prose(`${request.what} requested ${duration((at - request.at) / 1000)} ago. ` +
       `Database ${names} has not yet applied the log up to then.`));
   };

@@ -1,13 +1,13 @@
 // Redriving and discarding. Each action names the deaths that the operator saw, and no others.
 
-import { announce, atOnce, send } from "./actions.js";
-import { get, mayAct, post } from "./api.js";
+import { announce, atOnce } from "./actions.js";
+import { getIfKnown, mayAct, post, publish } from "./api.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
 import { capital, count, plural } from "./format.js";
-import { itemOf } from "./links.js";
+import { isWaiting, mayBeOutdated } from "./lag.js";
+import { functionOf, itemOf } from "./links.js";
 
-const NAMED_ACCOUNTS = 5;
 const EFFECTS = {
   redrive: "will be queued again, with fresh attempts.",
   discard: "will be removed, data and all. This cannot be undone.",
@@ -15,18 +15,37 @@ const EFFECTS = {
 
 // What this tab has asked for, by death, since a processor may take a while to apply it.
 const requests = new Map();
+// And its actions on whole groups, which also cover letters that it has not listed.
+const sweeps = [];
 export let lastActedMs = -Infinity;
 
 export const deathOf = (letter) => JSON.stringify([itemOf(letter), letter.death]);
 
+/** Whether two filters can match the same letter. A letter is a filter that matches itself. */
+const overlap = (one, other) =>
+  ["account", "env", "function", "error"].every((name) =>
+    one[name] == null || other[name] == null || one[name] === other[name]);
+
+const covers = ({ filter, until }, letter) =>
+  Date.parse(letter.died_at) <= until &&
+  overlap(filter, { ...functionOf(letter), error: letter.error_group });
+
 /** Why a letter takes no more actions, if it does not. */
-export const standing = (letter) => letter.fate ?? requests.get(deathOf(letter));
+export const standing = (letter) =>
+  letter.fate ??
+  requests.get(deathOf(letter)) ??
+  sweeps.find((sweep) => sweep.whole && letter.error_group != null && covers(sweep, letter))?.label;
+
+function mark(type, letters) {
+  for (const letter of letters) requests.set(deathOf(letter), labelOf(type));
+  lastActedMs = performance.now();
+}
+
+const labelOf = (type) => `${capital(type)} requested`;
 
 /** What has become of a death, or null if it still stands. */
 export async function fateOf(letter) {
-  const now = await get("items", itemOf(letter)).catch((error) => {
-    if (error.status !== 404) throw error;
-  });
+  const now = await getIfKnown("items", itemOf(letter));
   if (now?.state === "dead") return now.death === letter.death ? null : "Died again";
   return !now || now.state === "cancelled" ? "Removed" : "Redriven";
 }
@@ -40,21 +59,22 @@ async function actOn(type, letters) {
     throw new Error(`Nothing was done: since it was listed, \`${letters[changed].id}\` has ` +
       `${fate === "died again" ? fate : `been ${fate}`}. Look at the page again.`);
   }
-  await send(capital(type), letters.map((each) => ({ type, ...itemOf(each), death: each.death })));
-  for (const letter of letters) requests.set(deathOf(letter), `${capital(type)} requested`);
-  lastActedMs = performance.now();
+  await publish(letters.map((each) => ({ type, ...itemOf(each), death: each.death })));
+  mark(type, letters);
+  announce(capital(type));
 }
 
-function confirm(type, subject, { accounts, by_account: largest }, act) {
-  const others = accounts - Object.keys(largest).length;
+/** `owners` are the lines of a list that says whose the letters are. */
+function confirm(type, { subject, scope, owners, note }, act) {
   ask({
     title: type === "redrive" ? "Redrive these dead letters?" : "Discard for good?",
+    scope,
     body: [
       h("p", subject, ` ${EFFECTS[type]}`),
-      h("ul", { "aria-label": "Accounts" },
-        Object.entries(largest).map(([account, size]) =>
-          h("li", `${count(size)} of account `, h("code", account))),
-        others > 0 && h("li", `the rest of ${plural(others, "other account")}`)),
+      h("ul", { "aria-label": "Accounts" }, owners.map((line) => line && h("li", line))),
+      note && h("p", note),
+      mayBeOutdated() && h("p", "It may take fewer: the log has events that are not applied yet, " +
+        "and an earlier redrive or discard among them comes first."),
     ],
     verb: capital(type),
     danger: type === "discard",
@@ -62,20 +82,23 @@ function confirm(type, subject, { accounts, by_account: largest }, act) {
   });
 }
 
+const ofAccount = (size, account) => [`${count(size)} of account `, h("code", account)];
+
 function ownersOf(letters) {
-  const owners = [...Map.groupBy(letters, (letter) => letter.account)]
-    .map(([account, own]) => [account, own.length])
-    .sort((one, other) => other[1] - one[1]);
-  const largest = Object.fromEntries(owners.slice(0, NAMED_ACCOUNTS));
-  return { accounts: owners.length, by_account: largest };
+  const parts = [...Map.groupBy(letters, (letter) => JSON.stringify(functionOf(letter))).values()];
+  return parts.sort((one, other) => other.length - one.length).map(({ length, 0: first }) => [
+    ofAccount(length, first.account),
+    ", function ", h("code", first.function), ", environment ", h("code", first.env),
+  ]);
 }
 
 // One that is spent stays in its place, so that it keeps the focus and nothing slides under it.
-const spendable = (type, text, spent, onclick) =>
+const spendable = (type, text, spent, onclick, title) =>
   mayAct() && h("button", {
     type: "button",
     class: type === "discard" && "danger",
     "aria-disabled": spent && "true",
+    title,
     onclick: spent ? null : onclick,
   }, text);
 
@@ -88,24 +111,51 @@ export function letterButtons(listed, suffix = "") {
     const act = () => actOn(type, letters);
     const onclick = type === "redrive" && !suffix
       ? atOnce("Redrive", act)
-      : () => confirm(type, subject, ownersOf(letters), act);
+      : () => confirm(type, { subject, owners: ownersOf(letters) }, act);
     return spendable(type, capital(type) + suffix, letters.length === 0, onclick);
   });
 }
 
-/** The same for all of a group. The service refuses if its members have changed. */
-export const groupButtons = (group, suffix) =>
-  Object.keys(EFFECTS).map((type) => {
-    const subject = [
+/**
+ * The same for all of a group, within the `scope` of a list that shows `letters`.
+ * The service refuses if the group's members have changed.
+ */
+export function groupButtons(group, suffix, { scope, letters, complete, unreachable }) {
+  const filter = { ...scope, error: group.error };
+  const others = group.accounts - Object.keys(group.by_account).length;
+  const every = h("span.faint", "every one");
+  const about = {
+    subject: [
       plural(group.count, "dead letter"),
       group.error != null && [" with the error ", h("code", group.error)],
-    ];
+    ],
+    scope: { ...scope, env: scope.env ?? every, function: scope.function ?? every },
+    owners: [
+      ...Object.entries(group.by_account).map(([account, size]) => ofAccount(size, account)),
+      others > 0 && `the rest of ${plural(others, "other account")}`,
+    ],
+    note: unreachable.length > 0 &&
+      `Those in database ${unreachable.join(" and ")} could not be listed, and stay as they are.`,
+  };
+  // Until that is applied, this group's count has letters that are already spoken for.
+  const earlier = sweeps.find((sweep) =>
+    sweep.seen === group.seen || (isWaiting(sweep.request) && overlap(sweep.filter, filter)));
+  return Object.keys(EFFECTS).map((type) => {
     async function act() {
       await post(`dead/${type}`, { seen: group.seen });
-      requests.set(group.seen, true);
-      lastActedMs = performance.now();
-      announce(capital(type));
+      const sweep = {
+        filter,
+        seen: group.seen,
+        until: Date.parse(group.last_died_at),
+        whole: complete && unreachable.length === 0,
+        label: labelOf(type),
+        request: announce(capital(type)),
+      };
+      mark(type, letters.filter((letter) => !standing(letter) && covers(sweep, letter)));
+      sweeps.push(sweep);
     }
-    const spent = group.count === 0 || requests.has(group.seen);
-    return spendable(type, capital(type) + suffix, spent, () => confirm(type, subject, group, act));
+    return spendable(type, capital(type) + suffix, group.count === 0 || Boolean(earlier),
+      () => confirm(type, about, act),
+      earlier && `${earlier.label} for some of these. Wait for a processor to apply that.`);
   });
+}

@@ -29,11 +29,18 @@ export const itemOf = (row) => ({ ...functionOf(row), id: row.id });
 export const accountLink = ({ account }) => link("account", { account }, account);
 export const keyLink = (row) => link("key", { ...functionOf(row), key: row.key }, row.key);
 export const itemLink = (row) => link("item", itemOf(row), row.id);
+export const groupLink = (account, id) => link("group", { account, id }, id);
+export const executorLink = ({ executor }) => link("executor", { executor }, executor);
 
 export const functionLink = (row) => [
   link("function", functionOf(row), row.function),
   row.env !== "default" && h("span.tag.name", { title: "Environment" }, row.env),
 ];
+
+/** Go elsewhere in place of the page at `from`, unless the operator has left that meanwhile. */
+export function redirect(from, to) {
+  if (location.hash === from) location.replace(to);
+}
 
 /** The way down to a function, key or item. */
 export function crumbs(...steps) {

@@ -35,11 +35,13 @@ export const throttle = (row) => (row.throttle ? rate(row.throttle) : none);
 export const deadLink = (dead, scope) =>
   dead ? h("a.alarming", { href: href("dead", scope) }, count(dead)) : number(0);
 
-export const usageFigures = (row, scope) =>
+export const timeUsed = (row) => (row.executor_time ? duration(row.executor_time) : none);
+
+export const loadFigures = (row, scope, parts) =>
   figures("tiles",
     ["Queued", queued(row)],
     ["Oldest wait", oldestWait(row)],
-    row.key == null && ["Drains in", drainTime(row)],
+    row.key == null && ["Drains in", drainTime(row, parts)],
     ["Running", running(row)],
     ["Throttle", throttle(row)],
     ["Weight", row.weight],

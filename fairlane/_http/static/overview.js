@@ -7,7 +7,7 @@ import { addDrainTimes, drainTime } from "./drain.js";
 import { count, duration, sum, total } from "./format.js";
 import { accountLink, functionLink, href, itemLink } from "./links.js";
 import { longestWaits, stateBadge } from "./reasons.js";
-import { deadLink, oldestWait, queued } from "./usage.js";
+import { deadLink, oldestWait, queued } from "./load.js";
 import { badge, card, empty, figures, meter, none, number, prose, table, when } from "./widgets.js";
 
 const WAITS_SHOWN = 8;
@@ -21,10 +21,11 @@ export const overview = {
       readHistory(query),
     ]);
     addDrainTimes(accounts);
-    return { waiting: longestWaits(accounts), history };
+    return { due: accounts, history };
   },
 
-  draw({ waiting, history }, view) {
+  draw({ due, history }, view) {
+    const waiting = longestWaits(due);
     const { databases, shards, moves } = view.status;
     const accounts = total(shards, "accounts");
     const whole = databases.every((database) => database.ready);
@@ -32,7 +33,7 @@ export const overview = {
       h("h1.unseen", "Overview"),
       figures("tiles",
         ["Queued", number(total(databases, "queued"))],
-        ["Drains in", drainTime(backlogOf(view.status))],
+        ["Drains in", drainTime(backlogOf(view.status), due)],
         ["Running", number(total(databases, "running"))],
         ["Dead letters", deadLink(total(databases, "dead"), {})],
         ["Accounts", h("a", { href: href("accounts") }, count(accounts))],
@@ -41,7 +42,7 @@ export const overview = {
         h("a", { href: href("accounts", { order: "oldest_wait" }) }, "All accounts"),
         waiting.length > 0 ? waitsTable(waiting) : noWaits(accounts, whole)),
       charts(history, view),
-      h("div.databases", databases.map((each) => databaseCard(each, shards))),
+      h("div.databases", databases.map((each) => databaseCard(each, shards, due))),
     ];
   },
 };
@@ -77,11 +78,12 @@ function logLag({ lag, lag_seconds: ages }) {
   return [number(sum(Object.values(lag))), age >= 1 && `, for ${duration(age)}`];
 }
 
-function databaseCard(database, allShards) {
+function databaseCard(database, allShards, due) {
   const { name, reachable, ready, lag } = database;
   const shards = allShards.filter((shard) => shard.database === name);
   const deepest = Math.max(1, ...allShards.map((shard) => shard.queued));
   const backlog = (shard) => h("span.slots", meter(shard.queued / deepest), queued(shard));
+  const drains = (shard) => drainTime(shard, due.filter((row) => row.shard === shard.name));
   const state = ready ? badge("good", "Up") : badge("bad", reachable ? "Not ready" : "Down");
   const body = ready
     ? [
@@ -94,7 +96,7 @@ function databaseCard(database, allShards) {
           ["Shard", (shard) => shard.name],
           ["Accounts", (shard) => number(shard.accounts), "number"],
           ["Queued", backlog, "number"],
-          ["Drains in", drainTime, "number"],
+          ["Drains in", drains, "number"],
           ["Running", (shard) => number(shard.running), "number"],
           ["Dead", (shard) => number(shard.dead), "number"]),
       ]

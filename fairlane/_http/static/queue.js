@@ -7,10 +7,13 @@ import { settingsCard } from "./defaults.js";
 import { h } from "./dom.js";
 import { addDrainTimes } from "./drain.js";
 import { count, rate } from "./format.js";
-import { accountLink, crumbs, functionLink, functionOf, href, itemLink, keyLink } from "./links.js";
+import {
+  accountLink, crumbs, executorLink, functionLink, functionOf, href, itemLink, keyLink,
+} from "./links.js";
 import { stateBadge } from "./reasons.js";
-import { holdup, oldestWait, queued, running, throttle, usageFigures } from "./usage.js";
-import { card, clipped, empty, heading, none, number, pager, table, when } from "./widgets.js";
+import { holdup, oldestWait, queued, running, throttle, loadFigures } from "./load.js";
+import { SORTED_ROWS, by, sortedPager, sortedTable } from "./sorting.js";
+import { card, clipped, empty, heading, none, number, table, when } from "./widgets.js";
 
 const PAGE = 20;
 const SEARCH_PAGE = 1_000;
@@ -41,7 +44,7 @@ export const functionPage = {
     const [front, own, list] = await Promise.all([
       readFront(scope),
       findFunction(scope),
-      get("keys", { ...scope, after, limit: PAGE }),
+      get("keys", { ...scope, after, limit: SORTED_ROWS }),
     ]);
     const keys = list.keys.map((row) => ({ ...scope, ...row }));
     addDrainTimes(own ? [Object.assign(own, scope)] : []);
@@ -55,9 +58,9 @@ export const functionPage = {
     return [
       queueHeading(data, "function", [`Function in environment ${scope.env}`, ...keyRules(own)]),
       holdup(own?.why),
-      own && usageFigures(own, scope),
+      own && loadFigures(own, scope),
       (keys.length > 0 || view.trail.length > 0) &&
-        card("Keys", null, keysTable(keys), pager(view, next)),
+        card("Keys", null, keysTable(keys, view), sortedPager(view, next)),
       itemCards(data),
       own && settingsCard(own),
     ];
@@ -79,7 +82,7 @@ export const keyPage = {
   draw: (data) => [
     queueHeading(data, "key", [`Key of function ${data.scope.function}`]),
     holdup(data.own?.why),
-    data.own && usageFigures(data.own),
+    data.own && loadFigures(data.own),
     itemCards(data),
   ],
 };
@@ -103,13 +106,13 @@ function keyRules(own) {
   ].filter(Boolean);
 }
 
-const keysTable = (keys) =>
-  table(keys, (row) => row.key,
-    ["Key", keyLink],
+const keysTable = (keys, view) =>
+  sortedTable(view, keys, (row) => row.key,
+    [by("Key", "key"), keyLink],
     ["State", (row) => stateBadge(row, "key")],
-    ["Queued", queued, "number"],
-    ["Oldest wait", oldestWait, "number"],
-    ["Running", running, "number"],
+    [by("Queued", "queued"), queued, "number"],
+    [by("Oldest wait", "oldest_wait"), oldestWait, "number"],
+    [by("Running", "running"), running, "number"],
     ["Throttle", throttle, "number"],
     ["Weight", (row) => row.weight, "number"]);
 
@@ -121,7 +124,7 @@ export function runningTable(account, items) {
   return table(rows, (row) => [row.env, row.function, row.id],
     ["Item", itemLink],
     keyColumn(rows),
-    ["Executor", (row) => h("span.name", row.executor)],
+    ["Executor", executorLink],
     ["Attempt", (row) => row.attempt, "number"],
     ["Started", (row) => when(row.started_at), "number"],
     ["Lease expires", (row) => when(row.expires_at), "number"]);
@@ -130,7 +133,7 @@ export function runningTable(account, items) {
 function itemCards({ scope, waiting, running: leased }) {
   const rows = waiting.map((item) => ({ ...scope, ...item }));
   const first = (items) => items.length === PAGE && `The first ${PAGE}`;
-  const lookUp = h("a", { href: href("item", functionOf(scope)) }, "Find an item");
+  const lookUp = h("a", { href: href("search", functionOf(scope)) }, "Search its items");
   return [
     leased.length > 0 && card("Running", first(leased), runningTable(scope.account, leased)),
     card("Waiting", [h("span", first(rows)), lookUp],

@@ -1,107 +1,111 @@
-// Finding items from an id, an account, or both.
+// Finding items of any account, and the list of them that a group's page shares.
 
-import { get } from "./api.js";
+import { get, getIfKnown } from "./api.js";
 import { h } from "./dom.js";
 import { capital } from "./format.js";
 import { groupCard, readGroup } from "./group.js";
-import { accountLink, functionLink, functionOf, href, itemLink, itemOf } from "./links.js";
+import { standing } from "./letters.js";
+import { accountLink, functionLink, href, itemLink, itemOf, redirect } from "./links.js";
 import {
-  button, card, clipped, empty, field, leftOut, none, number, pager, submitted, table, when,
+  card, choice, clipped, empty, field, heading, leftOut, pager, submitted, table, when,
 } from "./widgets.js";
 
 const PAGE = 25;
+// A call reads only so much, so a filter that matches little takes several to fill a page.
+const CALLS_A_PAGE = 10;
 const STATES = ["queued", "running", "completed", "dead", "cancelled", "skipped"];
+const BOXES = {
+  id: ["Id"],
+  account: ["Account"],
+  function: ["Function"],
+  env: ["Environment"],
+  tag: ["Tag"],
+  group: ["Group"],
+  executor: ["Executor"],
+  since: ["Since", "2h, or 2030-01-02"],
+  until: ["Until", "now"],
+};
 
-let lastSearch = null;
+export const searchPage = {
+  title: "Search",
 
-export const namesOneItem = (query) => Boolean(query.id && query.account && query.function);
+  async read({ query, after, stale }) {
+    const from = location.hash;
+    const { id, account, state } = query;
+    const filter = Object.fromEntries(Object.keys(BOXES).map((name) => [name, query[name]]));
+    const [list, group] = await Promise.all([
+      searchItems({ ...filter, state }, after),
+      account && id && !query.function ? readGroup(account, id) : null,
+    ]);
+    if (stale && id && !after && !state) {
+      const only = await onlyMatch(list, group, query);
+      if (only) redirect(from, only);
+    }
+    return { list, group };
+  },
 
-export function searchForm(view) {
-  // Above one item the form is empty, or its account would narrow the next search unnoticed.
-  const query = namesOneItem(view.query) ? {} : view.query;
-  const box = (label, name, placeholder) =>
-    field(label, { name, value: query[name], maxlength: 256, placeholder });
-  const find = (values) => view.narrow({ ...values, state: null });
-  return h("form.card.fields.lookup", { onsubmit: submitted(find) },
-    box("Id", "id", "any"),
-    box("Account", "account", "any"),
-    box("Function", "function", "any"),
-    box("Environment", "env", "default"),
-    h("button.solid", "Find"));
+  lead: (view) => [
+    heading("Search", "Items of any account, the latest first. An id is enough to find one."),
+    searchForm(view),
+  ],
+
+  draw: ({ list, group }, view) => [group && groupCard(group), itemsCard(list, view)],
+};
+
+/** The address of the one thing that has the id, if there is just one. */
+async function onlyMatch({ items, next, unreachable }, group, query) {
+  if (next || unreachable.length > 0 || items.length + Boolean(group) > 1) return null;
+  if (group) return href("group", { account: group.account, id: group.id });
+  // An item that is held during a move is in no index yet, but can be explained.
+  const named = Object.keys(BOXES).every((name) =>
+    name === "env" || Boolean(query[name]) === ["id", "account", "function"].includes(name));
+  const found = items[0] ?? (named && await getIfKnown("items", itemOf(query)));
+  return found && href("item", itemOf(found));
 }
 
-export async function search({ query, after, stale }) {
-  const { id, account, state } = query;
-  if (!id && !account) return { items: null };
-  // A search may read every record of an account, or every function, so it is not repeated.
-  const address = location.hash;
-  if (!stale && lastSearch?.address === address) return lastSearch;
-  const found = account
-    ? await get("account/items", { ...functionOf(query), id, state, after, limit: PAGE })
-    : await searchEverywhere(query, after);
-  const items = found.items.map((item) => ({ account, ...item }));
-  const group = account && id ? await readGroup(account, id) : null;
-  lastSearch = { unreachable: [], ...found, items, group, address };
-  return lastSearch;
+function searchForm(view) {
+  const box = ([name, [label, placeholder = "any"]]) =>
+    field(label, { name, value: view.query[name], maxlength: 256, placeholder });
+  return h("form.card.fields.lookup", { onsubmit: submitted((values) => view.narrow(values)) },
+    Object.entries(BOXES).map(box),
+    h("button.solid", "Search"));
 }
 
-async function searchEverywhere({ id, env, function: name }, after) {
-  const address = location.hash;
+export async function searchItems(filter, after, limit = PAGE) {
   const items = [];
   const unreachable = new Set();
-  const wanted = (item) => (!env || item.env === env) && (!name || item.function === name);
   let next = after;
-  do {
-    const page = await get("items/find", { id, after: next, limit: PAGE - items.length });
-    items.push(...page.items.filter(wanted));
+  for (let call = 0; call < CALLS_A_PAGE && next !== null && items.length < limit; call += 1) {
+    const page = await get("search", { ...filter, after: next, limit: limit - items.length });
+    items.push(...page.items);
     page.unreachable.forEach((name) => unreachable.add(name));
     next = page.next;
-  } while (next && items.length < PAGE && location.hash === address);
+  }
   return { items, next, unreachable: [...unreachable] };
 }
 
-export function searchResults(found, view) {
-  const { items, group, next, unreachable } = found;
-  const { id, account, state } = view.query;
-  if (!items) {
-    return empty("Name an item above", "Its id is enough. An account alone lists its items, ",
-      "and a group is found by its id with its account.");
-  }
-  const whole = id && !next && !view.after && unreachable.length === 0;
-  if (whole && items.length + Boolean(group) === 1 && found.address === location.hash) {
-    location.replace(group ? href("group", { account, id }) : href("item", itemOf(items[0])));
-  }
-  const option = (name) => h("option", { value: name, selected: name === state }, capital(name));
-  const choose = (event) => view.narrow({ state: event.target.value });
+export function itemsCard({ items, next, unreachable }, view) {
+  const onchange = (event) => view.narrow({ state: event.target.value });
+  const states = [["", "Any state"], ...STATES.map((name) => [name, capital(name)])];
   return [
     leftOut(unreachable),
-    group && groupCard(group),
-    card("Items",
-      [
-        Boolean(account) && h("select", { "aria-label": "State", onchange: choose },
-          h("option", { value: "" }, "Any state"),
-          STATES.map(option)),
-        button("Search again", () => view.turn(view.trail, { replace: true })),
-      ],
-      items.length > 0
-        ? itemsTable(items)
+    card("Items", choice("State", { onchange }, view.query.state, states),
+      items.length > 0 ? itemsTable(items, view.query)
+        : next ? empty("None on this page", "Those that match may be further on.")
         : empty("No such item", "One that has ended is known only for the dedupe window."),
       pager(view, next)),
   ];
 }
 
-function itemsTable(items) {
-  const detailed = items[0].state != null;
-  const moment = (at) => (at ? when(at) : none);
-  return table(items, itemOf,
+const tagLinks = ({ tags }) =>
+  tags.map((tag) => h("a.tag.name", { href: href("search", { tag }), title: tag }, tag));
+
+const itemsTable = (items, query) =>
+  table(items, itemOf,
     ["Item", itemLink],
-    !detailed && ["Account", accountLink],
+    !query.account && ["Account", accountLink],
     ["Function", functionLink],
-    ...detailed ? [
-      ["State", (item) => capital(item.state)],
-      ["Enqueued", (item) => moment(item.enqueued_at), "number"],
-      ["Ended", (item) => moment(item.ended_at), "number"],
-      ["Failed attempts", (item) => number(item.attempts), "number"],
-      ["Last error", (item) => clipped(item.error), "wide"],
-    ] : []);
-}
+    ["State", (item) => (item.death && standing(item)) || capital(item.state)],
+    ["Since", (item) => when(item.since), "number"],
+    items.some((item) => item.tags.length > 0) && ["Tags", tagLinks, "tags"],
+    ["Last error", (item) => clipped(item.error), "wide"]);

@@ -113,10 +113,6 @@ export function readSettings(level, settings, values, inherited = {}) {
       boxes.some((each, index) => typed[index] !== numberIn(settings, each));
     if (edited) changes[name] = lifted ? "none" : valueShown(setting, typed, settings, inherited);
   }
-  if (changes.backoff && changes.backoff.base > changes.backoff.max) {
-    const most = changes.backoff.max;
-    throw new Error(`\`backoff.base\`: give at most the longest backoff, ${most} seconds.`);
-  }
   if (Boolean(values.ordered) !== Boolean(settings.ordered ?? inherited.ordered)) {
     changes.ordered = Boolean(values.ordered);
   }

@@ -48,6 +48,7 @@ export function addShares(accounts, at) {
   const rivals = measured
     .map(({ row }) => row)
     .filter((row) => readings.get(row.account).every(({ wanted }) => wanted));
+  if (rivals.length < 2) return;
   const perWeight = total(rivals, "share") / total(rivals, "weight");
   for (const row of rivals) row.fair = row.weight * perWeight;
 }

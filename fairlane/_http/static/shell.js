@@ -2,13 +2,15 @@
 
 import { hasToken, mayAct } from "./api.js";
 import { h } from "./dom.js";
-import { brief, total } from "./format.js";
+import { brief, clockTime, plural, total } from "./format.js";
 import { behind } from "./lag.js";
-import { href } from "./links.js";
+import { accountLink, href } from "./links.js";
 import { badge, button, empty, field, notice, prose, submitted } from "./widgets.js";
 
+const NAMED_ACCOUNTS = 5;
+
 /** `tabs` are [name, page]. */
-export function topBar(tabs, current, system, signOut) {
+export function topBar(tabs, current, system, content, signOut) {
   const status = system.data?.status;
   const counts = status && { dead: total(status.databases, "dead"), moves: status.moves.length };
   const tab = ([name, { title }]) =>
@@ -19,14 +21,17 @@ export function topBar(tabs, current, system, signOut) {
     h("a.brand", { href: href("") }, h("img", { src: "static/icon.svg", alt: "" }), "Fairlane"),
     h("nav", { "aria-label": "Pages" }, tabs.map(tab)),
     status && !mayAct() && badge("quiet", "Read-only", "Acting needs a token with the admin role"),
-    health(system),
+    health(system, content),
     hasToken() && button("Forget token", signOut)));
 }
 
-function health({ data, error }) {
-  if (error) return error.denied ? badge("quiet", "Locked") : badge("bad", "Not updating");
+function health({ data, error }, content) {
+  if (error?.denied || content.error?.denied) return badge("quiet", "Locked");
+  if (error || (content.error && content.data)) return badge("bad", "Not updating");
   if (!data) return badge("quiet", "Connecting");
   if (alarms(data.status).length > 0) return badge("bad", "Degraded");
+  const asOf = content.data?.found.asOf;
+  if (asOf) return badge("quiet", `As of ${clockTime(asOf, "medium")}`);
   return behind(data.status).length > 0 ? badge("warn", "Behind") : badge("good", "Live");
 }
 
@@ -34,9 +39,21 @@ export function alarms({ databases, log_error: logError }) {
   const trouble = ({ name, reachable, error }) =>
     notice("bad", `Database ${name} is ${reachable ? "not ready" : "down"}`,
       prose(`${error}. The figures here leave it out.`));
-  const found = databases.filter((database) => !database.ready).map(trouble);
-  return logError ? [...found, notice("bad", "The log cannot be read", prose(logError))] : found;
+  const aside = databases.flatMap((database) => database.set_aside);
+  return [
+    ...databases.filter((database) => !database.ready).map(trouble),
+    logError && notice("bad", "The log cannot be read", prose(logError)),
+    aside.length > 0 && setAside(aside),
+  ].filter(Boolean);
 }
+
+const setAside = (accounts) =>
+  notice("bad", `${plural(accounts.length, "account")} set aside`,
+    "Scheduling failed, so nothing starts for ",
+    accounts.slice(0, NAMED_ACCOUNTS)
+      .map((account, index) => [index > 0 && ", ", accountLink({ account })]),
+    accounts.length > NAMED_ACCOUNTS && " and others",
+    prose(". Other accounts go on. `fairlane doctor` gives the cause."));
 
 export function failure(error, showsOldData) {
   if (error.status === 404) {

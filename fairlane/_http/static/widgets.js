@@ -5,11 +5,15 @@ import { h, textOf } from "./dom.js";
 import { capital, count, localTime, relative } from "./format.js";
 
 const MOMENT = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00/g;
+// In a narrower window a table's rows become blocks. Actions need more room to stay in sight.
+const TABLE_PIXELS = 720;
+const TABLE_WITH_ACTIONS_PIXELS = 1_100;
 
 export const none = h("span.faint", "–");
 export const badge = (tone, text, title) => h("span.badge", { class: tone, title }, text);
 export const number = (value) => (value ? count(value) : h("span.faint", "0"));
 export const when = (at) => h("time", { datetime: at, title: localTime(at) }, relative(at));
+export const moment = (at) => (at ? when(at) : none);
 export const meter = (part, tone) => h("span.meter", { class: tone, "--part": Math.min(1, part) });
 export const clipped = (text) => (text ? h("span.clipped", { title: text }, text) : none);
 
@@ -23,7 +27,8 @@ export const action = (text, onclick, kind) => mayAct() && button(text, onclick,
 export function prose(message) {
   return capital(message)
     .split(/`([^`]*)`/)
-    .map((part, index) => (index % 2 ? h("code", part) : part.replace(MOMENT, localTime)));
+    .map((part, index) =>
+      index % 2 ? h("code", part) : part.replace(MOMENT, (at) => localTime(at)));
 }
 
 export function heading(title, about, ...actions) {
@@ -61,11 +66,16 @@ export function table(rows, key, ...wanted) {
   // A narrow screen has no row of titles, and shows each cell's label instead.
   const cells = (row) => columns.map(([title, cell, kind]) =>
     h("td", { class: kind, "data-label": textOf(title) }, cell(row)));
-  return h("div.scroll",
+  const acts = columns.some(([, , kind]) => kind === "acts");
+  const stacked = innerWidth < (acts ? TABLE_WITH_ACTIONS_PIXELS : TABLE_PIXELS);
+  return h("div.scroll", { class: stacked && "stacked" },
     h("table",
       h("thead", h("tr", columns.map(([title, , kind]) => h("th", { class: kind }, title)))),
       h("tbody", rows.map((row) => h("tr", { key: JSON.stringify(key(row)) }, cells(row))))));
 }
+
+/** A table's last column, which stays in sight however wide the others are. */
+export const actionsColumn = (buttons) => ["", (row) => h("div.actions", buttons(row)), "acts"];
 
 /** A column's title that sorts by it, and in reverse if it does already. Names rise, counts fall. */
 export function sorter(view, current, title, order, rises = false) {
@@ -95,6 +105,13 @@ export const field = (label, props) =>
   h("label.field",
     h("span", label),
     h("input", { autocomplete: "off", spellcheck: "false", ...props }));
+
+/** Each choice is [value, text]. */
+export const choice = (label, props, chosen, choices) =>
+  h("label.field",
+    h("span", label),
+    h("select", { "aria-label": label, ...props }, choices.map(([value, text]) =>
+      h("option", { value, selected: value === (chosen ?? "") }, text))));
 
 export const checkbox = (label, props) =>
   h("label.check", h("input", { type: "checkbox", ...props }), h("span", label));

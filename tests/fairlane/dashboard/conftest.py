@@ -8,7 +8,7 @@ from tests.support.deployment import FULL, new_namespace
 
 
 # Not for the session: while Playwright is open, this thread cannot run an event loop of its own.
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as opened:
         yield opened

@@ -9,14 +9,10 @@ from playwright.sync_api import expect
 
 from fairlane.fdb_layer import history
 from tests.support.browser import tab
-from tests.support.dashboard import click, publish, region, set_hidden, settle, visit
+from tests.support.dashboard import click, publish, region, row, set_hidden, settle, visit
 from tests.support.running_service import serving, until
 
 DAY = 86_400
-
-
-def row(scope, text):
-    return scope.get_by_role("row").filter(has_text=text)
 
 
 def configure(account, **fields):

@@ -8,7 +8,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 
 def find(page, **boxes):
-    visit(page, "item")
+    visit(page, "search")
     for label, text in boxes.items():
         page.get_by_label(label, exact=True).fill(text)
     page.keyboard.press("Enter")
