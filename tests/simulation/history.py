@@ -62,6 +62,10 @@ class Event:
         path = (*self.identity[:3], self.fields.get("key"))
         return [path[:size] for size in range(1, 5 if path[3] else 4)]
 
+    def covers(self, enqueue):
+        """Of a purge or an erase."""
+        return enqueue.order < self.order and self.named_scope in enqueue.scopes
+
     @property
     def named_scope(self):
         """Of a configure, a purge or an erase."""
@@ -97,6 +101,8 @@ class Lease:
     ending: Ending | None = None
     group: dict | None = None  # the counts that a `then` was told
     voided: bool = False  # by an erase, or as its database was lost before its end was logged
+    progress: object = None  # what it was given
+    saves: list = field(default_factory=list)
 
     def did(self, *outcomes):
         """Whether it certainly ended so, for good."""
@@ -109,6 +115,17 @@ class Lease:
             and ending.fields["outcome"] in outcomes
             and (ending.status != "lost" or (ending.repeated and self.voided))
         )
+
+
+@dataclass(eq=False)
+class Save:
+    """One sending of progress."""
+
+    lease: Lease
+    value: object
+    sent: int
+    taken: float = inf
+    refused: bool = False
 
 
 @dataclass
@@ -144,6 +161,7 @@ class History:
         self.tiers = {}  # each account's, when all was last quiet
         self.leases = []
         self.erases = defaultdict(list)  # by account
+        self.sweeps = []  # purges and erases
         self.relays = []  # each one's database, and the ticks at which it began and ended
         self.trims = []  # ticks
         self.losses = []  # tick, database and accounts
@@ -196,6 +214,7 @@ class History:
     def _sweep_away(self, event):
         """A purge or an erase joins the story of each earlier enqueue in its scope."""
         scope = event.named_scope
+        self.sweeps.append(event)
         for story in self.stories.values():
             if any(scope in each.scopes for each in story.of("enqueue")):
                 story.events.append(event)
@@ -206,6 +225,10 @@ class History:
             for (own, name), changes in self.settings.items():
                 if own[0] == scope[0]:
                     changes.append(replace(event, fields={"type": "configure", name: None}))
+                    self.events.append(changes[-1])
+            for (account, _), changes in self.schedules.items():
+                if account == scope[0]:
+                    changes.append(replace(event, fields={"type": "unschedule"}))
                     self.events.append(changes[-1])
 
     def acknowledged(self, events):
@@ -262,13 +285,15 @@ class History:
         erases = [each for each in self.erases[fields["account"]] if each.settled > asked]
         lease.voided |= any(each.tick > enqueue.tick for each in erases)
         lease.voided |= any(self._is_disturbed(each) for each in erases)
-        lease.group = fields.get("group")
+        lease.group, lease.progress = fields.get("group"), fields.get("progress")
         self.leases.append(lease)
         self.stories[enqueue.identity].leases.append(lease)
         return lease
 
     def sending(self, lease, fields):
         tick = self.note("sending", lease.enqueue.identity, lease.got, fields)
+        if "progress" in fields:
+            lease.saves.append(Save(lease, fields["progress"], tick))
         if lease.ending:
             lease.ending.repeated = True
         elif fields["outcome"] != "extend":
@@ -280,6 +305,8 @@ class History:
         tick = self.note("answered", lease.enqueue.identity, lease.got, reply)
         if ending and status != "retry" and ending.status is None:
             ending.status, ending.answered, ending.answered_ms = status, tick, self.now_ms
+        for save in (each for each in lease.saves if each.sent == sent):
+            save.taken, save.refused = tick if status == "ok" else inf, status == "lost"
         if status == "ok" and not lease.voided:
             lease.held = max(lease.held, ending.sent if ending else sent)
         if status == "ok" and not ending:

@@ -18,7 +18,7 @@ from collections import defaultdict
 from math import inf
 
 from tests.simulation import group_promises as groups
-from tests.simulation import options, timed_promises
+from tests.simulation import options, timed_promises, value_promises
 from tests.simulation.history import Broken, values_set
 
 _ENDINGS = ("complete", "fail", "snooze", "release")
@@ -57,6 +57,7 @@ def check_leases(history):
             _check_total(history, (lease.database, function), lease, leases)
     options.check_leases(history)
     timed_promises.check_pauses(history)
+    value_promises.check_leases(history)
 
 
 def check_finished(history, dead, patient, explain):
@@ -145,12 +146,8 @@ def _check_one_item(history, story, lease, earlier, others):
         if cancel.settled < lease.asked and enqueue.time_ms <= cancel.time_ms + window_ms:
             raise Broken(2, f"{_name(lease)} ran after its cancel")
     for end in story.of("purge", "erase"):
-        if end.settled < lease.asked and _covers(end, enqueue):
+        if end.settled < lease.asked and end.covers(enqueue):
             raise Broken(2, f"{_name(lease)} ran after its {end.kind}")
-
-
-def _covers(end, enqueue):
-    return enqueue.tick < end.tick and end.named_scope in enqueue.scopes
 
 
 def _check_due(history, story, lease, earlier, others):
@@ -201,6 +198,9 @@ def _check_limits(history, scope, lease, leases):
     layers = history.layers(scope, "throttle", lease)
     changes = [event.tick for _, events in layers for event in events]
     changes += [tick for tick, _, accounts in history.losses if scope[0] in accounts]
+    if any(each.tick < lease.got < each.settled for each in history.erases[scope[0]]):
+        return
+    changes += [each.tick for each in history.erases[scope[0]]]
     if history.defaults:  # another tier may have another throttle
         changes += [other.got for other in leases if other.database != lease.database]
     _check_starts(history, scope, throttles, changes, lease, leases)
@@ -261,7 +261,7 @@ def _check_order(history, scope, lease):
 def _check_dead(history, story, letter):
     if letter and not (_may_die(history, story, letter) or groups.may_be_given_up(history, letter)):
         raise Broken(7, f"{letter.identity} is dead for no reason")
-    if letter and any(_covers(end, letter) for end in story.of("purge", "erase")):
+    if letter and any(end.covers(letter) for end in story.of("purge", "erase")):
         raise Broken(8, f"the dead letter of {letter.identity} outlived a purge or an erase")
     last = story.leases[-1] if story.leases else None
     if last is None or not _killed(last) or any(each.voided for each in story.leases):

@@ -17,7 +17,8 @@ from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
 from tests.simulation import promises, timed_promises, usage_promises
-from tests.simulation.clients import FAR_SECONDS, Executor, Workload, configure, produce, publish
+from tests.simulation.clients import FAR_SECONDS, TAGS, Workload, configure, produce, publish
+from tests.simulation.executor import Executor
 from tests.simulation.groups import produce_groups
 from tests.simulation.history import Broken
 from tests.simulation.mishaps import Mishaps
@@ -33,9 +34,9 @@ _RETRY_DELAY_MS = 1_000  # the longest that executors ask for
 
 
 class Run:
-    def __init__(self, seed):
+    def __init__(self, seed, features=None):
         self.seed = seed
-        self.world = World(seed)
+        self.world = World(seed, features)
 
     def play(self):
         """Raises Broken, or whatever the product raised that it should not have."""
@@ -82,6 +83,8 @@ class Run:
             self.executor.workflows.finish()
         self._drain(patient=True)
         self._audit()
+        if world.uses_values:
+            usage_promises.check_values(world.history, Operations(self.backend), TAGS, FAR_SECONDS)
         if world.erases:
             self._probe_erasure()
         if self.seed % 5 == 0:

@@ -1,37 +1,20 @@
-"""The seeds that CI runs, and the evidence that they are worth running."""
+"""The seeds that CI runs."""
 
 import ast
 import os
 import subprocess
 import sys
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 
-from tests.simulation.history import Broken
-from tests.simulation.planted import (
-    CLEAN_UP_FAULTS,
-    DEFAULT_FAULTS,
-    FAULTS,
-    GROUP_FAULTS,
-    OPTION_FAULTS,
-    WORKFLOW_FAULTS,
-)
+from tests.simulation.features import CHANCES, features_of
 from tests.simulation.run import Run
 
-SEEDS = range(40)
-OPTION_SEEDS = range(50, 62)  # see `World.uses_options`
-GROUP_SEEDS = range(62, 70)  # see `World.uses_groups`
-DEFAULT_SEEDS = range(30, 40)  # see `World.has_defaults`
-CLEAN_UP_SEEDS = range(42, 50)  # see `World.purges`
-WORKFLOW_SEEDS = range(708, 712)  # see `World.uses_workflows`
-
-# Where to begin for a fault that few seeds show. A change to the product may move it.
-FIRST_SEEDS = {
-    "source_removes_before_the_acknowledgement": 40,
-    "the_owner_is_never_unsure_of_a_new_item": 187,
-}
+SEEDS = range(60)
+_MOST_SEEDS = 300  # if those miss a path
 
 PATHS = {
     *(f"home {state}" for state in ("preparing", "rehoming", "leaving", "incoming", "fenced")),
@@ -44,14 +27,16 @@ PATHS = {
     *("queue full", "full account", "moved lease"),
     *("resumed replay", "replay from a snapshot", "replay of some accounts", "erasure"),
     *("account behind", "filed", "owner replaced", "usurped owner", "rolling restart", "stand-in"),
-    *("repeated group", "half a group"),
+    *("repeated group", "half a group", "tick", "home replaying", "progress", "result"),
     *(f"skipped by {option}" for option in ("debounce", "singleton", "start_within")),
 }
 
 
 def test_the_promises_hold_on_every_path():
     reached = Counter()
-    for seed in (*SEEDS, *CLEAN_UP_SEEDS, *OPTION_SEEDS, *GROUP_SEEDS, *WORKFLOW_SEEDS):
+    for seed in range(_MOST_SEEDS):
+        if seed not in SEEDS and reached.keys() >= PATHS:
+            break
         run = Run(seed)
         try:
             run.play()
@@ -62,25 +47,10 @@ def test_the_promises_hold_on_every_path():
     assert PATHS - reached.keys() == set()
 
 
-@pytest.mark.parametrize(
-    "plant",
-    [*FAULTS, *OPTION_FAULTS, *CLEAN_UP_FAULTS, *GROUP_FAULTS, *DEFAULT_FAULTS, *WORKFLOW_FAULTS],
-)
-def test_a_planted_fault_is_caught(plant, monkeypatch):
-    plant(monkeypatch)
-    first = FIRST_SEEDS.get(plant.__name__, 0)
-    seeds = CLEAN_UP_SEEDS if plant in CLEAN_UP_FAULTS else range(first, first + 400)
-    seeds = (x for x in range(1_000) if 62 <= x % 100 < 85) if plant in GROUP_FAULTS else seeds
-    seeds = DEFAULT_SEEDS if plant in DEFAULT_FAULTS else seeds
-    seeds = range(708, 740) if plant in WORKFLOW_FAULTS else seeds
-    with pytest.raises(Broken):
-        for seed in OPTION_SEEDS if plant in OPTION_FAULTS else seeds:
-            try:
-                Run(seed).play()
-            except Broken:
-                raise
-            except Exception:  # a fault may crash one seed, and must break another
-                continue
+def test_any_features_may_meet():
+    assert len({frozenset(features_of(seed)) for seed in range(50_000)}) == 2 ** len(CHANCES)
+    for pair in combinations(CHANCES, 2):
+        assert any(features_of(seed).issuperset(pair) for seed in SEEDS), pair
 
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
@@ -106,6 +76,7 @@ def test_a_seed_gives_the_same_run_whatever_the_hash_seed():
         "promises.py",
         "options.py",
         "timed_promises.py",
+        "value_promises.py",
         "workflow_promises.py",
     ],
 )

@@ -3,9 +3,13 @@
 from collections import Counter
 from datetime import UTC, datetime
 
+import msgspec
+
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import all_rows
 from fairlane.fdb_layer.records import decode_record
+from fairlane.schemas.errors import NotFound
+from tests.simulation import value_promises
 from tests.simulation.history import Broken
 from tests.simulation.workflow_promises import FUNCTIONS
 
@@ -46,10 +50,30 @@ def check_search(backend, operations):
         for _, value in rows
         if (record := decode_record(value)).item and not record.lacks_payload
     )
-    found, after = Counter(), ""
-    while after is not None:
-        page = operations.search(state=("queued", "dead"), after=after, limit=7)
-        found.update((each.id, each.state) for each in page.items)
-        after = page.next
+    found = Counter((x.id, x.state) for x in _search(operations, state=("queued", "dead")))
     if found != stored:
         raise Broken(1, f"search lacks {stored - found}, and has too many of {found - stored}")
+
+
+def check_values(history, operations, tags, run_seconds):
+    def explain(name):
+        account, env, function, id = name
+        try:
+            told = operations.explain(account, function, id, env=env)
+        except NotFound:
+            return None
+        return msgspec.json.decode(msgspec.json.encode(told))
+
+    lasting = history.window_ms > run_seconds * 1000
+    value_promises.check_kept(history, explain, lasting)
+    for tag in tags:
+        found = {(x.account, x.env, x.function, x.id) for x in _search(operations, tag=tag)}
+        value_promises.check_tagged(history, tag, found, lasting)
+
+
+def _search(operations, **filters):
+    after = ""
+    while after is not None:
+        page = operations.search(**filters, after=after, limit=7)
+        yield from page.items
+        after = page.next

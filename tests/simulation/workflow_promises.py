@@ -21,6 +21,8 @@ class Fact:
 @dataclass(eq=False)
 class Story:
     account: str
+    began: int  # the tick before its first event
+    enqueued: int = 0  # the tick before its enqueue
     signals: set = field(default_factory=set)  # the data of those that were sent
     facts: dict = field(default_factory=lambda: defaultdict(list))  # by step
     cancelled: bool = False
@@ -33,8 +35,14 @@ class Judge:
         self._history = history
 
     def add(self, id, account):
-        self.stories[id] = Story(account)
+        self.stories[id] = Story(account, len(self._history.trace))
         return self.stories[id]
+
+    def leased(self, id, asked):
+        """The run, or a child of it."""
+        story = self.stories[id]
+        if any(story.enqueued < x.tick and x.settled < asked for x in self._sweeps(story)):
+            raise Broken(11, f"{id} or a child of it started after a purge or an erase")
 
     def told(self, id, name, outcome, database, asked):
         story, tick = self.stories[id], self._history.note("step", id, name, outcome)
@@ -69,7 +77,20 @@ class Judge:
             raise Broken(12, f"a child of {id} outlived its parent's cancel")
 
     def unfinished(self):
-        return [id for id, x in self.stories.items() if not (x.completed or x.cancelled)]
+        """A purge or an erase may have taken a run, or a signal that it waits for."""
+        return [
+            id
+            for id, story in self.stories.items()
+            if not (story.completed or story.cancelled)
+            and not any(story.began < each.tick for each in self._sweeps(story))
+        ]
+
+    def _sweeps(self, story):
+        scopes = (story.account,), (story.account, "default")
+        return [each for each in self._history.sweeps if each.named_scope in scopes]
+
+    def _erased(self, story, asked):
+        return any(each.settled > asked for each in self._history.erases[story.account])
 
     def _void(self, story, database, asked):
         """Whether that lease's database has been lost since. It may still answer for a while."""
@@ -77,8 +98,10 @@ class Judge:
         return any(t > asked and d == database and story.account in x for t, d, x in losses)
 
     def _stands(self, story, fact):
-        """Unless its database was lost before the step had reached the log."""
+        """Unless an erase followed, or its database was lost before the log had the step."""
         history = self._history
+        if self._erased(story, fact.asked):
+            return False
         losses = [
             tick
             for tick, database, accounts in history.losses

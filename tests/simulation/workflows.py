@@ -30,10 +30,8 @@ class Workflows:
 
     def open(self):
         """No run is to be a dead letter merely because its executors kept stopping."""
-        for account in self._world.accounts:
-            for function in FUNCTIONS:
-                own = {"account": account, "function": function}
-                self._send(own | {"type": "configure", "max_expiries": 1_000})
+        for function in FUNCTIONS:
+            self._send({"type": "defaults", "function": function, "max_expiries": 1_000})
 
     def produce(self):
         world = self._world
@@ -53,6 +51,7 @@ class Workflows:
     def start(self, lease, asked):
         """`lease` is as the HTTP reply has it."""
         self.leases += 1
+        self.judge.leased(lease["data"].get("parent", lease["id"]), asked)
         self._running += 1
         stretch = _Stretch(self, self._world, self._executor, lease, asked)
         self._world.start(self._run, stretch.flow if lease["function"] == "flow" else stretch.child)
@@ -82,12 +81,13 @@ class Workflows:
             events += [signal] * rng.choice((1, 2))
         if len(events) > 1 and rng.random() < 0.3:
             self._send(events.pop())  # ahead of its run
+        story.enqueued = len(world.history.trace)
         for event in events:
             self._send(event)
             world.scheduler.sleep(rng.choice((1, 100, 900)))
         if cancels:
             world.scheduler.sleep(rng.randrange(2_000))
-            self._send(own | {"type": "cancel"})
+            self._send(own | {"type": "cancel", "force": rng.random() < 0.3})
             story.cancelled = True
 
     def _send(self, event):

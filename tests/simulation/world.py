@@ -17,6 +17,7 @@ from fairlane.ingest.log.partitioning import partition_of
 from fairlane.schemas.config import parse_config
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from fairlane.schemas.stamps import partition_id
+from tests.simulation.features import features_of
 from tests.simulation.history import History
 from tests.simulation.scheduler import Scheduler
 
@@ -45,12 +46,18 @@ _OTHER_FAULTS = {
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, features=None):
         self.rng = rng = Random(seed)
-        self.uses_options = seed % 100 >= 50  # debounce, singleton, start_within and priority
-        self.uses_groups = 62 <= seed % 100 < 85 or 93 <= seed % 100 < 98
+        features = features_of(seed) if features is None else features
+        self.uses_options = "options" in features
+        self.uses_groups = "groups" in features
+        self.uses_workflows = "workflows" in features
+        self.uses_values = "values" in features
+        self.purges = "purges" in features
+        self.erases = "erases" in features
+        self.is_timed = "timed" in features
+        self.has_defaults = "defaults" in features
         self.probes_shares = seed % 20 == 1
-        self.uses_workflows = seed % 1_000 >= 700 and seed % 50 < 40 and not self.probes_shares
         self.group_numbers = count()
         self.scheduler = Scheduler()
         self.reached = Counter()
@@ -62,10 +69,7 @@ class World:
         self.impatient = rng.random() < 0.75  # see `seems_gone`
         self.accounts = ACCOUNTS[: rng.randint(1, len(ACCOUNTS))]
         self.accounts += SMALL_ACCOUNTS[: rng.choice((0, 1, 1, 3))]
-        self.purges, self.erases = seed % 50 >= 40, seed % 50 >= 45
         self.accounts += (LEAVER,) * self.erases
-        self.is_timed = seed % 200 >= 100 and not self.purges  # schedules and timed pauses
-        self.has_defaults = 30 <= seed % 50 < 40 and not self.is_timed  # totals, `max_queued` too
         settings = {
             "dedupe_window": rng.choice((2, 5, 86_400)),
             "metadata": {"database": rng.choice(("free", "pro"))},
