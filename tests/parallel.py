@@ -11,6 +11,7 @@ from tests.support.deployment import FULL
 # These start first, so that no worker is left with one of them when the others have finished.
 LONGEST = [
     "tests/system/test_bad_handlers.py",
+    "tests/simulation/test_planted.py",
     "tests/simulation/test_simulation.py",
     "tests/processors/test_runners.py",
     "tests/format1/",

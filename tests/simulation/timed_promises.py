@@ -36,6 +36,8 @@ def expect_ticks(history, until_ms):
         last, scopes = events[-1], [(account,), (account, "default")]
         if last.kind == "unschedule" or any(history.possible(x, "paused")[0] for x in scopes):
             continue
+        if history.possible((account,), "max_queued")[0]:
+            continue
         steady = all(_period_ms(each) == _period_ms(last) for each in events)
         start_ms = events[0].time_ms if steady else _settled_ms(history, last)
         period_ms = _period_ms(last)
@@ -58,8 +60,9 @@ def check_pauses(history):
 
 
 def _check_pause(history, scope, tick, until_ms, since_ms):
-    """An operator's pause or resume from `since_ms` on takes this one's place."""
+    """An operator's pause, resume or erase from `since_ms` on takes this one's place."""
     later = [x.tick for x in history.settings.get((scope, "paused"), ()) if x.time_ms >= since_ms]
+    later += [each.tick for each in history.erases[scope[0]] if each.time_ms >= since_ms]
     for lease in history.leases:
         within = tick < lease.asked and lease.got < min(later, default=inf)
         if within and lease.start_ms < until_ms and scope in lease.enqueue.scopes:
@@ -90,5 +93,7 @@ def _tick(history, first, time_ms):
     if serial not in history.enqueues:
         fields = names | {"id": name, "data": {"serial": serial}}
         tick = history.enqueues[serial] = Event(fields, (), first.tick, time_ms, certain=False)
-        history.stories[tick.identity].events.append(tick)
+        tick.erasures = sum(x.time_ms < time_ms for x in history.erases[names["account"]])
+        sweeps = [each for each in history.sweeps if each.covers(tick)]
+        history.stories[tick.identity].events += [tick, *sweeps]
     return history.enqueues[serial]
