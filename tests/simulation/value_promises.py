@@ -58,9 +58,7 @@ def _is_named(history, identity):
 
 def _tells_of(history, story, lease, told, lasting):
     result = lease.ending.fields.get("result")
-    swept = (
-        result and not lasting and told["result_error"]
-    )  # a group can keep its marker
+    swept = result and not lasting and told["result_error"]  # a group can keep its marker
     return (
         told["result"] == (None if swept else result)
         and told["tags"] == lease.enqueue.fields.get("tags", [])
