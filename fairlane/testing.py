@@ -97,6 +97,7 @@ class MemoryQueue:
         self._log.published.clear()
         _id_sources.add(self._system.backend.rng)
         self._admin = MemoryAdmin(self._system, self._pump)
+        self._heard = 0  # how many of the published records have been applied
         self._pumping = threading.RLock()  # a handler's thread may be publishing
         self._system.backend.full = ExactFullAccounts([self._full_accounts], self._clock, 0)
         self._results = LocalResultReader(self._explain_exactly)
@@ -248,6 +249,7 @@ class MemoryQueue:
 
     def _pump(self) -> None:
         with self._pumping, self._log.unrecorded():
+            self._heard = len(self._log.published)
             self._system.pump()
 
     def _full_accounts(self) -> dict[str, int]:
@@ -268,7 +270,8 @@ class MemoryQueue:
     def _send_steps(self, results: list[Result]) -> list[ResultStatus]:
         with self._pumping:
             self._log.collect()
-            self._pump()  # a step may have sent a signal or a cancel
+            if self._heard < len(self._log.published):  # a step may have sent a signal or a cancel
+                self._pump()
             return self._system.service.settle(results)
 
     def _hearing(self, stepper: Stepper) -> AbstractContextManager[None]:
