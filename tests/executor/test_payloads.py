@@ -159,7 +159,7 @@ def around(item: Item) -> Iterator[None]:
     assert_type(item.data, Any)
     yield
 
-@executor.function("wrong")  # type: ignore[type-var]
+@executor.function("wrong")  # type: ignore[call-overload]
 def wrong(item: Page) -> None: ...
 
 assert_type(render(make_item(Page(1)), scale=2), str)
