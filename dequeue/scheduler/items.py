@@ -18,7 +18,7 @@ from fairlane.dequeue.scheduler.filing import (
     note_key_row,
 )
 from fairlane.dequeue.scheduler.groups.spilling import make_room
-from fairlane.dequeue.scheduler.keep_data import data_to_keep, keep_data
+from fairlane.dequeue.scheduler.keep_data import data_to_keep, keep_data, sweep_kept_later
 from fairlane.dequeue.scheduler.purged import copy_with_purge, load_purges
 from fairlane.dequeue.scheduler.queues import Entry, Queue, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
@@ -28,7 +28,7 @@ from fairlane.dequeue.scheduler.workflows.notes import noted
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id, waiting_key
 from fairlane.fdb_layer.records import clear_payload, read_copies, store_payload
-from fairlane.fdb_layer.results import kept_prefix, store_kept
+from fairlane.fdb_layer.results import store_kept
 from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.merging import merge
 from fairlane.schemas.messages import pack
@@ -150,8 +150,7 @@ def write_record(
 def write_result(state: State, function: bytes, record: Record, value: bytes) -> None:
     if record.completed and record.history and record.history.kept_size:
         store_kept(state.tx, function, record.history, value)
-        if not (record.flow and record.flow.parent):  # a child's goes with its marker
-            state.sweep_index.add(kept_prefix(function, record.history), record.completed.until_ms)
+        sweep_kept_later(state, function, record)
 
 
 def store_terms(state: State, lease: Running) -> None:

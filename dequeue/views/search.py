@@ -5,6 +5,7 @@ and the rosters each give places that may match, in order. Each is then checked 
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from heapq import merge
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -17,7 +18,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.rosters import Roster, read_rosters
 from fairlane.fdb_layer.search import shelves
-from fairlane.fdb_layer.search.shelves import PLACE_BYTES, TERM_BYTES, Shelf
+from fairlane.fdb_layer.search.shelves import PLACE_BYTES, SPILLED, TERM_BYTES, Shelf
 from fairlane.fdb_layer.search.trie import Reads
 from fairlane.fdb_layer.shard_totals import read_shard_totals
 from fairlane.schemas.events import LAST_MS
@@ -71,6 +72,11 @@ class Hit(NamedTuple):
     moving: bool  # then another database may know better
     executor: str | None = None
     expires_ms: int = 0
+    via: bytes = b""  # the place of the marker that says it is in the wanted group, if one does
+
+    @property
+    def order(self) -> bytes:
+        return self.via or self.place
 
 
 class Page(NamedTuple):
@@ -96,7 +102,7 @@ def search_page(unit: UnitOfWork, wanted: Filter, before: bytes | None, limit: i
 class _Search:
     def __init__(self, unit: UnitOfWork, wanted: Filter, before: bytes | None) -> None:
         self.reads = Reads(unit.tx)
-        self._unit, self._wanted = unit, wanted
+        self._unit, self._wanted, self._before = unit, wanted, before
         self._low = layout.time(wanted.since_ms)
         self._end = min(layout.time(wanted.until_ms), before or b"\xff")  # the first to leave out
         self._account = layout.account_id(wanted.account) if wanted.account else b""
@@ -105,7 +111,10 @@ class _Search:
         self._label = shelves.group_label(wanted.group) if wanted.group else b""
         self._label = shelves.tag_label(wanted.tag) if wanted.tag else self._label
         self._names: dict[bytes, FunctionName] = {}  # by `_NAME`
-        self._leases = {
+
+    @cached_property
+    def _leases(self) -> dict[bytes, tuple[Roster, int]]:
+        return {
             identity: (grant, slot)
             for grant in self._rosters(layout.LEASES)
             for slot, identity in grant.present(self._account)
@@ -113,9 +122,11 @@ class _Search:
 
     def sources(self) -> Iterator[Iterator[_Lead]]:
         states, tx = self._wanted.states, self._unit.tx
+        self._listed, self._shelves = shelves.read_listed(tx)[0], shelves.read_shelves(tx)
+        if self._wanted.group is not None:
+            yield from self._spilled()
         if self._low >= self._end:
             return
-        self._listed, self._shelves = shelves.read_listed(tx)[0], shelves.read_shelves(tx)
         if "running" in states:
             yield self._of_members(self._running(), "running")
         if self._wanted.executor is not None:
@@ -136,17 +147,20 @@ class _Search:
     def check(self, leads: list[_Lead]) -> list[Hit]:
         unit, hits = self._unit, []
         self.reads.cost += _RECORD_COST * len(leads)
-        records = records_of(unit, [place[_TIME:] for place, _ in leads])
+        own = [(place, state, b"") for place, state in leads if state != SPILLED]
+        own += self._members_behind([place for place, state in leads if state == SPILLED])
+        records = records_of(unit, [place[_TIME:] for place, _, _ in own])
         names = look_at(unit).names(identity[: layout.FUNCTION_BYTES] for identity in records)
         look_at(unit).load_accounts(node[: layout.ACCOUNT_BYTES] for node in names)
-        for place, state in leads:
+        for place, state, via in own:
+            wanted = self._wanted._replace(group=None) if via else self._wanted
             record, name = records.get(identity := place[_TIME:]), names.get(place[_FUNCTION])
-            if not (record and name and self._wanted.takes(name, record)):
+            if not (record and name and wanted.takes(name, record)):
                 continue
             home = look_at(unit).account(identity[: layout.ACCOUNT_BYTES]).home
             if home is None or home.vacated:
                 continue
-            hit = Hit(place, state, name, record, home.unsettled)
+            hit = Hit(place, state, name, record, home.unsettled, via=via)
             if identity not in self._leases:
                 if is_current(hit):
                     hits.append(hit)
@@ -160,6 +174,35 @@ class _Search:
                     hit._replace(executor=grant.holder.executor, expires_ms=terms.expires_ms)
                 )
         return hits
+
+    def _spilled(self) -> Iterator[Iterator[_Lead]]:
+        """The markers of the group's members whose records have too many groups to name it."""
+        wanted = Filter(frozenset(), self._wanted.account, group=self._wanted.group)
+        markers = _Search(self._unit, wanted, self._before)
+        markers.reads, markers._listed, markers._shelves = self.reads, self._listed, self._shelves
+        return markers._of_state(SPILLED, markers._low, markers._end)
+
+    def _members_behind(self, places: list[bytes]) -> Iterator[tuple[bytes, str, bytes]]:
+        """For those markers' items that may match: the place, the state, and the marker's place."""
+        wanted, markers = self._wanted, records_of(self._unit, [x[_TIME:] for x in places])
+        members = {
+            marker.groups[0].member: via
+            for via in places
+            if (marker := markers.get(via[_TIME:]))
+            and shelves.standing(marker) == (SPILLED, layout.time_at(via, 0))
+            and marker.groups[0].group == wanted.group
+        }
+        for identity, record in records_of(self._unit, list(members)).items():
+            holder = self._leases[identity][0].holder if identity in self._leases else None
+            found = ("running", holder.started_ms) if holder else shelves.standing(record)
+            if (
+                found
+                and found[0] in wanted.states
+                and wanted.since_ms <= found[1] < wanted.until_ms
+                and wanted.executor in (None, holder and holder.executor)
+                and all(each.group != wanted.group for each in record.groups)
+            ):
+                yield layout.time(found[1]) + identity, found[0], members[identity]
 
     def _rosters(self, space: bytes) -> list[Roster]:
         return read_rosters(self._unit.tx, space, self._id or self._account)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
+from msgspec import UNSET, UnsetType
+
 from fairlane._admin.connection import Connection, item_fields
 from fairlane._operations.on_search import When
 from fairlane.schemas.errors import InvalidInput, NotFound, Unavailable
@@ -30,7 +32,7 @@ class Narrowing(TypedDict, total=False):
 class Matching(Connection):
     def redrive(
         self,
-        account: str | None = None,
+        account: str | UnsetType = UNSET,
         function: Named | None = None,
         id: str | None = None,
         *,
@@ -42,11 +44,11 @@ class Matching(Connection):
 
         With both `account` and `function`, `env` is `default` unless it is given.
         """
-        return self._act_on_dead("redrive", account, function, id, env, error, filters)
+        return self._act_on_dead("redrive", _one(account), function, id, env, error, filters)
 
     def discard(
         self,
-        account: str | None = None,
+        account: str | UnsetType = UNSET,
         function: Named | None = None,
         id: str | None = None,
         *,
@@ -55,11 +57,11 @@ class Matching(Connection):
         **filters: Unpack[Narrowing],
     ) -> int:
         """Remove dead letters, chosen as for `redrive`, and return how many."""
-        return self._act_on_dead("discard", account, function, id, env, error, filters)
+        return self._act_on_dead("discard", _one(account), function, id, env, error, filters)
 
     def cancel_matching(
         self,
-        account: str | None = None,
+        account: str | UnsetType = UNSET,
         function: Named | None = None,
         id: str | None = None,
         *,
@@ -70,8 +72,8 @@ class Matching(Connection):
 
         Unless `state` is given, they are those that are queued or running.
         """
-        wanted: dict[str, Any] = {"account": account, "env": env, "function": function, "id": id}
-        wanted |= filters
+        wanted: dict[str, Any] = {"account": _one(account), "env": env, "function": function}
+        wanted |= {"id": id, **filters}
         if all(value is None for value in wanted.values()):
             raise InvalidInput("give a filter; to cancel every item, give `state`")
         wanted["state"] = _states(filters, ("queued", "running"), ("queued", "running", "dead"))
@@ -132,6 +134,13 @@ class Matching(Connection):
                 )
             if after is None:
                 return
+
+
+def _one(account: str | UnsetType) -> str | None:
+    """None is refused, since a lookup that found no customer must not mean all of them."""
+    if account is None:
+        raise InvalidInput("`account` is None; to act on all accounts, leave it out")
+    return None if account is UNSET else account
 
 
 def _name(item: SearchItem) -> tuple[str, str, str, str]:

@@ -37,7 +37,9 @@ def _short_name(value: object) -> object:
 
 
 def _words(value: Any) -> list[str]:
-    texts = [value] if isinstance(value, str) else value
+    texts = [value] if isinstance(value, str) else list(value)
+    if not texts:  # a query could not tell it from one that was left out
+        raise InvalidInput("give at least one")
     return [word for text in texts for word in str(text).split(",")]
 
 

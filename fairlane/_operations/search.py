@@ -41,10 +41,10 @@ def search_items(
 def find_hits(fanout: Fanout, wanted: Filter, before: bytes, limit: int) -> Page:
     pages = _ask(fanout, wanted, partial(search_page, wanted=wanted, before=before, limit=limit))
     last = max((page.last for page in pages if page.last), default=None)
-    covered = [x for page in pages for x in page.hits if last is None or x.place >= last]
+    covered = [x for page in pages for x in page.hits if last is None or x.order >= last]
     found = {hit.place: hit for hit in _reconciled(fanout, wanted, covered)}
-    hits = [found[place] for place in sorted(found, reverse=True)]
-    return Page(hits[:limit], hits[limit - 1].place if len(hits) > limit else last)
+    hits = sorted(found.values(), key=lambda hit: hit.order, reverse=True)
+    return Page(hits[:limit], hits[limit - 1].order if len(hits) > limit else last)
 
 
 def summary_of(hit: Hit) -> reports.ItemSummary:

@@ -8,6 +8,7 @@ from msgspec import Raw
 from fairlane import NotFound
 from fairlane.dequeue.maintenance.history import take_sample
 from fairlane.dequeue.maintenance.sweeper import Sweeper
+from fairlane.dequeue.scheduler import arrivals
 from fairlane.fdb_layer import layout
 from fairlane.ingest.cache import RedisCache, connect_redis
 from fairlane.processors.backend import Backend
@@ -15,6 +16,7 @@ from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.config import Secret
 from fairlane.schemas.routes import Topic
+from tests.dequeue.test_faults import raising, settle_down
 from tests.support.moving import THREE_DATABASES, Killed, MovingRig, kill_points, rig_on
 from tests.support.traces import SECRET, traces
 
@@ -87,12 +89,22 @@ def use_everything(rig):
     assert rig.settle(running, "extend", progress=Raw(f'"{SECRET}"')) == ["ok"]
     snoozed = rig.lease(functions=["plain"])
     assert rig.settle(snoozed, "snooze", delay=600, pause="function") == ["ok"]
+    rig.command("signal", "acme", function="flow", id=SECRET, name=SECRET, data=SECRET)
     rig.report()
     for name, database in rig.databases.items():
         take_sample(rig.backend, database)
         take_snapshot(rig.backend, name)
     sweep(rig)
     assert rig.operations.account("acme").recent_moves
+
+
+def set_aside(rig, monkeypatch):
+    """Its arrivals raise, so it has a fault and an arrival that is kept."""
+    rig.command("configure", "acme", max_queued=None)
+    rig.wait(6)
+    raising(monkeypatch, arrivals, "_admit", lambda _, new: "acme" in [x.name.account for x in new])
+    rig.enqueue("acme", id="kept", data=SECRET)
+    settle_down(rig)
 
 
 def sweep(rig):
@@ -104,16 +116,19 @@ def sweep(rig):
 
 
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
-def test_no_key_or_value_holds_anything_of_it(kind, request):
+def test_no_key_or_value_holds_anything_of_it(kind, request, monkeypatch):
     with rig_on(kind, request) as rig:
         use_everything(rig)
         spaces = {key[:1] for _, key, _ in traces(rig.engines, "acme")}
+        set_aside(rig, monkeypatch)
+        spaces |= {key[:1] for _, key, _ in traces(rig.engines, "acme")}
         owned = {x.prefix for x in layout.SPACES.values() if x.owner is not layout.Owner.DATABASE}
         # The other tests erase in the middle of moves. A new space must get a row here.
         passing = b"xVyhvwtMTQU"
         assert owned - spaces - {bytes([each]) for each in passing} == set()
         ask_erase(rig)
         expect_erased(rig)
+        monkeypatch.undo()
         rig.wait(2 * 86_400)  # its timers fire, and its leases would have expired
         sweep(rig)
         assert traces(rig.engines, "acme") == [] and rig.drain() == []
