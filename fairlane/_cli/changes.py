@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 import click
+from msgspec import UNSET
 
 from fairlane._admin import Admin
 from fairlane._cli import derived, options
@@ -108,6 +109,7 @@ def reschedule(admin: Admin, as_json: bool, **item: Any) -> None:
 )
 @click.option("--function", "named", help="In place of FUNCTION, for all accounts.")
 @click.option("--all", "every", is_flag=True, help="Act on all that match.")
+@click.option("--all-accounts", is_flag=True, help="In place of ACCOUNT.")
 @options.operator
 def dead(
     admin: Admin,
@@ -122,16 +124,27 @@ def dead(
     after: str | None,
     as_json: bool,
     named: str | None,
+    all_accounts: bool,
     **filters: Any,
 ) -> None:
     """List dead letters, count them by error, queue them again, or remove them."""
     if action in ("redrive", "discard"):
         if every == (id is not None):
             raise InvalidInput(f"{action} takes ACCOUNT FUNCTION ID, or [ACCOUNT [FUNCTION]] --all")
+        if (function is not None and named is not None) or (account is not None and all_accounts):
+            raise InvalidInput("--function replaces FUNCTION, and --all-accounts replaces ACCOUNT")
+        # A script whose `$ACCOUNT` is empty must not act on everyone.
+        if account is None and not (all_accounts or named or any(filters.values())):
+            raise InvalidInput(
+                f"{action} needs ACCOUNT, a filter such as --function or --tag, or --all-accounts"
+            )
         act = admin.redrive if action == "redrive" else admin.discard
-        count = act(account, function or named, id, env=env, error=error, **filters)
+        function = function if named is None else named
+        count = act(
+            UNSET if account is None else account, function, id, env=env, error=error, **filters
+        )
         return _published(as_json, f"the {action} of {counted(count, 'dead letter')}", count)
-    if named or any(filters.values()):
+    if named or all_accounts or any(filters.values()):
         raise InvalidInput(f"{action} takes no such filter; use `fairlane search --state dead`")
     if id is not None:
         raise InvalidInput(f"{action} takes no ID; use `fairlane explain` for one item")

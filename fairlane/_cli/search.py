@@ -36,7 +36,7 @@ def search(page: SearchList, after: str | None) -> None:
 @options.operator
 def cancel_matching(admin: Admin, as_json: bool, **filters: Any) -> None:
     """Cancel the queued and running items that a search finds."""
-    count = admin.cancel_matching(**filters)
+    count = admin.cancel_matching(**{name: x for name, x in filters.items() if x is not None})
     conclude(as_json, {"published": count}, f"Published the cancel of {counted(count, 'item')}.")
 
 
