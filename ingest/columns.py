@@ -8,11 +8,13 @@ from typing import NamedTuple, get_args
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.events import Enqueue, Event
 
-# A column with one of these names is the user's own, and goes into `data`.
+# No one cell holds these fields. A column `group` is the user's own, and goes into `data`.
 _OWN = {"group", "tags"}
 ENQUEUE_FIELDS = {"type", *Enqueue.__struct_fields__} - _OWN
 FIELDS = ENQUEUE_FIELDS.union(*(kind.__struct_fields__ for kind in get_args(Event))) - _OWN
 TYPES = [kind.__struct_config__.tag for kind in get_args(Event)]
+
+TAG = re.compile(r"tags\.\d+")  # one tag to a cell, since a tag may hold any separator
 
 _DATA_PREFIX = "data."
 # As close to a field's name as a slip is, but more likely meant as they stand.
@@ -60,6 +62,11 @@ def _column(title: str) -> Column:
         if not (member := title[len(_DATA_PREFIX) :].lstrip()):
             raise InvalidInput("the column `data.` needs a name after its dot")
         return Column("", member)
+    if field_name(title) == "tags":
+        raise InvalidInput(
+            f"the column {title!r} may be the items' tags or their data; put each tag in a column "
+            f"of its own (`tags.1`, `tags.2`), or name it `data.{title}` to send it as data"
+        )
     if missed := _missed_field(field_name(title)):
         raise InvalidInput(
             f"the column {title!r} looks like a misspelling of `{missed}`; "

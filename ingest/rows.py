@@ -12,6 +12,7 @@ from msgspec import Raw
 from fairlane.ingest.columns import (
     ENQUEUE_FIELDS,
     FIELDS,
+    TAG,
     TYPES,
     Column,
     field_name,
@@ -180,6 +181,9 @@ class _Header:
             elif not field:
                 if value or kind in ("enqueue", "schedule"):
                     extras[member] = cell
+            elif TAG.fullmatch(field):
+                if value:
+                    event.setdefault("tags", []).append(_value("tags", value, self.delimiter))
             elif kind == "enqueue" and field not in ENQUEUE_FIELDS:
                 if value and field in ("cron", "every"):
                     raise InvalidInput(
@@ -197,7 +201,7 @@ class _Header:
 
 
 def _value(field: str, text: str, delimiter: str) -> Any:
-    if "E+" in text and field in ("account", "id", "key") and _ROUNDED.fullmatch(text):
+    if "E+" in text and field in ("account", "id", "key", "tags") and _ROUNDED.fullmatch(text):
         raise InvalidInput(
             f"`{field}` is {text[:40]!r}, a number that a spreadsheet has rounded; "
             "format the column as text, and fill it in again"

@@ -299,3 +299,13 @@ def test_a_missing_file(tmp_path):
         open_events(tmp_path / "nothing"),
     ):
         pass
+
+
+def test_each_tag_has_a_column_and_one_named_tags_is_ambiguous(read):
+    text = 'account,function,Tags.1,tags.2,data.tags,tag\na,f," order:1,2",007,x,y\na,f,,,x,y\n'
+    data = {"data": {"tags": "x", "tag": "y"}}
+    assert read(text) == [(2, PLAIN | data | {"tags": ["order:1,2", "007"]}), (3, PLAIN | data)]
+    with pytest.raises(InvalidInput, match=r"`tags\.1`.*`data\.Tags`"):
+        read("account,function,Tags\na,f,red\n")
+    [(_, error)] = read("account,function,tags.1\na,f,1.23457E+15\n")
+    assert "rounded" in error
