@@ -98,6 +98,25 @@ def account_totals(database: Database) -> Iterator[tuple[Home, Totals]]:
             )
 
 
+def active_totals(unit: UnitOfWork, most: int) -> list[tuple[Home, Totals]] | None:
+    """Of the accounts with items that wait or run, without their usage. None if there are many."""
+    pending, running = _in_rosters(unit)
+    # An account that is moving or being replayed may have filed items with no pointer.
+    spans = [layout.under(space, most + 1) for space in (layout.POINTERS, layout.UNSETTLED)]
+    pointers, unsettled = unit.tx.scan_many(spans, snapshot=True)
+    filed = (key[-layout.FUNCTION_BYTES :][: layout.ACCOUNT_BYTES] for key, _ in pointers)
+    nodes = list({*pending, *running, *filed, *(key[1:] for key, _ in unsettled)})
+    if max(len(nodes), len(pointers)) > most:
+        return None
+    keys = [layout.ACCOUNTS + x + y for x in nodes for y in (layout.INFO, layout.BACKLOG)]
+    values = unit.tx.get_many(keys, snapshot=True)
+    return [
+        (decode_home(home), Totals.of(backlog, None, 0, pending[node], running[node]))
+        for node, home, backlog in zip(nodes, values[::2], values[1::2], strict=True)
+        if home
+    ]
+
+
 def totals_by_shard(unit: UnitOfWork) -> dict[str, ShardCounts]:
     """Reads a row for each shard, and the homes of only those accounts that are in a roster."""
     stored, (pending, running) = read_shard_totals(unit.tx), _in_rosters(unit)
