@@ -46,6 +46,7 @@ class Membership(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
     awaits: str = ""  # the id of that item, if it is not the record's own
     function: bytes = b""  # and its function, if that is not the record's own
     left: bool = False  # it has stopped waiting, and its item went on
+    member: bytes = b""  # the identity of its item, if that one's record had no room for it
 
     @property
     def awaits_group(self) -> bool:

@@ -13,6 +13,7 @@ from fairlane.fdb_layer.records import read_copies
 from fairlane.fdb_layer.search.shelves import (
     LIVE,
     PLACE_BYTES,
+    SPILLED,
     Shelf,
     read_shelves,
     remove_shelf,
@@ -77,7 +78,9 @@ def _take(state: State, shelf: Shelf, before_ms: int, limit: int) -> list[bytes]
 
 def _has_none(state: State, kind: str) -> bool:
     """Whether the database has no such item, so that no entry needs checking."""
-    if state.backlogs or state.aside or (kind == "queued" and (state.unfiled or state.grants)):
+    if kind == SPILLED or state.backlogs or state.aside:
+        return False
+    if kind == "queued" and (state.unfiled or state.grants):
         return False
     totals = read_shard_totals(state.tx).values()
     return not any(dead if kind == "dead" else filed for filed, dead, _ in totals)

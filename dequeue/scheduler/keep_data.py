@@ -24,5 +24,11 @@ def data_to_keep(state: State, function: bytes, marker: Record, copy: Copy) -> b
 
 def keep_data(state: State, function: bytes, marker: Record, data: bytes) -> None:
     if data and marker.history and marker.completed:
-        store_chunks(state.tx, prefix := kept_prefix(function, marker.history), data)
-        state.sweep_index.add(prefix, marker.completed.until_ms)
+        store_chunks(state.tx, kept_prefix(function, marker.history), data)
+        sweep_kept_later(state, function, marker)
+
+
+def sweep_kept_later(state: State, function: bytes, marker: Record) -> None:
+    """Its result and its data go together. A child's go with its marker, as its parent needs."""
+    if marker.history and marker.completed and not (marker.flow and marker.flow.parent):
+        state.sweep_index.add(kept_prefix(function, marker.history), marker.completed.until_ms)

@@ -26,8 +26,12 @@ TERM_BYTES = 5
 PLACE_BYTES = layout.TIME_BYTES + layout.IDENTITY_BYTES  # an entry without its label
 ENTRY_BYTES = PLACE_BYTES + TERM_BYTES
 
-LIVE = ("queued", "dead")  # their entries have no time at which they expire
+# The state of a marker that holds an item's place in a group, since its own record is full.
+SPILLED = "spilled"
+
+LIVE = ("queued", "dead", SPILLED)  # their entries have no time at which they expire
 _CODES = {"queued": b"q", "dead": b"d", "completed": b"c", "cancelled": b"x", "skipped": b"s"}
+_CODES[SPILLED] = b"g"
 _STATES = {code: state for state, code in _CODES.items()}
 
 _NAMED = layout.SHELVES + b"\0"  # + state + the end of its period -> nothing
@@ -81,6 +85,8 @@ def standing(record: Record) -> tuple[str, int] | None:
         history = record.own_history
         ran_ms = history.runs[-1].ended_ms if history and history.runs else 0
         return "queued", max(stamp_ms(item.stamp), ran_ms)
+    if record.groups and (place := record.groups[0]).member:
+        return SPILLED, stamp_ms(place.stamp)
     if record.completed and not (record.cancelled or record.skipped):
         return "completed", record.completed.at_ms
     return (record.ending or "", end.at_ms) if (end := record.end) else None
@@ -118,15 +124,15 @@ class Catalog:
         self._crowded: dict[tuple[Trie, bytes], None] = {}  # one that is forgotten is met again
 
     def add(self, function: str, identity: bytes, record: Record) -> bool:
-        """Say whether it is listed. An account's own function, which has no name, has no items."""
-        if not function or (found := standing(record)) is None:
+        """Say whether it is listed as an item. An account's own function has no name, and none."""
+        if (found := standing(record)) is None or not (function or found[0] == SPILLED):
             return False
         entries, place = self.new[found[0]], found[1].to_bytes(layout.TIME_BYTES) + identity
         entries.append(place + function_label(function))
         if record.tags or record.groups:
             entries += (place + tag_label(tag) for tag in record.tags)
             entries += (place + group_label(each.group) for each in record.groups if each.group)
-        return True
+        return bool(function)
 
     def write(self, tx: Transaction, now_ms: int) -> None:
         """Store the new entries, in a row of their own until there are enough for the shelves."""

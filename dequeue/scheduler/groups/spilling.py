@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from fairlane.fdb_layer import layout
 from fairlane.schemas.groups import AWAITED, THEN, Membership
 from fairlane.schemas.records import Copy, Mark, Record
 from fairlane.schemas.stamps import stamp_ms
@@ -29,6 +30,7 @@ def make_room(
 
 
 def _marker(function: bytes, id: str, place: Membership, window_ms: int) -> Copy:
+    place = replace(place, member=function + layout.digest(id))
     if not place.ending:
         place = replace(place, awaits=id, function=function)
     at_ms = stamp_ms(place.stamp)
