@@ -280,13 +280,13 @@ class Defaults(WithSettings, tag="defaults", kw_only=True):
 
 
 class Move(_Event, tag="move", kw_only=True):
-    """Move an account to a shard or a tier. `force` revokes the leases that it would wait for.
+    """Move an account to a shard or a tier. `force` ends the leases that it would carry.
 
     With `epoch`, from a move's status, it forces that move if it is still under way, and no other.
     """
 
     to: Name  # a shard or a tier
-    force: bool = False  # revoke the leases that it would wait for
+    force: bool = False  # between databases: end the running leases
     epoch: Positive | None = None  # force only the move that has this epoch
 
     def __post_init__(self) -> None:

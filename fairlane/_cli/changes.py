@@ -176,7 +176,7 @@ def _show_groups(report: DeadGroups, error: str | None, as_json: bool) -> None:
 @click.argument("account")
 @click.option("--to", required=True, metavar="SHARD", help="A shard or a tier.")
 @click.option("--wait", is_flag=True, help="Return once the account is there.")
-@click.option("--force", is_flag=True, help="Revoke the leases that the move would wait for.")
+@click.option("--force", is_flag=True, help="Between databases: end running leases, not move them.")
 @click.option("--epoch", type=int, help="With --force: only the move that has this epoch.")
 @options.duration("--timeout", "Stop waiting after this long; the move goes on.")
 @options.operator
