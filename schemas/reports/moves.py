@@ -18,7 +18,7 @@ class MoveStatus(Report, frozen=True, kw_only=True):
     destination: str  # the database that it goes to
     to: str  # the shard that it goes to
     step: str  # how far it has come
-    force: bool  # whether it revokes the leases that it would wait for
+    force: bool  # whether it ends the running leases
     copied: int  # records that the destination has committed, markers included
     left: int  # items still at the source
     waiting_for: str  # what its next step needs

@@ -10,6 +10,7 @@ These are all the exceptions:
   So an enqueue adds nothing if it may have met an item that ran before its cancel came.
 - An item that overtakes an erase may run twice if its account also changes database meanwhile. It
   may not run at all if retention passes it before the system is next quiet.
+  Until the erase is applied, its group may count the erased account's members.
 - Overlapping transactions may hide that an account is full, until another item joins its queues.
 - A time that another process's clock decides may be off by the skew.
 """
@@ -38,7 +39,10 @@ def check_leases(history):
             _check_one_item(history, story, lease, earlier, others)
             _check_due(history, story, lease, earlier, others)
             _check_attempt(history, story, lease, earlier, others)
-            if groups.place_of(lease.enqueue).get("then"):
+            erasing = any(
+                x.settled > lease.asked for x in history.erases[lease.enqueue.identity[0]]
+            )
+            if groups.place_of(lease.enqueue).get("then") and not erasing:
                 groups.check_then(history, lease, _may_die)
     by_scope = defaultdict(list)
     for lease in history.leases:

@@ -54,7 +54,7 @@ def producers(site, sent):
         producer.enqueue_many([each])
 
     def stale(_, number):
-        each = event("live", f"stale{number}")
+        each = event("live", f"stale{number}", key="in order")
         sent.append(each)
         topic = Topic(DATABASES[number % 2], "events")
         site.log.append([Entry(topic, "acme", json.dumps(each).encode())])
@@ -84,7 +84,7 @@ def calm_move(site, to):
 
 
 def rough_move(site, to):
-    """A job that the test holds keeps the move from ending before its troubles have."""
+    """A job that the test holds keeps its lease through all the move's troubles."""
     site.publish([event("gate", to)])
     with LeaseClient(site.config) as client, ThreadPoolExecutor() as threads:
         (gate,) = site.until(
@@ -126,6 +126,7 @@ def test_a_busy_account_goes_there_and_back(engines, backlog, weather, request):
         admin = site.admin
         admin.configure("acme", concurrency=LIMIT)
         admin.configure("acme", function="long", concurrency=1)
+        admin.configure("acme", function="live", ordered=True)
         sent = [*map(queued, range(backlog)), *(event("long", f"l{n}") for n in range(200))]
         site.publish([*sent, event("timed", "tomorrow", delay=86_400)])
         site.applied()
@@ -156,6 +157,8 @@ def test_a_busy_account_goes_there_and_back(engines, backlog, weather, request):
         starts, ends = site.runs("start"), site.runs("end")
         everything = Counter(each["id"] for each in sent)
         assert Counter(run.id for run in starts) == Counter(run.id for run in ends) == everything
+        in_order = [x.id for x in sorted(starts, key=lambda run: run.at) if "stale" in x.id]
+        assert in_order == [f"stale{number}" for number in range(len(in_order))]
         assert {run.attempt for run in starts} == {1}
         assert all(run.at >= due[run.id] for run in starts if run.id in due)
         assert most_at_once(starts, ends, limited_until) <= LIMIT
