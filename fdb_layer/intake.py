@@ -1,7 +1,7 @@
 """Applying events: each one lands here, is forwarded, or is held."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -51,9 +51,17 @@ class RoutingNeeded(Exception):
 
 
 def take_in(
-    unit: UnitOfWork, events: Sequence[Stamped], routing: Routing, *, were_held: bool = False
+    unit: UnitOfWork,
+    events: Sequence[Stamped],
+    routing: Routing,
+    *,
+    were_held: bool = False,
+    new: Container[bytes] = (),
 ) -> Counter[str]:
-    """Return how many were applied, forwarded and held."""
+    """Return how many were applied, forwarded and held.
+
+    `new` has the stamps of enqueues that are known to repeat nothing that a move has yet to bring.
+    """
     accounts: dict[str, list[Stamped]] = defaultdict(list)
     erases = []
     for each in events:
@@ -100,6 +108,9 @@ def take_in(
                 elif each.stamp not in routing.forwarded:
                     needed.forwards.append((home.at, each))
         elif home.arriving:
+            if home.state == "incoming":
+                landing += [each for each in own if each.stamp in new]
+                own = [each for each in own if each.stamp not in new]
             spare_rows = _sort_out(unit, home, own, landing, waiting, spare_rows, were_held)
         else:
             landing += own

@@ -74,7 +74,7 @@ class Processor:
         self._database = backend.databases[database]
         self._forwarder = Forwarder(backend, self._database)
         self.counts = self._forwarder.counts
-        self._held_events = HeldEventApplier(self._database, self._forwarder)
+        self._held_events = HeldEventApplier(backend, self._database, self._forwarder)
         self._places = Places(backend, self._database)
         self._fences = FenceWatch(backend, self._database)
         self._small_until_ms = 0

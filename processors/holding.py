@@ -1,7 +1,7 @@
 """Applying held events once they can be, and ending an account's catching up."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,8 +11,11 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.intake import Routing, owning_state, take_in, unhold
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import KnownHomes, in_pages, read_homes
+from fairlane.fdb_layer.queues import decode_info
+from fairlane.processors.backend import Backend
 from fairlane.processors.forwarding import Forwarder
 from fairlane.processors.halving import in_halves
+from fairlane.processors.newcomers import newcomers
 from fairlane.schemas.errors import InvalidInput, NewerEvent
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import HeldEvent, Rejection
@@ -23,13 +26,16 @@ _PAGE_ACCOUNTS = 200
 
 
 class HeldEventApplier:
-    def __init__(self, database: Database, forwarder: Forwarder) -> None:
+    def __init__(self, backend: Backend, database: Database, forwarder: Forwarder) -> None:
+        self._databases = backend.databases
         self._database = database
         self._forwarder = forwarder
         self._begin = b""
         self._unsettled_begin = b""
         self._catching_up: dict[str, Home] = {}  # that this pass has found
         self._known = KnownHomes(database)
+        self._awaited: dict[bytes, None] = {}  # functions that this pass has found being copied
+        self._asked: dict[bytes, bytes] = {}  # for each, where its unseen held events begin
 
     def step(self) -> bool:
         """Take one page, and say whether the pass goes on."""
@@ -44,7 +50,27 @@ class HeldEventApplier:
         homes, self._catching_up = list(self._catching_up.values()), {}
         for page in in_pages(self._known.among(homes)):
             self._database.change(partial(_finish, page))
-        return False
+        awaited, self._awaited = self._awaited, {}
+        self._asked = {node: self._asked.get(node, b"") for node in awaited}
+        return sum(map(self._let_newcomers_in, awaited)) > 0
+
+    def _let_newcomers_in(self, function: bytes) -> bool:
+        """Say whether it has more held events to look at."""
+
+        def read(unit: UnitOfWork) -> tuple[Home | None, list[tuple[bytes, HeldEvent]]]:
+            home = unit.account(function[: layout.ACCOUNT_BYTES]).home
+            info = unit.tx.get(layout.FUNCTIONS + function + layout.INFO, snapshot=True)
+            if not (home and home.state == "incoming" and info and decode_info(info).copying):
+                return None, []  # its settings have yet to come
+            return home, held.read_held(unit.tx, function, _PAGE_ROWS, self._asked[function])
+
+        home, page = self._database.view(read)
+        if not (home and page) or (new := newcomers(self._databases, home, page)) is None:
+            return False
+        if ready := [(key, event) for key, event in page if event.stamp in new]:
+            in_halves(ready, partial(self._release, new=new))
+        self._asked[function] = layout.end_of(page[-1][0])
+        return len(page) > _PAGE_ROWS // 2
 
     def _look(self, unit: UnitOfWork) -> tuple[list[tuple[bytes, HeldEvent]], bytes, list[Home]]:
         span = layout.under(layout.UNSETTLED, _PAGE_ACCOUNTS, self._unsettled_begin)
@@ -65,6 +91,9 @@ class HeldEventApplier:
         nodes = {layout.function_of(key): None for key, _ in page}
         unit.load_accounts(node[: layout.ACCOUNT_BYTES] for node in nodes)
         stuck = {node for node in nodes if self._is_stuck(unit, node)}
+        self._awaited |= {
+            x: None for x in nodes if x in stuck and unit.account(x[: layout.ACCOUNT_BYTES]).home
+        }
         last = layout.function_of(page[-1][0])
         following = layout.end_of(layout.HELD + last if last in stuck else page[-1][0])
         ready = [(key, event) for key, event in page if layout.function_of(key) not in stuck]
@@ -76,7 +105,9 @@ class HeldEventApplier:
             return node == held.NEWER or self._forwarder.directory_down
         return home.awaits(node) and any(node[layout.ACCOUNT_BYTES :])
 
-    def _release(self, ready: Sequence[tuple[bytes, HeldEvent]]) -> None:
+    def _release(
+        self, ready: Sequence[tuple[bytes, HeldEvent]], new: Container[bytes] = ()
+    ) -> None:
         events: dict[bytes, Stamped | HeldEvent | None] = {}
         for key, event in ready:
             try:
@@ -97,7 +128,7 @@ class HeldEventApplier:
                         parsed.append(event)
                     elif event:
                         held.write_held(unit.tx, held.NEWER, event)
-            return take_in(unit, parsed, routing, were_held=True)
+            return take_in(unit, parsed, routing, were_held=True, new=new)
 
         self._forwarder.counts.update(self._forwarder.commit(work))
 

@@ -293,7 +293,8 @@ def _take_front(
         for place, row in enumerate(page)
     )
     taken = 0
-    for _, _, space, (key, value) in rows[:quota]:
+    # Due keys have room of their own, or they would push others that are due out of the front.
+    for _, _, space, (key, value) in rows[: quota + min(quota, sum(map(len, due.values())))]:
         copy, size = None, len(value)
         if key.startswith(layout.SCHEDULES):
             pass  # it is no item

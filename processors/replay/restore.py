@@ -18,6 +18,7 @@ from fairlane.fdb_layer.intake import hold_undecided, unhold
 from fairlane.fdb_layer.landing import hand_over, land
 from fairlane.fdb_layer.meta import read_cursor
 from fairlane.fdb_layer.moves.erasures import note_erasure
+from fairlane.fdb_layer.records import read_copies
 from fairlane.ingest.log.seam import LogRecord, pages
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import copy_defaults, store_all
@@ -292,11 +293,13 @@ class Restorer:
         held_moves: bool = False,
     ) -> None:
         landing, waiting = [], []
-        for each in events + (self.strays(strays) if strays else []):
+        events = events + (self.strays(strays) if strays else [])
+        awaited = self._awaited(events)
+        for each in events:
             event = each.event
             if isinstance(event, Move):
                 waiting += [each] if held_moves else []
-            elif isinstance(event, Enqueue) and self._awaits(event):
+            elif each.stamp in awaited:
                 waiting.append(each)
             else:
                 landing.append(each)
@@ -328,7 +331,17 @@ class Restorer:
         if waiting or newer:
             self.into.change(hold)
 
-    def _awaits(self, event: Enqueue) -> bool:
-        home = self.homes[event.account]
-        name = FunctionName(event.account, event.env, event.function)
-        return home.state in ("incoming", "replaying") and home.awaits(layout.function_id(name))
+    def _awaited(self, events: list[Stamped]) -> set[bytes]:
+        """The stamps of the enqueues that wait for a move, and have not run."""
+        identities = {
+            each.stamp: node + layout.digest(x.id or each.stamp.hex())
+            for each in events
+            if isinstance(x := each.event, Enqueue)
+            and (home := self.homes[x.account]).state in ("incoming", "replaying")
+            and home.awaits(node := layout.function_id(FunctionName(x.account, x.env, x.function)))
+        }
+        if not identities:
+            return set()
+        found = self.into.engine.read(partial(read_copies, identities=list(identities.values())))
+        ran = {item.stamp for copy in found.values() if (item := copy.record.item)}
+        return identities.keys() - ran

@@ -174,3 +174,24 @@ def test_the_first_batch_after_the_switch_brings_settings_leases_and_work(rig):
     before = rig.records("pro", "moves")
     rig.step_until(lambda: rig.lease(shards=["pro-0", "pro-1"]))
     assert rig.records("pro", "moves") <= before + 2  # the second is sent in the same step
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_new_items_start_while_a_backlog_that_is_not_due_is_copied(rig, lost, monkeypatch):
+    monkeypatch.setattr("fairlane.fdb_layer.moves.transfers._BATCH_ROWS", 10)
+    rig.enqueue("acme", count=200, id="later", delay=HOUR)
+    rig.ask_move("pro")
+    rig.step_until(lambda: rig.contents("pro", fields=()))
+    rig.publish(*({"account": "acme", "function": "f", "id": id} for id in ("new", "later199")))
+    for _ in range(3):
+        rig.step()
+    leases = rig.lease(10)
+    assert (ids(leases), rig.home("free").state) == (["new"], "leaving")
+    rig.settle(leases, "fail", delay=1)
+    if lost:
+        rig.relays["pro"].drain()
+        rig.lose("pro")
+        rig.replay("pro")
+    rig.finish()
+    rig.advance(2)
+    assert [(lease.id, lease.attempt) for lease in rig.drain()] == [("new", 2)]
