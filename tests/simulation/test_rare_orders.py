@@ -214,10 +214,8 @@ def test_a_refused_replay_leaves_the_account_with_its_source(rig):
         move_on(rig, "free")
         rig.apply("pro")
     rig.relays["pro"].drain()
-    rig.engines["pro"].down = True
     with pytest.raises(Refused, match="if `pro` is lost"):
-        replay(rig.backend, "free", "pro", source_lost=True)
-    rig.engines["pro"].down = False
+        replay(rig.backend, "free", "pro")
     rebuild(rig, "pro")
     assert ids(rig.drain()) == ["x"]
 
