@@ -1,6 +1,7 @@
 """The log on Kafka, through confluent-kafka."""
 
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -102,6 +103,8 @@ def _result(asked: Future[T], seconds: float) -> T:
 
 def _let_go(clients: list[Any]) -> None:
     """Closing or freeing a client waits for its threads, perhaps for ever. Empties the list."""
+    if sys.is_finalizing():  # no thread can start, and `start` would wait for it for ever
+        return
 
     def close() -> None:
         while clients:
