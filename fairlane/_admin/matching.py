@@ -79,7 +79,10 @@ class Matching(Connection):
         wanted["state"] = _states(filters, ("queued", "running"), ("queued", "running", "dead"))
         seen: set[tuple[str, str, str, str]] = set()
         newest: datetime | None = None  # what was published after the call began is left alone
-        for _ in range(_CANCEL_PASSES):
+        # Looking again for what can come to match would cancel the items that take the freed slots.
+        steady = {"queued", "running"} <= {*wanted["state"]}
+        steady &= wanted.get("executor") is None and wanted.get("since") is None
+        for _ in range(_CANCEL_PASSES if steady else 1):
             before = len(seen)
             for items in self._pages(wanted):
                 newest = newest or max((each.since for each in items), default=None)
