@@ -1,5 +1,8 @@
 """An action by filter never widens because a script's variable was empty."""
 
+import time
+from datetime import UTC, datetime
+
 import pytest
 
 from fairlane import Admin, InvalidInput
@@ -66,3 +69,23 @@ def test_an_empty_list_is_not_all_states(site):
             admin.search(state=[])
         with pytest.raises(InvalidInput, match="by"):
             admin.usage("1h", "0s", by=[])
+
+
+@pytest.mark.parametrize("filters", [{"state": "running"}, {"executor": "e"}, {"since": "now"}])
+def test_a_cancel_spares_the_items_that_take_the_freed_slots(site, monkeypatch, filters):
+    [account] = filters
+    for id in "123":
+        site.enqueue(account, account, id)
+        until(lambda id=id: site.item(account, account, id).get("state"))
+    time.sleep(0.002)
+    filters = {"since": datetime.now(UTC)} if account == "since" else filters
+    [first], cancelled = site.lease(account, executor="e", ttl=600), []
+
+    def start_another(_, kind, events):
+        cancelled.extend(each["id"] for each in events)
+        site.lease(account, executor="e", ttl=600, wait=0)
+
+    monkeypatch.setattr(Admin, "_publish", start_another)
+    with Admin(site.config) as admin:
+        assert admin.cancel_matching(account, **filters) == 1
+    assert cancelled == [first["id"]]
