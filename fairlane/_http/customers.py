@@ -1,6 +1,7 @@
 """What a customer's token may ask, publish and be told."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -41,11 +42,16 @@ _OWN_REASONS = (
     *("sleeping", "signal", "children"),
 )
 
+# It names the executor. A workflow's error may quote its child's.
+_EXPIRY = re.compile(r"lease expired \(expiry .*", re.DOTALL)
+
 
 def own_account(customer: Customer, query: dict[str, Any]) -> dict[str, Any]:
     """It looks nothing up, so the refusal is the same whether or not the other account exists."""
     if query.get("account", customer.account) != customer.account:
         raise Denied("this token is for another account")
+    if "executor" in query:  # the answer would confirm a guess at its name
+        raise Denied("a customer's token cannot search by `executor`")
     return query | {"account": customer.account}
 
 
@@ -88,8 +94,8 @@ def for_customer(report: Any) -> Any:
         fields["executor"] = ""
     if fields.get("unreachable"):
         raise Unavailable("a database did not answer")
-    if isinstance(error := fields.get("error"), str) and error.startswith("lease expired"):
-        fields["error"] = "lease expired"  # the rest names the executor
+    if isinstance(error := fields.get("error"), str):
+        fields["error"] = _EXPIRY.sub("lease expired", error)
     return replace(report, **fields)
 
 

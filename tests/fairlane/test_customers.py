@@ -161,6 +161,20 @@ def test_an_expired_lease_names_no_executor(site):
     assert reply.json()["history"] and SECRET.encode() not in reply.data
 
 
+def test_nor_does_a_parent_that_quotes_the_expiry(site):
+    site.enqueue("acme", "quoting", "1")
+    [lease] = site.lease("quoting")
+    error = f"ItemFailed: child 0: lease expired (expiry 1): executor `{SECRET}` stopped or froze"
+    result = {"token": lease["token"], "outcome": "fail", "fatal": True, "error": error}
+    assert site.post("/v1/results", {"results": [result]}).status == 200
+    told = site.get("/v1/items", bearer(token_of(site)), function="quoting", id="1").json()
+    assert told["error"] == told["history"][0]["error"] == "ItemFailed: child 0: lease expired"
+
+
+def test_a_search_cannot_try_the_names_of_executors(site):
+    assert site.get("/v1/search", bearer(token_of(site)), executor=SECRET).status == 403
+
+
 def test_an_outage_names_no_server(site, monkeypatch):
     def fail(*_, **__):
         raise Unavailable(f"{SECRET} did not answer")
