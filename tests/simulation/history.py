@@ -262,7 +262,10 @@ class History:
         """The databases that may have had a lease, since it goes along with its account."""
         until = min(until, lease.ending.answered if lease.ending else inf)
         switches = self.switches[lease.enqueue.identity[0]]
-        return {lease.database, *(to for tick, _, to in switches if lease.asked < tick < until)}
+        later = [to for tick, _, to in switches if lease.asked < tick < until]
+        # An owner may lease once more before it has read of a switch.
+        earlier = [(source, to) for tick, source, to in switches if tick < lease.asked][-1:]
+        return {lease.database, *later, *(to for source, to in earlier if source == lease.database)}
 
     def _hits(self, lease, tick, database, accounts):
         return lease.enqueue.identity[0] in accounts and database in self.places(lease, tick)
