@@ -42,10 +42,8 @@ class Granting:
             return min(_PASS_ITEMS, _ROUND_ITEMS - len(state.waits)) if has_room() else 0
 
         own = self._handed[self._database]
-        while own and room() > 0:
-            ask, pool, picks = own.popleft()
-            self._parts[ask] += 1
-            self._grant(state, ask, pool, picks)
+        while own and room() > 0 and (handed := self._take_handed()):
+            self._grant(state, *handed)
         if own:
             self._wake(self._database)
         with self._shares.lock:
@@ -56,15 +54,21 @@ class Granting:
 
     def answer(self, committed: bool) -> None:
         """If the round has failed, picks that still wait for this database are given up too."""
-        own = self._handed[self._database]
-        while own and not committed:
-            ask, pool, picks = own.popleft()
-            self._parts[ask] += 1
-            self._give_up(pool, picks)
+        while not committed and (handed := self._take_handed()):
+            self._give_up(*handed[1:])
         for ask, parts in self._parts.items():
             grant = self.grants.get(ask) if committed else None
             self._asks.end_parts(ask, parts, grant.leases if grant else [])
         self._parts.clear()
+
+    def _take_handed(self) -> Handed | None:
+        """A round whose commit has failed takes them too, while the next is being decided."""
+        try:
+            handed = self._handed[self._database].popleft()
+        except IndexError:
+            return None
+        self._parts[handed[0]] += 1
+        return handed
 
     def _pick(self, ask: Ask, most: int) -> Handed | None:
         """Hand other databases their picks, and return this one's."""

@@ -121,4 +121,6 @@ class _Rounds:
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0 and not self._halted.is_set():
             self._owner.refuse()
+            if self._owner.state:
+                return  # another thread has loaded it again
             self._owner.woken.wait(min(left, _RETRY_SECONDS))

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
+from fairlane.fdb_layer.unreadable import decoding
 from fairlane.schemas.messages import Part, Rules, pack
 from fairlane.schemas.records import Copy, FunctionName
 
@@ -60,7 +61,7 @@ class Front(NamedTuple):
         return len(self.notices) == _NOTICES
 
 
-_decode = msgspec.msgpack.Decoder(Arrival).decode
+decode_arrival = msgspec.msgpack.Decoder(Arrival).decode
 
 
 def write_arrivals(tx: Transaction, arrivals: Sequence[Arrival], nonce: bytes) -> None:
@@ -96,7 +97,16 @@ def read_front(tx: Transaction) -> Front:
 
 
 def arrival_in(rows: list[Row]) -> Arrival:
-    return _decode(b"".join(value for _, value in rows))
+    with decoding(f"the arrival in row {rows[0][0].hex()}"):
+        return decode_arrival(b"".join(value for _, value in rows))
+
+
+def read_chunked(tx: Transaction, space: bytes, begin: bytes) -> list[list[Row]]:
+    """The rows of each of the next few values in ARRIVALS or KEPT."""
+    rows = tx.scan(layout.under(space, _READ_ROWS, begin))
+    if rows:
+        rows += tx.scan(layout.under(rows[-1][0][:-2], _MOST_CHUNKS, layout.after(rows[-1][0])))
+    return [list(own) for _, own in groupby(rows, lambda row: row[0][:-2])]
 
 
 def sequence_of(key: bytes) -> int:

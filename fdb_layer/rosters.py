@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.seam import Row, Transaction
+from fairlane.fdb_layer.unreadable import decoding
 from fairlane.schemas.messages import pack
 
 ID_BYTES = 14
@@ -133,14 +134,16 @@ def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Ros
     size = layout.IDENTITY_BYTES
     for key, value in _rows(tx, space):
         if key.endswith(_MEMBERS) and prefix in value:
-            members = _decode_members(value)
+            with decoding(f"the roster in row {key.hex()}"):
+                members = _decode_members(value)
             roster, packed = Roster(key[1:-1], members.holder), members.identities
             roster.members = [packed[at : at + size] for at in range(0, len(packed), size)]
             roster.tiers, roster.left, roster.stored = members.tiers, len(roster.members), True
             roster.gone, roster.ready = bytearray(roster.left), members.ready
             rosters.append(roster)
         elif key.endswith(_CHANGES) and rosters and rosters[-1].id == key[1:-1]:
-            changes, roster = _decode_changes(value), rosters[-1]
+            with decoding(f"the roster in row {key.hex()}"):
+                changes, roster = _decode_changes(value), rosters[-1]
             roster.gone, roster.terms, roster.left = (
                 changes.gone,
                 changes.terms,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.forcing import end_forced
-from fairlane.dequeue.scheduler.groups.cancelling import cancel_on_arrival
+from fairlane.dequeue.scheduler.groups.cancelling import cancel_on_arrival, note_cancels
 from fairlane.dequeue.scheduler.items import current_copies, load_queues, merge_copies, place_item
 from fairlane.dequeue.scheduler.moved_leases import adopt_leases, await_leases
 from fairlane.dequeue.scheduler.results import drop_ended_leases
@@ -37,6 +37,7 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
     if arrival.leases:
         adopt_leases(state, copies, arrival.leases)
     if copies:
+        note_cancels(state, copies)
         if arrival.from_events:
             cancel_on_arrival(state, copies)
         admit_signals(state, copies, limit=arrival.from_events and not arrival.replaying)

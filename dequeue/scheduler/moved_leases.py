@@ -62,10 +62,8 @@ def follow_tier(state: State, account: Account) -> None:
     for function in account.functions.values():
         for lease in function.leases.values():
             if lease.total != function.total:
-                for name, change in ((lease.total, -1), (function.total, 1)):
-                    state.running[name] += change
-                    if total := state.totals.get(name):
-                        total.running += change
+                state.count_running(lease.total, -1)
+                state.count_running(function.total, 1)
                 lease.total, state.rosters[lease.grant] = function.total, None
                 lease.grant.change_tier(lease.slot, function.total.tier)
 
@@ -96,7 +94,5 @@ def _adopt(
     grant.tiers.append(function.total.tier)
     grant.terms[slot] = terms
     restore_lease(state, function, entry, grant, slot)
-    if total := state.totals.get(function.total):
-        total.running += 1
     store_terms(state, function.leases[identity])
     heappush(state.expiries, (terms.expires_ms, grant.id))

@@ -8,7 +8,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from fairlane.dequeue.scheduler.aside import keep_result
+from fairlane.dequeue.scheduler.aside_leases import keep_result
 from fairlane.dequeue.scheduler.deadlines import handed_back
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.items import (

@@ -50,6 +50,14 @@ class Running(Struct, gc=False, eq=False):
     ahead_ms: float = 0
 
 
+class AsideLease(Struct, gc=False):
+    """A lease of an account that is set aside."""
+
+    grant: Roster
+    total: TierFunction
+    counted_until_ms: int = 0  # 0 while it takes no slot of that total
+
+
 class Ranks(Struct, gc=False, eq=False):
     """The order of a function's queues that are ready."""
 

@@ -12,7 +12,7 @@ from fairlane.dequeue.scheduler.groups.tally import Tally
 from fairlane.dequeue.scheduler.limits import Scope, Total
 from fairlane.dequeue.scheduler.ordering import Ordering
 from fairlane.dequeue.scheduler.queues import Entry, Line, Queue, add_queue, new_entry
-from fairlane.dequeue.scheduler.scopes import Account, Function, Running, dismantle
+from fairlane.dequeue.scheduler.scopes import Account, AsideLease, Function, Running, dismantle
 from fairlane.dequeue.scheduler.shares.charges import Charge
 from fairlane.dequeue.scheduler.unsure import Unsure
 from fairlane.dequeue.scheduler.usage import Book
@@ -70,7 +70,7 @@ class State:
         self.ordering = Ordering()
         self.last_ends = LastEnds()
         self.aside: dict[bytes, Fault] = {}  # by account; see `aside.py`
-        self.leases_aside: dict[bytes, Roster] = {}  # their grants, by identity
+        self.leases_aside: dict[bytes, AsideLease] = {}  # by identity
         self.resuming: bytes | None = None
         self.cancelling: set[bytes] = set()  # groups whose cancel has not reached every member
         # Work that later rounds go on with.
@@ -100,6 +100,7 @@ class State:
         """A round, or a report's look at the database."""
         self.tx = tx
         self.now_ms = now_ms
+        self.unsure.begin_round()
         self.outbox = Outbox()
         self.sweep_index = SweepIndex(self.window_ms)
         self.wait_index = WaitIndex()
@@ -187,6 +188,11 @@ class State:
             total.follow_clock(self.now_ms)
             self.totals[name] = total
         return total
+
+    def count_running(self, name: TierFunction, change: int) -> None:
+        self.running[name] += change
+        if total := self.totals.get(name):
+            total.running += change
 
     def load_accounts(self, nodes: Iterable[bytes]) -> None:
         self._load(nodes, [])

@@ -6,13 +6,14 @@ from itertools import chain
 from msgspec import Raw
 
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.aside import require_all_applied
+from fairlane.fdb_layer.aside import require_readable
 from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
 from fairlane.fdb_layer.export import export
 from fairlane.fdb_layer.horizons import Horizon, write_snapshot_horizon
 from fairlane.fdb_layer.meta import Status, read_cursors, require_ready, update_status
 from fairlane.fdb_layer.moves.homes import left_out
+from fairlane.fdb_layer.unreadable import decoding
 from fairlane.processors.backend import Backend
 from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.outcomes import outcome_entry, publish_outbox
@@ -33,6 +34,7 @@ from fairlane.schemas.stamps import Cursors
 _ASSIGNMENT_ROWS = 1_000
 
 
+@decoding("a row that the snapshot needs")
 def take_snapshot(
     backend: Backend, name: str, progress: Callable[[int], object] = lambda _: None
 ) -> int:
@@ -47,7 +49,7 @@ def take_snapshot(
 
     def begin(unit: UnitOfWork) -> tuple[int, Cursors, Status]:
         status = require_ready(unit.tx, name)
-        require_all_applied(unit.tx)  # before it begins, since sweeping waits for it from then on
+        require_readable(unit.tx)  # before it begins, since sweeping waits for it from then on
         started_ms = max(unit.now_ms, status.snapshot_started_ms + 1, status.setback_ms + 1)
         update_status(unit.tx, name, snapshot_started_ms=started_ms)
         return started_ms, read_cursors(unit.tx), status
