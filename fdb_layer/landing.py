@@ -161,8 +161,8 @@ def _add_command(unit: UnitOfWork, each: Stamped, arrival: Arrival) -> None:
         name = FunctionName(event.account, event.env or DEFAULT_ENV, event.function)
         node = layout.function_id(name)
         node = node if event.key is None else layout.key_queue_id(node, event.key)
-        arrival.parts.append(Part(name, [Rules(node, Configured.by(event, stamp))]))
+        arrival.parts.append(Part(name, [Rules(node, Configured.by(event, stamp, unit.now_ms))]))
     else:
         node = layout.account_id(event.account)
         node = node if event.env is None else layout.environment_id(event.account, event.env)
-        arrival.rules.append(Rules(node, Configured.by(event, stamp)))
+        arrival.rules.append(Rules(node, Configured.by(event, stamp, unit.now_ms)))

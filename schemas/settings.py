@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import NO_LIMIT, PURGED, Configure, Purge
+from fairlane.schemas.events import LAST_MS, NO_LIMIT, PURGED, Configure, Purge
 from fairlane.schemas.fields import Backoff, Throttle
-from fairlane.schemas.stamps import STAMP_BYTES, stamp_ms
+from fairlane.schemas.stamps import CLOCK_STEP_MS, STAMP_BYTES, stamp_ms
 
 # A start that comes this late after its token does not push back the next token.
 _GRACE_MS = 50
@@ -64,11 +64,15 @@ class Configured(Struct, frozen=True, array_like=True):
     fields: dict[str, tuple[bytes, Any]]
 
     @classmethod
-    def by(cls, event: Configure | Purge, stamp: bytes) -> "Configured":
+    def by(cls, event: Configure | Purge, stamp: bytes, now_ms: int = LAST_MS) -> "Configured":
         name = event.key or event.function or event.env or event.account
         changes = event.changes()
         if isinstance(event, Configure) and event.duration is not None:
-            changes["paused"] = stamp_ms(stamp) + ceil(event.duration * 1000)
+            # Stamps never go back, so one may be far ahead of a clock that has.
+            stepped = stamp_ms(stamp) > now_ms + CLOCK_STEP_MS
+            changes["paused"] = (now_ms if stepped else stamp_ms(stamp)) + ceil(
+                event.duration * 1000
+            )
         return cls.of(name, changes, stamp)
 
     @classmethod

@@ -143,3 +143,14 @@ def test_a_standby_takes_over_only_from_an_owner_that_has_stopped(alive):
         if alive:
             rig.service.scan()
     assert (standby.owners["free"].state is None) == alive
+
+
+@pytest.mark.parametrize("scope", [{}, {"function": "f"}])
+def test_a_timed_pause_that_is_set_afterwards_lasts_as_long_as_it_says(scope):
+    rig = stepped()
+    rig.command("configure", "acme", paused=True, duration=10, **scope)
+    rig.enqueue("acme", id="a")
+    rig.advance(9.9)
+    assert rig.drain() == []
+    rig.advance(0.1)
+    assert ids(rig.drain()) == ["a"]
