@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -16,10 +16,17 @@ import msgspec
 from fairlane.dequeue.audit import counters, exclusives, groups, items, pointers, schedules
 from fairlane.dequeue.audit.page import Check, Fault, Page, begin_repair
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import arrival_in, read_sequence, sequence_of
+from fairlane.fdb_layer.arrivals import (
+    arrival_in,
+    read_chunked,
+    read_front,
+    read_sequence,
+    sequence_of,
+)
 from fairlane.fdb_layer.aside import read_faults, retry_all
+from fairlane.fdb_layer.assignments import decode_assignment
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.engines.seam import Row, Span, Transaction
+from fairlane.fdb_layer.engines.seam import Row, Span
 from fairlane.schemas.errors import Unavailable
 
 MESSAGES = {
@@ -46,6 +53,13 @@ MESSAGES = {
     "wrong_count": "the counters disagree with the items or functions that they count",
     "wrong_totals": "a shard's totals, which metrics show, disagree with its accounts",
 }
+
+
+def _check_assignments(_: Page, rows: list[Row]) -> None:
+    """Only that they can be read. They are compared once every database has been audited."""
+    for row in rows:
+        decode_assignment(row[1])
+
 
 # Each space with its page size. What a later check relies on is repaired by an earlier one.
 _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
@@ -75,6 +89,7 @@ _WALKS: Sequence[tuple[bytes, int, Sequence[Check]]] = (
     (layout.RECORDS, 200, [items.check_records, groups.check_places]),
     (layout.GROUPS, 200, [groups.check_seats, groups.check_counts, groups.check_timers]),
     (layout.SCHEDULES, 200, [schedules.check_timers]),
+    (layout.ASSIGNMENTS, 1_000, [_check_assignments]),
     (layout.NAMES, 50, [counters.count_functions]),
     (layout.ACCOUNTS, 100, [pointers.check_unsettled, counters.count_accounts]),
 )
@@ -86,8 +101,6 @@ _ID_BYTES = {
 
 _MENDS_AT_ONCE = 20
 _UNFILED_AT_ONCE = 2_000
-_ARRIVAL_ROWS = 40
-_MOST_CHUNKS = 1 << 16
 
 
 class Found(NamedTuple):
@@ -117,8 +130,12 @@ class Audit:
                 if len(rows) < size:
                     break
                 begin = layout.after(rows[-1][0])
-        self._judge(items.check_listed_once)
-        self._find_unfiled()
+        try:
+            self._judge(items.check_listed_once)
+            self._find_unfiled()
+            self._database.engine.read(lambda tx: list(map(arrival_in, read_front(tx).arrivals)))
+        except msgspec.DecodeError:
+            self.found[Found("unreadable", b"", False)] += 1
         # The shards' totals are compared with the accounts' counters, so those must be right.
         if not self.unjudged and all(each.repaired for each in self.found):
             self._recount("wrong_totals", counters.SHARDS)
@@ -162,7 +179,7 @@ class Audit:
             unfiled.pop(identity, None)
         last, begin = read(read_sequence), b""
         while unfiled and sequence_of(begin) <= last:
-            if not (arrivals := read(partial(_read_arrivals, begin))):
+            if not (arrivals := read(partial(read_chunked, space=layout.ARRIVALS, begin=begin))):
                 break
             for rows in arrivals:
                 for created in arrival_in(rows).created:
@@ -220,11 +237,3 @@ def _check_each(check: Check, page: Page, rows: list[Row]) -> None:
         except msgspec.DecodeError:
             size = _ID_BYTES.get(layout.SPACES[row[0][:1]].owner, 0)
             page.report("unreadable", row[0][1 : 1 + size], row[0])
-
-
-def _read_arrivals(begin: bytes, tx: Transaction) -> list[list[Row]]:
-    """The rows of each of the next few."""
-    rows = tx.scan(layout.under(layout.ARRIVALS, _ARRIVAL_ROWS, begin))
-    if rows:
-        rows += tx.scan(layout.under(rows[-1][0][:-2], _MOST_CHUNKS, layout.after(rows[-1][0])))
-    return [list(own) for _, own in groupby(rows, lambda row: row[0][:-2])]
