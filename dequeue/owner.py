@@ -167,8 +167,8 @@ class Owner:
     def refuse(self) -> None:
         """Answer all that has been handed in, with no new try at the database."""
         with self.turn:
-            self.woken.clear()
             if self.state is None:
+                self.woken.clear()
                 error = Unavailable(f"`{self.database.name}` is not answering")
                 self._give_up(self._answers(), error)
 
