@@ -79,7 +79,8 @@ class Faults:
 
         def store(tx: Transaction) -> Fault:
             text = f"{type(error).__name__}: {error}"[:_ERROR_CHARS]
-            fault = Fault(_name(tx, node), text, self._database.clock.now_ms() + rest_ms)
+            retry_ms = self._database.clock.now_ms() + rest_ms
+            fault = Fault(_name(tx, node), text, retry_ms, isinstance(error, msgspec.DecodeError))
             if (owner := read_owner(tx)) and owner.epoch == epoch:
                 write_fault(tx, node, fault)
             return fault

@@ -18,6 +18,7 @@ class Fault(Struct, frozen=True, array_like=True):
     account: str  # its id in hex, if its name cannot be read
     error: str
     retry_ms: int
+    unreadable: bool = False  # whether the cause is a row that cannot be decoded
 
     @property
     def text(self) -> str:
@@ -68,11 +69,11 @@ def take_kept(tx: Transaction, account: bytes) -> tuple[bytes, bytes, bytes] | N
     return prefix[start : start + 1], prefix[start + 1 :], b"".join(value for _, value in rows)
 
 
-def unapplied_faults(tx: Transaction) -> list[Fault]:
-    """Of the accounts with events that the log's cursors have passed, but that have not acted."""
-    return [fault for account, fault in read_faults(tx).items() if is_kept(tx, account, ARRIVAL)]
+def unreadable_faults(tx: Transaction) -> list[Fault]:
+    return [fault for fault in read_faults(tx).values() if fault.unreadable]
 
 
-def require_all_applied(tx: Transaction) -> None:
-    for fault in unapplied_faults(tx):
-        raise Refused(f"a snapshot would leave out events. {fault.text}")
+def require_readable(tx: Transaction) -> None:
+    """A snapshot would replace the last one from which a damaged row can be restored."""
+    for fault in unreadable_faults(tx):
+        raise Refused(f"a snapshot would leave out a row that cannot be read. {fault.text}")

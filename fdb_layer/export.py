@@ -5,7 +5,8 @@ from functools import partial
 from itertools import groupby, islice
 
 from fairlane.fdb_layer import held, layout
-from fairlane.fdb_layer.aside import require_all_applied
+from fairlane.fdb_layer.arrivals import arrival_in, read_chunked
+from fairlane.fdb_layer.aside import ARRIVAL
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves.erasures import all_erasures
 from fairlane.fdb_layer.moves.homes import all_homes
@@ -33,13 +34,13 @@ def export(
     """Each message fits a record. Held events come before items, which is what they become.
 
     In between, `apply_arrivals` waits for the events that are neither, since the owner has them.
+    Those that it keeps for an account that is set aside come before items too.
     """
     yield from map(Homed, all_homes(database))
     yield from map(Erased, all_erasures(database))
     yield from _parts(database, snapshot, _held_page)
     apply_arrivals(database)
-    database.engine.read(require_all_applied)
-    for read in (_rules_page, _schedules_page, _records_page):
+    for read in (_kept_page, _rules_page, _schedules_page, _records_page):
         yield from _parts(database, snapshot, read)
     cells = all_cells(database)
     while page := list(islice(cells, _USAGE_CELLS)):
@@ -59,6 +60,33 @@ def _held_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
     page = held.read_held(unit.tx, b"", _HELD_ROWS, begin)
     parts = [SnapshotPart(snapshot, held=[event]) for _, event in page]
     return parts, layout.end_of(page[-1][0]) if page else None
+
+
+def _kept_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:
+    values, room = read_chunked(unit.tx, layout.KEPT, begin), PART_BYTES
+    parts: list[SnapshotPart] = []
+    for rows in values:
+        if room < 0:
+            return parts, rows[0][0]
+        node, kind = (
+            rows[0][0][1 : 1 + layout.ACCOUNT_BYTES],
+            rows[0][0][1 + layout.ACCOUNT_BYTES :],
+        )
+        if not kind.startswith(ARRIVAL) or (home := unit.account(node).home) is None:
+            continue
+        arrival = arrival_in(rows)
+        created = [(x.identity[: layout.FUNCTION_BYTES], x.copy) for x in arrival.created]
+        fill_payloads(unit.tx, created)
+        room -= sum(copy.record.data_size for _, copy in created)
+        # One thing to a part, so that each fits a record.
+        own = [Part(x.name, copies=[x.copy]) for x in arrival.created]
+        for part in arrival.parts:
+            own += [Part(part.name, rules=[x]) for x in part.rules]
+            own += [Part(part.name, copies=[x]) for x in part.copies]
+            own += [Part(part.name, schedules=[x]) for x in part.schedules]
+        new = partial(SnapshotPart, snapshot, home.account, home.since)
+        parts += [new(rules=[x]) for x in arrival.rules] + [new(parts=[x]) for x in own]
+    return parts, layout.after(values[-1][-1][0]) if values else None
 
 
 def _rules_page(unit: UnitOfWork, snapshot: bytes, begin: bytes) -> _Page:

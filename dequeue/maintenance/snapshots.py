@@ -1,6 +1,6 @@
 """When a database is due for its next snapshot."""
 
-from fairlane.fdb_layer.aside import unapplied_faults
+from fairlane.fdb_layer.aside import unreadable_faults
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.meta import require_ready
 from fairlane.fdb_layer.moves.homes import left_out
@@ -20,4 +20,4 @@ def snapshot_is_due(database: Database) -> bool:
         interval_ms = 0
     last_ms = status.snapshot_started_ms or status.prepared_ms
     due = now_ms - last_ms >= interval_ms
-    return due and not left_out(database) and not database.engine.read(unapplied_faults)
+    return due and not left_out(database) and not database.engine.read(unreadable_faults)

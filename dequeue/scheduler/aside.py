@@ -8,18 +8,14 @@ is being replayed, for which they wait. `resuming.py` brings it back.
 from collections import defaultdict
 from copy import copy
 
-import msgspec
 from msgspec.structs import replace
 
 from fairlane.dequeue.scheduler.state import State
-from fairlane.dequeue.scheduler.tokens import Settlement
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival
-from fairlane.fdb_layer.aside import ARRIVAL, RESULT, is_kept, keep
+from fairlane.fdb_layer.aside import ARRIVAL, keep
 from fairlane.fdb_layer.rosters import Roster
-from fairlane.schemas.leases import OK, RETRY, ResultStatus
 from fairlane.schemas.messages import pack
-from fairlane.schemas.times import to_datetime
 
 _ID = slice(layout.ACCOUNT_BYTES)
 
@@ -32,8 +28,6 @@ def without_aside(state: State, rosters: list[Roster]) -> list[Roster]:
         for slot, identity in roster.present():
             aside = identity[_ID] in state.aside
             slots[identity[_ID] if aside else b""].add(slot)
-            if aside and roster.holder:
-                state.leases_aside[identity] = roster
         if len(slots) < 2:
             others += [roster] if b"" in slots else []
             continue
@@ -91,19 +85,3 @@ def keep_arrivals(state: State, key: bytes, kept: dict[bytes, Arrival]) -> None:
     """`key` is that of a row of the arrival that they came in."""
     for account, arrival in kept.items():
         keep(state.tx, account, ARRIVAL, key[1:-2], pack(arrival))
-
-
-def keep_result(state: State, settlement: Settlement) -> ResultStatus:
-    """Its lease does not expire meanwhile, so the first result that ends it is sure to count."""
-    identity, grant, result = settlement
-    roster, account = state.leases_aside.get(identity), identity[_ID]
-    if not (result and roster and roster.holder and roster.id.startswith(grant)):
-        return RETRY  # only its record could say
-    if result.outcome == "step" or is_kept(state.tx, account, RESULT, identity + grant + b"\x01"):
-        return RETRY
-    ends = result.outcome != "extend"
-    keep(state.tx, account, RESULT, identity + grant + bytes([ends]), msgspec.json.encode(result))
-    if ends:
-        return OK
-    ttl_ms = round(result.ttl * 1000) if result.ttl else roster.holder.ttl_ms
-    return ResultStatus("ok", to_datetime(state.now_ms + ttl_ms), False)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from heapq import heappush
 
 from fairlane.dequeue.scheduler.aside import without_aside
+from fairlane.dequeue.scheduler.aside_leases import note_leases
 from fairlane.dequeue.scheduler.filing import enqueue
+from fairlane.dequeue.scheduler.groups.cancelling import find_cancels
 from fairlane.dequeue.scheduler.leasing import first_terms
 from fairlane.dequeue.scheduler.max_queued import start_review
 from fairlane.dequeue.scheduler.queues import Entry, new_entry
@@ -26,7 +28,10 @@ _PAGE_ITEMS = 2_000
 def recover(state: State) -> None:
     state.aside = read_faults(state.tx)
     rosters = all_rosters(state.tx)
-    recover_from(state, without_aside(state, rosters) if state.aside else rosters)
+    if state.aside:
+        note_leases(state, rosters)
+        rosters = without_aside(state, rosters)
+    recover_from(state, rosters)
 
 
 def all_rosters(tx: Transaction) -> list[Roster]:
@@ -36,6 +41,7 @@ def all_rosters(tx: Transaction) -> list[Roster]:
 def recover_from(state: State, rosters: Sequence[Roster]) -> None:
     tx = state.tx
     restore(state, rosters)
+    find_cancels(state)
     state.unread = dict.fromkeys(pointer_prefixes(tx), b"")
     state.full = {node: limit for node, (_, limit) in read_full(tx).items()}
     state.loaded_ms = state.tidied_ms = state.now_ms
@@ -78,7 +84,7 @@ def restore_lease(state: State, function: Function, entry: Entry, grant: Roster,
     function.leases[entry.identity] = Running(entry, grant, slot, grant.holder, terms, total)
     for scope in (state.queue(function, entry.queue), function, function.account):
         scope.running += 1
-    state.running[total] += 1
+    state.count_running(total, 1)
     if grant.id not in state.grants:
         state.grants[grant.id] = grant
         heappush(state.expiries, (0, grant.id))

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-import msgspec
 from msgspec.structs import replace
 
 from fairlane.dequeue.scheduler.arrivals import apply_arrival
+from fairlane.dequeue.scheduler.aside_leases import decode_result, forget_leases, free_lapsed_slots
 from fairlane.dequeue.scheduler.evicting import evict_account
+from fairlane.dequeue.scheduler.groups.cancelling import find_cancels
 from fairlane.dequeue.scheduler.items import store_terms
 from fairlane.dequeue.scheduler.loading import find_due_keys
 from fairlane.dequeue.scheduler.moves import follow_homes
@@ -17,14 +18,13 @@ from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.tokens import Settlement
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import arrival_in
+from fairlane.fdb_layer.arrivals import decode_arrival
 from fairlane.fdb_layer.aside import RESULT, take_kept, write_fault
 from fairlane.fdb_layer.engines.seam import Engine, Transaction
 from fairlane.fdb_layer.queues import pointer_prefixes
 from fairlane.fdb_layer.rosters import Roster, read_rosters
 from fairlane.fdb_layer.round_rows import RoundRows
 from fairlane.schemas.errors import FairlaneError
-from fairlane.schemas.leases import Result
 
 # These say nothing about an account.
 NO_FAULTS = (FairlaneError, OSError, MemoryError)
@@ -33,8 +33,6 @@ RETRY_MS = 10_000
 _KEPT_AT_ONCE = 20
 _KEPT_BYTES = 200_000
 _TRIED_FUNCTIONS = 200
-
-_decode_result = msgspec.json.Decoder(Result).decode
 
 
 class _Reader:
@@ -61,6 +59,7 @@ def next_retry_ms(state: State) -> int | None:
 
 def resume(state: State, shares: Shares) -> None:
     """One account at a time. It starts nothing until all that was kept has been applied."""
+    free_lapsed_slots(state)
     if state.resuming is None and len(state.aside) > 0:
         node, fault = min(state.aside.items(), key=lambda each: each[1].retry_ms)
         if fault.retry_ms > state.now_ms:
@@ -70,7 +69,7 @@ def resume(state: State, shares: Shares) -> None:
             write_fault(state.tx, node, state.aside[node])
             return
         del state.aside[node]
-        state.leases_aside = {x: y for x, y in state.leases_aside.items() if not x.startswith(node)}
+        forget_leases(state, node)
         if stand_in := state.accounts.get(node):
             state.touched_accounts.pop(stand_in, None)
             evict_account(state, shares, stand_in)
@@ -115,6 +114,7 @@ def _load(state: State, node: bytes) -> None:
             roster.write(tx)
     else:
         restore(state, rosters)
+        find_cancels(state, node)
     follow_homes(state, [node])
     for function in account.functions.values():
         for lease in function.leases.values():  # its renewals and its result may be kept
@@ -135,10 +135,10 @@ def _apply_kept(state: State, node: bytes) -> bool:
         kind, name, value = kept
         if kind == RESULT:
             identity, grant = name[: layout.IDENTITY_BYTES], name[layout.IDENTITY_BYTES : -1]
-            settle(state, [Settlement(identity, grant, _decode_result(value))])
+            settle(state, [Settlement(identity, grant, decode_result(value))])
         else:
             state.unsure.all = True  # a later arrival may have come to its records first
-            apply_arrival(state, arrival_in([(name, value)]))
+            apply_arrival(state, decode_arrival(value))
             state.unsure.all = unsure
         state.groups.flush(state.timers, state.sweep_index)
         if (size := size + len(value)) > _KEPT_BYTES:

@@ -92,7 +92,7 @@ def _account_of(key: bytes) -> bytes:
 
 def _is_unsettled(state: State, account: bytes) -> bool:
     home = state.account(account).home
-    return home is not None and home.unsettled
+    return account == state.resuming or (home is not None and home.unsettled)
 
 
 def _is_erased(state: State, node: bytes) -> bool:

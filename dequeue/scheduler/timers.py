@@ -50,7 +50,7 @@ def fire(state: State, timers: Sequence[Timer], busy_since_ms: int | None = None
         home = state.accounts[timer.account].home
         if home is None or home.departed:
             continue  # the account's new database has set its own
-        if home.state == "replaying":
+        if home.state == "replaying" or timer.account == state.resuming:
             state.timers.set(timer.kind, state.now_ms + _REPLAY_WAIT_MS, timer.subject)
         else:
             due.append(timer)

@@ -8,19 +8,26 @@ write one of its own, having also found none. Such an item must be merged, and n
 
 class Unsure:
     def __init__(self) -> None:
+        self._uncommitted: set[bytes] = set()  # of this round; a processor cannot see them yet
         self._recent: set[bytes] = set()
         self._earlier: set[bytes] = set()
         self._until: int | None = None  # no arrival from this sequence number on has one of those
         self.all = True  # an earlier owner may have changed any
 
     def __contains__(self, identity: bytes) -> bool:
-        return identity in self._recent or identity in self._earlier
+        return (
+            identity in self._uncommitted or identity in self._recent or identity in self._earlier
+        )
 
     def __bool__(self) -> bool:
-        return bool(self._recent or self._earlier)
+        return bool(self._uncommitted or self._recent or self._earlier)
 
     def add(self, identity: bytes) -> None:
-        self._recent.add(identity)
+        self._uncommitted.add(identity)
+
+    def begin_round(self) -> None:
+        self._recent |= self._uncommitted
+        self._uncommitted.clear()
 
     def read(self, sequence: int) -> None:
         """The arrivals have been read, since the last commit, and had reached this number."""

@@ -4,11 +4,11 @@ import pytest
 
 from fairlane.dequeue.scheduler import arrivals, leasing, results, sweeping, timers
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.aside import read_faults
 from fairlane.fdb_layer.timers import PAUSE_END
 from fairlane.processors.replay.snapshot import take_snapshot
-from fairlane.schemas.errors import Refused, Unavailable
+from fairlane.schemas.errors import Unavailable
 from fairlane.schemas.records import FunctionName
+from tests.support.aside import aside, engine_of, last_key, put, raising, settle_down
 from tests.support.moving import MovingRig
 
 BAD = layout.account_id("bad")
@@ -21,24 +21,9 @@ def rig():
     return MovingRig()
 
 
-def engine_of(rig):
-    return rig.databases["free"].engine
-
-
-def aside(rig):
-    return [fault.account for fault in engine_of(rig).read(read_faults).values()]
-
-
 def publish(rig, id, **fields):
     rig.publish(*({"account": x, "function": "f", "id": id, **fields} for x in ("bad", *GOOD)))
     settle_down(rig)
-
-
-def settle_down(rig, seconds=0):
-    rig.clock.advance(seconds)
-    for _ in range(3):
-        rig.pump()
-        rig.service.scan()
 
 
 def run_all(rig):
@@ -51,32 +36,6 @@ def run_all(rig):
 
 def of(accounts, *ids):
     return sorted((account, id) for account in accounts for id in ids)
-
-
-def put(rig, key, value):
-    """Behind the owner's back. Returns what was there."""
-
-    def write(tx):
-        old = tx.get(key)
-        tx.clear(key) if value is None else tx.set(key, value)
-        return old
-
-    return engine_of(rig).transact(write)
-
-
-def last_key(rig, prefix):
-    return engine_of(rig).read(lambda tx: tx.scan(layout.under(prefix, 100)))[-1][0]
-
-
-def raising(monkeypatch, module, name, concerns):
-    work = getattr(module, name)
-
-    def broken(*arguments):
-        if concerns(*arguments):
-            raise RuntimeError("planted")
-        return work(*arguments)
-
-    monkeypatch.setattr(module, name, broken)
 
 
 @pytest.mark.parametrize(
@@ -129,8 +88,7 @@ def test_it_is_reported_and_a_repair_resumes_it_at_once(engine):
         assert rig.operations.explain("bad", "f", id).reason == "set_aside"
     with pytest.raises(Unavailable, match="set aside"):
         rig.operations.explain("bad", "f", "lost")
-    with pytest.raises(Refused, match="set aside"):
-        take_snapshot(rig.backend, "free")
+    take_snapshot(rig.backend, "free")
     found = rig.operations.check(repair=True).problems
     assert sorted(each.code for each in found) == ["lost_item", "stray_member"]
     assert run_all(rig) == of(["bad"], "whole", "later") + of(GOOD, "lost", "whole", "later")

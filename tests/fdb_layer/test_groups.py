@@ -273,7 +273,8 @@ def test_a_long_cancel_holds_up_no_other_group(large, small, cancelled, monkeypa
     assert [each.account for each in rig.lease(functions=["done"])] == [small]
 
 
-def test_no_member_starts_while_a_long_cancel_is_under_way(monkeypatch):
+@pytest.mark.parametrize("failover", [False, True])
+def test_no_member_starts_while_a_long_cancel_is_under_way(monkeypatch, failover):
     monkeypatch.setattr(ending, "_CHANGED_ITEMS", 2)
     rig = MovingRig()
     send(rig, group(12))
@@ -283,6 +284,9 @@ def test_no_member_starts_while_a_long_cancel_is_under_way(monkeypatch):
     rig.service.scan()
     started = []
     for _ in range(8):
+        if failover:
+            rig.restart()
+            rig.service.scan()
         started += members(rig)
         rig.timers["free"].step()
     assert [each.id for each in started] == ["plain"]

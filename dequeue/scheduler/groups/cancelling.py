@@ -12,6 +12,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import groups as rows
 from fairlane.fdb_layer import layout, waiters
 from fairlane.fdb_layer.groups import Header, Seat
+from fairlane.fdb_layer.timers import Timer
 from fairlane.schemas.groups import AWAITED, CANCEL, Membership
 from fairlane.schemas.merging import merge
 from fairlane.schemas.records import Copy, FunctionName, Mark, Record
@@ -21,6 +22,35 @@ from fairlane.schemas.stamps import stamp_ms
 _MANY_WAITERS = 5
 
 _REST_MS = 500
+_TIMER_ROWS = 5_000
+
+
+def note_cancels(state: State, incoming: Mapping[FunctionName, list[Copy]]) -> None:
+    """Hold back the members of the groups that these cancel, until their timers have looked."""
+    state.cancelling.update(
+        rows.group_prefix(layout.function_id(name), place.group)
+        for name, copies in incoming.items()
+        for copy in copies
+        for place in copy.record.groups
+        if place.index == CANCEL
+    )
+
+
+def find_cancels(state: State, account: bytes = b"") -> None:
+    """Those that an earlier owner left under way. Each has a timer."""
+    begin = b""
+    while found := state.tx.scan(
+        layout.under(layout.TIMERS + rows.GROUP_TIMER, _TIMER_ROWS, begin)
+    ):
+        prefixes = {
+            layout.GROUPS + timer.subject: None
+            for timer in (Timer.at(key) for key, _ in found)
+            if timer.subject.startswith(account) and timer.account not in state.aside
+        }
+        for prefix, header in rows.read_headers(state.tx, list(prefixes), True).items():
+            if header.cursor is not None and header.is_cancelled(rows.span_ms(state.window_ms)):
+                state.cancelling.add(prefix)
+        begin = layout.after(found[-1][0])
 
 
 def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]]) -> None:
@@ -34,11 +64,9 @@ def cancel_on_arrival(state: State, incoming: Mapping[FunctionName, list[Copy]])
         for name, copies in incoming.items()
         for copy in copies
         for place in copy.record.groups
-        if place.index >= 0 or place.index == CANCEL
+        if place.index >= 0
         for function in [layout.function_id(name)]
     ]
-    state.cancelling.update(prefix for prefix, _, place, _ in members if place.index == CANCEL)
-    members = [each for each in members if each[2].index != CANCEL]
     if not members:
         return
     span_ms = rows.span_ms(state.window_ms)

@@ -37,6 +37,8 @@ def look_at_groups(state: State, timers: list[Timer]) -> None:
             state.timers.set(*timer)  # it keeps its time, and so comes ahead of those that had room
         elif standing := standing_of(state, prefix):
             room[timer.account] -= _look_at(state, prefix, standing, room[timer.account])
+        else:
+            state.cancelling.discard(prefix)
 
 
 def _look_at(state: State, prefix: bytes, standing: Standing, room: int) -> int:
