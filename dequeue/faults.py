@@ -22,7 +22,7 @@ from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_front
-from fairlane.fdb_layer.aside import Fault, write_fault
+from fairlane.fdb_layer.aside import LONGEST_RETRY_MS, Fault, write_fault
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.homes import decode_home
@@ -32,7 +32,6 @@ from fairlane.schemas.errors import Unavailable
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_RETRY_MS = 600_000
 _ERROR_CHARS = 200
 
 Step = Callable[[State], object]
@@ -74,7 +73,7 @@ class Faults:
         node = _named_in(error) or self._search(state, steps)
         if node is None or node in state.aside:
             return
-        rest_ms = min(2 * self._rests_ms.get(node, RETRY_MS // 2), _LONGEST_RETRY_MS)
+        rest_ms = min(2 * self._rests_ms.get(node, RETRY_MS // 2), LONGEST_RETRY_MS)
         self._rests_ms[node] = rest_ms
 
         def store(tx: Transaction) -> Fault:

@@ -11,6 +11,8 @@ from fairlane.schemas.messages import pack
 
 RESULT, ARRIVAL = b"\x00", b"\x01"  # what is kept, in the order in which it is applied
 
+LONGEST_RETRY_MS = 600_000
+
 _MOST_ROWS = 1 << 16
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from heapq import heappush
 
+from msgspec.structs import replace
+
 from fairlane.dequeue.scheduler.aside import without_aside
 from fairlane.dequeue.scheduler.aside_leases import note_leases
 from fairlane.dequeue.scheduler.filing import enqueue
@@ -13,7 +15,7 @@ from fairlane.dequeue.scheduler.queues import Entry, new_entry
 from fairlane.dequeue.scheduler.scopes import Function, Running
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.aside import read_faults
+from fairlane.fdb_layer.aside import LONGEST_RETRY_MS, read_faults
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.full_accounts import read_full
 from fairlane.fdb_layer.queues import pointer_prefixes
@@ -26,7 +28,11 @@ _PAGE_ITEMS = 2_000
 
 
 def recover(state: State) -> None:
-    state.aside = read_faults(state.tx)
+    latest_ms = state.now_ms + LONGEST_RETRY_MS  # the clock may have stepped back
+    state.aside = {
+        node: replace(fault, retry_ms=min(fault.retry_ms, latest_ms))
+        for node, fault in read_faults(state.tx).items()
+    }
     rosters = all_rosters(state.tx)
     if state.aside:
         note_leases(state, rosters)

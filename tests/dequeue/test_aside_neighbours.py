@@ -141,3 +141,12 @@ def test_a_schedule_does_not_tick_ahead_of_its_removal_that_is_kept(rig, monkeyp
     owner.run(lambda state: fire(state, [Timer.at(key) for key, _ in rows]))
     settle_down(rig)
     assert {each.id for each in rig.drain()} == {"poison", "a", "b", "c"}
+
+
+def test_a_step_of_the_clock_does_not_put_off_its_next_try(rig, monkeypatch):
+    set_aside(rig, monkeypatch)
+    monkeypatch.undo()
+    rig.clock._now_ms -= 24 * HOUR * 1000
+    settle_down(rig)
+    settle_down(rig, 600)
+    assert aside(rig) == []
