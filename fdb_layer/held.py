@@ -27,13 +27,26 @@ def settings_place(account: str) -> bytes:
     return layout.account_id(account).ljust(layout.FUNCTION_BYTES, b"\0")
 
 
-def hold(tx: Transaction, stamped: Stamped) -> None:
+def _place(stamped: Stamped) -> bytes:
     event = stamped.event
     if isinstance(event, Configure | Defaults | Move | Purge | Erase):
-        node = settings_place(event.account)
-    else:
-        node = layout.function_id(FunctionName(event.account, event.env, event.function))
-    text = encode_event(event)
+        return settings_place(event.account)
+    return layout.function_id(FunctionName(event.account, event.env, event.function))
+
+
+def without_overtakers(tx: Transaction, events: list[Stamped]) -> list[Stamped]:
+    """Drop repeats of events that are held with their past. They would run as if new."""
+    prefixes = [_place(each) + each.stamp for each in events]
+    firsts = tx.get_many([layout.HELD + prefix + bytes(2) for prefix in prefixes])
+    return [
+        each
+        for each, prefix, first in zip(events, prefixes, firsts, strict=True)
+        if first is None or not read_held(tx, prefix, 1)[0][1].past
+    ]
+
+
+def hold(tx: Transaction, stamped: Stamped) -> None:
+    node, text = _place(stamped), encode_event(stamped.event)
     write_held(tx, node, HeldEvent(stamped.stamp, text, stamped.bulk, stamped.via, stamped.past))
 
 

@@ -183,8 +183,12 @@ def _since_erasure(
     node = layout.account_id(account)
     routes = filter(None, (routing.routes.get(account), *(each.via for each in events)))
     note_erasure(unit, node, erasure_before(max((at.epoch for at in routes), default=0)))
-    erased = unit.account(node).erased
-    return [each for each in events if each.stamp > erased] if erased else events
+    scope = unit.account(node)
+    if not scope.erased:
+        return events
+    later = [each for each in events if each.stamp > scope.erased]
+    settled = scope.home is not None and scope.home.state == "owner"
+    return later if settled else held.without_overtakers(unit.tx, later)
 
 
 def _find_home(

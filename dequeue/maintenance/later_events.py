@@ -10,7 +10,6 @@ from functools import partial
 
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
-from fairlane.fdb_layer.meta import read_partitions
 from fairlane.fdb_layer.moves.erasures import hold_again
 from fairlane.ingest.log.seam import first_since, pages
 from fairlane.processors.backend import Backend
@@ -28,10 +27,8 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
     left = database.view(lambda unit: {name: _left_ms(unit, name) for name in erased})
     since_ms = stamp_ms(min(erased.values()))
     partitions = backend.partitions(database.name, ("events", "bulk"))
-    applied = database.engine.read(partial(read_partitions, partitions=list(partitions)))
-    for place, cursors in zip(partitions, applied, strict=True):
-        topic, number, first, _ = partitions[place]
-        end = cursors.head.reached
+    # Up to the log's end: beside a flood, events may have been applied beyond the stored cursors.
+    for place, (topic, number, first, end) in partitions.items():
         start = first_since(backend.log, topic, number, range(first, end), since_ms)
         reader, cursor = Reader(topic, number, place), Cursor(start)
         for records in pages(backend.log, topic, number, start, end):

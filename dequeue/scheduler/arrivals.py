@@ -1,8 +1,9 @@
 """Applying what processors, moves and replays have handed over."""
 
 from collections import defaultdict
+from itertools import chain
 
-from fairlane.dequeue.scheduler.exclusion import resolve_keys
+from fairlane.dequeue.scheduler.exclusion import pass_cancelled, resolve_keys
 from fairlane.dequeue.scheduler.expiry import revoke
 from fairlane.dequeue.scheduler.forcing import end_forced
 from fairlane.dequeue.scheduler.groups.cancelling import cancel_on_arrival, note_cancels
@@ -33,7 +34,7 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         copies[part.name] += part.copies
     adopt_all(state, [*arrival.rules, *(each for part in parts for each in part.rules)])
     merge_schedules(state, parts, replaying=arrival.replaying)
-    _admit(state, created)
+    merged = _admit(state, created)
     if arrival.leases:
         adopt_leases(state, copies, arrival.leases)
     if copies:
@@ -45,6 +46,9 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
             drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)
         end_forced(state, copies)
+    if (copies or merged) and arrival.from_events and not arrival.replaying:
+        others = ((part.name, copy) for part in parts for copy in part.copies)
+        pass_cancelled(state, chain(((x.name, x.copy) for x in created), others))
     resolve_keys(state, from_events=arrival.from_events, replaying=arrival.replaying)
     for node, copying in arrival.copying.items():
         function, in_order = state.functions[node], node in arrival.in_order
@@ -57,8 +61,8 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         revoke(state, state.account(node))
 
 
-def _admit(state: State, created: list[Created]) -> None:
-    """Queue new items. Their records are stored, and need no write unless something ends them."""
+def _admit(state: State, created: list[Created]) -> bool:
+    """Queue new items, whose records are stored. Say whether something may have ended any."""
     unsure, functions = state.unsure, state.functions
     doubtful = unsure.all or bool(unsure)
     fresh, merged = [], []
@@ -79,6 +83,7 @@ def _admit(state: State, created: list[Created]) -> None:
         place_item(state, function, each.identity, each.copy.record, each.copy.data)
     if merged:
         _merge_created(state, merged)
+    return bool(merged)
 
 
 def _merge_created(state: State, created: list[Created]) -> None:

@@ -172,7 +172,7 @@ def place_item(
         queue = enqueue(state, function, entry)
         state.new.append(entry)
     if isinstance(queue, Queue) and (item.options or queue.exclusives):
-        _list_exclusive(state, queue, record.id, item)
+        list_exclusive(state, queue, record.id, item)
     if item.options and (timer := deadline_timer(function.id, record)):
         state.timers.set(*timer)
 
@@ -273,7 +273,7 @@ def _unplace(
         dequeue_unread(state, function, new_entry(identity, record, None))
 
 
-def _list_exclusive(state: State, queue: Queue, item_id: str, item: ItemState) -> None:
+def list_exclusive(state: State, queue: Queue, item_id: str, item: ItemState) -> None:
     """Tell a key's list of exclusive items that one of the key's items has been placed."""
     if item.rule and queue.exclusives is None:
         queue.exclusives = Exclusives(queue.id, None)

@@ -13,6 +13,7 @@ from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.items import current_copies, merge_copies
 from fairlane.dequeue.scheduler.workflows.journal import Writer, failed
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.records import fill_payloads
 from fairlane.schemas.children import child_event, step_id
 from fairlane.schemas.decoding import check_data
@@ -30,6 +31,16 @@ _COLLECTED_BYTES = 400_000
 
 def waiter_id(group: str) -> str:
     return f"\0then {group}"
+
+
+def is_moving(writer: Writer, entry: Step, change: StepChange) -> bool:
+    """Whether the children's function may have left already, or its limits have yet to come."""
+    home, tx = writer.function.account.known_home, writer.state.tx
+    if not home.arriving:
+        return home.departed
+    name = writer.function.info.name._replace(function=entry.function or change.function or "")
+    # News of a batch overtakes the arrivals that hold it.
+    return home.awaits(layout.function_id(name)) or read_applied(tx) < read_sequence(tx)
 
 
 def create(writer: Writer, entry: Step, change: StepChange) -> None:

@@ -96,8 +96,8 @@ def _begin(writer: Writer, change: StepChange, backoff: Backoff) -> Step | None:
     entry, last = writer.following(change), change.last
     has_children = change.kind in ("call", "map")
     creates = has_children and (not entry.created or entry.created < entry.size)
-    if creates and change.error is None and writer.function.account.known_home.departed:
-        return None  # its children's function may have left already
+    if creates and change.error is None and children.is_moving(writer, entry, change):
+        return None  # the run asks again
     if last is None:
         writer.steps += 1
         if writer.steps > MAX_STEPS:
