@@ -38,10 +38,16 @@ class _Behind:
     overtaken: set[tuple[int, int]] | None = None  # its commands among them that have been applied
     tier: str | None = None  # named by an event that may yet have to place the account
     erased: bool = False
+    # Its last command that waits. A resume must not pass the cancels before it.
+    commanded: Cursor | None = None
 
     @property
     def cursor(self) -> Cursor:
         return self.spans[0][0]
+
+    @property
+    def has_commands(self) -> bool:
+        return self.commanded is not None and not self.commanded.is_before(self.cursor)
 
 
 @dataclass(slots=True)
@@ -155,14 +161,20 @@ class Floods:
             behind.weight += weights[account]
             behind.tier = behind.tier or placing.get(account)
         passed = set(accounts)
-        for index in overtaking:
-            if (event := each.events[index]).account in passed:
-                behind = self._line[event.account]
+        for index in batch.commands(each):
+            if (event := each.events[index]).account not in passed:
+                continue
+            behind = self._line[event.account]
+            if index in overtaking and (event.stops or not (behind.has_commands or behind.erased)):
                 behind.overtaken = behind.overtaken or set()
                 behind.overtaken.add((each.record.offset, index))
                 behind.erased |= event.type == "erase"
                 if behind.tier:
                     tiers[event.account] = behind.tier
+            else:
+                overtaking.discard(index)
+                if event.type in outlines.COMMANDS:
+                    behind.commanded = Cursor(each.record.offset, index)
         others = (own for account, own in each.indexes.items() if account not in passed)
         return sorted(overtaking.union(*others))
 
@@ -245,13 +257,13 @@ class Floods:
                 self._kept_bytes -= record_size(self._kept.popitem(last=False)[1].record)
 
     def _cursors(self) -> PartitionCursors:
-        """What to store. It names no account that is being erased, or would lose its tier."""
+        """What to store. It names no account of which a restart must know more than its cursor."""
         head, line = self.head, self._line
         few = len(line) <= _NAMED_ACCOUNTS
         if few or self._served >= len(line) // 8:  # so that finding it costs little for each
             self._lowest = min([head, *(each.spans[0][0] for each in line.values())])
             self._served = 0
-        if few and not any(each.erased or each.tier for each in line.values()):
+        if few and not any(x.erased or x.tier or x.has_commands for x in line.values()):
             named = {x: each.cursor for x, each in line.items() if each.cursor.is_before(head)}
             return PartitionCursors(head, named)
         return PartitionCursors(self._lowest)

@@ -27,11 +27,14 @@ _LARGE_WEIGHT = 20
 
 # These act by their stamps, whenever they are applied. The rest keep the log's order: enqueues for
 # `ordered` keys, a redrive and a discard since the first one wins, and a move.
-_COMMANDS = (
+COMMANDS = (
     *("configure", "purge", "erase"),
     *("cancel", "cancel_group", "reschedule"),
     *("schedule", "unschedule"),
 )
+
+# These start nothing, and nor does a pause. So they may also pass their account's other commands.
+_STOPS = ("purge", "erase", "cancel", "cancel_group", "unschedule")
 
 _UNREADABLE = (ValueError, msgspec.MsgspecError, RecursionError)
 
@@ -43,6 +46,11 @@ class _Event(Struct, gc=False):
     data: Raw = Raw()
     type: Any = "enqueue"
     tier: Any = None
+    paused: Any = None
+
+    @property
+    def stops(self) -> bool:
+        return self.type in _STOPS or (self.type == "configure" and self.paused is True)
 
 
 class _Forwarded(Struct, gc=False):
@@ -126,7 +134,7 @@ class Batch:
             (event.account, event.type)
             for each, indexes in self._commands.items()
             for index in indexes
-            if (event := each.events[index]).type in _COMMANDS
+            if (event := each.events[index]).type in COMMANDS
         )
 
     def giving_way(self, each: Outline, behind: Container[str]) -> tuple[list[str], bool]:
@@ -143,12 +151,15 @@ class Batch:
         )
         return list(named), wide
 
+    def commands(self, each: Outline) -> list[int]:
+        return [index for index in self._commands[each] if index >= each.start.index]
+
     def overtaking(self, each: Outline) -> set[int]:
-        """The record's commands that wait for nothing. A flood of commands waits as any does."""
+        """The record's commands that may pass enqueues. A flood of commands waits as any does."""
         kinds = {
             index: (event.account, event.type)
-            for index in self._commands[each]
-            if index >= each.start.index and (event := each.events[index]).type in _COMMANDS
+            for index in self.commands(each)
+            if (event := each.events[index]).type in COMMANDS
         }
         few = {index for index, kind in kinds.items() if self._kinds[kind] <= FLOOD_WEIGHT}
         return few if len(few) <= _light_weight() else set()
