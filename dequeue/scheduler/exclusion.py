@@ -13,9 +13,9 @@ from typing import get_args
 from msgspec.structs import replace
 
 from fairlane.dequeue.scheduler.exclusives import Exclusives
-from fairlane.dequeue.scheduler.items import current_copies, merge_copies
+from fairlane.dequeue.scheduler.items import current_copies, list_exclusive, merge_copies
 from fairlane.dequeue.scheduler.loading import indexed_item
-from fairlane.dequeue.scheduler.purged import with_purge
+from fairlane.dequeue.scheduler.purged import covering_purge, with_purge
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.scheduler.skipping import Dropped, skip_items
@@ -73,8 +73,31 @@ def resolve_keys(state: State, *, from_events: bool = False, replaying: bool = F
         _read_former(state, singletons)
     _carry_out(state, {x: decide(list(x.rivals.values()), x.newest, x.former) for x in keys})
     for key in keys:
+        for item in key.exclusives.passing.values():
+            key.exclusives.listed.pop(item.stamp, None)
+        key.exclusives.passing.clear()
         key.exclusives.joined.clear()
         key.exclusives.contested = False
+
+
+def pass_cancelled(state: State, merged: Iterable[tuple[FunctionName, Copy]]) -> None:
+    """An enqueue still replaces its key's items if a later cancel comes with it, or sooner."""
+    replacing = {
+        function.id + layout.digest(copy.record.id): (function, item)
+        for name, copy in merged
+        if (item := copy.record.item) and item.rule in ("debounce", "replace")
+        for function in [state.named(name)]
+    }
+    for identity, copy in current_copies(state, replacing).items() if replacing else ():
+        (function, item), record = replacing[identity], copy.record
+        if record.item or record.history or record.ending != "cancelled" or record.end is None:
+            continue
+        if record.end.at_ms < stamp_ms(item.stamp) or covering_purge(state, function, item):
+            continue
+        queue = state.queue(function, queue_id(function.id, item))
+        list_exclusive(state, queue, record.id, item)
+        assert queue.exclusives is not None
+        queue.exclusives.passing[record.id] = item
 
 
 def go_on_replacing(state: State, timers: list[Timer]) -> None:
@@ -118,6 +141,8 @@ def _read_exclusive(state: State, keys: list[_Key], from_events: bool, replaying
             new &= admitted.id != record.id
         if not record.closes(item):
             key.rivals[record.id] = Rival(record.id, item, running, new)
+    for key in keys:
+        key.rivals |= {x: Rival(x, item) for x, item in key.exclusives.passing.items()}
 
 
 def _read_others(state: State, keys: list[_Key], replaying: bool) -> None:
@@ -197,8 +222,11 @@ def _carry_out(state: State, decisions: dict[_Key, Decision]) -> None:
     copies: dict[FunctionName, list[Copy]] = defaultdict(list)
     dropped = []
     for key, decision in decisions.items():
-        name = key.function.info.name
-        dropped += [Dropped(name, x.id, x.item.stamp, why, by) for x, why, by in decision.drops]
+        name, ended = key.function.info.name, key.exclusives.passing
+        drops = (each for each in decision.drops if each.rival.id not in ended)
+        dropped += [Dropped(name, x.id, x.item.stamp, why, by) for x, why, by in drops]
+        if decision.hastened and decision.hastened.id in ended:
+            decision.hastened = None
         for rule, newest in decision.newest.items():
             kept = replace(newest, until_ms=stamp_ms(newest.stamp) + state.window_ms)
             copies[name].append(Copy(Record(key.newest_id(rule), newest=kept)))

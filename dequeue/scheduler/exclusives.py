@@ -48,6 +48,7 @@ class Exclusives:
     def __init__(self, queue: bytes, value: bytes | None) -> None:
         self.listed = _decode(value) if value else {}  # by stamp
         self.joined: set[bytes] = set()  # listed since the key was last decided
+        self.passing: dict[str, ItemState] = {}  # by id: cancelled, and listed for one decision
         self.contested = False  # whether it has to be decided again
         self._key = layout.KEY_QUEUES + queue + layout.INFO
         self._stored = dict(self.listed)
