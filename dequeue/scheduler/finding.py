@@ -80,7 +80,8 @@ def stand_in(
     """If its account has too many, the oldest make room."""
     if len(account.unloaded) >= _MOST_UNLOADED:
         _overflow(state, account)
-        for each in list(islice(account.unloaded, _LAP_ROWS)):
+        # Never so many that it runs short, or its laps would follow each other without a pause.
+        for each in list(islice(account.unloaded, min(_LAP_ROWS, _MOST_UNLOADED // 2))):
             del account.unloaded[each]
             state.unoffered.append((account, each))
     name = shared(FunctionName("", name.env, name.function))
