@@ -68,17 +68,13 @@ def check_then(history, lease, may_die):
         raise Broken("of groups", f"{name} was told {counts}, though at most {most} can be true")
 
 
-def group_has_ended(history, then, has_ended):
+def group_has_ended(history, then, is_over):
     """Whether `then` must have been let go, once all is quiet."""
     if group_is_cancelled(history, then):
         return True
     members = members_of(history, then).values()
     return len(members) == place_of(then)["size"] and all(
-        not _erase_under_way(history, member)
-        and all(
-            has_ended(history.stories[x.identity]) or options.reasons(history, x)
-            for x in _doers(history, member)
-        )
+        not _erase_under_way(history, member) and all(map(is_over, _doers(history, member)))
         for member in members
     )
 

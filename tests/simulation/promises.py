@@ -71,17 +71,20 @@ def check_finished(history, dead, patient, explain):
     state, reason and cause, or None if its marker may have been swept.
     """
 
-    def has_ended(story):
+    def is_over(enqueue):
+        """One that an option may have dropped may as well be waiting, unless it is free."""
+        story = history.stories[enqueue.identity]
         enqueues = story.of("enqueue")
         return any(each.fields["data"]["serial"] in dead for each in enqueues) or all(
-            _is_free(history, story, each, patient) and _ended(history, story, each)
+            _is_free(history, story, each, patient)
+            and (_ended(history, story, each) or options.reasons(history, enqueue))
             for each in enqueues
         )
 
     def accounted_for(enqueue):
         story = history.stories[enqueue.identity]
         if groups.place_of(enqueue).get("then"):
-            if not groups.group_has_ended(history, enqueue, has_ended):
+            if not groups.group_has_ended(history, enqueue, is_over):
                 return True
         elif groups.may_be_cancelled(history, enqueue):
             return True

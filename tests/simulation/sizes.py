@@ -13,7 +13,7 @@ _SIZES = {
     "dequeue.scheduler.evicting.MOST_KEYS dequeue.scheduler.readiness.MOST_KEYS": 1,
     "dequeue.scheduler.evicting._MOST_SIZE dequeue.scheduler.evicting._MOST_ACCOUNTS": 1,
     "dequeue.scheduler.finding._ACCOUNT_ROWS dequeue.scheduler.finding._ACCOUNTS": 2,
-    "dequeue.scheduler.finding._MOST_UNLOADED dequeue.scheduler.finding._LAP_ROWS": 2,
+    "dequeue.scheduler.finding._MOST_UNLOADED": 2,
     "dequeue.scheduler.readiness._MOST_OFFERS": 1,
     "dequeue.scheduler.expiry._MOST_LEASES": 1,
     "dequeue.scheduler.filing._KEPT_ITEMS": 1,
@@ -81,6 +81,9 @@ def small_sizes(world):
     idle_ms = rng.choice((1_000, 300_000) if world.probes_shares else (1, 200, 1_000, 300_000))
     for name in ("_IDLE_MS", "_CROWDED_IDLE_MS", "_LAP_MS"):
         sizes[f"dequeue.scheduler.evicting.{name}"] = idle_ms
+    if "dequeue.scheduler.finding._MOST_UNLOADED" in sizes:
+        # Making room must leave over half, or the account would always run short.
+        sizes["dequeue.scheduler.finding._LAP_ROWS"] = 1
     if world.uses_options:
         sizes["dequeue.scheduler.exclusion._MOST_REPLACED"] = rng.choice((0, 200))
     if world.uses_groups:
