@@ -118,8 +118,6 @@ class Workload:
         """Each has an id of its own, so only `again` repeats one."""
         rng = self._rng
         account = rng.choice((account, self._world.accounts[0]))
-        if account == LEAVER:
-            return self.enqueue(account)
         serial, key = next(self._serials), rng.choice([None, *self._options])
         event = {"account": account, "function": "options", "id": f"o{serial}"}
         self._recent = [*self._recent[-5:], dict(event)]

@@ -6,7 +6,6 @@ from fairlane.schemas.errors import Unavailable
 from tests.simulation.clients import FAR_SECONDS, publish
 from tests.simulation.group_promises import place_of
 from tests.simulation.process import Crash, Process
-from tests.simulation.world import LEAVER
 
 _SHARING = (
     {},
@@ -57,9 +56,7 @@ def _new_group(world, workload):
 
 
 def _member(rng, account):
-    member = {"account": account, "function": "member", "data": None}
-    if account != LEAVER:
-        member |= rng.choice(_SHARING)
+    member = {"account": account, "function": "member", "data": None} | rng.choice(_SHARING)
     if "debounce" not in member and rng.random() < 0.4:
         member["delay"] = rng.choice((0.25, 3, FAR_SECONDS))  # so a group outlasts a storm
     return member | ({"max_attempts": 1} if rng.random() < 0.7 else {})
