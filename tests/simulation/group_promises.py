@@ -5,7 +5,6 @@ That its `then` is one item, and that its members run, is judged as for any othe
 
 from math import inf
 
-from tests.simulation import options
 from tests.simulation.history import Broken
 
 _MAX_EXPIRIES = 3

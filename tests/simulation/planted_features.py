@@ -31,8 +31,8 @@ def debounce_forgets_the_newest_once_it_has_ended(monkeypatch):
 def debounce_keeps_the_older_item(monkeypatch):
     decide = exclusion.decide
 
-    def backwards(rivals, newest):
-        decision = decide(rivals, newest)
+    def backwards(rivals, *others):
+        decision = decide(rivals, *others)
         by_id = {each.id: each for each in rivals if not each.running}
         for drop in decision.drops:
             if drop.reason == "debounce" and drop.by in by_id:
@@ -51,14 +51,14 @@ def a_singleton_is_never_skipped(monkeypatch):
 def a_singleton_keeps_its_key_shut_after_its_end(monkeypatch):
     decide = exclusion.decide
 
-    def grudging(rivals, newest):
+    def grudging(rivals, newest, former):
         last = newest.get("skip")
         ghosts = [
             x._replace(id=last.id, new=False)
             for x in rivals
             if last and x.new and x.item.rule == "skip"
         ]
-        return decide([*ghosts[:1], *rivals], newest)
+        return decide([*ghosts[:1], *rivals], newest, former)
 
     monkeypatch.setattr(exclusion, "decide", grudging)
 

@@ -1,7 +1,6 @@
 """One seed's run: storms of work and faults, each followed by healing, a drain and an audit."""
 
 import json
-from collections import Counter
 
 import msgspec
 
@@ -16,7 +15,7 @@ from fairlane.processors.default_copies import defaults_of
 from fairlane.processors.prepare import prepare
 from fairlane.schemas.records import FunctionName
 from fairlane.schemas.routes import Topic
-from tests.simulation import promises, timed_promises, usage_promises
+from tests.simulation import probes, promises, timed_promises, usage_promises
 from tests.simulation.clients import FAR_SECONDS, TAGS, Workload, configure, produce, publish
 from tests.simulation.executor import Executor
 from tests.simulation.groups import produce_groups
@@ -25,8 +24,7 @@ from tests.simulation.mishaps import Mishaps
 from tests.simulation.process import Process
 from tests.simulation.services import ProcessorHost, ServiceHost
 from tests.simulation.sizes import small_sizes
-from tests.simulation.world import LEAVER, World
-from tests.support.traces import traces
+from tests.simulation.world import World
 
 _PATIENCE_MS = 100_000
 _CATCH_UP_MS = 4_000
@@ -54,45 +52,38 @@ class Run:
         self.executor = Executor(world, self.services)
         self.workload = Workload(world)
         self.mishaps = Mishaps(world, self.services, self.workload)
-        self._publish(self.workload.opening())
+        self.publish(self.workload.opening())
         if world.uses_workflows:
             self.executor.workflows.open()
-            self._await_quiet()
+            self.await_quiet()
         for _ in range(rng.randint(1, 2)):
             if world.is_timed:
-                self._publish(self.workload.timed.opening())
+                self.publish(self.workload.timed.opening())
             self._storm()
-            self._await_quiet()
+            self.await_quiet()
             if world.is_timed:
                 self._end_schedules()
-            self._audit()
+            self.audit()
             self._probe_max_queued()
             if rng.random() < 0.5:
-                self._drain(patient=False)
+                self.drain(patient=False)
         if rng.random() < 0.3:
             self.mishaps.wipe(rng.choice(list(world.engines)))
-            self._await_quiet()
+            self.await_quiet()
         if world.uses_workflows:
-            self._await_owners()
+            self.await_owners()
             world.scheduler.sleep(5_000)  # for cancels to reach children
         world.scheduler.time_ms += FAR_SECONDS * 1000
-        self._drain(patient=False)
+        self.drain(patient=False)
         promises.check_settings(world.history, self._stored_settings, self._stored_defaults())
         self._lift_limits()
         if world.uses_workflows:
             self.executor.workflows.finish()
-        self._drain(patient=True)
-        self._audit()
+        self.drain(patient=True)
+        self.audit()
         if world.uses_values:
             usage_promises.check_values(world.history, Operations(self.backend), TAGS, FAR_SECONDS)
-        if world.erases:
-            self._probe_erasure()
-        if self.seed % 5 == 0:
-            self._probe_isolation()
-        if world.probes_shares:
-            self._probe_shares()
-        if world.uses_options and self.seed % 4 == 2:
-            self._probe_options()
+        probes.play_some(self)
 
     def _storm(self):
         world, rng = self.world, self.world.rng
@@ -120,13 +111,13 @@ class Run:
         for name in world.engines:  # the relays here may skip any number of turns
             scheduler.wait(lambda name=name: not world.count(name, layout.OUTBOX), _PATIENCE_MS)
         timed_promises.expect_ticks(world.history, until_ms)
-        self._publish(self.workload.timed.closing())
+        self.publish(self.workload.timed.closing())
 
-    def _publish(self, events):
+    def publish(self, events):
         publish(self.world, self.backend.publisher(), events)
-        self._await_quiet()
+        self.await_quiet()
 
-    def _await_quiet(self):
+    def await_quiet(self):
         world = self.world
         deadline_ms, pause_ms = world.scheduler.time_ms + _PATIENCE_MS, 50
         while reason := world.unquiet():
@@ -142,7 +133,7 @@ class Run:
             if (home := world.home(name, account)) and home.state == "owner"
         }
 
-    def _await_owners(self):
+    def await_owners(self):
         world = self.world
         deadline_ms = world.scheduler.time_ms + _PATIENCE_MS
         world.scheduler.sleep(50)  # after a leap in time, each owner loads its database again
@@ -151,7 +142,7 @@ class Run:
                 raise Broken(5, "long after the last fault, a database has no owner")
             world.scheduler.sleep(200)
 
-    def _audit(self):
+    def audit(self):
         promises.check_leases(self.world.history)
         report = Operations(self.backend).check()
         if not report.ok:
@@ -160,7 +151,7 @@ class Run:
             if setbacks := engine.read(read_setbacks):  # nothing here is ever put back
                 raise Broken(1, f"`{name}` has given a false alarm: {setbacks}")
 
-    def _drain(self, patient):
+    def drain(self, patient):
         """Complete work until a lease finds none, then see what is left."""
         world, history = self.world, self.world.history
         # Retries without a delay of their own wait up to twice as long each time.
@@ -169,7 +160,7 @@ class Run:
         history.drained_ms = world.scheduler.time_ms
         idle = 0
         while idle < 2:
-            self._await_owners()
+            self.await_owners()
             hosts = [x for x in self.services if any(map(x.owns, world.engines))]
             runs = self.executor.workflows.leases
             leases = [y for x in hosts for y in self.executor.lease(20, ttl=30, host=x)]
@@ -195,7 +186,7 @@ class Run:
 
     def _lift_limits(self):
         history = self.world.history
-        self._publish(
+        self.publish(
             [
                 configure(scope, **{name: None})
                 for scope, name in history.settings
@@ -222,9 +213,9 @@ class Run:
 
         told, expected = compare()
         if missed := sorted(expected.keys() - told.keys()):
-            jobs = json.dumps([self._job(name, "plain") | {"delay": 1} for name in missed])
+            jobs = json.dumps([self.job(name, "plain") | {"delay": 1} for name in missed])
             world.append([Entry(Topic("free", "events"), "a", jobs.encode())], True)
-            self._await_quiet()
+            self.await_quiet()
             told, expected = compare()
         if told != expected:
             raise Broken(4, f"{told} are refused, but {expected} are full")
@@ -240,81 +231,7 @@ class Run:
             for name, database in self.backend.databases.items()
         }
 
-    def _probe_erasure(self):
-        """Nothing is left of it, even after a replay, and its name can be used again."""
-        world = self.world
-        self._publish([self._job(LEAVER, "f"), {"type": "erase", "account": LEAVER}])
-        if world.rng.random() < 0.5:
-            self.mishaps.wipe(world.rng.choice(list(world.engines)))
-            self._await_quiet()
-        if left := [row for row in traces(world.engines, LEAVER) if row[1][:1] != layout.OUTBOX]:
-            raise Broken(8, f"an erase has left {left}")
-        self._publish([self._job(LEAVER, "f")])
-        self._drain(patient=True)
-        self._audit()
-        world.reached["erasure"] += 1
-
-    def _probe_isolation(self):
-        """With either database down, the other's account still flows."""
-        world = self.world
-        self._publish([self._job(name, "f") | {"tier": name} for name in world.engines])
-        self._drain(patient=True)
-        down, up = world.rng.sample(list(world.engines), 2)
-        world.cut_off(down)
-        job = self._job(up, "f")
-        publisher = self.backend.publisher()
-        publish(world, publisher, [job])
-        world.scheduler.sleep(2_000)
-        leases = self.executor.lease(5, host=self.executor.host_of(up))
-        if self.executor.send(leases, outcome="complete") != ["ok"]:
-            raise Broken(7, f"`{up}` did not flow while `{down}` was down")
-        world.engines[down].down = False
-        world.scheduler.sleep(2_000)
-        world.reached["isolation"] += 1
-
-    def _probe_shares(self):
-        """An account of weight 3 with one function, against one of weight 1 with four."""
-        world, tiers = self.world, list(self.world.engines)
-        while len(self.services) > 1:  # shares hold for each service
-            self.services.pop().stop()
-        self._await_owners()
-        jobs = [self._job("heavy", "f") | {"tier": world.rng.choice(tiers)} for _ in range(40)]
-        jobs += [self._job("wide", f"f{n % 4}") for n in range(60)]
-        self._publish([*jobs, configure(["heavy"], weight=3)])
-        world.scheduler.sleep(1_500)
-        served = Counter()
-        for _ in range(40):
-            leases = self.executor.lease(1)
-            served.update(lease.enqueue.identity[0] for _, lease in leases)
-            world.scheduler.time_ms += 200
-            self.executor.complete(leases)
-        # 30, give or take the sequential scan's tenth and a turn.
-        if not 25 <= served["heavy"] <= 35 or served.total() < 40:
-            raise Broken(6, f"weights of 3 and 1 were served {dict(served)}")
-        world.reached["shares"] += 1
-
-    def _probe_options(self):
-        """What storms seldom bring about, such as an edit that comes after a newer one has run."""
-        world = self.world
-        down, up = world.rng.sample(list(world.engines), 2)
-
-        def job(id, **options):
-            return self._job("probe", "options") | {"id": id, "tier": up} | options
-
-        skip, edit = {"key": "s", "singleton": "skip"}, {"key": "d", "debounce": 0.5}
-        self._publish([job("a", **skip), job("b", **skip), job("c"), job("d", priority=1)])
-        self._drain(patient=True)
-        world.cut_off(down)
-        late = json.dumps(job("old", **edit)).encode()
-        self.backend.log.append([Entry(Topic(down, "events"), "probe", late)])
-        publish(world, self.backend.publisher(), [job("new", **edit), job("e", **skip)])
-        world.scheduler.sleep(3_000)
-        self.executor.complete(self.executor.lease(5, host=self.executor.host_of(up)))
-        world.engines[down].down = False
-        self._await_quiet()
-        self._drain(patient=True)
-
-    def _job(self, account, function):
+    def job(self, account, function):
         return self.workload.again({"account": account, "function": function, "data": None})
 
     def _dead_serials(self):
