@@ -110,8 +110,8 @@ def merge(ours: Record, theirs: Record, *, running: bool = False) -> Record:
     record = _merged(ours, theirs, running)
     if theirs.flow:
         record = replace(record, flow=merged_flows(ours.flow or NO_FLOW, theirs.flow))
-    if ours.tags != theirs.tags and not running:
-        record = replace(record, tags=max(ours, theirs, key=lambda x: _claim(x, record.item)).tags)
+    if ours.tags or theirs.tags or ours.earlier_tags or theirs.earlier_tags:
+        record = _with_tags(record, ours, theirs, running)
     if ours.groups or theirs.groups:
         return with_endings(replace(record, groups=joined(ours.groups + theirs.groups)))
     return record
@@ -146,10 +146,27 @@ def _merged(ours: Record, theirs: Record, running: bool) -> Record:
     return replace(record, item=item)
 
 
+def _with_tags(record: Record, ours: Record, theirs: Record, running: bool) -> Record:
+    """A completed item's are kept beside a later item's, since a late cancel may close that one."""
+    views = [
+        replace(x, tags=(), earlier_tags=x.tags, history=None) if _shows_completion(x) else x
+        for x in (ours, theirs)
+    ]
+    earlier = max(((x.completed, x.earlier_tags) for x in views if x.completed), default=(0, ()))[1]
+    if _shows_completion(record):
+        return replace(record, tags=earlier, earlier_tags=())
+    holder = ours if running else max(views, key=lambda x: _claim(x, record.item))
+    return replace(record, tags=holder.tags, earlier_tags=earlier)
+
+
+def _shows_completion(view: Record) -> bool:
+    return view.item is None and view.ending == "completed"
+
+
 def _claim(view: Record, kept: ItemState | None) -> tuple[object, ...]:
     """Whose tags hold: those of the item that is kept, or else of the last that is known to end."""
     own = bool(kept and view.item and view.item.stamp == kept.stamp)
-    ended = view.item is None and bool(view.tags or view.history)
+    ended = view.item is None and bool(view.tags or view.own_history)
     return own, view.closed_until_ms if ended else -1, view.tags
 
 

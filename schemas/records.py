@@ -141,6 +141,8 @@ class Record(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     forced: Mark | None = None  # the last cancel that also ends a lease
     spare: Spare | None = None  # only in a record of its own; see `dequeue/scheduler/spares.py`
     flow: Flow | None = None  # of a workflow's run, or of what belongs to one
+    # Those of the item that `completed`, while `tags` are a later one's.
+    earlier_tags: tuple[str, ...] = ()
 
     @property
     def closed_until_ms(self) -> int:
