@@ -35,6 +35,8 @@ def merge_schedules(state: State, parts: Sequence[Part], *, replaying: bool = Fa
         new = old.merge(schedule) if old else schedule
         if old and old.timing != schedule.timing:
             new = _close(state, name, min(old, schedule, key=lambda x: x.stamp), new, replaying)
+        if replaying and old and old.changed < schedule.stamp < old.since:
+            _cut_remnant(state, name, old.changed, schedule)
         stored[node] = new
         if new == old:
             continue
@@ -57,6 +59,16 @@ def wake_set_back(state: State, timers: Sequence[Timer]) -> None:
         if (schedule := schedules.get(timer.subject)) and schedule.clock_step(state.now_ms):
             state.timers.cancel(*timer)
             state.timers.set(TICK, state.now_ms, timer.subject)
+
+
+def _cut_remnant(state: State, name: FunctionName, stamp: bytes, change: ScheduleState) -> None:
+    """A replay has met a change that ended the rule of this stamp sooner than it had known."""
+    ends_ms = stamp_ms(change.stamp)
+    row_name = ScheduleState(change.id, stamp, ends_ms=ends_ms).row_name
+    node = layout.schedule_id(layout.function_id(name), row_name)
+    for remnant in read_schedules(state, [node]).values():
+        if remnant.timing != change.timing and ends_ms < remnant.ends_ms:
+            state.tx.set(layout.SCHEDULES + node, pack(replace(remnant, ends_ms=ends_ms)))
 
 
 def _close(
