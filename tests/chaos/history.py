@@ -1,12 +1,14 @@
 """What the executors wrote down, gathered by lease."""
 
-import json
 from dataclasses import dataclass
+from sys import intern
+
+import msgspec
 
 _NO_END = ("extend", "step")
 
 
-@dataclass
+@dataclass(slots=True)
 class Lease:
     token: str
     account: str
@@ -22,10 +24,16 @@ class Lease:
     ending_at: float = float("inf")  # when that was first sent
     accepted: bool = False
     proven_until: float = 0  # it was still the holder when this result or renewal was sent
+    asked_to_stop: bool = False  # a renewal was granted, with word of a cancel
 
     @property
     def item(self):
         return self.account, self.function, self.id
+
+    @property
+    def last_live_at(self):
+        """It had not ended before this. A result that is sent again may be answered long after."""
+        return self.ending_at if self.accepted else max(self.granted_at, self.proven_until)
 
     def held(self, revocable):
         """When it was live for certain. A handler that goes on after that does not count."""
@@ -36,12 +44,12 @@ class Lease:
 def read_leases(folder):
     leases = {}
     for path in sorted(folder.glob("*.history")):
-        for line in path.read_text().split("\n")[:-1]:
-            what, at, rows = json.loads(line)
+        for line in path.read_bytes().split(b"\n")[:-1]:
+            what, at, rows = msgspec.json.decode(line)
             for token, *rest in rows:
                 if what == "leased":
                     assert token not in leases, f"the token {token} was given out twice"
-                    leases[token] = Lease(token, *rest, at)
+                    leases[token] = Lease(token, intern(rest[0]), intern(rest[1]), *rest[2:], at)
                 else:
                     (_sent if what == "sent" else _accepted)(leases[token], at, *rest)
     return sorted(leases.values(), key=lambda lease: lease.received_at)
@@ -52,7 +60,8 @@ def _sent(lease, at, outcome, delay):
         lease.outcome, lease.delay, lease.ending_at = outcome, delay, at
 
 
-def _accepted(lease, _, outcome, sent_at, expires_at):
+def _accepted(lease, _, outcome, sent_at, expires_at, cancelled):
+    lease.asked_to_stop |= bool(cancelled) and outcome == "extend"
     lease.accepted |= outcome not in _NO_END
     lease.proven_until = max(lease.proven_until, sent_at)
     lease.expires_at = max(lease.expires_at, expires_at or 0)

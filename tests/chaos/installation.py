@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.chaos import network
-from tests.chaos.load import FUNCTIONS, PROBE_FUNCTIONS
+from tests.chaos.load import FUNCTIONS, PROBE_FUNCTIONS, SCENE_SETTINGS
 from tests.servers import Certificates, FdbCluster, Kafka, KafkaCluster, Redis, ReplicatedFdb
 from tests.servers.base import LOOPBACK, Cluster, Machine
 from tests.support.deployment import FAIRLANE, Deployment
@@ -96,8 +96,8 @@ def _start_fairlane(site):
         site.work(
             module=Path(__file__).with_name("witness.py"),
             service=service,
-            functions=[*FUNCTIONS, probe],
-            concurrency=40,
+            functions=[*FUNCTIONS, *SCENE_SETTINGS, probe],
+            concurrency=150,
             ttl=_TTL_SECONDS,
             wait=False,
         )

@@ -1,8 +1,8 @@
 """A steady load from accounts of all sizes, with limits, keys, retries, delays, repeats and moves.
 
-Half of it comes from a few large accounts, in batches, under every kind of limit. The other half
-comes from a long tail, one item to a call. Half of those accounts have no settings, and so come
-into being with their first item; the others have only a limit on the account's concurrency.
+A part comes from a few large accounts, under every kind of limit. The rest comes from a long tail,
+in batches and one item to a call. Half of those accounts have no settings, and so come into being
+with their first item; the others have only a limit on the account's concurrency.
 """
 
 import threading
@@ -19,7 +19,9 @@ TAIL = [f"small-{rank}" for rank in range(1, 2001)]
 FUNCTIONS = ["plain", "limited", "keyed", "ordered", "throttled"]
 PROBE_FUNCTIONS = ["probe-1", "probe-2", "probe-3"]  # each is run by one executor
 THROTTLE = {"limit": 8, "period": 1, "burst": 2}
-CALLERS = 4  # for the tail
+CALLERS = 2  # who send the tail's single items
+STILL = [f"still-{n}" for n in range(6)]  # for scenes whose promise has an exception for moves
+TOTAL_CONCURRENCY = 3
 
 # Low enough that a backlog meets them. The audit reads these too.
 ACCOUNT_CONCURRENCY = dict.fromkeys(ACCOUNTS, 6) | dict.fromkeys(TAIL[1::4], 2)
@@ -30,15 +32,31 @@ SETTINGS = {
     "ordered": {"ordered": True},
     "throttled": {"throttle": THROTTLE},
 } | {function: {"concurrency": 1} for function in PROBE_FUNCTIONS}
+# The scenes' functions, with the defaults that they have in every account.
+SCENE_SETTINGS = {
+    "metered": {"concurrency": 1},
+    "ranked": {"concurrency": 1},
+    "paused": {"key_concurrency": 1},
+    "stuck": {"ordered": True},
+    "sequence": {"ordered": True},
+}
+for _name in ("exclusive", "hurried", "member", "then", "tick", "report", "purged", "erased"):
+    SCENE_SETTINGS[_name] = {}
 
-_ZIPF = list(accumulate(1 / rank for rank in range(1, len(TAIL) + 1)))
+# The head is flattened, so that an account with a limit of one keeps up at 1,000 items a second.
+_ZIPF = list(accumulate(1 / (rank + 60) for rank in range(len(TAIL))))
 _TIERS = {account: "pro" if rank % 3 == 0 else "free" for rank, account in enumerate(TAIL)}
+_LARGE_SHARE, _SINGLES_SHARE = 0.3, 0.02
 _TICK_SECONDS = 0.1
-_MOST_SECONDS_A_BATCH = 3
+_CATCH_UP = 2  # times the rate, after the log has been down
 _MOVE_SECONDS = 3
+_ENDINGS = {"complete": 950, "retry": 30, "snooze": 15, "fatal": 5}
+# The longest outlasts a lease, so it needs renewals and goes along with a move.
+_SLEEPS = {0: 800, 0.05: 170, 0.3: 29, 6: 1}
+_DATAS = [{"ending": ending, "sleep": sleep} for ending in _ENDINGS for sleep in _SLEEPS]
+_DATA_WEIGHTS = list(accumulate(a * b for a in _ENDINGS.values() for b in _SLEEPS.values()))
 
-# `not_before` is the earliest that it can be due.
-Sent = namedtuple("Sent", "event not_before")
+Sent = namedtuple("Sent", "event at")  # `at` is before its first publish
 
 
 def settings():
@@ -58,7 +76,8 @@ def has_function_settings(account):
 
 
 def settings_of(account, function):
-    return SETTINGS.get(function, {}) if has_function_settings(account) else {}
+    own = SETTINGS if has_function_settings(account) else {}
+    return own.get(function) or SCENE_SETTINGS.get(function, {})
 
 
 class Load:
@@ -66,7 +85,7 @@ class Load:
 
     def __init__(self, producer, shards, rate):
         self.sent = {}  # by (account, function, id)
-        self.acknowledged = set()
+        self.acknowledged = {}  # when each first was
         self.counts = Counter()
         self.moved = set()
         self._producer, self._shards, self._rate = producer, shards, rate
@@ -75,14 +94,10 @@ class Load:
 
     def run_large_accounts(self, rng, stop):
         earlier, next_move = [], time.monotonic()
-        last = time.monotonic()
-        while not stop.wait(_TICK_SECONDS):
-            # A slow publish makes the next batch larger, so that the rate holds.
-            since, last = time.monotonic() - last, time.monotonic()
-            size = max(1, round(self._rate / 2 * min(since, _MOST_SECONDS_A_BATCH)))
-            events = [self._new_event(rng, rng.choice(ACCOUNTS)) for _ in range(size)]
+        for size in _batch_sizes(self._rate * _LARGE_SHARE, stop):
+            events = [self._new_event(rng, account) for account in rng.choices(ACCOUNTS, k=size)]
             earlier += events
-            repeats = rng.choices(earlier, k=size // 5 + 1)
+            repeats = rng.choices(earlier, k=size // 10 + 1)
             if self.publish(events + repeats, bulk=rng.random() < 0.2):
                 self.counts["repeated ids"] += len(repeats)
             if time.monotonic() >= next_move:
@@ -95,16 +110,23 @@ class Load:
                 )
 
     def run_tail(self, rng, stop):
-        while not stop.wait(rng.expovariate(self._rate / 2 / CALLERS)):
-            (account,) = rng.choices(TAIL, cum_weights=_ZIPF)
-            event = self._new_event(rng, account, tier=_TIERS[account])
-            if not self.publish([event]) or rng.random() < 0.05:
-                self.publish([event])
+        for size in _batch_sizes(self._rate * (1 - _LARGE_SHARE), stop):
+            self._publish_tail(rng, size)
+
+    def run_singles(self, rng, stop):
+        while not stop.wait(rng.expovariate(self._rate * _SINGLES_SHARE / CALLERS)):
+            self._publish_tail(rng, 1)
+
+    def _publish_tail(self, rng, size):
+        accounts = rng.choices(TAIL, cum_weights=_ZIPF, k=size)
+        events = [self._new_event(rng, account, tier=_TIERS[account]) for account in accounts]
+        if not self.publish(events) or rng.random() < 0.05:
+            self.publish(events)
 
     def note(self, event):
         """Give an enqueue its id, and keep it for the audit."""
         event["id"] = str(next(self._ids))
-        self.sent[_identity(event)] = Sent(event, time.time() + event.get("delay", 0))
+        self.sent[_identity(event)] = Sent(event, time.time())
         return event
 
     def publish(self, events, bulk=False, audited=True):
@@ -114,23 +136,35 @@ class Load:
             with self._lock:
                 self.counts["publishes that failed"] += 1
             return False
-        self.acknowledged.update(
-            [_identity(event) for event in events if "id" in event and audited]
-        )
+        now = time.time()
+        for event in events if audited else ():
+            if "id" in event:
+                self.acknowledged.setdefault(_identity(event), now)
         return True
 
     def _new_event(self, rng, account, **fields):
         function = rng.choice(FUNCTIONS)
-        (ending,) = rng.choices(["complete", "retry", "snooze", "fatal"], [90, 6, 3, 1])
-        # The longest outlasts a lease, so it needs renewals and holds up a move.
-        (sleep,) = rng.choices([0, 0.05, 0.3, 6], [500, 400, 98, 2])
-        data = {"ending": ending, "sleep": sleep}
+        (data,) = rng.choices(_DATAS, cum_weights=_DATA_WEIGHTS)
         event = {"account": account, "function": function, "data": data, **fields}
         if function in ("keyed", "ordered"):
             event["key"] = f"key-{rng.randrange(3)}"
         if function != "ordered" and rng.random() < 0.1:
             event["delay"] = rng.randint(1, 8)
+        if rng.random() < 0.1:
+            event["priority"] = rng.randint(-2, 2)
         return self.note(event)
+
+
+def _batch_sizes(rate, stop):
+    """What a slow publish has left owing is made up later, so that the rate holds over the run."""
+    began = last = time.monotonic()
+    made = 0
+    while not stop.wait(_TICK_SECONDS):
+        now = time.monotonic()
+        most = rate * _CATCH_UP * min(now - last, 1)
+        if (size := int(min(rate * (now - began) - made, most + 1))) > 0:
+            made, last = made + size, now
+            yield size
 
 
 def _identity(event):

@@ -9,6 +9,8 @@ import os
 import time
 from contextlib import suppress
 
+import msgspec
+
 from fairlane import Executor, Fatal, Retry, Snooze
 from fairlane.executor.client import LeaseCalls
 
@@ -21,12 +23,15 @@ file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 probes = os.open("probes", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 steps = os.open(f"{path}.steps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 real_lease, real_report = LeaseCalls.lease, LeaseCalls.report
-snoozed = set()
 
 
 def note(what, rows):
     if rows:
-        os.write(file, f"{json.dumps([what, time.time(), rows])}\n".encode())
+        os.write(file, msgspec.json.encode([what, time.time(), rows]) + b"\n")
+
+
+def _seconds(moment):
+    return moment and moment.timestamp()
 
 
 def lease(self, request):
@@ -45,7 +50,7 @@ def report(self, results, timeout):
     note("sent", [[each.token, each.outcome, each.delay] for each in results])
     replies = real_report(self, results, timeout)
     rows = [
-        [result.token, result.outcome, sent_at, reply.expires_at and reply.expires_at.timestamp()]
+        [result.token, result.outcome, sent_at, _seconds(reply.expires_at), reply.cancelled]
         for result, reply in zip(results, replies, strict=True)
         if reply.status == "ok"
     ]
@@ -56,15 +61,27 @@ def report(self, results, timeout):
 async def handle(item):
     if item.function.startswith("probe"):
         os.write(probes, f"{item.account}/{item.function}/{item.id} {time.time()}\n".encode())
-    await asyncio.sleep(item.data["sleep"])
+    if item.data["sleep"]:
+        await asyncio.sleep(item.data["sleep"])
     ending = item.data["ending"]
     if ending == "fatal":
         raise Fatal("as ordered")
     if ending == "retry" and item.attempt < 3:
         raise Retry("as ordered", after=0.5 if item.attempt == 1 else None)
-    if ending == "snooze" and item.id not in snoozed:
-        snoozed.add(item.id)
+    if ending in ("snooze", "pause") and not item.progress:
+        item.save_progress("snoozed")
+        raise Snooze(0.5, pause="key" if ending == "pause" else None)
+    if ending == "count":
+        states = ("completed", "dead", "cancelled", "skipped")
+        item.save_progress({state: getattr(item.group, state) for state in states})
+    if ending == "hang":
+        while not item.cancelled:
+            await asyncio.sleep(0.1)
         raise Snooze(0.5)
+    if ending == "report" and item.attempt == 1:
+        item.save_progress(item.token)
+        raise Retry("as ordered", after=0.5)
+    return [item.progress, item.token]
 
 
 @executor.workflow("flow", keep_result=True)
@@ -96,4 +113,4 @@ async def flow(run):
 executor.function("flow-child")(lambda item: item.data**2)
 LeaseCalls.lease, LeaseCalls.report = lease, report
 for function in functions:
-    executor.function(function)(handle)
+    executor.function(function, keep_result=function == "report")(handle)
