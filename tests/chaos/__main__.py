@@ -250,6 +250,9 @@ def main():
     except Missing as reason:
         shutil.rmtree(folder)
         sys.exit(f"A server is missing: {reason}\n--embedded-databases needs no FoundationDB.")
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(f"FAILED with seed {options.seed}, before a full audit: {error!r}; see {folder}")
     say(f"asked for {options.rate:,} a second; {rate}")
     if breaches:
         (folder / "breaches").write_text("\n".join(breaches) + "\n")
