@@ -198,8 +198,9 @@ class Node(Share, kw_only=True):
                 node._rerank(parent)
             # Time used while no sibling wanted any is not a debt.
             first = parent.line[parent.line_heap[0] & LOT] if parent.line else node
-            if first.used > parent.clock:
-                parent.clock = first.used
+            if first.used > parent.clock and node.used > parent.clock:
+                # Nor may a node that is out of the line, at its limit, lose its lead by running.
+                parent.clock = first.used if first.used < node.used else node.used
             node = parent
 
     def learn(self, lasted_ms: float, count: int) -> None:
