@@ -28,6 +28,7 @@ from tests.simulation.world import World
 
 _PATIENCE_MS = 100_000
 _CATCH_UP_MS = 4_000
+_LAP_TURNS = 12  # idle ones, in which a lap over an account's functions has come to each
 _RETRY_DELAY_MS = 1_000  # the longest that executors ask for
 
 
@@ -158,9 +159,11 @@ class Run:
         most = max((lease.attempt for lease in history.leases if lease.may_have("fail")), default=0)
         world.scheduler.time_ms += (_RETRY_DELAY_MS << most) + 2 * world.skew_ms
         history.drained_ms = world.scheduler.time_ms
-        idle = 0
-        while idle < 2:
+        idle, enough = 0, 2
+        while idle < enough:
             self.await_owners()
+            if any(host.takes_turns() for host in self.services):
+                enough = _LAP_TURNS
             hosts = [x for x in self.services if any(map(x.owns, world.engines))]
             runs = self.executor.workflows.leases
             leases = [y for x in hosts for y in self.executor.lease(20, ttl=30, host=x)]

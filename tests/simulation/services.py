@@ -162,6 +162,10 @@ class ServiceHost(_Supervised):
         """Whether it thinks so."""
         return self.service.owners[name].leasing
 
+    def takes_turns(self):
+        """Whether an account has more due functions than memory may have stand-ins for."""
+        return any(x.state and x.state.overflowing for x in self.service.owners.values())
+
     def _crashed(self):
         self.restart()
         self.world.scheduler.poke()
