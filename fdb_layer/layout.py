@@ -74,6 +74,7 @@ MOVED_LEASES = _space(b"V", Owner.FUNCTION)  # identity -> MovedLease, until a m
 SCHEDULES = _space(b"C", Owner.FUNCTION)  # function + 12 bytes of its id -> ScheduleState
 PAUSED_SCHEDULES = _space(b"P", Owner.FUNCTION)  # the same -> its due time; it has no timer
 MAILBOXES = _space(b"b", Owner.FUNCTION)  # a run's identity + field; see `journals.py`
+FULL_MAILBOXES = _space(b"B", Owner.FUNCTION)  # a run's identity -> FullMailbox
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only

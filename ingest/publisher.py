@@ -18,6 +18,7 @@ from fairlane.ingest.batching import Batcher
 from fairlane.ingest.cache import open_producer_cache
 from fairlane.ingest.full_accounts import (
     PRODUCER_TTL_MS,
+    REFUSABLE,
     FullAccounts,
     ProducersFullAccounts,
     check_room,
@@ -134,7 +135,7 @@ class Publisher:
         `max_queued` does not refuse events that their sender has been told are `accepted`.
         """
         call = self._prepare(events, bulk)
-        if self._full and not accepted and any(isinstance(event, Enqueue) for event in events):
+        if self._full and not accepted and any(isinstance(x, REFUSABLE) for x in events):
             check_room(events, self._full.limits())
         written = self._batchers[call.lane, call.large].submit(call, may_block=True)
         return _conclude(call, written.result())
@@ -147,7 +148,7 @@ class Publisher:
                 call = self._prepare(events, bulk)
             else:
                 call = await asyncio.to_thread(self._prepare, events, bulk)
-            if self._full and not accepted and any(isinstance(event, Enqueue) for event in events):
+            if self._full and not accepted and any(isinstance(x, REFUSABLE) for x in events):
                 check_room(events, await self._full.limits_async())
             written = self._batchers[call.lane, call.large].submit(call)
             if written not in self._awaited:

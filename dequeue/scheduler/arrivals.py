@@ -34,6 +34,8 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         copies[part.name] += part.copies
     adopt_all(state, [*arrival.rules, *(each for part in parts for each in part.rules)])
     merge_schedules(state, parts, replaying=arrival.replaying)
+    if copies:  # before any item, which a purge may end together with its signals
+        admit_signals(state, copies, limit=arrival.from_events and not arrival.replaying)
     merged = _admit(state, created)
     if arrival.leases:
         adopt_leases(state, copies, arrival.leases)
@@ -41,7 +43,6 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         note_cancels(state, copies)
         if arrival.from_events:
             cancel_on_arrival(state, copies)
-        admit_signals(state, copies, limit=arrival.from_events and not arrival.replaying)
         if arrival.replaying:
             drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)

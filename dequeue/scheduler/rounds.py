@@ -33,12 +33,15 @@ from fairlane.fdb_layer.round_rows import RoundRows
 
 _MOST_ITEMS = 2_000  # of one round's arrivals
 _READ_PER_WRITTEN = 10  # bytes, for the same cost
+_RUN_READ_BYTES = 200
 
 
 def cost(state: State, rows: RoundRows) -> int:
     """Of the round so far, in bytes to write."""
     rosters = sum(roster.size for roster in state.rosters)
-    return rows.size + rosters + rows.scanned // _READ_PER_WRITTEN
+    return (
+        rows.size + rosters + _RUN_READ_BYTES * state.run_reads + rows.scanned // _READ_PER_WRITTEN
+    )
 
 
 def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:

@@ -79,6 +79,7 @@ class State:
         self.reviews: dict[Function, bytes] = {}  # where each one's pass over its keys goes on
         self.full_review: bytes | None = None
         self.crowded: dict[Function, None] = {}  # they have too many keys in memory
+        self.dozing: dict[bytes, int] = {}  # functions, since each filed an item that is far off
         self.headroom = self.excess = 0  # of memory; see `evicting.py`
         self.next_account = b""  # this and the next two: see `finding.py`
         self.overflowing: dict[bytes, tuple[bytes, bool]] = {}
@@ -107,6 +108,7 @@ class State:
         self.timers = Timers(tx, now_ms)
         self.groups = Tally(tx, now_ms, self.window_ms)
         self.new: list[Entry] = []
+        self.run_reads = 0  # of workflows' signals and children, which lead to few writes
         self.new_queues = 0  # how many it has brought into memory
         self.rosters: dict[Roster, None] = {}  # those that have changed
         self.backlogs: dict[Function, list[int]] = {}  # the change in filed and in dead items
