@@ -29,7 +29,9 @@ from fairlane.processors.prepare import prepare
 from fairlane.runtime.clock import Clock, ManualClock
 from fairlane.schemas.config import Config
 from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.flows import Full
 from fairlane.schemas.routes import INPUT_LANES, Topic
+from fairlane.schemas.steps import MAX_SIGNALS
 
 
 class RecordingLog(MemoryLog):
@@ -38,7 +40,8 @@ class RecordingLog(MemoryLog):
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)
         self.published: list[tuple[int, bytes]] = []  # each record, with its time
-        self.limits_backlogs = False  # whether any record may have set a `max_queued`
+        self._limits_backlogs = False  # whether any record may have set a `max_queued`
+        self._signals = 0  # at least as many as have been published
         self._unrecorded_thread: int | None = None
         self._pid = os.getpid()
         self._from_children: IO[bytes] | None = None
@@ -47,9 +50,15 @@ class RecordingLog(MemoryLog):
     def in_child(self) -> bool:
         return os.getpid() != self._pid
 
+    @property
+    def may_refuse(self) -> bool:
+        """Whether any account or mailbox could be full."""
+        return self._limits_backlogs or self._signals >= MAX_SIGNALS
+
     def append(self, entries: Sequence[Entry]) -> None:
         super().append(entries)
-        self.limits_backlogs |= any(b'"max_queued"' in entry.value for entry in entries)
+        self._limits_backlogs |= any(b'"max_queued"' in entry.value for entry in entries)
+        self._signals += sum(entry.value.count(b'"signal"') for entry in entries)
         if self._from_children and self.in_child:
             # This is a forked copy of the log, which will be thrown away.
             self._from_children.write(pickle.dumps(list(entries)))
@@ -87,10 +96,10 @@ class RecordingLog(MemoryLog):
 class ExactFullAccounts(FullAccounts):
     """The testing kit's, which asks for every call, on the caller's thread."""
 
-    def limits(self) -> Mapping[str, int]:
+    def limits(self) -> Full:
         return self._ask()
 
-    async def limits_async(self) -> Mapping[str, int]:
+    async def limits_async(self) -> Full:
         return self._ask()
 
 

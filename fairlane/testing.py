@@ -23,7 +23,7 @@ from fairlane.executor.handlers import Item
 from fairlane.executor.jobs import Job
 from fairlane.executor.payloads import decode_any
 from fairlane.executor.stepping import Stepper
-from fairlane.fdb_layer.full_accounts import full_accounts
+from fairlane.fdb_layer.full_accounts import all_full
 from fairlane.ingest.producer import AsyncProducer, Producer
 from fairlane.ingest.results import LocalResultReader
 from fairlane.runtime.clock import ManualClock, SystemClock
@@ -32,6 +32,7 @@ from fairlane.schemas.config import parse_config
 from fairlane.schemas.errors import InvalidInput, Refused
 from fairlane.schemas.event_json import parse_event, split_record
 from fairlane.schemas.events import DEFAULT_ENV, Enqueue, due_ms
+from fairlane.schemas.flows import Full
 from fairlane.schemas.functions import Named, name_of
 from fairlane.schemas.leases import ABANDON, Result, ResultStatus
 from fairlane.schemas.limits import MAX_LEASES, MAX_TTL_SECONDS
@@ -252,13 +253,13 @@ class MemoryQueue:
             self._heard = len(self._log.published)
             self._system.pump()
 
-    def _full_accounts(self) -> dict[str, int]:
+    def _full_accounts(self) -> Full:
         """Exact, so that a test can tell which enqueue is the first to be refused."""
-        if not self._log.limits_backlogs or self._log.in_child:
+        if not self._log.may_refuse or self._log.in_child:
             return {}
         self._pump()
         databases = self._system.databases.values()
-        return dict(chain.from_iterable(full_accounts(each).items() for each in databases))
+        return dict(chain.from_iterable(all_full(each).items() for each in databases))
 
     def _hear_cancels(self, job: Job) -> None:
         self._pump()

@@ -33,6 +33,7 @@ class Counts(msgspec.Struct, array_like=True):
 
     waiting: int = 0
     refused: int = 0  # since it was last empty
+    listed: bool = False  # whether it has a row among the full mailboxes
 
 
 def read_counts(tx: Transaction, runs: Iterable[bytes]) -> dict[bytes, Counts]:

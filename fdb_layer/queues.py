@@ -22,6 +22,7 @@ class Info(Struct, frozen=True, array_like=True):
     # If limits have put off any key's pointer beyond its first item, what those limits were.
     key_rules: bytes = b""
     in_order: bool = False  # while `copying`: it has the oldest items of each key
+    signalled: bool = False  # whether any of its ids has ever been sent a signal
 
     @property
     def lacks_older(self) -> bool:

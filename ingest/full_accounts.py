@@ -1,4 +1,4 @@
-"""What a producer knows of the accounts that have reached their `max_queued`.
+"""What a producer knows of the accounts at their `max_queued`, and of full mailboxes.
 
 Publishing does not depend on it: when nothing can be learned, no account counts as full.
 """
@@ -7,21 +7,22 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from random import Random
 
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines import open_engine
-from fairlane.fdb_layer.full_accounts import full_accounts
+from fairlane.fdb_layer.full_accounts import all_full
 from fairlane.runtime.clock import Clock
 from fairlane.runtime.service_client import ServiceClient
 from fairlane.schemas.assignments import FullAccountsReply
 from fairlane.schemas.config import Config
 from fairlane.schemas.decoding import decode_json
 from fairlane.schemas.errors import FairlaneError, QueueFull
-from fairlane.schemas.events import Enqueue, Event
+from fairlane.schemas.events import Enqueue, Event, Signal
+from fairlane.schemas.flows import Full, full_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,9 @@ _OLDEST_MS = 2_000  # while a source is down no caller waits, and an older answe
 _TIMEOUT_SECONDS = 1.0
 _REST_MS = 5_000
 
-Source = Callable[[], Mapping[str, int]]
+REFUSABLE = (Enqueue, Signal)
+
+Source = Callable[[], Full]
 
 
 class FullAccounts:
@@ -44,13 +47,13 @@ class FullAccounts:
         self._clock = clock
         self._ttl_ms = ttl_ms
         self._asking = threading.Lock()
-        self._limits: Mapping[str, int] = {}
+        self._limits: Full = {}
         self._asked_ms = 0
-        self._task: asyncio.Task[Mapping[str, int]] | None = None
+        self._task: asyncio.Task[Full] | None = None
         self._awaited = False
 
-    def limits(self) -> Mapping[str, int]:
-        """Of the accounts that are full."""
+    def limits(self) -> Full:
+        """Of the accounts and mailboxes that are full."""
         if not self._fresh and self._asking.acquire(blocking=not self._usable):
             try:
                 if not self._fresh:
@@ -60,7 +63,7 @@ class FullAccounts:
                 self._asking.release()
         return self._recent
 
-    async def limits_async(self) -> Mapping[str, int]:
+    async def limits_async(self) -> Full:
         """Either no caller waits for an answer or all do, so that calls keep their order."""
         task = self._task
         if task is None or task.done():
@@ -80,7 +83,7 @@ class FullAccounts:
         return 0 <= self._clock.now_ms() - self._asked_ms < self._ttl_ms
 
     @property
-    def _recent(self) -> Mapping[str, int]:
+    def _recent(self) -> Full:
         return self._limits if 0 <= self._clock.now_ms() - self._asked_ms < _OLDEST_MS else {}
 
     @property
@@ -89,12 +92,12 @@ class FullAccounts:
         age_ms = self._clock.now_ms() - self._asked_ms
         return age_ms < _USABLE_TTLS * self._ttl_ms or any(self._sources.values())
 
-    def _ask(self) -> dict[str, int]:
-        limits: dict[str, int] = {}
+    def _ask(self) -> Full:
+        limits: Full = {}
         for source, resting_until_ms in self._sources.items():
             if self._clock.now_ms() >= resting_until_ms:
                 try:
-                    limits |= source()
+                    limits = {**limits, **source()}
                     self._sources[source] = 0
                 except FairlaneError as error:
                     logger.info("publishing without regard to `max_queued`: %s", error)
@@ -105,7 +108,7 @@ class FullAccounts:
 class ProducersFullAccounts(FullAccounts):
     """Once its sources have failed, it tries them again on a thread, so that no publish waits."""
 
-    def limits(self) -> Mapping[str, int]:
+    def limits(self) -> Full:
         if not (rests := list(self._sources.values())) or not all(rests):
             return super().limits()
         if self._clock.now_ms() >= min(rests) and not self._asking.locked():
@@ -113,7 +116,7 @@ class ProducersFullAccounts(FullAccounts):
         return {}
 
 
-def check_room(events: Iterable[Event], full: Mapping[str, int]) -> None:
+def check_room(events: Iterable[Event], full: Full) -> None:
     for event in events if full else ():
         if isinstance(event, Enqueue) and event.account in full:
             raise QueueFull(
@@ -121,10 +124,18 @@ def check_room(events: Iterable[Event], full: Mapping[str, int]) -> None:
                 f"{full[event.account]:,} waiting items, so this call published nothing; "
                 "try again when some have run, or raise the limit"
             )
+        if isinstance(event, Signal) and (
+            limit := full.get((event.account, event.env, event.function, event.id))
+        ):
+            raise QueueFull(
+                f"run `{event.id}` of function `{event.function}` of account `{event.account}` has "
+                f"{limit:,} signals waiting, which fills its mailbox, so this call published "
+                "nothing; try again when it has received some"
+            )
 
 
 def from_databases(databases: Iterable[Database]) -> list[Source]:
-    return [partial(full_accounts, each, _TIMEOUT_SECONDS) for each in databases]
+    return [partial(all_full, each, _TIMEOUT_SECONDS) for each in databases]
 
 
 def producer_sources(
@@ -136,18 +147,19 @@ def producer_sources(
     opened: dict[str, Database] = {}
     engines = owned.enter_context(ExitStack())
 
-    def read(name: str) -> Mapping[str, int]:
+    def read(name: str) -> Full:
         place = config.databases[name]
         if name not in opened:
             if not os.path.exists(str(place.path)):
                 return {}
             engine = engines.enter_context(closing(open_engine(place, config.namespace)))
             opened[name] = Database(name, engine, config, clock, Random())
-        return full_accounts(opened[name], _TIMEOUT_SECONDS)
+        return all_full(opened[name], _TIMEOUT_SECONDS)
 
     return [partial(read, name) for name in config.databases]
 
 
-def _ask_service(client: ServiceClient) -> Mapping[str, int]:
+def _ask_service(client: ServiceClient) -> Full:
     reply = client.call("GET", "/v1/full", timeout=_TIMEOUT_SECONDS)
-    return decode_json(reply, FullAccountsReply).accounts
+    full = decode_json(reply, FullAccountsReply)
+    return full_of(full.accounts, full.mailboxes)

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from fairlane.schemas.fields import Name
+from fairlane.schemas.flows import FullMailbox
 from fairlane.schemas.limits import MAX_REQUEST_EVENTS
 from fairlane.schemas.routes import Assignment
 
@@ -28,7 +29,8 @@ class AssignmentsReply(Struct, frozen=True):
     assignments: list[Assignment]  # each account's place
 
 
-class FullAccountsReply(Struct, frozen=True):
+class FullAccountsReply(Struct, frozen=True, omit_defaults=True):
     """The accounts that have reached their `max_queued`, each with that limit."""
 
     accounts: dict[str, int]  # by account, its `max_queued`
+    mailboxes: list[FullMailbox] = []  # the workflows' runs that take no more signals

@@ -45,7 +45,7 @@ class Refused(FairlaneError):
 
 
 class QueueFull(Refused):
-    """An account has reached its `max_queued`. Nothing was published; try again later."""
+    """An account is at its `max_queued`, or a run's mailbox is full. Nothing was published."""
 
     code = "queue_full"
 

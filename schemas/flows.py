@@ -6,6 +6,8 @@ are each a marker in the run's function, and a child's record names its parent.
 Fields are stored by position: add new ones at the end, with a default.
 """
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -68,8 +70,27 @@ class Letter(Struct, frozen=True, array_like=True, gc=False):
 
     name: str
     data: Text  # empty once it has been received
-    until_ms: int  # it is for a run that was enqueued by then
+    until_ms: int  # a repeat that was sent by then adds nothing
     received_by: bytes = b""  # that run's stamp
+
+
+class FullMailbox(Struct, frozen=True):
+    """A run that is sent no more signals until it has received one."""
+
+    account: str  # the run's
+    env: str  # its environment
+    function: str  # its workflow
+    id: str  # its id
+    limit: int  # how many signals wait for it
+
+
+# What producers refuse, each with its limit: an account's name, or a run's four names.
+Full = Mapping[str | tuple[str, str, str, str], int]
+
+
+def full_of(accounts: Mapping[str, int], mailboxes: list[FullMailbox]) -> Full:
+    runs = (((x.account, x.env, x.function, x.id), x.limit) for x in mailboxes)
+    return dict([*accounts.items(), *runs])
 
 
 class Brood(Struct, frozen=True, array_like=True, order=True, gc=False):
@@ -97,15 +118,20 @@ class Flow(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     page: Page | None = None
     letter: Letter | None = None
     brood: Brood | None = None
+    # Each of these holds for the item that the identity had at that time.
+    purged_ms: int = 0  # when it, or a run above it, was purged
+    disowned_ms: int = 0  # when a run above it was cancelled or purged
 
 
 NO_FLOW = Flow()
+
+_LATEST_WINS = tuple(name for name in Flow.__struct_fields__ if name != "letter")
 
 
 def merged_flows(ours: Flow, theirs: Flow) -> Flow:
     latest = {
         name: max(value, getattr(ours, name) or value)
-        for name in ("journal", "parked", "parent", "until_ms", "page", "brood")
+        for name in _LATEST_WINS
         if (value := getattr(theirs, name))
     }
     letter = ours.letter or theirs.letter
@@ -117,5 +143,7 @@ def merged_flows(ours: Flow, theirs: Flow) -> Flow:
 def _merged_letters(*both: Letter) -> Letter:
     """A repeat adds nothing within the window. After it, only a run that has not had it gets it."""
     first, last = sorted(both, key=lambda each: (each.data.stamp, each.data.size))
+    if first.data.stamp == last.data.stamp:
+        first = replace(first, until_ms=max(first.until_ms, last.until_ms))
     again = int.from_bytes(last.data.stamp[:6]) > first.until_ms
     return replace(last if again else first, received_by=max(each.received_by for each in both))

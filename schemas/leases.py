@@ -129,7 +129,7 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 
     @property
     def has_values(self) -> bool:
-        has_steps = self.outcome == "step"
+        has_steps = self.outcome == "step" or bool(self.steps)
         return (
             self.progress is not UNSET
             or self.result is not UNSET
@@ -141,7 +141,7 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     def values_size(self) -> int:
         size = len(json_of(self.progress)) + len(json_of(self.result))
         if self.outcome != "step":
-            return size
+            return size + sum(each.weight for each in self.steps)
         # With no change it reads the journal, and a wait may end with a value as large.
         may_read = not self.steps or any(each.kind not in ("step", "sleep") for each in self.steps)
         return size + may_read * MAX_CHANGE_BYTES // 6 + sum(each.weight for each in self.steps)

@@ -29,6 +29,7 @@ _MOST_ACCOUNTS = 100_000
 _KEPT_KEYS = 32  # of a function that is in use, however short memory is
 _IDLE_MS = 300_000
 _CROWDED_IDLE_MS = 1_000  # when memory is short
+_DOZING_MS = 2_000  # when all of a function's work is far off
 _LAP_MS = 60_000
 _MOST_LOOKS = 400  # of one round
 _MOST_NEW_KEYS = 3_000  # as many as a round's arrivals can bring
@@ -39,6 +40,7 @@ _QUEUES, _WAITING, _SEEN = attrgetter("queues"), attrgetter("waiting"), attrgett
 def tidy(state: State, shares: Shares) -> None:
     """Look at some of what is in memory, in turn."""
     _drop_far_off(state)
+    _drop_dozing(state)
     _thin_out_keys(state)
     _shed_excess(state)
     count = max(len(state.functions), len(state.accounts))
@@ -75,10 +77,24 @@ def _drop_far_off(state: State) -> None:
     for queue in state.far_off:
         if queue.function.queues.get(queue.id) is not queue or not is_far_off(state, queue):
             continue
+        state.dozing.pop(queue.function.id, None)
+        state.dozing[queue.function.id] = state.now_ms
         if not (evict_queue(state, queue) or queue.ordered):
             for line in queue.lines.values():
                 line.depth = 0
                 trim(queue, line, 0)
+
+
+def _drop_dozing(state: State) -> None:
+    """A function costs kilobytes, and sleeping runs may be spread over very many."""
+    before_ms, looks = state.now_ms - _DOZING_MS, _MOST_LOOKS
+    while looks > 0 and next(iter(state.dozing.values()), LAST_MS) <= before_ms:
+        del state.dozing[node := next(iter(state.dozing))]
+        function = state.functions.get(node)
+        looks -= 1 + (len(function.queues) if function else 0)
+        idle = function and function.seen_ms <= before_ms and not function.account.away
+        if function and idle and all(is_far_off(state, x) for x in function.queues.values()):
+            evict_function(state, function)
 
 
 def _shed_excess(state: State) -> None:

@@ -14,6 +14,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id
 from fairlane.fdb_layer.timers import PURGE_PAGE
+from fairlane.schemas.flows import NO_FLOW
 from fairlane.schemas.records import Copy, ItemState, Mark, Record
 from fairlane.schemas.stamps import stamp_ms
 
@@ -43,7 +44,7 @@ def load_purges(state: State, items: Iterable[tuple[Function, ItemState | None]]
 def with_purge(state: State, function: Function, record: Record) -> Record:
     """The record with the cancel that a purge amounts to, if one covers its item."""
     mark = _cancel_of(state, function, record.item, record)
-    return replace(record, cancelled=mark) if mark else record
+    return _cancelled(function, record, mark, record) if mark else record
 
 
 def copy_with_purge(state: State, function: Function, old: Record | None, copy: Copy) -> Copy:
@@ -51,9 +52,9 @@ def copy_with_purge(state: State, function: Function, old: Record | None, copy: 
     new = copy.record
     known = (new, old) if old else (new,)
     if mark := _cancel_of(state, function, new.item, *known):
-        return Copy(replace(new, cancelled=mark))
+        return Copy(_cancelled(function, new, mark, *known))
     if old and (mark := _cancel_of(state, function, old.item, *known)):
-        return Copy(replace(new, cancelled=mark), copy.data)
+        return Copy(_cancelled(function, new, mark, *known), copy.data)
     return copy
 
 
@@ -78,6 +79,13 @@ def waits_for_clearing(state: State, queue: Queue, item: ItemState) -> bool:
     if state.tx.get(layout.PURGES + node) is None:
         start_clearing(state, node)
     return True
+
+
+def _cancelled(function: Function, record: Record, mark: Mark, *known: Record) -> Record:
+    """A workflow's run is also flagged, so that its timer removes what belongs to it."""
+    if function.info.signalled or any(each.flow for each in known):
+        record = replace(record, flow=replace(record.flow or NO_FLOW, purged_ms=mark.at_ms))
+    return replace(record, cancelled=mark)
 
 
 def _whole_function(function: Function) -> bytes:

@@ -39,6 +39,7 @@ from fairlane.schemas.events import (
     Signal,
     Unschedule,
 )
+from fairlane.schemas.flows import FullMailbox
 from fairlane.schemas.leases import (
     LeaseReply,
     LeaseRequest,
@@ -223,7 +224,11 @@ async def assign(context: Context, body: AssignmentsRequest) -> AssignmentsReply
 
 
 async def full_accounts(context: Context, _: None) -> FullAccountsReply:
-    return FullAccountsReply(dict(await context.parts.backend.full.limits_async()))
+    full = (await context.parts.backend.full.limits_async()).items()
+    return FullAccountsReply(
+        {name: limit for name, limit in full if isinstance(name, str)},
+        [FullMailbox(*names, limit) for names, limit in full if not isinstance(names, str)],
+    )
 
 
 async def operate(name: str, context: Context, arguments: Struct) -> Any:

@@ -89,7 +89,7 @@ ROUTES = (
         "full",
         "GET",
         "/v1/full",
-        "The accounts that have reached their `max_queued`",
+        "The accounts that have reached their `max_queued`, and the full mailboxes",
         handlers.full_accounts,
         FullAccountsReply,
         role="metadata",

@@ -43,6 +43,11 @@ def is_moving(writer: Writer, entry: Step, change: StepChange) -> bool:
     return home.awaits(layout.function_id(name)) or read_applied(tx) < read_sequence(tx)
 
 
+def may_collect(writer: Writer) -> bool:
+    """Whether the request has room for another step's ends."""
+    return writer.collected < _COLLECTED
+
+
 def create(writer: Writer, entry: Step, change: StepChange) -> None:
     """Enqueue a step's next children."""
     state, name = writer.state, writer.function.info.name
@@ -96,6 +101,8 @@ def collect(writer: Writer, entry: Step) -> None:
     indexes = range(entry.collected, min(entry.size, entry.collected + _COLLECTED))
     identities = [node + layout.digest(f"{prefix}/{index}") for index in indexes]
     found = current_copies(state, identities)
+    state.run_reads += len(identities)
+    writer.collected += len(identities)
     if writer.function.account.known_home.arriving and len(found) < len(identities):
         return
     records = [found[each].record if each in found else Record("") for each in identities]

@@ -31,6 +31,7 @@ class Writer:
         self.children = self.journal.children
         self.entries: list[Step] = []
         self.size = 0  # of those
+        self.collected = 0  # how many children it has read
         self.logged: list[Record] = []  # markers that the log must get together with the journal
         self._lines: list[bytes] = []
 

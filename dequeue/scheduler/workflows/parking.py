@@ -45,7 +45,10 @@ def after_lease(state: State, function: Function, record: Record, result: Result
 def wake(state: State, function: Function, record: Record, parked: Parked) -> None:
     """If what it waits for has come."""
     item, run = record.item, function.id + layout.digest(record.id)
-    if item is None or run in function.leases or item.due_ms <= state.now_ms:
+    # During a move each parking leads here, and the run may not be able to decide its waits yet.
+    may_spin = function.account.known_home.arriving and parked.more
+    due_ms = state.now_ms + _MOVE_WAIT_MS * (may_spin or not has_its_markers(function))
+    if item is None or run in function.leases or item.due_ms <= due_ms:
         return
     waiters = [function.id + layout.digest(waiter_id(group)) for group in parked.groups]
     if (
@@ -53,7 +56,7 @@ def wake(state: State, function: Function, record: Record, parked: Parked) -> No
         or oldest_mail(state, function, run, item, list(parked.signals))
         or any(has_gathered(each.record) for each in current_copies(state, waiters).values())
     ):
-        item = replace(item, revision=item.revision + 1, due_ms=state.now_ms)
+        item = replace(item, revision=item.revision + 1, due_ms=due_ms)
         merge_copies(state, {function.info.name: [Copy(Record(record.id, item))]})
 
 

@@ -33,9 +33,12 @@ def oldest_mail(
     """For each of the names that has one, the oldest signal that the run has yet to receive."""
     # One from a window before the enqueue has gone, whether or not it has been swept.
     since = layout.time(max(0, stamp_ms(item.stamp) - state.window_ms))
+    if function.account.purged_within:
+        since = max(since, layout.after(covering_purge(state, function, replace(item, stamp=b""))))
     prefixes = {name: letters_prefix(run, name) for name in names}
     found: dict[str, Mail] = {}
     while prefixes:
+        state.run_reads += len(prefixes)
         firsts = state.tx.scan_many([layout.under(x, 1, x + since) for x in prefixes.values()])
         rows = {name: own[0] for name, own in zip(prefixes, firsts, strict=True) if own}
         copies = read_copies(state.tx, [function.id + value for _, value in rows.values()])
@@ -43,11 +46,7 @@ def oldest_mail(
         for name, (key, value) in rows.items():
             record = copy.record if (copy := copies.get(function.id + value)) else Record("")
             letter = record.flow.letter if record.flow else None
-            if (
-                letter
-                and key.endswith(letter.data.stamp)
-                and _is_for(state, function, item, letter)
-            ):
+            if letter and key.endswith(letter.data.stamp) and _is_new_to(item, letter):
                 found[name] = Mail(record, letter)
                 del prefixes[name]
             else:
@@ -78,7 +77,5 @@ def keys_of(function: bytes, record: Record) -> Iterator[bytes]:
         yield from page_keys(function, record.flow.letter.data)
 
 
-def _is_for(state: State, function: Function, item: ItemState, letter: Letter) -> bool:
-    if not letter.data.size or letter.received_by == item.stamp:
-        return False
-    return not covering_purge(state, function, replace(item, stamp=letter.data.stamp))
+def _is_new_to(item: ItemState, letter: Letter) -> bool:
+    return letter.data.size > 0 and letter.received_by != item.stamp

@@ -148,7 +148,8 @@ def _decide(writer: Writer, waits: list[tuple[Step, StepChange]]) -> None:
     undecided = {entry.name: entry for entry, change in waits if _is_new(change)}
     for number, (_, entry, decide) in enumerate(ready):
         # The run may give up a wait once another has ended, and must not lose a signal by that.
-        if number and (entry.kind == "signal" or writer.size > MAX_CHANGE_BYTES):
+        is_full = writer.size > MAX_CHANGE_BYTES or not children.may_collect(writer)
+        if number and (entry.kind == "signal" or is_full):
             break
         undecided.pop(entry.name, None)
         decide()
@@ -172,6 +173,7 @@ def decisions(writer: Writer, waits: list[Step]) -> list[tuple[int, Step, Callab
         if each.group and complete
     }
     waiters = current_copies(state, identities.values()) if identities else {}
+    state.run_reads += len(identities)
     ready: list[tuple[int, Step, Callable[[], object]]] = []
     for entry in waits:
         until_ms = to_ms(entry.until) if entry.until else LAST_MS
