@@ -117,6 +117,7 @@ def sweep(rig):
 
 @pytest.mark.parametrize("kind", ["simulated", "lmdb", "fdb"])
 def test_no_key_or_value_holds_anything_of_it(kind, request, monkeypatch):
+    monkeypatch.setattr("fairlane.dequeue.scheduler.workflows.mailboxes.MAX_SIGNALS", 1)
     with rig_on(kind, request) as rig:
         use_everything(rig)
         spaces = {key[:1] for _, key, _ in traces(rig.engines, "acme")}
