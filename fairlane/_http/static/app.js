@@ -29,6 +29,7 @@ import { searchPage } from "./search.js";
 import { noteExecutorTime } from "./shares.js";
 import { alarms, failure, tokenPrompt, topBar } from "./shell.js";
 import { usage } from "./usage.js";
+import { fitTables } from "./widgets.js";
 
 // About how long a processor takes to apply an event.
 const APPLY_MS = 400;
@@ -134,6 +135,7 @@ function render() {
     denial
       ? h("main", tokenPrompt(denial, signIn))
       : h("main", { key: visits, tabindex: -1, autofocus: visits > 1 }, body()));
+  fitTables();
 }
 
 function body() {

@@ -24,7 +24,7 @@ export const dead = {
       get("dead/groups", filter),
     ]);
     const unreachable = [...new Set([...list.unreachable, ...summary.unreachable])];
-    const fresh = { ...summary, unreachable, letters: list.dead, next: list.next };
+    const fresh = { ...summary, unreachable, letters: list.dead, listed: list.dead, next: list.next };
     return stale ? fresh : inPlace(last, fresh);
   },
 

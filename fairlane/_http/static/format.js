@@ -44,4 +44,7 @@ export const localTime = (at, timeZone) =>
 export const clockTime = (at, timeStyle = "short") =>
   new Date(at).toLocaleTimeString(undefined, { timeStyle });
 
-export const json = (value) => JSON.stringify(value, null, 2);
+/** A character that changes the direction of text is escaped, or it would scramble what follows. */
+export const json = (value, indent = 2) =>
+  JSON.stringify(value, null, indent)
+    .replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);

@@ -117,10 +117,11 @@ export function letterButtons(listed, suffix = "") {
 }
 
 /**
- * The same for all of a group, within the `scope` of a list that shows `letters`.
+ * The same for all of a group, within the `scope` of a list. `listed` has the letters of its last
+ * reading: a row that was only kept in place may be in a database that the group leaves out.
  * The service refuses if the group's members have changed.
  */
-export function groupButtons(group, suffix, { scope, letters, complete, unreachable }) {
+export function groupButtons(group, suffix, { scope, listed, complete, unreachable }) {
   const filter = { ...scope, error: group.error };
   const others = group.accounts - Object.keys(group.by_account).length;
   const every = h("span.faint", "every one");
@@ -151,7 +152,7 @@ export function groupButtons(group, suffix, { scope, letters, complete, unreacha
         label: labelOf(type),
         request: announce(capital(type)),
       };
-      mark(type, letters.filter((letter) => !standing(letter) && covers(sweep, letter)));
+      mark(type, listed.filter((letter) => !standing(letter) && covers(sweep, letter)));
       sweeps.push(sweep);
     }
     return spendable(type, capital(type) + suffix, group.count === 0 || Boolean(earlier),

@@ -41,13 +41,14 @@ function stepRow(step, run, { start, end }) {
   const [from, to] = [Date.parse(step.started_at), open ? end : Date.parse(step.ended_at)];
   const part = (ms) => String(Math.max(0, ms) / Math.max(1, end - start));
   return h("li", { key: step.name, class: tone, "aria-label": step.name },
-    h("div.step", h("b.name", step.name), h("span.tag", KINDS[step.kind]), badge(tone, state)),
-    h("div.track", h("span", { "--from": part(from - start), "--part": part(to - from) })),
-    h("div.soft.times",
-      h("time", { datetime: step.started_at }, localTime(step.started_at)),
-      ` · ${duration(Math.max(0, to - from) / 1000)}`,
-      step.attempts > 0 && ` · ${plural(step.attempts, "failed attempt")}`),
+    h("div",
+      h("div.step", h("b.name", step.name), h("span.tag", KINDS[step.kind]), badge(tone, state)),
+      h("div.soft.times",
+        h("time", { datetime: step.started_at }, localTime(step.started_at)),
+        ` · ${duration(Math.max(0, to - from) / 1000)}`,
+        step.attempts > 0 && ` · ${plural(step.attempts, "failed attempt")}`)),
     h("div.outcome",
+      h("div.track", h("span", { "--from": part(from - start), "--part": part(to - from) })),
       open && isLive(run) && waitsFor(step),
       step.children && children(step, run),
       step.error && h("pre.error", step.error),
@@ -76,7 +77,7 @@ function children({ kind, children: { function: name, prefix, size, group, faile
 function value(step) {
   if (step.value_omitted) return h("p.faint", "The run's values are too large to show this one.");
   if (step.value == null) return null;
-  const text = JSON.stringify(step.value);
+  const text = json(step.value, 0);
   if (text.length <= SHORT_VALUE) return h("pre", text);
   return h("details",
     h("summary", `Its value, of ${plural(text.length, "character")}`),

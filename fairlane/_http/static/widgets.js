@@ -5,9 +5,10 @@ import { h, textOf } from "./dom.js";
 import { capital, count, localTime, relative } from "./format.js";
 
 const MOMENT = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00/g;
-// In a narrower window a table's rows become blocks. Actions need more room to stay in sight.
-const TABLE_PIXELS = 720;
-const TABLE_WITH_ACTIONS_PIXELS = 1_100;
+const PHONE_PIXELS = 720;
+
+// For each table, the window's width when it was found not to fit.
+const tooWideAt = new WeakMap();
 
 export const none = h("span.faint", "–");
 export const badge = (tone, text, title) => h("span.badge", { class: tone, title }, text);
@@ -66,15 +67,24 @@ export function table(rows, key, ...wanted) {
   // A narrow screen has no row of titles, and shows each cell's label instead.
   const cells = (row) => columns.map(([title, cell, kind]) =>
     h("td", { class: kind, "data-label": textOf(title) }, cell(row)));
-  const acts = columns.some(([, , kind]) => kind === "acts");
-  const stacked = innerWidth < (acts ? TABLE_WITH_ACTIONS_PIXELS : TABLE_PIXELS);
-  return h("div.scroll", { class: stacked && "stacked" },
+  return h("div.scroll",
     h("table",
       h("thead", h("tr", columns.map(([title, , kind]) => h("th", { class: kind }, title)))),
       h("tbody", rows.map((row) => h("tr", { key: JSON.stringify(key(row)) }, cells(row))))));
 }
 
-/** A table's last column, which stays in sight however wide the others are. */
+/** Stack the cells of each table that is too wide. It stays so, or its rows would jump about. */
+export function fitTables() {
+  for (const holder of document.querySelectorAll(".scroll")) {
+    if (tooWideAt.get(holder) === innerWidth) continue;
+    holder.toggleAttribute("data-stacked", false);
+    if (innerWidth < PHONE_PIXELS || holder.scrollWidth > holder.clientWidth) {
+      holder.toggleAttribute("data-stacked", true);
+      tooWideAt.set(holder, innerWidth);
+    }
+  }
+}
+
 export const actionsColumn = (buttons) => ["", (row) => h("div.actions", buttons(row)), "acts"];
 
 /** A column's title that sorts by it, and in reverse if it does already. Names rise, counts fall. */

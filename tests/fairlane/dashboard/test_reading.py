@@ -80,12 +80,12 @@ def test_row_actions_are_in_sight_beside_long_names(page, site, width):
     site.lease(long, executor=long, ttl=600)
     site.applied()
     page.set_viewport_size({"width": width, "height": 900})
-    for name in ("dead", "account", "schedules", "defaults", "executor"):
+    for name in ("dead", "account", "schedules", "defaults", "executor", "item"):
         page.goto("about:blank")
-        visit(page, name, account=long, executor=long)
-        expect(page.locator("td button").first).to_be_visible()
+        visit(page, name, **own, executor=long, id=long)
+        expect(page.locator(".page .actions button").first).to_be_visible()
         right = "all => Math.max(...all.map(each => each.getBoundingClientRect().right))"
-        assert page.locator("td button, .heading button").evaluate_all(right) <= width, name
+        assert page.locator("td, .actions button").evaluate_all(right) <= width, name
         assert page.evaluate("document.documentElement.scrollWidth") <= width, name
 
 

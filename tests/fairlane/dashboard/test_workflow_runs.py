@@ -20,7 +20,7 @@ def broken(site):
     def fetch(id):
         if id in broken:
             raise Fatal(MARKUP)
-        return {"title": MARKUP}
+        return {"title": MARKUP + "\N{RIGHT-TO-LEFT OVERRIDE}"}
 
     @executor.function("page")
     def read_page(item):
@@ -57,7 +57,7 @@ def test_a_run_shows_its_steps_and_leads_to_its_children_and_back(page, site, br
     expect(region(page, "Timeline").locator("b")).to_have_text(
         [MARKUP, "read", "cover", "approval"]
     )
-    expect(step(page, MARKUP).locator("pre")).to_have_text(f'{{"title":"{MARKUP}"}}')
+    expect(step(page, MARKUP).locator("pre")).to_have_text(f'{{"title":"{MARKUP}\\u202e"}}')
     expect(step(page, "approval")).to_contain_text("Waits for the signal approved. Times out in")
     expect(step(page, "read")).to_contain_text("a torn page")
     step(page, "cover").get_by_text("Its value").click()
