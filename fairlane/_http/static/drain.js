@@ -32,8 +32,8 @@ export function addDrainTimes(rows, at = performance.now()) {
 /** `parts` are the rows whose backlogs it includes. If one is stopped, the whole never drains. */
 export function drainTime(row, parts = [row]) {
   const { drain_seconds: seconds, queued, oldest_wait: wait } = row;
-  const stop = queued > 0 && parts.map(stoppedBy).find(Boolean);
-  if (stop) return h("span.faint", stop);
+  const stopped = queued > 0 && parts.find(stoppedBy);
+  if (stopped) return h("span.faint", stoppedBy(stopped), stopped.queued < queued && ", in part");
   if (seconds != null) {
     const unit = [86_400, 3_600, 60].find((each) => seconds >= 2 * each) ?? 1;
     const rounded = Math.max(1, Math.round(seconds / unit));
