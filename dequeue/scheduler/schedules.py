@@ -10,7 +10,7 @@ from fairlane.fdb_layer.records import decode_schedule
 from fairlane.fdb_layer.timers import TICK, Timer
 from fairlane.schemas.messages import Part, Ticked, pack
 from fairlane.schemas.records import FunctionName
-from fairlane.schemas.schedules import ScheduleState
+from fairlane.schemas.schedules import Progress, ScheduleState
 from fairlane.schemas.stamps import stamp_ms
 
 
@@ -61,6 +61,12 @@ def wake_set_back(state: State, timers: Sequence[Timer]) -> None:
             state.timers.set(TICK, state.now_ms, timer.subject)
 
 
+def end_remnant(state: State, name: FunctionName, node: bytes, remnant: ScheduleState) -> None:
+    """It has made its ticks. The log is told, so that no later replay makes a remnant again."""
+    state.tx.clear(layout.SCHEDULES + node)
+    _log_progress(state, name, remnant.id, Progress(closed=layout.after(remnant.stamp)))
+
+
 def _cut_remnant(state: State, name: FunctionName, stamp: bytes, change: ScheduleState) -> None:
     """A replay has met a change that ended the rule of this stamp sooner than it had known."""
     ends_ms = stamp_ms(change.stamp)
@@ -85,6 +91,10 @@ def _close(
     if replaying:
         merge_schedules(state, [Part(name, schedules=[remnant])])
     else:
-        since = state.named(name).account.known_home.since
-        state.outbox.add(Ticked(name, since, ScheduleState(new.id, progress=new.progress), []))
+        _log_progress(state, name, new.id, new.progress)
     return new
+
+
+def _log_progress(state: State, name: FunctionName, id: str, progress: Progress) -> None:
+    since = state.named(name).account.known_home.since
+    state.outbox.add(Ticked(name, since, ScheduleState(id, progress=progress), []))

@@ -16,7 +16,7 @@ from fairlane.dequeue.scheduler.items import current_copies, merge_copies
 from fairlane.dequeue.scheduler.limits import UNLIMITED, Scope
 from fairlane.dequeue.scheduler.max_queued import RESUME_MS, resume_ms, resume_when_not_full
 from fairlane.dequeue.scheduler.purged import with_purge
-from fairlane.dequeue.scheduler.schedules import read_schedules
+from fairlane.dequeue.scheduler.schedules import end_remnant, read_schedules
 from fairlane.dequeue.scheduler.scopes import Account, Function
 from fairlane.dequeue.scheduler.skipping import Dropped, skip_items
 from fairlane.dequeue.scheduler.state import State
@@ -69,7 +69,7 @@ def make_ticks(state: State, timers: list[Timer]) -> None:
             continue
         if time_ms is None:
             if schedule.ends_ms < LAST_MS:  # a remnant that owes nothing more
-                state.tx.clear(layout.SCHEDULES + node)
+                end_remnant(state, function.info.name, node, schedule)
                 state.sweep_index.add(layout.FUNCTIONS + function.id, state.now_ms)
         elif (due_ms := schedule.due_ms(function.info.name, time_ms)) > state.now_ms:
             state.timers.set(TICK, due_ms, node)

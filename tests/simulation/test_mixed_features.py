@@ -4,7 +4,13 @@ from collections import Counter
 
 import pytest
 
+from fairlane.fdb_layer.layout import CURSORS, end_of
+from fairlane.processors.apply import Processor
+from fairlane.processors.replay.rebuild import replay
+from fairlane.schemas.routes import Topic
 from tests.support.rig import Rig
+
+JOB = {"account": "acme", "function": "f"}
 
 
 @pytest.fixture
@@ -25,3 +31,46 @@ def test_a_limit_that_leaves_no_slot_idle_costs_an_account_none_of_its_weight(ri
         rig.clock.advance(0.2)
         rig.settle(leases)
     assert served["heavy"] / served.total() == pytest.approx(0.9, abs=0.08)
+
+
+@pytest.mark.parametrize("rule", [{"debounce": 1}, {"singleton": "replace"}])
+def test_a_cancelled_groups_late_member_replaces_nothing_however_often_it_comes(rig, rule):
+    def member(group):
+        place = {"id": group, "size": 1, "index": 0}
+        return JOB | {"id": f"{group}/0", "key": "k", "group": place} | rule
+
+    rig.publish(member("kept"), {"type": "cancel_group", "account": "acme", "id": "dropped"})
+    rig.pump()
+    rig.advance(0.1)
+    rig.send("free", member("dropped"))
+    rig.pump()
+    topic = Topic("free", "events")
+    rig.engines["free"].transact(lambda tx: tx.clear_range(CURSORS, end_of(CURSORS)))
+    for partition in range(len(rig.log.bounds(topic))):  # as if it had been forwarded twice
+        if records := rig.log.read(topic, partition, 0):
+            Processor(rig.backend, "free").apply(topic, partition, records)
+    rig.pump()
+    rig.advance(2)
+    assert [lease.id for lease in rig.drain()] == ["kept/0"]
+
+
+def test_a_second_replay_makes_no_tick_of_a_rule_that_the_first_has_ended(rig):
+    name = JOB | {"id": "s"}
+
+    def rebuild():
+        rig.engines["free"].wipe()
+        replay(rig.backend, "free")
+        rig.restart()
+        rig.advance(1)
+        return [lease.id for lease in rig.drain()]
+
+    rig.enqueue("acme", "other")
+    rig.drain()
+    for event, bulk in (({}, False), ({"every": 1, "catch_up": "all"}, True), ({}, False)):
+        rig.publish({"type": "schedule" if event else "unschedule"} | name | event, bulk=bulk)
+        rig.clock.advance(2)
+    assert len(rebuild()) == 2
+    rig.advance(20)
+    rig.publish({"type": "unschedule"} | name)
+    rig.pump()
+    assert rebuild() == []
