@@ -135,6 +135,8 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", prose(README).partition("## Documentation")[2])
-    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+def test_the_index_lists_every_page_and_the_readme_leads_to_it():
+    index = ROOT / "docs/README.md"
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", prose(index))
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md") if page != index)
+    assert "](docs/README.md)" in prose(README)
