@@ -68,7 +68,8 @@ def settings():
             yield target | common | SETTINGS.get(function, {})
     for account in TAIL:
         if limit := ACCOUNT_CONCURRENCY.get(account):
-            yield {"type": "configure", "account": account, "concurrency": limit}
+            own = {"account": account, "tier": _TIERS[account]}
+            yield own | {"type": "configure", "concurrency": limit}
 
 
 def has_function_settings(account):
