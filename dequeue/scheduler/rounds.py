@@ -29,6 +29,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import Arrival, Created, Front, arrival_in, sequence_of
 from fairlane.fdb_layer.engines.seam import Row
+from fairlane.fdb_layer.outbox import name_after
 from fairlane.fdb_layer.round_rows import RoundRows
 
 _MOST_ITEMS = 2_000  # of one round's arrivals
@@ -136,7 +137,8 @@ def finish(state: State, shares: Shares) -> None:
     state.catalog.write(tx, state.now_ms)
     state.sweep_index.write(tx, nonce)
     state.wait_index.write(tx, nonce)
-    state.outbox.write(tx, layout.time(state.now_ms) + nonce)
+    state.outbox_name = name_after(state.outbox_name, layout.time(state.now_ms) + nonce)
+    state.outbox.write(tx, state.outbox_name)
 
 
 def is_behind(state: State) -> bool:

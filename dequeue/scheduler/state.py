@@ -87,6 +87,7 @@ class State:
         self.purging: dict[bytes, list[bytes]] = {}  # by scope, identities in memory to look at
         self.filing_rests_until_ms = 0
         self.loaded_ms = self.tidied_ms = 0
+        self.outbox_name = b""  # of the last round's rows
         self.book = Book()
         self.catalog = Catalog(self.window_ms)
         # What may have become able or unable to start an item; see `readiness.py`.
