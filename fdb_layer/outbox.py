@@ -8,6 +8,7 @@ from fairlane.schemas.messages import Ended, OutcomeMessage, pack
 from fairlane.schemas.records import FunctionName, Record
 
 _ROW_BYTES = layout.CHUNK_BYTES + 5_000
+_NAME_BYTES = layout.TIME_BYTES + 8  # a time and a nonce
 
 
 class Outbox:
@@ -41,6 +42,19 @@ class Outbox:
             # Only a message with a child's payload can need more than one.
             for chunk, start in enumerate(range(0, len(value), _ROW_BYTES)):
                 tx.set(key + bytes([chunk] if chunk else []), value[start : start + _ROW_BYTES])
+
+
+def name_after(last: bytes, name: bytes) -> bytes:
+    """An owner's rows sort in the order of its rounds, whatever the clock does.
+
+    So the log never has a round without those before it, on which a workflow's journal relies.
+    """
+    return name if name > last else (int.from_bytes(last) + 1).to_bytes(_NAME_BYTES)
+
+
+def last_name(tx: Transaction) -> bytes:
+    rows = tx.scan(layout.under(layout.OUTBOX, 1)._replace(reverse=True))
+    return rows[0][0][len(layout.OUTBOX) :][:_NAME_BYTES] if rows else b""
 
 
 def read_outbox(tx: Transaction, limit: int) -> list[Row]:

@@ -18,6 +18,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.aside import LONGEST_RETRY_MS, read_faults
 from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.fdb_layer.full_accounts import read_full
+from fairlane.fdb_layer.outbox import last_name
 from fairlane.fdb_layer.queues import pointer_prefixes
 from fairlane.fdb_layer.records import read_copies
 from fairlane.fdb_layer.rosters import Roster, read_rosters
@@ -50,6 +51,7 @@ def recover_from(state: State, rosters: Sequence[Roster]) -> None:
     find_cancels(state)
     state.unread = dict.fromkeys(pointer_prefixes(tx), b"")
     state.full = {node: limit for node, (_, limit) in read_full(tx).items()}
+    state.outbox_name = last_name(tx)
     state.loaded_ms = state.tidied_ms = state.now_ms
     start_review(state)
 

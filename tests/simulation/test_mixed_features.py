@@ -1,10 +1,12 @@
 """What went wrong where features met, as the simulation showed."""
 
+import re
 from collections import Counter
 
 import pytest
 
 from fairlane.fdb_layer.layout import CURSORS, end_of
+from fairlane.fdb_layer.outbox import read_outbox
 from fairlane.processors.apply import Processor
 from fairlane.processors.replay.rebuild import replay
 from fairlane.schemas.routes import Topic
@@ -74,3 +76,20 @@ def test_a_second_replay_makes_no_tick_of_a_rule_that_the_first_has_ended(rig):
     rig.publish({"type": "unschedule"} | name)
     rig.pump()
     assert rebuild() == []
+
+
+def test_outcomes_reach_the_log_in_the_order_of_their_rounds(rig):
+    """Or a lost database's log could have a run's journal, and lack the children that it names."""
+    ids = [f"item {n:02}" for n in range(12)]
+    for id in ids:
+        rig.enqueue("acme", id=id)
+    leases = sorted(rig.lease(len(ids)), key=lambda each: each.id)
+    for lease in leases[:6]:  # all in one millisecond
+        rig.settle([lease])
+    rig.clock._now_ms -= 200  # as the next owner has it
+    rig.restart()
+    for lease in leases[6:]:
+        assert rig.settle([lease]) == ["ok"]
+    rows = rig.engines["free"].read(lambda tx: read_outbox(tx, 100))
+    found = re.findall(rb"item \d\d", b"".join(value for _, value in rows))
+    assert [each.decode() for each in found] == ids
