@@ -65,7 +65,8 @@ def test_a_form_s_error_ends_with_its_remedy(page, site):
     click(page, "Weight and limits")
     page.get_by_role("spinbutton", name="Weight").fill("0")
     click(page, "Save")
-    expect(page.get_by_role("alert")).to_have_text("That did not workWeight: give at least 0.001.")
+    error = page.get_by_role("dialog").get_by_role("alert")
+    expect(error).to_have_text("That did not workWeight: give at least 0.001.")
 
 
 @pytest.mark.parametrize("width", [730, 900, 1100, 1400])
