@@ -151,7 +151,7 @@ function body() {
     missing && failure(error),
     shown
       ? h("div.page", { class: (error || stale) && "stale" },
-          view.page.draw(shown.found, { ...shown.view, ...system.data, stale }))
+          view.page.draw(shown.found, { ...shown.view, ...system.data, stale, asked: view.query }))
       : !error && h("p.loading", "Loading…"),
     // These come and go as the operator acts. Above the page, they would shift its rows.
     system.data && h("div.lag", lagNotices(system.data)),

@@ -91,11 +91,13 @@ export const actionsColumn = (buttons) => ["", (row) => h("div.actions", buttons
 export function sorter(view, current, title, order, rises = false) {
   const chosen = order === current;
   const reversed = chosen && view.query.reverse === "true";
+  // A second click may come before the rows of the first.
+  const turns = order === (view.asked.order ?? current) && view.asked.reverse !== "true";
   return h("button.sort", {
     type: "button",
     class: rises !== reversed && "rising",
     "aria-pressed": String(chosen),
-    onclick: () => view.narrow({ order, reverse: chosen && !reversed ? "true" : null }),
+    onclick: () => view.narrow({ order, reverse: turns ? "true" : null }),
   }, title);
 }
 
