@@ -35,6 +35,7 @@ LAP_RUNS, LAP_ROWS = 50_000, 1_000
 _LAP_CELLS = 1_000  # of one tally; a lap that has found so many reads no further
 _LAP_SHEETS = 8  # likewise
 _PAGE_ROWS = 10
+_READ_TALLIES = 16
 
 # A tally's rows are merged at either, or in a new hour. What is over then goes to the ledger.
 _TALLY_ROWS, _TALLY_BYTES = 8, 150_000
@@ -104,12 +105,13 @@ class Book:
         folded = rows.read_through(state.tx)
         found, through = yield from _gather(state, last.number, folded)
         erased = erased if through == last.number else {}
-        for tally, sheets in enumerate(found):
+        erasing = {node[0] for node in erased}
+        due = [x for x, y in enumerate(found) if (y or x in erasing) and folded[x] < through]
+        for tally, stored in _tallies(state, due):
             own = {node: base for node, base in erased.items() if node[0] == tally}
-            if (sheets or own) and folded[tally] < through:
-                work, folded[tally] = _fold(state, tally, through, sheets, own), through
-                rows.write_through(state.tx, folded)
-                yield work
+            work, folded[tally] = _fold(state, tally, stored, through, found[tally], own), through
+            rows.write_through(state.tx, folded)
+            yield work
         for node, base in erased.items():
             yield _erase_from_ledger(state.tx, node, base)
         tx = state.tx
@@ -152,9 +154,23 @@ def _rounds(state: "State", until: int) -> Iterator[Used]:
         span = span._replace(begin=layout.after(page[-1][0]))
 
 
-def _fold(state: "State", tally: int, through: int, new: Sheets, erased: dict[bytes, int]) -> int:
+def _tallies(state: "State", numbers: list[int]) -> Iterator[tuple[int, list[Row]]]:
+    """Several to a read. They stay true from round to round, since only the lap writes them."""
+    for start in range(0, len(numbers), _READ_TALLIES):
+        some = numbers[start : start + _READ_TALLIES]
+        yield from zip(some, state.tx.scan_many(list(map(rows.tally_span, some))), strict=True)
+
+
+def _fold(
+    state: "State",
+    tally: int,
+    stored: list[Row],
+    through: int,
+    new: Sheets,
+    erased: dict[bytes, int],
+) -> int:
     tx, hour = state.tx, state.now_ms // HOUR_MS
-    stored, closed = tx.scan(span := rows.tally_span(tally)), []
+    span, closed = rows.tally_span(tally), []
     if erased or (stored and _is_untidy(stored, hour)):
         tx.clear_range(span.begin, span.end)
         rows.add_rows(new, stored)
