@@ -185,7 +185,7 @@ def test_ranges_that_meet_share_no_hour_and_usage_is_kept_for_400_days(small):
     start = to_datetime(rig.clock.now_ms()) - timedelta(hours=1)
     work.run(12)
     cuts = [start + timedelta(minutes=50 * n) for n in range(12)]
-    parts = [rig.operations.usage(*pair, by=()).rows for pair in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    parts = [rig.operations.usage(*pair).rows for pair in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
     assert sum(row.runs for part in parts for row in part) == work.runs.total()
     rig.advance(399 * DAY)
     work.check()
