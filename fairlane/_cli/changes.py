@@ -1,6 +1,5 @@
 """The commands that publish an operator's events."""
 
-import json
 from datetime import datetime
 from typing import Any
 
@@ -67,11 +66,11 @@ def cancel(admin: Admin, as_json: bool, force: bool, **item: str) -> None:
 @click.command()
 @options.item
 @click.argument("name")
-@click.option("--data", type=Parsed(json.loads), metavar="JSON", help="What the run receives.")
+@options.data("What the workflow receives.")
 @click.option("--signal-id", help="A repeat of it adds nothing.")
 @options.operator
 def signal(admin: Admin, as_json: bool, **fields: Any) -> None:
-    """Send a signal to a workflow's run."""
+    """Send a signal to a workflow."""
     admin.signal(**fields)
     _published(as_json, "the signal")
 
@@ -127,7 +126,13 @@ def dead(
     all_accounts: bool,
     **filters: Any,
 ) -> None:
-    """List dead letters, count them by error, queue them again, or remove them."""
+    """List dead letters, count them by error, queue them again, or remove them.
+
+    `groups` counts by error, and has nothing to do with --group, which names a group of items.
+
+    Only redrive and discard take --function, --tag, --group, --since, --until and --all-accounts.
+    To list by those filters, use `fairlane search --state dead`.
+    """
     if action in ("redrive", "discard"):
         if every == (id is not None):
             raise InvalidInput(f"{action} takes ACCOUNT FUNCTION ID, or [ACCOUNT [FUNCTION]] --all")
@@ -145,7 +150,10 @@ def dead(
         )
         return _published(as_json, f"the {action} of {counted(count, 'dead letter')}", count)
     if named or all_accounts or any(filters.values()):
-        raise InvalidInput(f"{action} takes no such filter; use `fairlane search --state dead`")
+        raise InvalidInput(
+            "--function, --tag, --group, --since, --until and --all-accounts are only for redrive "
+            "and discard; to list by those filters, use `fairlane search --state dead`"
+        )
     if id is not None:
         raise InvalidInput(f"{action} takes no ID; use `fairlane explain` for one item")
     if action == "groups":
@@ -162,7 +170,7 @@ def dead(
 
 def _show_groups(report: DeadGroups, error: str | None, as_json: bool) -> None:
     if error is not None:
-        raise InvalidInput("groups takes no --error; use `fairlane dead list` for one group")
+        raise InvalidInput("groups takes no --error; use `fairlane dead list --error`")
     if as_json:
         return print_json(report)
     if report.groups:

@@ -1,5 +1,6 @@
 """Options and types that several commands share."""
 
+import json
 import logging
 from collections.abc import Callable
 from functools import wraps
@@ -44,6 +45,18 @@ class Parsed(click.ParamType):
 
 def duration(name: str, help: str) -> Callable[[Command], Command]:
     return click.option(name, type=Parsed(seconds), metavar="DURATION", help=help)
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        hint = """text needs double quotes, so write '"yes"' in a shell"""
+        raise InvalidInput(f"not JSON: {error}; {hint}") from None
+
+
+def data(help: str) -> Callable[[Command], Command]:
+    return click.option("--data", type=Parsed(_json), metavar="JSON", help=help)
 
 
 def address(name: str, help: str) -> Callable[[Command], Command]:

@@ -1,13 +1,11 @@
 """The commands that set, remove and list schedules."""
 
-import json
 from typing import Any, get_args
 
 import click
 
 from fairlane._admin import Admin
 from fairlane._cli import derived, options
-from fairlane._cli.options import Parsed
 from fairlane._cli.output import cell, conclude, say, table
 from fairlane.schemas.fields import CatchUp, Overlap
 from fairlane.schemas.reports import ScheduleList, ScheduleSummary
@@ -18,7 +16,7 @@ from fairlane.schemas.reports import ScheduleList, ScheduleSummary
 @click.option("--cron", metavar="EXPRESSION", help="Such as '0 9 * * MON-FRI'.")
 @click.option("--timezone", metavar="ZONE", help="Of --cron, such as Europe/Oslo; else UTC.")
 @options.duration("--every", "In place of --cron, such as 15m.")
-@click.option("--data", type=Parsed(json.loads), metavar="JSON", help="Each tick's data.")
+@options.data("Each tick's data.")
 @click.option("--key", help="Each tick's key.")
 @click.option("--priority", type=int, help="Each tick's priority.")
 @click.option("--tag", "tags", multiple=True, help="A tag of each tick; up to five.")

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, defstruct
 from msgspec.inspect import ListType, LiteralType, NoneType, Type, UnionType, type_info
 
 from fairlane.schemas.decoding import describe
-from fairlane.schemas.errors import InvalidInput, unknown_name
+from fairlane.schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fairlane._operations.local import Local
@@ -70,7 +70,9 @@ class Parameter(NamedTuple):
             raise InvalidInput(f"`{self.name}`: {error}") from None
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, str) and self.choices and each not in self.choices:
-                raise InvalidInput(unknown_name(self.name, each, self.choices))
+                # The nearest spelling would mislead: `failed` is nearest to `cancelled`.
+                known = ", ".join(f"`{choice}`" for choice in self.choices)
+                raise InvalidInput(f"unknown {self.name} `{each[:100]}`; use one of {known}")
         try:
             msgspec.json.encode(value)
         except (UnicodeError, TypeError):

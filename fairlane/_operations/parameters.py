@@ -58,7 +58,7 @@ OnlyKey = Annotated[str | None, name("Only this key's.", optional=True)]
 OnlyId = Annotated[str | None, name("Only those with this id.", optional=True)]
 OnlyError = Annotated[
     Annotated[str, Meta(min_length=1, max_length=MAX_ERROR_CHARS)] | None,
-    About("Only those of the group that has this error."),
+    About("Only those with this error, as the counts by error word it."),
 ]
 
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE), About("At most this many.", metavar="N")]

@@ -168,7 +168,7 @@ def test_an_id_is_found_without_its_function():
 def test_a_list_that_cannot_be_made_says_why():
     rig = MovingRig()
     rig.enqueue("acme", id="a", count=5)
-    with pytest.raises(InvalidInput, match="nearest known one is `completed`"):
+    with pytest.raises(InvalidInput, match=r"unknown state `complete`; use .*`completed`"):
         listed(rig, state="complete")
     with pytest.raises(InvalidInput, match="`after`"):
         rig.operations.items("acme", after="nonsense")

@@ -51,7 +51,7 @@ export const item = {
     if (!found.id) return empty("Searching…");
     const { tone, text } = verdict(found);
     return [
-      heading(h("span.name", found.id), found.steps.length > 0 ? "A workflow's run" : "An item"),
+      heading(h("span.name", found.id), found.steps.length > 0 ? "A workflow" : "An item"),
       h("section.card.verdict", { class: tone, "aria-label": "Explanation" },
         h("div", h("h2", text), h("p", prose(found.message), blockedBy(found))),
         h("div.actions", remedies(found))),
