@@ -133,7 +133,7 @@ def test_the_samples_pass_under_a_users_pytest_which_loads_fairlane_only_on_dema
     (tmp_path / "test_b.py").write_text("\n".join(python_samples("testing.md")))
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert "6 passed" in done.stdout, done.stdout
+    assert "7 passed" in done.stdout, done.stdout
 
 
 def test_the_fairness_samples_run_as_they_stand(tmp_path, monkeypatch):
