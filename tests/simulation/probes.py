@@ -20,6 +20,7 @@ def play_some(run):
         (_isolation, run.seed % 5 == 0),
         (_moved_lease, run.seed % 10 == 3),
         (_early_cancel, run.seed % 10 == 4),
+        (_order, run.seed % 10 == 8),
         (_shares, world.probes_shares),
         (_options, world.uses_options and run.seed % 4 == 2),
         (_groups, world.uses_groups and run.seed % 4 == 3),
@@ -149,6 +150,24 @@ def _early_cancel(run):
         for event in (name | {"type": "cancel"}, run.job("hasty", "f") | name):
             publish(world, run.backend.publisher(), [event])
             world.scheduler.sleep(300)
+    run.await_quiet()
+    run.drain(patient=True)
+
+
+def _order(run):
+    """An ordered key's first item is on the topics of a database that is down."""
+    world, key = run.world, {"key": "k"}
+    down, up = world.rng.sample(list(world.engines), 2)
+    ordered = configure(("orderly", "default", "f"), ordered=True)
+    run.publish([run.job("orderly", "other") | {"tier": up}, ordered])
+    run.drain(patient=True)
+    world.cut_off(down)
+    first = json.dumps(run.job("orderly", "f") | key).encode()
+    run.backend.log.append([Entry(Topic(down, "events"), "orderly", first)])
+    publish(world, run.backend.publisher(), [run.job("orderly", "f") | key])
+    world.scheduler.sleep(2_000)
+    run.executor.complete(run.executor.lease(5, host=run.executor.host_of(up)))
+    world.engines[down].down = False
     run.await_quiet()
     run.drain(patient=True)
 

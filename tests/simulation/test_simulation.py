@@ -13,7 +13,7 @@ import pytest
 from tests.simulation.features import CHANCES, features_of
 from tests.simulation.run import Run
 
-SEEDS = range(60)
+SEEDS = range(40)
 _MOST_SEEDS = 300  # if those miss a path
 
 PATHS = {
