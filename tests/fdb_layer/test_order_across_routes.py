@@ -1,5 +1,7 @@
 """`ordered` holds whichever database, partition or lane an enqueue went to."""
 
+import time
+
 import pytest
 
 from fairlane.ingest.log.partitioning import partition_of
@@ -50,7 +52,8 @@ def test_only_later_items_of_ordered_keys_wait_for_the_old_route(kind, request):
         furnished(rig)
         for database, id in (("pro", "0"), ("free", "1"), ("pro", "2")):
             send(rig, database, job(id))
-            rig.apply("pro")  # and a real log's time moves on
+            time.sleep(0.002)  # a real log orders two routes' events only to the millisecond
+            rig.apply("pro")
         send(rig, "pro", job("plain", "g"), job("no key", key=None), job("else", account="other"))
         rig.backend.directory.lookup_for_events({"other": "pro"}, {})
         assert startable(rig) == ["0", "else", "no key", "plain"]
