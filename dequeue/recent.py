@@ -27,6 +27,7 @@ class _Asking:
     open: set[Ask] = field(default_factory=set)
     asked_ms: int = 0
     spare_ms: int = 0
+    left_spare: bool = False  # by the last answer, which stands while the next is on its way
 
 
 class RecentPolls:
@@ -37,10 +38,14 @@ class RecentPolls:
         self._lock = threading.Lock()
         self._polls: dict[tuple[str, PoolFilter], _Asking] = defaultdict(_Asking)
 
-    def asked(self, executor: str, wanted: PoolFilter, *, in_vain: bool = False) -> None:
+    def asked(self, executor: str, wanted: PoolFilter) -> None:
+        with self._lock:
+            self._polls[executor, wanted].asked_ms = self._clock.now_ms()
+
+    def answered(self, executor: str, wanted: PoolFilter, *, in_vain: bool) -> None:
         with self._lock:
             poll = self._polls[executor, wanted]
-            poll.asked_ms = self._clock.now_ms()
+            poll.asked_ms, poll.left_spare = self._clock.now_ms(), in_vain
             if in_vain:
                 poll.spare_ms = poll.asked_ms
 
@@ -67,6 +72,8 @@ class RecentPolls:
                         poll.spare_ms = now_ms
                 elif poll.asked_ms < now_ms - _KEPT_MS:
                     del self._polls[key]
+                if poll.left_spare:
+                    poll.spare_ms = poll.asked_ms
             return [
                 Poll(executor, _cut(functions), _cut(envs), shards, poll.asked_ms, poll.spare_ms)
                 for (executor, (functions, envs, shards)), poll in self._polls.items()

@@ -79,11 +79,12 @@ class DequeueService:
 
     def answered(self, ask: Ask) -> Delivery:
         """Note whether its executor was left with slots to spare."""
-        if ask.busy is None and len(ask.leases) < ask.request.max:
-            with self.shares.lock:
-                # A fast throttle has room again by now, but it was still why slots stay empty.
-                in_vain = not self.shares.pool(ask.wanted).has_work(ask.limited)
-            self.polls.asked(ask.request.executor, ask.wanted, in_vain=in_vain)
+        if ask.busy is None:
+            if in_vain := len(ask.leases) < ask.request.max:
+                with self.shares.lock:
+                    # A fast throttle has room again by now, but it was still why slots stay empty.
+                    in_vain = not self.shares.pool(ask.wanted).has_work(ask.limited)
+            self.polls.answered(ask.request.executor, ask.wanted, in_vain=in_vain)
         return Delivery(ask.leases)
 
     def lease(self, request: LeaseRequest, *, rescan: bool = False) -> Delivery:

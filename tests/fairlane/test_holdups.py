@@ -7,6 +7,7 @@ from fairlane.dequeue.maintenance.history import remove_stale_reports
 from fairlane.dequeue.service import DequeueService
 from fairlane.fdb_layer.activity import read_polls, read_reports
 from fairlane.fdb_layer.owners import commit_round
+from fairlane.schemas.leases import LeaseRequest
 from tests.support.rig import Rig
 
 LEVELS = {"account": {}, "function": {"function": "f"}, "key": {"function": "f", "key": "k"}}
@@ -158,3 +159,11 @@ def test_a_filter_too_long_for_a_row_is_reported_as_any(rig):
     rig.lease(functions=[f"function-{n}" for n in range(20_000)])
     rig.report()
     assert [x.functions for x in Operations(rig.backend).executors().executors] == [None]
+
+
+def test_a_throttle_is_still_named_while_its_executors_next_request_is_being_answered(rig):
+    rig.command("configure", "acme", throttle=FAST)
+    backlog(rig)
+    work(rig, 20, slots=10, seconds=0.05)
+    rig.service.ask(LeaseRequest("e1", max=10))
+    assert why(rig).reason == "throttled"
