@@ -280,6 +280,7 @@ class Owner:
 
         def room_for_more() -> Callable[[], bool]:
             """Each step has room of its own, so that a flood of arrivals holds up no result."""
+            rows.refresh()
             most = rounds.cost(state, rows) + self._round_bytes
             return lambda: rounds.cost(state, rows) <= most
 

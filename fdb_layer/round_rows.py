@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fairlane.fdb_layer.engines.checked import added
 from fairlane.fdb_layer.engines.mvcc import Ranges
-from fairlane.fdb_layer.engines.seam import Engine, Row, Span, Transaction
+from fairlane.fdb_layer.engines.seam import Engine, Row, Snapshot, Span, Transaction
 
 _WRITE_BYTES = 220  # what the engines charge for a typical key
 _READS = 1_000  # keys or ranges in one transaction, which has a time limit
@@ -32,7 +32,10 @@ class RoundRows:
     ) -> None:
         self.size = 0  # about what the writes count towards a transaction's limit
         self.scanned = 0  # the bytes that scans have returned
+        self.trips = 0  # to the database, one after another
         self._engine = engine
+        self._snapshot = Snapshot()
+        self._fetched: dict[bytes, bytes | None] = {}
         self._timeout = timeout
         self._before_read = before_read
         self._values: dict[bytes, bytes | None] = {}
@@ -43,8 +46,16 @@ class RoundRows:
     def begin_early(self) -> None:
         """It has no snapshot."""
 
+    def share(self, snapshot: Snapshot) -> None:
+        """Likewise."""
+
+    def refresh(self) -> None:
+        """Have later reads see all that other processes have committed by now."""
+        self._snapshot, self._fetched = Snapshot(), {}
+
     def prefetch(self, keys: Sequence[bytes]) -> None:
-        """It is only a hint."""
+        unknown = list({key: None for key in keys if key not in self._fetched})
+        self._fetched |= zip(unknown, self._read(unknown, _get_many), strict=True)
 
     def get(self, key: bytes, *, snapshot: bool = False) -> bytes | None:
         return self.get_many([key])[0]
@@ -52,8 +63,9 @@ class RoundRows:
     def get_many(self, keys: Sequence[bytes], *, snapshot: bool = False) -> list[bytes | None]:
         values, cleared = self._values, self._cleared
         unknown = [key for key in keys if self._needs_read(key) and key not in cleared]
-        found = self._read(unknown, lambda page, tx: tx.get_many(page, snapshot=True))
-        stored = dict(zip(unknown, found, strict=True))
+        stored = {key: self._fetched[key] for key in unknown if key in self._fetched}
+        unknown = [key for key in unknown if key not in stored]
+        stored |= zip(unknown, self._read(unknown, _get_many), strict=True)
         return [
             self._value(key, stored.get(key)) if key in values else stored.get(key) for key in keys
         ]
@@ -132,11 +144,16 @@ class RoundRows:
                 tx.clear(key)
 
     def _read(self, wanted: list[K], read: Callable[[list[K], Transaction], list[V]]) -> list[V]:
+        def work(page: list[K], tx: Transaction) -> list[V]:
+            tx.share(self._snapshot)
+            return read(page, tx)
+
         found: list[V] = []
         for start in range(0, len(wanted), _READS):
             self._before_read()
-            work = partial(read, wanted[start : start + _READS])
-            found += self._engine.read(work, timeout=self._timeout)
+            self.trips += 1
+            page = wanted[start : start + _READS]
+            found += self._engine.read(partial(work, page), timeout=self._timeout)
         return found
 
     def _needs_read(self, key: bytes) -> bool:
@@ -151,6 +168,10 @@ class RoundRows:
             keys += islice(reversed(self._values), new)
             keys.sort()
         return keys[bisect_left(keys, begin) : bisect_left(keys, end)]
+
+
+def _get_many(keys: list[bytes], tx: Transaction) -> list[bytes | None]:
+    return tx.get_many(keys, snapshot=True)
 
 
 def _sum(value: bytes | None, delta: int, width: int) -> bytes:

@@ -25,14 +25,17 @@ from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, is_handing
 from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
 from fairlane.dequeue.scheduler.resuming import next_retry_ms, resume
 from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.spares import piece_id
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
-from fairlane.fdb_layer.arrivals import Arrival, Created, Front, arrival_in, sequence_of
+from fairlane.fdb_layer.arrivals import Arrival, Front, arrival_in, sequence_of
 from fairlane.fdb_layer.engines.seam import Row
 from fairlane.fdb_layer.outbox import name_after
+from fairlane.fdb_layer.queues import waiting_key
 from fairlane.fdb_layer.round_rows import RoundRows
 
 _MOST_ITEMS = 2_000  # of one round's arrivals
+_TRIP_BYTES = 25_000  # so that a step with many reads, one after another, holds up no lease
 _READ_PER_WRITTEN = 10  # bytes, for the same cost
 _RUN_READ_BYTES = 200
 
@@ -40,9 +43,8 @@ _RUN_READ_BYTES = 200
 def cost(state: State, rows: RoundRows) -> int:
     """Of the round so far, in bytes to write."""
     rosters = sum(roster.size for roster in state.rosters)
-    return (
-        rows.size + rosters + _RUN_READ_BYTES * state.run_reads + rows.scanned // _READ_PER_WRITTEN
-    )
+    reads = _RUN_READ_BYTES * state.run_reads + rows.scanned // _READ_PER_WRITTEN
+    return rows.size + rosters + reads + _TRIP_BYTES * rows.trips
 
 
 def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
@@ -66,12 +68,8 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
         arrivals.append((arrival, rows))
         items += len(arrival.created) + 2 * len(arrival.rules) + 2 * len(arrival.parts)
         items += sum(len(part.copies) for part in arrival.parts)
-    # One round trip for all, since many small arrivals may each name an account that is new.
-    state.load_functions(
-        x.identity[: layout.FUNCTION_BYTES] for y, _ in arrivals for x in y.created
-    )
     if len(arrivals) > 1:
-        _load_keys(state, [x for arrival, _ in arrivals for x in arrival.created])
+        _read_ahead(state, [arrival for arrival, _ in arrivals])
     for arrival, rows in arrivals:
         if applied and not has_room():
             break
@@ -91,7 +89,20 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
     return front.more or applied < len(front.arrivals)
 
 
-def _load_keys(state: State, created: list[Created]) -> None:
+def _read_ahead(state: State, arrivals: list[Arrival]) -> None:
+    """For all at once. Many small arrivals would each wait for reads of their own."""
+    created = [each for arrival in arrivals for each in arrival.created]
+    parts = [(layout.function_id(x.name), x) for arrival in arrivals for x in arrival.parts]
+    state.load_functions(
+        [*(x.identity[: layout.FUNCTION_BYTES] for x in created), *(node for node, _ in parts)]
+    )
+    ids = ((node, copy.record.id) for node, part in parts for copy in part.copies)
+    keys = [layout.record_key(node, x) for node, id in ids for x in (id, piece_id(id, 0))]
+    for each in created if state.unsure.all else ():
+        node, record = each.identity[: layout.FUNCTION_BYTES], each.copy.record
+        if record.item:
+            keys += (layout.RECORDS + each.identity, waiting_key(node, record, record.item))
+    state.tx.prefetch(keys)
     keyed = (x for x in created if (item := x.copy.record.item) and item.key is not None)
     items = [
         (state.function(x.identity[: layout.FUNCTION_BYTES]), x.copy.record.item) for x in keyed

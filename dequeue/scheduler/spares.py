@@ -49,10 +49,10 @@ class Spares:
     def to_merge(self) -> list[tuple[FunctionName, Copy]]:
         """Once the copies have been: the new spares, and those whose ids are free."""
         tx, freed = self._state.tx, self._freed
-        firsts = read_copies(tx, [_identity(x, _piece_id(id, 0)) for x, id in freed])
+        firsts = read_copies(tx, [_identity(x, piece_id(id, 0)) for x, id in freed])
         back = []
         for function, id in freed if firsts else ():
-            first = firsts.get(_identity(function, _piece_id(id, 0)))
+            first = firsts.get(_identity(function, piece_id(id, 0)))
             if first and (spare := first.record.spare):
                 back += [(function.info.name, copy) for copy in self._if_free(function, spare)]
         return self._new + back
@@ -67,10 +67,10 @@ class Spares:
         for number, start in enumerate(starts):
             piece = value[start : start + _PIECE_BYTES]
             spare = Spare(item.stamp, stamp_ms(met), until_ms, id, len(starts), piece)
-            self._new.append((function.info.name, Copy(Record(_piece_id(id, number), spare=spare))))
+            self._new.append((function.info.name, Copy(Record(piece_id(id, number), spare=spare))))
 
     def _if_free(self, function: Function, spare: Spare) -> Iterator[Copy]:
-        pieces = [_identity(function, _piece_id(spare.id, n)) for n in range(spare.pieces)]
+        pieces = [_identity(function, piece_id(spare.id, n)) for n in range(spare.pieces)]
         found = read_copies(self._state.tx, [identity := _identity(function, spare.id), *pieces])
         own = found.pop(identity, None)
         if own is None or (own.record.item and not own.record.lacks_payload):
@@ -87,7 +87,7 @@ def _has_no_lease_elsewhere(function: Function) -> bool:
     return home.state == "replaying" or not (home.departed or home.awaits(function.id))
 
 
-def _piece_id(id: str, number: int) -> str:
+def piece_id(id: str, number: int) -> str:
     return f"\0spare {number} {id}"
 
 

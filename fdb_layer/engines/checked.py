@@ -8,6 +8,7 @@ from fairlane.fdb_layer.engines.seam import (
     MAX_TRANSACTION_BYTES,
     MAX_VALUE_BYTES,
     Row,
+    Snapshot,
     Span,
     Stats,
     TransactionTooLarge,
@@ -49,6 +50,9 @@ class CheckedTransaction(ABC):
 
     def begin_early(self) -> None:  # noqa: B027
         """Only for an engine that has to ask for a snapshot."""
+
+    def share(self, snapshot: Snapshot) -> None:  # noqa: B027
+        """Likewise."""
 
     def prefetch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
         """Likewise."""

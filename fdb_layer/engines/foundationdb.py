@@ -22,6 +22,7 @@ from fairlane.fdb_layer.engines.fdb_calls import (
 from fairlane.fdb_layer.engines.seam import (
     DEFAULT_TIMEOUT_SECONDS,
     Row,
+    Snapshot,
     Span,
     Stats,
     T,
@@ -70,6 +71,13 @@ class _FdbTransaction(CheckedTransaction):
         if time.monotonic() - self.last_commit.at < _EARLY_SECONDS:
             self.tr.set_read_version(self.last_commit.version)
             self.early = True
+
+    def share(self, snapshot: Snapshot) -> None:
+        if not self.attempt and time.monotonic() - snapshot.at < _EARLY_SECONDS:
+            self.tr.set_read_version(snapshot.version)
+        else:
+            now = time.monotonic()
+            snapshot.version, snapshot.at = self.tr.get_read_version().wait(), now
 
     def prefetch(self, keys: Sequence[bytes]) -> None:
         if whole := [self._key(key) for key in keys]:

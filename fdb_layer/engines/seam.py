@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple, Protocol, TypeVar
 
 from fairlane.schemas.errors import Refused
@@ -41,6 +42,14 @@ class Stats:
     writes: int = 0
 
 
+@dataclass
+class Snapshot:
+    """Lets reads that follow each other closely save a round trip each."""
+
+    version: int = 0
+    at: float = -inf  # when that was asked for, by the monotonic clock
+
+
 class Transaction(Protocol):
     """A serializable transaction. Every read sees the transaction's own writes.
 
@@ -60,6 +69,9 @@ class Transaction(Protocol):
         It is as if the transaction had begun then, and saves a round trip. Only an attempt that
         commits writes counts. After any other, the work runs again on the present state.
         """
+
+    def share(self, snapshot: Snapshot) -> None:
+        """Before any read: it may see the database as an earlier one that was given this did."""
 
     def prefetch(self, keys: Sequence[bytes]) -> None:
         """A hint that these keys will be read, so that they can share one round trip."""

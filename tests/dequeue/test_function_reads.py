@@ -29,3 +29,19 @@ def test_a_new_owner_finds_the_settings_of_functions_that_it_reads_later(count):
     for name in ("free", *names):
         rig.enqueue("acme", name)
     assert [lease.function for lease in rig.lease(100)] == ["free"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_many_small_arrivals_share_their_reads(monkeypatch, restart):
+    rig, trips, read = Rig(), [], RoundRows._read
+    rig.enqueue("acme", id="first")
+    rig.service.scan()
+    for number in range(15):
+        rig.publish({"account": "acme", "function": "f", "id": f"new-{number}"})
+        rig.publish({"type": "cancel", "account": "acme", "function": "f", "id": f"old-{number}"})
+        rig.apply("free")
+    if restart:
+        rig.restart()
+    monkeypatch.setattr(RoundRows, "_read", lambda x, y, z: trips.append(bool(y)) or read(x, y, z))
+    assert len(rig.lease(100)) == 16
+    assert sum(trips) < (30 if restart else 10)
