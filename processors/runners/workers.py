@@ -37,7 +37,7 @@ _FLOOD_PATIENCE_SECONDS = 0.1
 _OWNER_PATIENCE_SECONDS = 1.0  # likewise, to an owner that is behind
 # A large account keeps falling behind and catching up. It then gathers a turn's worth of events.
 _TURN_GATHER_SECONDS = 0.05
-_OWNER_POLL_SECONDS = 0.005
+_OWNER_POLL_SECONDS = (0.005, 0.1)  # the first pause and the longest
 
 # Fetching pauses at a partition's share of the lane's buffer, and resumes at half of that: enough
 # work to outlast the fetch that is waiting on the other partitions.
@@ -250,9 +250,11 @@ class Workers:
     def _await_owner(self) -> None:
         """Arrivals are one line for all accounts, so a backlog must wait in the log instead."""
         until = time.monotonic() + _OWNER_PATIENCE_SECONDS
+        pause, longest = _OWNER_POLL_SECONDS
         while self._applier.crowded() and time.monotonic() < until:
-            if self._halted.wait(_OWNER_POLL_SECONDS):
+            if self._halted.wait(pause):
                 return
+            pause = min(1.5 * pause, longest)  # each look takes time from the database
 
     def _next_behind(self) -> Feed | None:
         with self._lock:

@@ -43,5 +43,6 @@ def test_many_small_arrivals_share_their_reads(monkeypatch, restart):
     if restart:
         rig.restart()
     monkeypatch.setattr(RoundRows, "_read", lambda x, y, z: trips.append(bool(y)) or read(x, y, z))
+    rig.service.scan()
     assert len(rig.lease(100)) == 16
     assert sum(trips) < (30 if restart else 10)
