@@ -62,6 +62,7 @@ _BREAK_SECONDS = 3.5
 
 # A round takes no more arrivals, results, jobs or requests once they have this much each to write.
 _ROUND_BYTES = 700_000
+_STEP_SECONDS = 0.25  # or have taken this long, so that a slow database makes no lease expire
 
 
 class Owner:
@@ -276,13 +277,14 @@ class Owner:
     def _decide(
         self, state: State, rows: RoundRows, answers: Answers, look: bool, loading: bool
     ) -> None:
-        shares, began_ms = self._shares, state.now_ms
+        shares, began_ms, stopwatch = self._shares, state.now_ms, self._crew.stopwatch
 
         def room_for_more() -> Callable[[], bool]:
             """Each step has room of its own, so that a flood of arrivals holds up no result."""
             rows.refresh()
             most = rounds.cost(state, rows) + self._round_bytes
-            return lambda: rounds.cost(state, rows) <= most
+            until = stopwatch() + _STEP_SECONDS
+            return lambda: rounds.cost(state, rows) <= most and stopwatch() <= until
 
         settle = partial(answers.settle, state, self.database.clock.now_ms)
         if not loading:
