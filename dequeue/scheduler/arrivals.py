@@ -46,11 +46,12 @@ def apply_arrival(state: State, arrival: Arrival) -> None:
         if arrival.replaying:
             drop_ended_leases(state, copies)
         merge_copies(state, copies, replaying=arrival.replaying)
-        end_forced(state, copies)
     if (copies or merged) and arrival.from_events and not arrival.replaying:
         others = ((part.name, copy) for part in parts for copy in part.copies)
         pass_cancelled(state, chain(((x.name, x.copy) for x in created), others))
     resolve_keys(state, from_events=arrival.from_events, replaying=arrival.replaying)
+    if copies:  # only now, since a lease's end decides the keys too, and takes no item for new
+        end_forced(state, copies)
     for node, copying in arrival.copying.items():
         function, in_order = state.functions[node], node in arrival.in_order
         if function.exists and (function.info.copying or copying):
