@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.horizons import write_snapshot_horizon
-from fairlane.fdb_layer.meta import require_ready, update_status, write_cursor
+from fairlane.fdb_layer.meta import read_status, require_ready, update_status, write_cursor
 from fairlane.fdb_layer.moves.erasures import accepts_epoch, all_erasures, store_erasures
 from fairlane.fdb_layer.moves.homes import in_pages, left_out, read_homes
 from fairlane.fdb_layer.moves.replays import release
@@ -159,6 +159,8 @@ def _replace(
         return []
 
     def open_up(unit: UnitOfWork) -> None:
+        if (stored := read_status(unit.tx, name)) and stored.ready:
+            return  # an attempt with an unknown result has landed, and others may have gone on
         # Processors then go over again whatever the log does not show to be complete.
         for partition, cursor in found.progress.items():
             write_cursor(unit.tx, partition, cursor)

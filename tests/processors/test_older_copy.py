@@ -7,6 +7,8 @@ import pytest
 from fairlane import Admin, Producer
 from fairlane._doctor import examine
 from fairlane._services import running_dev
+from fairlane.fdb_layer.database import Database
+from fairlane.fdb_layer.setbacks import read_serials
 from fairlane.processors.gaps import accept_gaps
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.runtime.config import load_config
@@ -181,3 +183,21 @@ def test_a_copy_of_a_live_installation_with_each_folder_from_another_moment(tmp_
             producer.enqueue(tier, "f", id="after")
         until(lambda: [each.queued for each in admin.status().databases] == [3, 4])
         assert admin.check().ok
+
+
+def test_a_replays_late_repeat_of_opening_the_database_takes_nothing_back(monkeypatch):
+    rig, works, change = MovingRig(), {}, Database.change
+
+    def noting(database, work, *arguments, **options):
+        works[getattr(work, "__name__", "")] = work
+        return change(database, work, *arguments, **options)
+
+    monkeypatch.setattr(Database, "change", noting)
+    rig.lose("pro")
+    rig.replay("pro")
+    rig.enqueue("acme", tier="pro")
+    assert len(rig.drain()) == 1
+    database = rig.backend.databases["pro"]
+    serials = database.engine.read(read_serials)
+    database.change(works["open_up"])  # as after a commit whose result was unknown
+    assert serials.confirmed and database.engine.read(read_serials) == serials
