@@ -172,6 +172,8 @@ class Run:
                 self.executor.workflows.await_rest()
                 idle = 0
             else:
+                if any(host.checks_order() for host in self.services):
+                    enough = max(enough, 4)  # the request has had an `ordered` key read
                 idle += world.scheduler.time_ms >= world.thawed_ms
                 world.scheduler.sleep(1_300 + 2 * world.skew_ms)  # timers have fired meanwhile
         promises.check_leases(history)

@@ -162,6 +162,9 @@ class ServiceHost(_Supervised):
         """Whether it thinks so."""
         return self.service.owners[name].leasing
 
+    def checks_order(self):
+        return any(x.state and x.state.ordering.wanted for x in self.service.owners.values())
+
     def takes_turns(self):
         """Whether an account has more due functions than memory may have stand-ins for."""
         return any(x.state and x.state.overflowing for x in self.service.owners.values())
