@@ -30,6 +30,7 @@ from fairlane.fdb_layer.setbacks import (
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log, pages
 from fairlane.processors.rewinds import PAUSE_MS
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import PART_BYTES, Checkpoint, OutcomeMessage, pack
 from fairlane.schemas.routes import Topic
@@ -195,7 +196,12 @@ def logged_serial(log: Log, database: str, confirmed: int = 0) -> int | None:
     serials: list[int] = []
     while end > first:
         start = max(first, end - count)
-        records = list(chain.from_iterable(pages(log, topic, main, start, end)))
+        try:
+            records = list(chain.from_iterable(pages(log, topic, main, start, end)))
+        except Refused:
+            if log.bounds(topic)[main][0] <= start:
+                raise
+            return logged_serial(log, database, confirmed)  # retention has just passed `start`
         serials += [
             each.serial
             for record in records

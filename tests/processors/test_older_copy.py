@@ -10,6 +10,7 @@ from fairlane._services import running_dev
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.setbacks import read_serials
 from fairlane.processors.gaps import accept_gaps
+from fairlane.processors.outcomes import logged_serial
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.runtime.config import load_config
 from fairlane.schemas.errors import Unavailable
@@ -201,3 +202,11 @@ def test_a_replays_late_repeat_of_opening_the_database_takes_nothing_back(monkey
     serials = database.engine.read(read_serials)
     database.change(works["open_up"])  # as after a commit whose result was unknown
     assert serials.confirmed and database.engine.read(read_serials) == serials
+
+
+def test_retention_that_passes_while_the_last_serial_is_read_stops_nothing(rig, monkeypatch):
+    rig.enqueue("acme", tier="pro")
+    rig.drain()
+    cut, read = rig.trim("pro", ["outcomes"]), rig.log.read
+    monkeypatch.setattr(rig.log, "read", lambda *given: (cut(), read(*given))[1])
+    assert logged_serial(rig.log, "pro") is None
