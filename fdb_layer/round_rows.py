@@ -44,7 +44,7 @@ class RoundRows:
         self._sorted: list[bytes] = []  # the first so many keys of `_values`
 
     def begin_early(self) -> None:
-        """It has no snapshot."""
+        """It chooses its own snapshots."""
 
     def share(self, snapshot: Snapshot) -> None:
         """Likewise."""

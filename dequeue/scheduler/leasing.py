@@ -97,7 +97,7 @@ class Grant:
             account.shard
         ):
             return []
-        total = state.total(function) if state.defaults.totals else None
+        total = state.total(function)
         scopes: tuple[Scope, ...] = (function, account, total) if total else (function, account)
         rooms, room = [], pick.items
         for scope in scopes:

@@ -6,12 +6,12 @@ import msgspec
 import pytest
 
 from fairlane import NotFound
-from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.scheduler.groups import ending
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.engines.simulated import Faults, SimulatedEngine
 from fairlane.ingest.groups import group_events
 from tests.support.moving import MovingRig
+from tests.support.sweeping import sweep
 
 DAY = 86_400
 
@@ -41,17 +41,6 @@ def summaries(rig):
 
 def status(rig, id="g"):
     return rig.operations.group("acme", id)
-
-
-def sweep(rig, seconds):
-    for _ in range(3):
-        sweepers = [Sweeper(rig.backend, owner) for owner in rig.service.owners.values()]
-        rig.wait(seconds / 3)
-        for name in rig.databases:  # The log's time moves only with events.
-            rig.enqueue(f"clock-{name}", "tick", tier=name)
-        for sweeper in sweepers * 2:
-            while sweeper.step():
-                pass
 
 
 def test_then_has_the_count_of_each_way_to_end(engine):

@@ -6,9 +6,9 @@ from collections import Counter
 from functools import partial
 
 from fairlane import Executor
-from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.executor.stepping import Stepper
 from fairlane.testing import MemoryQueue
+from tests.support.sweeping import sweep
 
 DAY = 86_400
 
@@ -111,12 +111,4 @@ class RigApp(Steps):
         return runs
 
     def sweep(self, seconds):
-        rig = self.rig
-        for _ in range(3):
-            sweepers = [Sweeper(rig.backend, owner) for owner in rig.service.owners.values()]
-            rig.wait(seconds / 3)
-            for name in rig.databases:  # The log's time moves only with events.
-                rig.enqueue(f"clock-{name}", "tick", tier=name)
-            for sweeper in sweepers * 2:
-                while sweeper.step():
-                    pass
+        sweep(self.rig, seconds)
