@@ -18,7 +18,7 @@ from fairlane.dequeue.owner import Owner
 from fairlane.dequeue.scheduler.ordering import Wanted
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import held, layout
-from fairlane.fdb_layer.arrivals import read_applied, read_sequence
+from fairlane.fdb_layer.arrivals import read_sequence
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.horizons import read_peer
 from fairlane.fdb_layer.meta import read_all_partitions, require_ready
@@ -83,7 +83,7 @@ class OrderWatch:
         if self._look is None or self._look.state is not state:
             self._look = self._begin(state)
         look = self._look
-        if self._database.engine.read(read_applied) < look.sequence:
+        if state.unsure.sequence < look.sequence:
             return False
         self._look = None
         if all(self._is_known(look, function) for function in look.wanted):

@@ -12,6 +12,7 @@ class Unsure:
         self._recent: set[bytes] = set()
         self._earlier: set[bytes] = set()
         self._until: int | None = None  # no arrival from this sequence number on has one of those
+        self.sequence = 0  # all arrivals below this number have been applied
         self.all = True  # an earlier owner may have changed any
 
     def __contains__(self, identity: bytes) -> bool:
@@ -35,6 +36,6 @@ class Unsure:
             self._earlier, self._recent, self._until = self._recent, set(), sequence
 
     def applied(self, sequence: int) -> None:
-        """All arrivals below this number have been."""
+        self.sequence = sequence
         if self._until is not None and sequence >= self._until:
             self._earlier, self._until, self.all = set(), None, False

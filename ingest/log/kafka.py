@@ -153,6 +153,7 @@ class KafkaLog:
         self._admin_client: AdminClient | None = None
         self._producer: Producer | None = None
         self._readers: list[Consumer] = []  # idle ones
+        self._bounds: dict[Topic, list[tuple[int, int]]] = {}  # as last seen
         self._lacked_topic = False
         self._trouble = ("", 0.0)  # the last connection error, and when
 
@@ -196,20 +197,23 @@ class KafkaLog:
     def bounds(self, topic: Topic) -> list[tuple[int, int]]:
         count = self.describe(topic).partitions
         places = [TopicPartition(self._name(topic), number) for number in range(count)]
-
-        def offsets(spec: OffsetSpec) -> list[int]:
-            def ask(admin: AdminClient, seconds: float) -> list[int]:
-                wanted = dict.fromkeys(places, spec)
-                asked = admin.list_offsets(wanted, request_timeout=seconds)
-                found = [_result(asked[place], seconds).offset for place in places]
-                if min(found) < 0:  # the client's only sign that one of the brokers did not answer
-                    raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
-                return found
-
-            return self._answer(topic, ask)
-
         specs = (OffsetSpec.earliest(), OffsetSpec.latest())  # type: ignore[no-untyped-call]
-        return list(zip(offsets(specs[0]), offsets(specs[1]), strict=True))
+
+        def ask(admin: AdminClient, seconds: float) -> list[tuple[int, int]]:
+            firsts, ends = (
+                admin.list_offsets(dict.fromkeys(places, spec), request_timeout=seconds)
+                for spec in specs
+            )
+            found = [
+                (_result(firsts[place], seconds).offset, _result(ends[place], seconds).offset)
+                for place in places
+            ]
+            if min(map(min, found)) < 0:  # the client's only sign that a broker did not answer
+                raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+            return [(min(first, end), end) for first, end in found]
+
+        self._bounds[topic] = bounds = self._answer(topic, ask)
+        return bounds
 
     def send(self, entries: Sequence[Entry]) -> Future[None]:
         delivery = _Delivery(len(entries), self._explain)
@@ -238,11 +242,19 @@ class KafkaLog:
     def read(
         self, topic: Topic, partition: int, offset: int, max_bytes: int = 1 << 20
     ) -> list[LogRecord]:
+        # Asking for the bounds costs more than the read, and most callers have just done so.
+        for first, end in self._bounds.get(topic, [])[partition : partition + 1]:
+            if first <= offset < end:
+                with suppress(Unavailable):  # the bounds of now will say why
+                    return self._fetch(topic, partition, offset, end, max_bytes)
         first, end = self.bounds(topic)[partition]
         if offset < first:
             raise passed_by_retention(topic, partition, offset, first)
-        if offset >= end:
-            return []
+        return self._fetch(topic, partition, offset, end, max_bytes) if offset < end else []
+
+    def _fetch(
+        self, topic: Topic, partition: int, offset: int, end: int, max_bytes: int
+    ) -> list[LogRecord]:
         with self._lock:
             reader = self._readers.pop() if self._readers else self._connect(Consumer, _READER)
         records: list[LogRecord] = []
