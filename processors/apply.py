@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fairlane.fdb_layer import held
+from fairlane.fdb_layer import held, layout
 from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.engines.seam import Transaction, TransactionTooLarge
@@ -48,6 +48,8 @@ _FENCES_AHEAD_MS = 600  # a little more than the time between two calls of `main
 
 # So many transactions' arrivals keep an owner busy. More would only delay the next quiet account.
 _HANDED_OVER = 2
+# Behind a busy owner turns are few, so they grow. Else an account might never catch up.
+_WEIGHT_A_SECOND = 2_000
 _VACANCY_MS = 30_000  # an owner that has been gone for longer is not about to be replaced
 
 _UNREAD = PartitionCursors()
@@ -88,9 +90,10 @@ class Processor:
         """Apply the records in full, with those of any account that floods the partition."""
         while True:
             offset = self.apply_many(topic, {partition: records})[partition]
-            if not self.behind(topic, partition):
+            if self.behind(topic, partition):
+                self.catch_up(topic, partition)
+            elif not records or offset > records[-1].offset:
                 return offset
-            self.catch_up(topic, partition)
 
     def apply_many(
         self, topic: Topic, batches: Mapping[int, Sequence[LogRecord]]
@@ -108,12 +111,13 @@ class Processor:
     def passing_over(self, topic: Topic, partition: int) -> bool:
         return self._places.known[topic, partition].floods.passing_over
 
-    def crowded(self) -> bool:
-        def read(tx: Transaction) -> bool:
-            if read_sequence(tx) - read_applied(tx) <= _HANDED_OVER:
-                return False
-            owner = read_owner(tx)
-            return owner is not None and self._backend.clock.now_ms() < owner.until_ms + _VACANCY_MS
+    def crowded(self, sequence: int = 0) -> int:
+        def read(tx: Transaction) -> int:
+            tx.prefetch([layout.SEQUENCE, layout.OWNER])
+            ahead, owner = sequence or read_sequence(tx), read_owner(tx)
+            if owner is None or self._backend.clock.now_ms() >= owner.until_ms + _VACANCY_MS:
+                return 0
+            return ahead if ahead - read_applied(tx) > _HANDED_OVER else 0
 
         with self._noting_outages():
             return self._database.engine.read(read)
@@ -121,12 +125,12 @@ class Processor:
     def read_behind(self, topic: Topic, partition: int) -> None:
         self._places.known[topic, partition].floods.load()
 
-    def catch_up(self, topic: Topic, partition: int) -> None:
+    def catch_up(self, topic: Topic, partition: int, waited: float = 0) -> None:
         try:
             with self._noting_outages(), self._places.using(topic, [partition]) as (place,):
                 if place.behind:
                     small = self._backend.clock.now_ms() < self._small_until_ms
-                    chunk, cursors = place.floods.read_behind(small)
+                    chunk, cursors = place.floods.read_behind(small, int(waited * _WEIGHT_A_SECOND))
                     end = replace(cursors, last=place.reached.last)
                     after = place._replace(stored=end, behind=place.floods.behind)
                     self._fences.before_storing()
@@ -207,8 +211,8 @@ class Processor:
                     else:
                         self._apply_events(pending)
             except _Overtaken:
-                for partition in batches:
-                    self.position(topic, partition)
+                # The runner may have lost the partition. Going on, each would set the other back.
+                return {partition: self.position(topic, partition) for partition in batches}
 
     def _unread(self, place: Place, records: Sequence[LogRecord]) -> list[LogRecord]:
         """What to read next: those of the records that are new, or else the gap before them."""

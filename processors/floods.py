@@ -115,7 +115,7 @@ class Floods:
         if lacking := self._lacking:
             self._loaded = self._read(lacking)
 
-    def read_behind(self, small: bool) -> tuple[Chunk, PartitionCursors]:
+    def read_behind(self, small: bool, more: int = 0) -> tuple[Chunk, PartitionCursors]:
         """The next account's turn. Others in the same records get the room that is left."""
         first = self._next()
         self._hurry = not self._hurry
@@ -124,7 +124,7 @@ class Floods:
         for each in page:
             for account in each.indexes:
                 places[account].append(each)
-        turn = _Turn(transaction_weight(small), small)
+        turn = _Turn(min(transaction_weight(small) + more, transaction_weight(False)), small)
         for account in dict.fromkeys(chain([first], places)):
             behind = self._line.get(account)
             if behind and page[0].start.offset <= behind.cursor.offset < page[-1].end.offset:

@@ -26,6 +26,7 @@ class Applier(Protocol):
 
         It skips records below the stored offset, and itself reads any gap before the first.
         It may leave the accounts that flood a partition behind, for `catch_up`.
+        It stops short if another processor has written meanwhile.
         """
 
     def stored(self, topic: Topic, partition: int) -> int:
@@ -36,14 +37,17 @@ class Applier(Protocol):
     def passing_over(self, topic: Topic, partition: int) -> bool:
         """Whether the last records were nearly all left behind, and so cost little."""
 
-    def crowded(self) -> bool:
-        """Whether the database's owner is behind, so that work which is not urgent should wait."""
+    def crowded(self, sequence: int = 0) -> int:
+        """0, unless the database's owner is behind, so that work which is not urgent should wait.
+
+        Given what it last returned, it leaves out later arrivals. A steady stream has no last one.
+        """
 
     def read_behind(self, topic: Topic, partition: int) -> None:
         """Read from the log what `catch_up` will need. Safe beside any other call."""
 
-    def catch_up(self, topic: Topic, partition: int) -> None:
-        """Apply one small batch of an account that is behind."""
+    def catch_up(self, topic: Topic, partition: int, waited: float = 0) -> None:
+        """Apply one small batch of an account that is behind, `waited` seconds for the owner."""
 
     def maintain(self, holding: Container[tuple[Topic, int]]) -> bool:
         """Do some background work for these partitions, and say whether more is waiting."""

@@ -231,11 +231,11 @@ class Workers:
             lane = self._lanes[feed.topic]
             try:
                 self._applier.read_behind(feed.topic, feed.partition)
-                self._await_owner()
+                waited = self._await_owner()
                 if not self._take_from_head(feed):
                     return
                 try:
-                    self._applier.catch_up(feed.topic, feed.partition)
+                    self._applier.catch_up(feed.topic, feed.partition, waited)
                 finally:
                     with self._lock:
                         lane.busy.remove(feed.partition)
@@ -247,14 +247,18 @@ class Workers:
             except Unavailable as error:
                 self._halted.wait(pacer.failed(error))
 
-    def _await_owner(self) -> None:
-        """Arrivals are one line for all accounts, so a backlog must wait in the log instead."""
-        until = time.monotonic() + _OWNER_PATIENCE_SECONDS
+    def _await_owner(self) -> float:
+        """Arrivals are one line for all accounts, so a backlog must wait in the log instead.
+
+        Returns the seconds that the owner took, or 0 if it is still behind.
+        """
+        began, sequence = time.monotonic(), 0
         pause, longest = _OWNER_POLL_SECONDS
-        while self._applier.crowded() and time.monotonic() < until:
-            if self._halted.wait(pause):
-                return
+        while sequence := self._applier.crowded(sequence):
+            if time.monotonic() - began >= _OWNER_PATIENCE_SECONDS or self._halted.wait(pause):
+                return 0
             pause = min(1.5 * pause, longest)  # each look takes time from the database
+        return time.monotonic() - began
 
     def _next_behind(self) -> Feed | None:
         with self._lock:

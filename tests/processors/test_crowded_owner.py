@@ -18,7 +18,7 @@ def test_a_flood_is_handed_over_no_faster_than_the_owner_applies_it(lane, monkey
     rig.pump()
     processor, waits = rig.processors["free"], []
     crowded = processor.crowded
-    processor.crowded = lambda: crowded() and not waits.append(True)
+    processor.crowded = lambda sequence: (found := crowded(sequence)) and (waits.append(1) or found)
     for _ in range(60):
         rig.send("free", events("noisy", range(100), data="x" * 2_000), lane=lane)
     pool = Workers(processor, supervisor)
@@ -53,3 +53,32 @@ def test_a_flood_does_not_wait_for_an_owner_that_has_gone(how):
     else:
         rig.clock.advance(60)
     assert not processor.crowded()
+
+
+def test_a_flood_waits_only_for_the_arrivals_that_were_ahead_of_it():
+    rig = MovingRig()
+    rig.pump()
+    processor = rig.processors["free"]
+
+    def trickle():
+        for number in range(4):
+            rig.send("free", events("quiet", [number]))
+            read_head(rig)
+
+    trickle()
+    ahead = processor.crowded()
+    assert ahead and processor.crowded(ahead)
+    rig.service.catch_up("free")
+    trickle()
+    assert processor.crowded() and not processor.crowded(ahead)
+
+
+@pytest.mark.parametrize(("waited", "items"), [(0, 100), (0.1, 300), (0.9, 1_000)])
+def test_a_turn_grows_with_the_time_that_a_busy_owner_took(waited, items):
+    rig = MovingRig()
+    flood(rig, "noisy", 2_000)
+    rig.send("free", events("quiet", [1]))
+    processor = read_head(rig)
+    before = processor.counts["applied"]
+    processor.catch_up(EVENTS, PARTITION, waited)
+    assert processor.counts["applied"] - before == items

@@ -136,6 +136,19 @@ def test_a_new_processor_goes_on_at_the_head_and_the_cursor_stays_with_the_flood
     assert processor.counts["applied"] == 1_000
 
 
+def test_a_processor_that_is_overtaken_leaves_the_rest_to_its_runner():
+    """If it has lost the partition, it must not keep setting the new holder back."""
+    rig = MovingRig()
+    for number in range(3):
+        rig.send("free", events("quiet", [number]))
+    processor, records = rig.processors["free"], rig.log.read(EVENTS, PARTITION, 0)
+    processor.position(EVENTS, PARTITION)
+    Processor(rig.backend, "free").apply(EVENTS, PARTITION, records[:1])
+    assert processor.apply_many(EVENTS, {PARTITION: records}) == {PARTITION: 1}
+    assert processor.apply_many(EVENTS, {PARTITION: records}) == {PARTITION: 3}
+    assert numbers(rig.drain(), "quiet") == [0, 1, 2]
+
+
 def test_a_flood_that_was_passed_over_is_read_again_after_another_processors_commit():
     """The runner has let go of those records, and no later one may come."""
     rig = MovingRig()

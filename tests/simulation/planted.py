@@ -158,8 +158,8 @@ def a_function_leaves_memory_with_no_way_back(monkeypatch):
 def an_account_behind_loses_its_place(monkeypatch):
     read_behind = Floods.read_behind
 
-    def hasty(floods, small):
-        chunk, end = read_behind(floods, small)
+    def hasty(floods, *size):
+        chunk, end = read_behind(floods, *size)
         floods._line.clear()
         floods._hurried.clear()
         return chunk, replace(end, head=floods.head, behind={})

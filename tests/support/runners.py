@@ -65,8 +65,8 @@ class Recorder:
     def behind(self, topic, partition):
         return False
 
-    def crowded(self):
-        return False
+    def crowded(self, sequence):
+        return 0
 
     def passing_over(self, topic, partition):
         return False
