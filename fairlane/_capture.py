@@ -53,6 +53,7 @@ class MemoryAdmin(Admin):
 
     def _publish(self, kind: str, fields: Iterable[Mapping[str, Any]]) -> None:
         events = [to_event({**each, "type": kind}) for each in fields]
+        self._system.backend.directory.check_tiers(events)
         # These go by time, so they need a millisecond to themselves.
         margin = 0.001 if kind in ("purge", "erase") else 0
         self._system.clock.advance(margin)

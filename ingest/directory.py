@@ -1,6 +1,6 @@
 """The metadata service: it owns assignments, and keeps the cache in step with them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from fairlane.fdb_layer.assignments import (
@@ -14,9 +14,11 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.meta import read_topology
 from fairlane.ingest.cache import Cache
 from fairlane.schemas.assignments import AccountQuery
+from fairlane.schemas.errors import Refused
+from fairlane.schemas.events import Configure, Event
 from fairlane.schemas.placement import first_assignment
 from fairlane.schemas.routes import Assignment
-from fairlane.schemas.topology import UNKNOWN
+from fairlane.schemas.topology import UNKNOWN, tier_of
 
 # Short, since callers have other databases to serve.
 _TIMEOUT_SECONDS = 1.5
@@ -39,6 +41,23 @@ class Directory:
         return _paged(
             accounts, lambda page: self._database.view(partial(read, page), _TIMEOUT_SECONDS)
         )
+
+    def check_tiers(self, events: Iterable[Event]) -> None:
+        """Refuse a `configure` whose `tier` would do nothing, as its account is on another."""
+        config = self._database.config
+        asked = [(x.account, x.tier) for x in events if isinstance(x, Configure) and x.tier]
+        # An unknown tier gets its own error when it is published.
+        found = self.find([account for account, tier in asked if tier in config.tiers])
+        if not found:
+            return
+        topology = self._database.engine.read(read_topology, timeout=_TIMEOUT_SECONDS) or UNKNOWN
+        for account, tier in (each for each in asked if each[0] in found):
+            current, (_, shards) = tier_of(found[account].shard), topology.open_shards(config, tier)
+            if current not in (tier, tier_of(shards[0])):  # a retired tier means its successor
+                raise Refused(
+                    f"account `{account}` is on tier `{current}`, and `tier` places only a new "
+                    f"account. Nothing was published. To put it on `{tier}`, use `fairlane move`"
+                )
 
     def lookup(self, queries: Sequence[AccountQuery], *, lenient: bool = False) -> list[Assignment]:
         """Assign the accounts that are new.

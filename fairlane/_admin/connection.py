@@ -97,6 +97,7 @@ class Connection(AdminOperations):
                 raise Unavailable(
                     f"{error}. If the {kind} reached the service, it may still take effect"
                 ) from None
+            self._prepared.directory.check_tiers(events)
             with closing(self._prepared.publisher()) as publisher:
                 publisher.publish(events)
 

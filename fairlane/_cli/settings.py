@@ -84,7 +84,7 @@ def _given(values: dict[str, Any], unset: Iterable[str]) -> dict[str, Any]:
 
 @click.command()
 @options.level
-@click.option("--tier", help="Where the account goes if it is new.")
+@click.option("--tier", help="Where the account goes if it is new. Use `move` to change it.")
 @_settings(hidden=TOTALS)
 @options.operator
 def configure(admin: Admin, as_json: bool, unset: tuple[str, ...], **values: Any) -> None:

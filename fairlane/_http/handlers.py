@@ -32,6 +32,7 @@ from fairlane.schemas.event_json import parse_event
 from fairlane.schemas.events import (
     Cancel,
     CancelGroup,
+    Configure,
     Enqueue,
     Event,
     Reschedule,
@@ -195,6 +196,8 @@ async def publish(context: Context, body: EventsRequest) -> EventsReply:
     parse = partial(_parse_events, body.events, context)
     small = len(body.events) <= _LOOP_EVENTS
     events = parse() if small else await context.threads.run(parse)
+    if "admin" in context.caller and any(type(x) is Configure and x.tier for x in events):
+        await context.threads.run(partial(context.parts.backend.directory.check_tiers, events))
     ids = await context.parts.publisher.publish_async(events, body.bulk) if events else []
     context.parts.metrics.published += len(ids)
     return EventsReply(ids)
