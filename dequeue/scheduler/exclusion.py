@@ -12,6 +12,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from fairlane.dequeue.scheduler.earlier_ends import EarlierEnds
 from fairlane.dequeue.scheduler.exclusives import Exclusives
 from fairlane.dequeue.scheduler.items import current_copies, list_exclusive, merge_copies
 from fairlane.dequeue.scheduler.loading import indexed_item
@@ -70,7 +71,7 @@ def resolve_keys(state: State, *, from_events: bool = False, replaying: bool = F
     _read_exclusive(state, keys, from_events, replaying)
     if singletons := [key for key in keys if key.singletons()]:
         _read_others(state, singletons, replaying)
-        _read_former(state, singletons)
+        _read_former(state, singletons, replaying)
     _carry_out(state, {x: decide(list(x.rivals.values()), x.newest, x.former) for x in keys})
     for key in keys:
         for item in key.exclusives.passing.values():
@@ -158,13 +159,23 @@ def _read_others(state: State, keys: list[_Key], replaying: bool) -> None:
             key.rivals[record.id] = Rival(record.id, record.item)
 
 
-def _read_former(state: State, keys: list[_Key]) -> None:
+def _read_former(state: State, keys: list[_Key], replaying: bool) -> None:
     """The items that may have ended while a new `skip` singleton was on its way."""
+    known_ms = state.now_ms if replaying else state.loaded_ms  # since then, it has seen each end
+    earlier = EarlierEnds() if replaying else state.earlier_ends
+    sent = {
+        key.queue.id: stamp_ms(min(key.singletons())) for key in keys if key.exclusives.has("skip")
+    }
+    earlier.read(state.tx, {queue: at_ms for queue, at_ms in sent.items() if at_ms <= known_ms})
     wanted = [
         (key, item_id)
         for key in keys
-        if key.exclusives.has("skip")
-        for item_id in (state.last_ends.get(key.queue.id), *(x.id for x in key.newest.values()))
+        if key.queue.id in sent
+        for item_id in (
+            state.last_ends.get(key.queue.id),
+            earlier.holder(key.queue.id, sent[key.queue.id]),
+            *(x.id for x in key.newest.values()),
+        )
         if item_id
     ]
     for key, record in _records(state, wanted):

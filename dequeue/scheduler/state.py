@@ -6,6 +6,7 @@ from itertools import filterfalse
 from random import Random
 from weakref import finalize
 
+from fairlane.dequeue.scheduler.earlier_ends import EarlierEnds
 from fairlane.dequeue.scheduler.exclusives import LastEnds
 from fairlane.dequeue.scheduler.function_reads import FunctionReads
 from fairlane.dequeue.scheduler.groups.tally import Tally
@@ -69,6 +70,7 @@ class State:
         self.unsure = Unsure()
         self.ordering = Ordering()
         self.last_ends = LastEnds()
+        self.earlier_ends = EarlierEnds()
         self.aside: dict[bytes, Fault] = {}  # by account; see `aside.py`
         self.leases_aside: dict[bytes, AsideLease] = {}  # by identity
         self.resuming: bytes | None = None

@@ -29,18 +29,35 @@ def test_it_is_skipped_though_the_result_overtakes_it(engine, kind, end):
     assert rig.run_all() == {"afterwards": 1}
 
 
-@pytest.mark.parametrize("kind", ["skip", "replace", "debounced"])
-@pytest.mark.parametrize("upheaval", ["kill", "replay"])
-def test_and_though_its_owner_is_lost_in_between(kind, upheaval):
-    rig = MovingRig()
-    send_as_it_runs(rig, kind, {})
+@HOLDERS
+@ENDS
+@pytest.mark.parametrize("upheaval", ["kill", "kill after shelving", "replay"])
+def test_and_though_its_owner_is_lost_in_between(engine, kind, end, upheaval):
+    rig = MovingRig({"free": engine})
+    send_as_it_runs(rig, kind, end)
+    if upheaval == "kill after shelving":
+        rig.service.owners["free"].run(lambda x: x.catalog.shelve(x.tx, x.now_ms))
     if upheaval == "replay":
+        rig.relays["free"].drain()
         rig.lose("free")
         rig.replay("free")
     rig.restart()
     rig.pump()
     ran = rig.run_all()
     assert (ran["next"], told(rig, "next")) == (0, ("skipped", "singleton", "old"))
+
+
+def test_a_new_owner_runs_one_that_was_sent_after_its_key_was_free():
+    rig = MovingRig()
+    rig.settle(holder(rig, "plain", "running"))
+    rig.enqueue("acme", id="other", key="other")
+    leases = rig.lease()
+    rig.advance(0.01)
+    rig.publish(sync("later", "skip"))
+    rig.advance(0.01)
+    rig.settle(leases)
+    rig.restart()
+    assert rig.run_all() == {"later": 1}
 
 
 @pytest.mark.parametrize("first", ["skip", None])
