@@ -85,6 +85,7 @@ LAST_BATCH = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move 
 SWEEP_LATER = _space(b"M", Owner.ACCOUNT, kept=True)  # account, then as SWEEP_INDEX: set aside
 PURGES = _space(b"Q", Owner.ACCOUNT, kept=True)  # any scope -> the next key to clear of its purge
 ERASURES = _space(b"U", Owner.ACCOUNT, kept=True)  # account -> Erasure: how far its removal is
+CHANGES = _space(b"l", Owner.ACCOUNT)  # account + stamp -> HeldEvent; see `replay/changes.py`
 ASIDE = _space(b"L", Owner.ACCOUNT)  # account -> Fault; see `aside.py`
 KEPT = _space(b"O", Owner.ACCOUNT)  # account + kind + name + chunk -> its result or its arrival
 GROUPS = _space(b"J", Owner.ACCOUNT)  # account + group's digest + field; see `groups.py`

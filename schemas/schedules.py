@@ -5,7 +5,7 @@ Fields are stored by position: add new ones at the end, with a default.
 
 from collections.abc import Iterator
 from hashlib import blake2b
-from itertools import islice
+from itertools import islice, pairwise
 from zoneinfo import ZoneInfoNotFoundError
 
 from msgspec import Struct
@@ -114,6 +114,8 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     progress: Progress = Progress()
     # Set on a *remnant*: a rule that was replaced at this time, and may still owe ticks up to it.
     ends_ms: int = LAST_MS
+    # Events between `since` and `stamp` that ticks would count from, were a change to come late.
+    repeats: tuple[bytes, ...] = ()
 
     @classmethod
     def by(cls, event: Schedule | Unschedule, stamp: bytes) -> "ScheduleState":
@@ -152,15 +154,31 @@ class ScheduleState(Struct, frozen=True, array_like=True, gc=False):
     def merge(self, other: "ScheduleState") -> "ScheduleState":
         """The later event's rule holds. If the timing is as before, its ticks go on unbroken."""
         older, newer = sorted((self, other), key=lambda each: each.stamp)
-        starts = [newer.since, newer.stamp]
+        starts = {newer.since, *newer.repeats, newer.stamp}
         if older.timing == newer.timing:
             changed = max(older.changed, newer.changed)
-            starts += [older.since, older.stamp]
+            starts |= {older.since, *older.repeats, older.stamp}
         else:
             changed = max(older.stamp, newer.changed)
-        since = min((each for each in starts if each > changed), default=b"")
-        progress = self.progress.merge(other.progress)
-        return replace(newer, since=since, changed=changed, progress=progress)
+        since, *later = sorted(each for each in starts if each > changed) or [b""]
+        merged = replace(newer, since=since, changed=changed, repeats=tuple(later[:-1]))
+        return merged.with_progress(older.progress)
+
+    def with_progress(self, more: Progress) -> "ScheduleState":
+        """It keeps only the last of its `repeats` before each tick that it may yet make."""
+        new = replace(self, progress=self.progress.merge(more))
+        if not self.repeats:
+            return new
+        pairs = pairwise((*self.repeats, self.stamp))
+        kept = [stamp for stamp, following in pairs if new._may_owe(stamp, following)]
+        return replace(new, repeats=tuple(kept[-_CAUGHT_UP["all"] :]))
+
+    def _may_owe(self, after: bytes, until: bytes) -> bool:
+        after_ms, until_ms = max(stamp_ms(after), self.progress.done_ms), stamp_ms(until)
+        try:
+            return bool(self.timing and any(self.timing.between(after_ms, until_ms)))
+        except ZoneInfoNotFoundError:
+            return after_ms < until_ms
 
     def due_ms(self, name: FunctionName, time_ms: int) -> int:
         """When the tick of this time is due."""

@@ -33,10 +33,9 @@ def merge_schedules(state: State, parts: Sequence[Part], *, replaying: bool = Fa
     for name, node, schedule in work:
         old = stored.get(node)
         new = old.merge(schedule) if old else schedule
-        if old and old.timing != schedule.timing:
+        # A replay lands a schedule's events in order, so one that comes late was never in force.
+        if old and old.timing != schedule.timing and (old.stamp < schedule.stamp or not replaying):
             new = _close(state, name, min(old, schedule, key=lambda x: x.stamp), new, replaying)
-        if replaying and old and old.changed < schedule.stamp < old.since:
-            _cut_remnant(state, name, old.changed, schedule)
         stored[node] = new
         if new == old:
             continue
@@ -65,16 +64,6 @@ def end_remnant(state: State, name: FunctionName, node: bytes, remnant: Schedule
     """It has made its ticks. The log is told, so that no later replay makes a remnant again."""
     state.tx.clear(layout.SCHEDULES + node)
     _log_progress(state, name, remnant.id, Progress(closed=layout.after(remnant.stamp)))
-
-
-def _cut_remnant(state: State, name: FunctionName, stamp: bytes, change: ScheduleState) -> None:
-    """A replay has met a change that ended the rule of this stamp sooner than it had known."""
-    ends_ms = stamp_ms(change.stamp)
-    row_name = ScheduleState(change.id, stamp, ends_ms=ends_ms).row_name
-    node = layout.schedule_id(layout.function_id(name), row_name)
-    for remnant in read_schedules(state, [node]).values():
-        if remnant.timing != change.timing and ends_ms < remnant.ends_ms:
-            state.tx.set(layout.SCHEDULES + node, pack(replace(remnant, ends_ms=ends_ms)))
 
 
 def _close(

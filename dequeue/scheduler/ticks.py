@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from zoneinfo import ZoneInfoNotFoundError
 
-from msgspec.structs import replace
-
 from fairlane.dequeue.scheduler.exclusion import resolve_keys
 from fairlane.dequeue.scheduler.items import current_copies, merge_copies
 from fairlane.dequeue.scheduler.limits import UNLIMITED, Scope
@@ -204,7 +202,7 @@ def _least_catch_up(state: State, function: Function, schedule: ScheduleState) -
 
 
 def _store(state: State, node: bytes, schedule: ScheduleState, more: Progress) -> ScheduleState:
-    schedule = replace(schedule, progress=schedule.progress.merge(more))
+    schedule = schedule.with_progress(more)
     state.tx.set(layout.SCHEDULES + node, pack(schedule))
     return schedule
 

@@ -26,12 +26,13 @@ from fairlane.processors.forwarding import forward
 from fairlane.processors.halving import in_halves
 from fairlane.processors.outcomes import main_partition
 from fairlane.processors.reading import Reader
+from fairlane.processors.replay import changes
 from fairlane.processors.replay.overtakers import overtakers
 from fairlane.processors.replay.survey import OnProgress, Survey
 from fairlane.processors.replay.usage import restore_usage
 from fairlane.schemas.erasures import base_after
 from fairlane.schemas.errors import InvalidInput
-from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Erase, Move
+from fairlane.schemas.events import NO_ACCOUNT, Enqueue, Erase, Move, Schedule, Unschedule
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import (
     PART_BYTES,
@@ -110,6 +111,9 @@ class Restorer:
         for events in () if self.live else overtakers(self.backend, self.source, self.found):
             strays = [x for x in events if not self._is_erasing(x)]
             self._land([], strays, [])
+        for events in changes.in_order(self.into, self.homes):
+            self.into.change(partial(self._merge, events, in_order=True))
+            self.backend.apply_arrivals(self.into)
         awaited = {node: True for home in self.homes.values() for node in home.awaited or ()}
         if awaited:
             self.into.change(partial(hand_over, rules=[], parts=[], copying=awaited))
@@ -304,19 +308,6 @@ class Restorer:
             else:
                 landing.append(each)
 
-        def work(part: Sequence[Stamped], unit: UnitOfWork) -> None:
-            unit.load_accounts(layout.account_id(each.event.account) for each in part)
-            kept = []
-            for each in part:
-                name = each.event.account
-                erased = unit.account(layout.account_id(name)).erased
-                if self.homes[name].at.epoch < base_after(erased):  # during this replay
-                    # Without its route, which may have been to another database than this.
-                    held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk, past=each.past))
-                elif each.stamp > erased:
-                    kept.append(each)
-            land(unit, hold_undecided(unit, kept), replaying=True)
-
         def hold(unit: UnitOfWork) -> None:
             for each in waiting:
                 held.hold(unit.tx, each)
@@ -326,10 +317,26 @@ class Restorer:
         if landing:
             if any(self.homes[each.event.account].will_leave for each in landing):
                 self.backend.apply_arrivals(self.into)  # `hold_undecided` reads their records
-            in_halves(landing, lambda part: self.into.change(partial(work, part)))
+            in_halves(landing, lambda part: self.into.change(partial(self._merge, part)))
             self.records += len(landing)
         if waiting or newer:
             self.into.change(hold)
+
+    def _merge(self, events: Sequence[Stamped], unit: UnitOfWork, in_order: bool = False) -> None:
+        unit.load_accounts(layout.account_id(each.event.account) for each in events)
+        kept, later = list[Stamped](), list[Stamped]()
+        for each in events:
+            name = each.event.account
+            erased = unit.account(layout.account_id(name)).erased
+            if self.homes[name].at.epoch < base_after(erased):  # during this replay
+                # Without its route, which may have been to another database than this.
+                held.hold(unit.tx, Stamped(each.stamp, each.event, each.bulk, past=each.past))
+            elif each.stamp > erased:
+                waits = not in_order and isinstance(each.event, Schedule | Unschedule)
+                (later if waits else kept).append(each)
+        changes.put_off(unit.tx, later)
+        changes.remove(unit.tx, events if in_order else ())
+        land(unit, hold_undecided(unit, kept), replaying=True)
 
     def _awaited(self, events: list[Stamped]) -> set[bytes]:
         """The stamps of the enqueues that wait for a move, and have not run."""

@@ -125,7 +125,7 @@ def test_no_key_or_value_holds_anything_of_it(kind, request, monkeypatch):
         spaces |= {key[:1] for _, key, _ in traces(rig.engines, "acme")}
         owned = {x.prefix for x in layout.SPACES.values() if x.owner is not layout.Owner.DATABASE}
         # The other tests erase in the middle of moves. A new space must get a row here.
-        passing = b"xVyhvwtMTQU"
+        passing = b"xVyhvwtMTQUl"
         assert owned - spaces - {bytes([each]) for each in passing} == set()
         ask_erase(rig)
         expect_erased(rig)

@@ -17,7 +17,7 @@ EVENTS = [
     Unschedule(**NAMES),
     Schedule(**NAMES, every=60),
     Schedule(**NAMES, every=60, data=Raw(b"2"), jitter=5),
-    Schedule(**NAMES, cron="@daily"),
+    Schedule(**NAMES, cron="* * * * *"),
 ]
 times = st.integers(0, 9)
 
@@ -26,7 +26,9 @@ times = st.integers(0, 9)
 def histories(draw):
     """States in the log's order, then progress; and the same shuffled, with repeats."""
     events = draw(st.lists(st.sampled_from(EVENTS), min_size=1, max_size=6))
-    states = [ScheduleState.by(event, n.to_bytes(6) * 2) for n, event in enumerate(events, 1)]
+    states = [
+        ScheduleState.by(event, (60_000 * n).to_bytes(6) * 2) for n, event in enumerate(events, 1)
+    ]
     progress = draw(st.lists(st.builds(Progress, times, times, times), max_size=2))
     states += [ScheduleState("s", progress=each) for each in progress]
     repeats = draw(st.lists(st.sampled_from(states), max_size=3))
@@ -53,26 +55,22 @@ def test_in_the_logs_order_ticks_count_from_the_first_event_with_their_timing(hi
 
 @settings(max_examples=300)
 @given(histories(), st.integers(1, 8))
-def test_order_repetition_and_grouping_change_nothing_but_one_rare_start(history, cut):
+def test_order_repetition_and_grouping_change_nothing(history, cut):
     states, shuffled = history
-    expected, run = merged(states), unbroken(states)
+    expected = merged(states)
     state = merged([merged(part) for part in (shuffled[:cut], shuffled[cut:]) if part])
     assert state.merge(state) == state
     if state.rule is None:
         assert (state.stamp, state.progress) == (expected.stamp, expected.progress)
         return
-    assert replace(state, since=expected.since) == expected
-    # It forgets the events between the first and the last of one timing. So if another timing is
-    # found to lie among them, ticks count from a later one of the run.
-    earlier = [x for x in states if x.timing == state.timing and x.stamp < expected.since]
-    assert state.since in [each.stamp for each in (run if earlier else run[-1:])]
+    assert state == expected
 
 
 def test_a_merge_that_forgets_a_change_of_timing_is_caught(monkeypatch):
     merge = ScheduleState.merge
     monkeypatch.setattr(ScheduleState, "merge", lambda a, b: replace(merge(a, b), changed=b""))
     with pytest.raises((AssertionError, ExceptionGroup)):
-        test_order_repetition_and_grouping_change_nothing_but_one_rare_start()
+        test_order_repetition_and_grouping_change_nothing()
 
 
 @given(
