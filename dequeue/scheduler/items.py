@@ -27,6 +27,7 @@ from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.workflows.notes import noted
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import queue_id, waiting_key
+from fairlane.fdb_layer.receipts import keep_dropped_receipts
 from fairlane.fdb_layer.records import clear_payload, read_copies, store_payload
 from fairlane.fdb_layer.results import store_kept
 from fairlane.fdb_layer.timers import Timer
@@ -229,6 +230,8 @@ def _merge_one(
         ours = replace(ours, item=None)
     lease = function.leases.get(identity)
     new = merge(ours, copy.record, running=lease is not None)
+    if replaying:  # the log has each lease's receipt, and a record keeps only the last
+        keep_dropped_receipts(state.tx, state.now_ms, identity, new, (ours, copy.record))
     if old and new == old.record:
         state.groups.note(function.id, new)  # its group's rows may have been swept
         return old

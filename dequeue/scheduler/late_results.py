@@ -26,16 +26,18 @@ def answer_late(state: State, settlements: Sequence[Settlement]) -> list[ResultS
     known = {identity + copy.record.receipt for identity, copy in copies.items()}
     known |= kept_receipts(state.tx, state.now_ms, [x for x, _ in hopes if x not in known])
     state.load_accounts(each.identity[: layout.ACCOUNT_BYTES] for each in settlements)
-    return [status if x in known else _not_here(state, x) for x, status in hopes]
+    return [status if x in known else _not_here(state, x, status) for x, status in hopes]
 
 
-def _not_here(state: State, receipt: bytes) -> ResultStatus:
+def _not_here(state: State, receipt: bytes, hope: ResultStatus) -> ResultStatus:
     account = state.accounts[receipt[: layout.ACCOUNT_BYTES]]
     home = account.home
     if home is None or home.at.epoch < base_after(account.erased):
         return LOST
     if home.departed:
         return ResultStatus(MOVED, error=home.at.database)
+    if home.state == "replaying" and hope is OK:  # its receipt may be further on in the log
+        return RETRY
     # News of the move's last batch may have overtaken its first.
     awaited = home.state in ("incoming", "catching_up") and account.leases_awaited is not False
     return RETRY if awaited else LOST

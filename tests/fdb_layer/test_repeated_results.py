@@ -27,16 +27,79 @@ def replay(rig):
     rig.replay("free")
 
 
-@pytest.mark.parametrize("since", [run_again, move, replay, MovingRig.restart])
+def take_over(rig):
+    rig.pump()
+    rig.replay("pro", source="free")
+    rig.finish()
+
+
+def replay_elsewhere(rig):
+    rig.pump()
+    rig.lose("free")
+    rig.replay("pro", source="free", source_lost=True)
+
+
+def replay_elsewhere_and_rebuild(rig):
+    replay_elsewhere(rig)
+    rig.replay("free")
+
+
+def replay_elsewhere_and_remove(rig):
+    replay_elsewhere(rig)
+    databases, tiers = ({"pro": x["pro"]} for x in (rig.config.databases, rig.config.tiers))
+    rig.reconfigure(databases=databases, tiers=tiers, default_tier="pro")
+    rig.pump()
+
+
+REPLAYS = [replay, take_over, replay_elsewhere_and_rebuild, replay_elsewhere_and_remove]
+
+
+@pytest.mark.parametrize("since", [*REPLAYS, replay_elsewhere])
+def test_a_replay_keeps_the_answers_of_an_items_earlier_leases(since):
+    rig = MovingRig(metadata={"database": "pro"})
+    rig.enqueue("acme", id="a")
+    leases = []
+    for _ in range(3):
+        leases += rig.lease()
+        rig.settle(leases[-1:], "snooze", delay=0)
+    rig.drain()
+    since(rig)
+    assert rig.settle(leases, "snooze", delay=0) == ["ok"] * 3
+    assert "ok" not in rig.settle(leases)
+
+
+@pytest.mark.parametrize("since", [run_again, move, *REPLAYS, MovingRig.restart])
 @pytest.mark.parametrize("outcome", OUTCOMES)
 def test_only_the_result_that_was_taken_is_answered_ok(engine, outcome, since):
-    rig = MovingRig({"free": engine})
+    rig = MovingRig({"free": engine}, metadata={"database": "pro"})
     rig.enqueue("acme", id="a")
     leases = rig.lease()
     assert rig.settle(leases, outcome, **OUTCOMES[outcome]) == ["ok"]
     since(rig)
     answers = {each: rig.settle(leases, each, **OUTCOMES[each]) for each in OUTCOMES}
     assert answers == {each: ["ok" if each == outcome else "lost"] for each in OUTCOMES}
+
+
+@pytest.mark.parametrize("into", ["free", "pro", "pro from a live source"])
+def test_it_is_not_answered_lost_while_the_replay_has_yet_to_bring_its_answer(into):
+    rig = MovingRig(metadata={"database": "pro"})
+    rig.enqueue("acme", id="a")
+    leases, answers = rig.lease(), set()
+    rig.settle(leases)
+    rig.enqueue("other")
+
+    def repeat(*_):
+        rig.service.scan()
+        answers.update(rig.settle(leases))
+
+    if into in rig.databases:
+        rig.lose("free")
+    for accounts in (["other"], []):
+        rig.replay(
+            into.split()[0], source="free", accounts=accounts, source_lost=True, progress=repeat
+        )
+        repeat()
+    assert answers - {"retry"} == {"ok"}
 
 
 def test_receipts_of_earlier_leases_do_not_pile_up():

@@ -63,6 +63,7 @@ def test_a_reachable_source_has_its_outcomes_drained_and_its_leases_ended(rig):
         rig.clock.advance(seconds)
 
     replay(rig.backend, "free", "pro", pause=meanwhile)
+    rig.service.scan()  # until the owner has read that the replay is over, it answers `retry`
     assert rig.settle([endless]) == ["lost"]
     assert [(lease.id, lease.attempt) for lease in rig.drain()] == [("i2", 1), ("i3", 1)]
     rig.finish()
