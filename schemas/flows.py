@@ -63,6 +63,7 @@ class Parked(Struct, frozen=True, array_like=True, order=True, gc=False):
     signals: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     more: bool = False  # it waits for more than those, so any signal or group wakes it
+    until_ms: int = 0  # when the named step's wait ends; another step may make it due sooner
 
 
 class Letter(Struct, frozen=True, array_like=True, gc=False):

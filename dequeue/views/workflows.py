@@ -34,7 +34,8 @@ def why_parked(parked: Parked, due_ms: int) -> dict[str, Any]:
     reason, what = _WAITS[parked.kind]
     if parked.kind == "signal" and parked.signals:
         what = f"waits for the signal `{parked.signals[0]}`"
-    until = to_datetime(due_ms) if due_ms < LAST_MS else None
+    until_ms = max(due_ms, parked.until_ms)
+    until = to_datetime(until_ms) if until_ms < LAST_MS else None
     end = f" until {until.isoformat(timespec='seconds')}" if until else ""
     end += " at the latest" if until and reason in ("signal", "children") else ""
     message = f"Its step `{parked.step}` {what}{end}."

@@ -25,7 +25,7 @@ class OnInstallation(Operable):
         """Show the databases, shards and moves."""
         from fairlane._operations.status import system_status
 
-        return system_status(self._local.fanout(), self._local.lag_ages)
+        return system_status(self._local.holdups(), self._local.lag_ages)
 
     @operation("/v1/executors")
     def executors(

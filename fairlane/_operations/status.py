@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from fairlane._operations.defaults import read_defaults
 from fairlane._operations.fanout import Fanout
 from fairlane._operations.history import DRAIN_WINDOW_MS, drain_seconds
+from fairlane._operations.holdups import Holdups
+from fairlane._operations.waits import stopped_shards
 from fairlane.dequeue.views.moves import STEPS, ended_moves, unsettled_page
 from fairlane.dequeue.views.totals import (
     Depths,
@@ -55,9 +57,9 @@ class _Load(NamedTuple):
     samples: list[Sample]  # the latest
 
 
-def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
-    """Reads no account that is idle, or whose items are all filed."""
-    backend = fanout.backend
+def system_status(holdups: Holdups, lag_ages: LagAges) -> SystemStatus:
+    """Reads no idle account. Of those whose items are all filed, it reads only a few."""
+    fanout, backend = holdups.fanout, holdups.fanout.backend
     # In this order, so that an event which is applied meanwhile is in the lag or in the counts.
     depths = fanout.each(lambda database: database.view(read_depths))
     loads = fanout.each(_read_load)
@@ -84,6 +86,11 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
     except (Unavailable, Refused) as error:
         log_error = str(error)
     now_ms = backend.clock.now_ms()
+    drains = {
+        x: _drain_seconds(loads.values(), now_ms, x) for x in (None, *backend.config.shards())
+    }
+    if any(drains.values()) and (stopped := stopped_shards(holdups)):
+        drains |= dict.fromkeys((None, *stopped))
     return SystemStatus(
         at=to_datetime(now_ms),
         databases=[
@@ -104,7 +111,7 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
                 tier=name,
                 database=tier.database,
                 **_counts([load.shards[shard] for load in loads.values() if shard in load.shards]),
-                drain_seconds=_drain_seconds(loads.values(), now_ms, shard),
+                drain_seconds=drains[shard],
             )
             for name, tier in backend.config.tiers.items()
             for shard in backend.config.shards_of(name)
@@ -113,7 +120,7 @@ def system_status(fanout: Fanout, lag_ages: LagAges) -> SystemStatus:
         log_error=log_error,
         log_warnings=warnings,
         defaults=defaults,
-        drain_seconds=_drain_seconds(loads.values(), now_ms),
+        drain_seconds=drains[None],
     )
 
 
@@ -131,7 +138,7 @@ def _counts(parts: Collection[ShardCounts]) -> dict[str, Any]:
     return {name: sum(max(0, getattr(x, name)) for x in parts) for name in ShardCounts._fields}
 
 
-def _drain_seconds(loads: Iterable[_Load], now_ms: int, shard: str | None = None) -> float | None:
+def _drain_seconds(loads: Iterable[_Load], now_ms: int, shard: str | None) -> float | None:
     """Of one shard, or of all."""
     queued = 0
     earlier: dict[int, list[tuple[int, int]]] = defaultdict(list)

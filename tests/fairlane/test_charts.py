@@ -133,6 +133,23 @@ def test_a_backlog_has_a_time_to_drain_only_while_it_falls():
     assert drains() == (None, [None])
 
 
+@pytest.mark.parametrize("stop", [{"paused": True}, {"concurrency": 0}], ids=str)
+@pytest.mark.parametrize("stopped", ["acme", "other"])
+def test_a_backlog_that_has_stopped_in_any_part_has_no_time_to_drain(stopped, stop):
+    rig = Rig()
+    operations = Operations(rig.backend)
+    rig.enqueue("acme", count=100)
+    rig.enqueue("other", count=100, tier="pro")
+    sample(rig)
+    rig.advance(5)
+    rig.settle(rig.lease(40))
+    assert operations.status().drain_seconds == 20
+    rig.command("configure", stopped, **stop)
+    status = operations.status()
+    drains = [x.drain_seconds is not None for x in status.shards if x.queued]
+    assert (status.drain_seconds, drains) == (None, [stopped != "acme", stopped != "other"])
+
+
 def test_the_lag_has_the_age_of_the_oldest_record_that_waits():
     rig = Rig()
     operations = Operations(rig.backend)

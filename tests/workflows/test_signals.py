@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from fairlane import InvalidInput
+from fairlane import InvalidInput, Retry
 from fairlane.fdb_layer.engines.seam import Span
 from tests.workflows.support import DAY
 
@@ -154,3 +154,18 @@ def test_a_purge_takes_a_runs_steps_and_signals(app):
 def test_a_bad_signal_is_refused(app, fields, complaint):
     with pytest.raises(InvalidInput, match=complaint):
         app.signal(**{"name": "go"} | fields)
+
+
+@pytest.mark.parametrize("timeout", [None, DAY])
+def test_a_wait_has_its_own_deadline_while_another_step_retries(app, timeout):
+    def flaky():
+        raise Retry(after=600)
+
+    @app.workflow
+    async def flow(run):
+        await asyncio.gather(run.receive("go", timeout=timeout), run.step("flaky", flaky))
+
+    told = app.start()
+    (wait,) = [step for step in told.steps if step.name == "go"]
+    assert (told.reason, told.until) == ("signal", wait.until)
+    assert ("at the latest" in told.message) == bool(timeout)

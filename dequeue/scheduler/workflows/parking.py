@@ -66,10 +66,10 @@ def _parked(writer: Writer, item: ItemState, waits: list[Step]) -> Record:
     # Any of these may have ended since the run last asked.
     if not waits or any(x.created < x.size for x in waits) or decisions(writer, waits):
         return replace(writer.record, item=replace(item, due_ms=again_ms))
-    due_ms = min([LAST_MS, *(to_ms(each.until) for each in waits if each.until)])
+    due_ms = min(map(_until_ms, waits))
     if not has_its_markers(writer.function):
         due_ms = max(due_ms, again_ms)  # a timeout cannot be decided yet
-    first = min(waits, key=lambda x: (_RANK[x.kind], to_ms(x.until) if x.until else LAST_MS))
+    first = min(waits, key=lambda x: (_RANK[x.kind], _until_ms(x)))
     signals = tuple({each.signal: None for each in (first, *waits) if each.signal})
     groups = tuple(each.group for each in waits if each.group)
     parked = Parked(
@@ -80,6 +80,11 @@ def _parked(writer: Writer, item: ItemState, waits: list[Step]) -> Record:
         signals[:_NAMED_WAITS],
         groups[:_NAMED_WAITS],
         max(len(signals), len(groups)) > _NAMED_WAITS,
+        _until_ms(first),
     )
     flow = replace(writer.record.flow or NO_FLOW, parked=parked)
     return replace(writer.record, item=replace(item, due_ms=due_ms), flow=flow)
+
+
+def _until_ms(wait: Step) -> int:
+    return to_ms(wait.until) if wait.until else LAST_MS
