@@ -15,6 +15,7 @@ import msgspec
 
 from fairlane.dequeue.audit import counters, exclusives, groups, items, pointers, schedules
 from fairlane.dequeue.audit.page import Check, Fault, Page, begin_repair
+from fairlane.dequeue.audit.search import IndexCheck
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import (
     arrival_in,
@@ -38,6 +39,7 @@ MESSAGES = {
     "wrong_record": "an item disagrees with its record",
     "leased_twice": "an item is in two places at once, so it could run twice",
     "stray_member": "an item that is not stored is listed as running or pending",
+    "unlisted": "an item is missing from the index, so search would not find it",
     "no_name": "a function is missing from its account's list",
     "no_pointer": "a function has work, but no pointer leads to it in time",
     "no_child_pointer": "a key has work, but no pointer leads to it in time",
@@ -122,6 +124,8 @@ class Audit:
     def run(self) -> None:
         for space, size, checks in _WALKS:
             begin = b""
+            if space == layout.RECORDS:
+                checks = [*checks, IndexCheck(self._database)]
             while True:
                 span = layout.under(space, size, begin)
                 rows, page, faults = self._database.view(partial(_read, span, checks))

@@ -165,7 +165,7 @@ class Catalog:
                 tx.set(_NAMED + shelf.name, b"")
                 distinct = list(dict.fromkeys(sorted(entries)))
                 self._note(shelf.entries, shelf.entries.add(tx, distinct))
-                self._note(shelf.postings, shelf.postings.add(tx, _postings(distinct)))
+                self._note(shelf.postings, shelf.postings.add(tx, postings(distinct)))
         self._rows = 0
 
     def _read(self, tx: Transaction) -> int:
@@ -177,7 +177,7 @@ class Catalog:
         self._crowded |= {(trie, node): None for node in crowded}
 
 
-def _postings(entries: list[bytes]) -> list[bytes]:
+def postings(entries: list[bytes]) -> list[bytes]:
     time, id = layout.TIME_BYTES, layout.TIME_BYTES + layout.FUNCTION_BYTES
     found: set[bytes] = set()
     for start in (time, id, PLACE_BYTES):
