@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 from msgspec import DecodeError
@@ -14,6 +14,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_unapplied
 from fairlane.fdb_layer.aside import Fault, read_faults
 from fairlane.fdb_layer.database import Database, UnitOfWork, all_rows
+from fairlane.fdb_layer.engines.seam import Span
 from fairlane.fdb_layer.held import read_held
 from fairlane.fdb_layer.homes import decode_home
 from fairlane.fdb_layer.meta import read_cursors
@@ -108,6 +109,26 @@ def active_totals(unit: UnitOfWork, most: int) -> list[tuple[Home, Totals]] | No
     nodes = list({*pending, *running, *filed, *(key[1:] for key, _ in unsettled)})
     if max(len(nodes), len(pointers)) > most:
         return None
+    return _totals_without_usage(unit, nodes)
+
+
+def dead_totals(unit: UnitOfWork, most: int) -> list[tuple[Home, Totals]] | None:
+    """Likewise, of those with dead letters. It reads one of each, in several lines at once."""
+    bounds = [*(layout.DEAD + bytes([x]) for x in range(0, 256, 8)), layout.end_of(layout.DEAD)]
+    spans, nodes = [Span(begin, end, 1) for begin, end in pairwise(bounds)], list[bytes]()
+    while spans:
+        firsts, spans = zip(spans, unit.tx.scan_many(spans, snapshot=True), strict=True), []
+        for span, key in ((span, rows[0][0]) for span, rows in firsts if rows):
+            nodes.append(key[1 : 1 + layout.ACCOUNT_BYTES])
+            if (begin := layout.end_of(layout.DEAD + nodes[-1])) < span.end:
+                spans.append(span._replace(begin=begin))
+        if len(nodes) > most:
+            return None
+    return _totals_without_usage(unit, nodes)
+
+
+def _totals_without_usage(unit: UnitOfWork, nodes: list[bytes]) -> list[tuple[Home, Totals]]:
+    pending, running = _in_rosters(unit)
     keys = [layout.ACCOUNTS + x + y for x in nodes for y in (layout.INFO, layout.BACKLOG)]
     values = unit.tx.get_many(keys, snapshot=True)
     return [

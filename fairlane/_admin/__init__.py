@@ -28,6 +28,12 @@ def _is_target(to: str, shard: str) -> bool:
     return to in (shard, shard.rpartition("-")[0])
 
 
+def _has_only_a_cursor(operation: Operation, report: Any) -> bool:
+    if operation.name == "accounts":
+        return bool(report.next and not report.accounts)
+    return operation.name == "find" and report.next and not (report.items or report.unreachable)
+
+
 class Admin(Maintenance, Matching, Calls[None]):
     """Operates an installation through the service at `server.url`, with an admin token.
 
@@ -51,6 +57,7 @@ class Admin(Maintenance, Matching, Calls[None]):
     ) -> None:
         """Change the settings of a `configure` event. `tier` places a new account.
 
+        It raises Refused if the account is on another tier, since only `move` changes that.
         None unsets a setting, which uncovers its default. "none" lifts a default limit.
         """
         level = {"account": account, "env": env, "function": function, "key": key}
@@ -209,6 +216,6 @@ class Admin(Maintenance, Matching, Calls[None]):
                 return reports.AccountItemList(items=[], next=None)
             raise
         # One request reads only so much.
-        while operation.name == "find" and report.next and not (report.items or report.unreachable):
+        while _has_only_a_cursor(operation, report):
             report = super()._perform(operation, replace(arguments, after=report.next))
         return report

@@ -63,7 +63,7 @@ class ErasureStatus(Report, frozen=True, kw_only=True):
 
 class AccountList(Report, frozen=True, kw_only=True):
     accounts: list[AccountSummary]  # this page of them
-    total: int  # how many match the search
+    total: int | None  # how many match the search; null for a search of over 20,000 accounts
     next: str | None
     unreachable: list[str]
 

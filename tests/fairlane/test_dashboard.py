@@ -144,6 +144,20 @@ def test_only_the_settings_that_were_edited_are_changed(page, site):
     assert settings() == {"weight": 2.5, "concurrency": 7}
 
 
+def test_the_accounts_page_goes_on_past_a_reply_that_has_only_a_cursor(page, site):
+    found = {"type": "configure", "account": "needle", "weight": 2}
+    assert site.post("/v1/events", {"events": [found]}).status == 202
+    until(lambda: site.get("/v1/accounts", search="needle").json()["total"] == 1)
+    last = site.get("/v1/accounts", search="needle").json() | {"total": None}
+    first = last | {"accounts": [], "next": "more"}
+    page.route(
+        "**/v1/accounts?*", lambda x: x.fulfill(json=last if "=more" in x.request.url else first)
+    )
+    visit(page, "accounts", search="needle")
+    expect(page.get_by_role("link", name="needle")).to_be_visible()
+    page.unroute("**/v1/accounts?*")
+
+
 def test_accounts_are_paged_and_searched_and_typing_survives_a_refresh(page, site):
     publish(site, *({"account": f"crowd-{n:02}", "function": "f"} for n in range(30)))
     until(lambda: site.get("/v1/accounts", search="crowd").json()["total"] == 30)

@@ -20,7 +20,11 @@ export const accounts = {
   async read(view) {
     const { search, reverse } = view.query;
     const query = { search, order: orderOf(view), reverse, after: view.after, limit: PAGE };
-    const list = await get("accounts", query);
+    let list = await get("accounts", query);
+    // One request reads only so many accounts.
+    while (list.next && list.accounts.length === 0) {
+      list = await get("accounts", { ...query, after: list.next });
+    }
     const skipped = view.trail.length * PAGE;
     const at = performance.now();
     addShares(list.accounts, at);
@@ -41,12 +45,13 @@ export const accounts = {
       })),
 
   draw({ accounts: rows, total, next, unreachable, search, skipped }, view) {
-    const range = `${count(skipped + 1)}–${count(skipped + rows.length)} of ${count(total)}`;
+    const counted = rows.length > 0 && total !== null;
+    const range = () => `${count(skipped + 1)}–${count(skipped + rows.length)} of ${count(total)}`;
     return [
       leftOut(unreachable),
       h("section.card",
         rows.length > 0 ? accountsTable(rows, view) : nobody(search),
-        pager(view, next, rows.length > 0 ? range : null)),
+        pager(view, next, counted ? range() : null)),
       rows.length > 0 && h("p.footnote",
         "The bar is an account's share of executor time over the last minute. The mark is its ",
         "fair share by weight, among the accounts on this page that wait only for executors."),
