@@ -9,7 +9,7 @@ from fairlane.fdb_layer.meta import read_topology
 from fairlane.schemas.defaults import Default
 from fairlane.schemas.events import Defaults
 from fairlane.schemas.messages import Defaulted, pack
-from fairlane.schemas.routes import Assignment
+from fairlane.schemas.routes import Assignment, address_of
 from fairlane.schemas.stamps import Stamped
 
 
@@ -17,24 +17,19 @@ def copies_for(
     databases: Iterable[str], events: Sequence[Stamped]
 ) -> list[tuple[Assignment, Stamped]]:
     """The forwards that give these databases events which are for all of them."""
-    return [(_address(name), each) for name in databases for each in events]
+    return [(address_of(name), each) for name in databases for each in events]
 
 
 def to_pass_on(unit: UnitOfWork, events: Sequence[Stamped]) -> list[tuple[Assignment, Stamped]]:
     """The first database to read a `defaults` or `erase` event passes it to all the others."""
     name = unit.database.name
-    first = [each for each in events if each.via != _address(name)]
+    first = [each for each in events if each.via != address_of(name)]
     if not first:
         return []
     # The stored list has the databases that were added after this process started.
     topology = read_topology(unit.tx)
     others = {*unit.database.config.databases, *(topology.databases if topology else ())}
     return copies_for(sorted(others - {name}), first)
-
-
-def _address(database: str) -> Assignment:
-    """A forward names its account's place. These have no account, so the shard is made up."""
-    return Assignment("defaults-0", database, 1)
 
 
 def defaults_in(events: Iterable[Stamped]) -> list[Default]:

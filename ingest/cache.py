@@ -104,8 +104,9 @@ def redis_trouble(error: Exception) -> str:
 
 
 class LocalCache:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, ttl_ms: int = LOCAL_TTL_MS) -> None:
         self._clock = clock
+        self._ttl_ms = ttl_ms
         self._entries: OrderedDict[str, tuple[Assignment | None, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -129,7 +130,7 @@ class LocalCache:
             for account, assignment in assignments.items():
                 held, expiry_ms = self._entries.get(account, (None, 0))
                 if held is None or held.epoch <= assignment.epoch or expiry_ms <= now_ms:
-                    self._entries[account] = (assignment, now_ms + LOCAL_TTL_MS)
+                    self._entries[account] = (assignment, now_ms + self._ttl_ms)
                     self._entries.move_to_end(account)
             while len(self._entries) > LOCAL_CAPACITY:
                 self._entries.popitem(last=False)

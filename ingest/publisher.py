@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import threading
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self, get_args
 
 from fairlane.ingest.batching import Batcher
 from fairlane.ingest.cache import open_producer_cache
+from fairlane.ingest.erases import send_erases
 from fairlane.ingest.full_accounts import (
     PRODUCER_TTL_MS,
     REFUSABLE,
@@ -37,10 +39,10 @@ from fairlane.schemas.cron import check_steps, check_timezone
 from fairlane.schemas.defaults import wildcard_warning
 from fairlane.schemas.errors import InvalidInput, PublishError, Refused, Unavailable
 from fairlane.schemas.event_json import encode_event
-from fairlane.schemas.events import Configure, Enqueue, Event, Schedule, WithSettings
+from fairlane.schemas.events import Configure, Enqueue, Erase, Event, Schedule, WithSettings
 from fairlane.schemas.limits import MAX_RECORD_BYTES
 from fairlane.schemas.placement import check_targets
-from fairlane.schemas.routes import Lane, Topic
+from fairlane.schemas.routes import EVENT_LANES, Lane, Topic
 from fairlane.schemas.settings import check_backoff
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ RECORD_EVENTS = 1_000
 _PARTITIONS_TTL_MS = 10_000
 _ID_BYTES = 16
 _GATHER_SECONDS = 0.002
+_STAMP_SECONDS = 0.001  # the log's time goes in these steps
 _LARGE_EVENTS = 1_000
 _LARGE_BYTES = 4 << 20
 
@@ -58,11 +61,13 @@ _LOOP_EVENTS = 200
 _LOOP_CALLS = 10_000
 
 _Failures = dict[str, Unavailable]  # by account
+_Kind = Literal["small", "large", "erasing"]
 
 
 class _Call(NamedTuple):
     lane: Lane
-    large: bool
+    kind: _Kind
+    keyed: bool  # whether an event has a key, which may be `ordered`
     ids: list[str | None]
     texts: dict[str, list[bytes]]  # each account's events, in order
     tiers: dict[str, str]
@@ -99,13 +104,12 @@ class Publisher:
         self._in_parts = 0  # how many calls in parts are under way
         self._parts_ended = threading.Condition()
         self._owned = ExitStack()
-        # Large calls have their own, so that a small one never waits behind them. A caller's
+        # Slow calls have their own, so that a small one never waits behind them. A caller's
         # order still holds, as each of its calls returns only once the log has it.
-        lanes: tuple[Lane, ...] = ("events", "bulk")
         self._batchers = {
-            (lane, large): Batcher(partial(self._write, lane), _GATHER_SECONDS)
-            for lane in lanes
-            for large in (False, True)
+            (lane, kind): Batcher(partial(self._write, lane), _GATHER_SECONDS)
+            for lane in EVENT_LANES
+            for kind in get_args(_Kind)
         }
 
     @classmethod
@@ -137,7 +141,7 @@ class Publisher:
         call = self._prepare(events, bulk)
         if self._full and not accepted and any(isinstance(x, REFUSABLE) for x in events):
             check_room(events, self._full.limits())
-        written = self._batchers[call.lane, call.large].submit(call, may_block=True)
+        written = self._batchers[call.lane, call.kind].submit(call, may_block=True)
         return _conclude(call, written.result())
 
     async def publish_async(
@@ -150,7 +154,7 @@ class Publisher:
                 call = await asyncio.to_thread(self._prepare, events, bulk)
             if self._full and not accepted and any(isinstance(x, REFUSABLE) for x in events):
                 check_room(events, await self._full.limits_async())
-            written = self._batchers[call.lane, call.large].submit(call)
+            written = self._batchers[call.lane, call.kind].submit(call)
             if written not in self._awaited:
                 self._awaited[written] = asyncio.Event()
                 written.add_done_callback(partial(self._wake, asyncio.get_running_loop()))
@@ -212,6 +216,7 @@ class Publisher:
         texts: dict[str, list[bytes]] = defaultdict(list)
         tiers: dict[str, str] = {}
         size, digits, fresh = 0, 2 * _ID_BYTES, ""
+        keyed = erasing = False
         traceparent = current_traceparent()
         for index, event in enumerate(events):
             if not isinstance(event, Enqueue) or event.tier is not None:
@@ -224,6 +229,8 @@ class Publisher:
                     logger.warning("%s", warning)
                 if isinstance(event, Enqueue | Configure) and event.tier is not None:
                     tiers.setdefault(event.account, event.tier)
+                erasing |= isinstance(event, Erase)
+            keyed = keyed or getattr(event, "key", None) is not None
             if isinstance(event, Enqueue) and (event.id is None or traceparent):
                 event = copy(event)
                 event.traceparent = event.traceparent or traceparent
@@ -233,7 +240,8 @@ class Publisher:
             ids.append(getattr(event, "id", None))
             texts[event.account].append(text := encode_event(event))
             size += len(text)
-        return _Call("bulk" if bulk else "events", _is_large(len(events), size), ids, texts, tiers)
+        kind: _Kind = "erasing" if erasing else "large" if _is_large(len(events), size) else "small"
+        return _Call("bulk" if bulk else "events", kind, keyed, ids, texts, tiers)
 
     def _write(self, lane: Lane, calls: list[_Call]) -> _Failures:
         texts, tiers = defaultdict(list, calls[0].texts), calls[0].tiers
@@ -249,11 +257,24 @@ class Publisher:
         packed = [(list(own), self._pack(Topic(x, lane), own)) for x, own in databases.items()]
         if self._one_write and len(packed) > 1:
             packed = [(list(texts), [entry for _, entries in packed for entry in entries])]
-        for senders, future in [(names, self._log.send(entries)) for names, entries in packed]:
+        erasing = calls[0].kind == "erasing"
+        send = (
+            partial(send_erases, self._log, self._config.databases) if erasing else self._log.send
+        )
+        # Stamps of one millisecond sort by partition. So a write whose order matters, and that may
+        # go another way than its accounts' other writes, shares its millisecond with none of them.
+        apart = erasing or (
+            any(call.keyed for call in calls) and (lane == "bulk" or self._router.may_differ(texts))
+        )
+        if apart:
+            time.sleep(_STAMP_SECONDS)
+        for senders, future in [(names, send(entries)) for names, entries in packed]:
             try:
                 await_sent(future)
             except Unavailable as error:
                 failures |= dict.fromkeys(senders, error)
+        if apart:
+            time.sleep(_STAMP_SECONDS)
         return failures
 
     def _pack(self, topic: Topic, accounts: dict[str, list[bytes]]) -> list[Entry]:

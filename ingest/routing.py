@@ -4,9 +4,9 @@ A wrong answer costs a forward and nothing else, so routing never fails and neve
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from fairlane.ingest.cache import Cache, LocalCache
+from fairlane.ingest.cache import REDIS_TTL_SECONDS, Cache, LocalCache
 from fairlane.runtime.clock import Clock
 from fairlane.runtime.service_client import ServiceClient, post_list
 from fairlane.schemas.assignments import AccountQuery, AssignmentsReply
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 LOOKUP_TIMEOUT_SECONDS = 1.0
 LOOKUP_REST_MS = 5_000
 _LOOKUP_BATCH = 1_000
+# How long after a change a producer may still trust the old route, and write by it.
+_OLD_ROUTE_MS = (REDIS_TTL_SECONDS + 60) * 1000
 
 Lookup = Callable[[Sequence[AccountQuery]], Sequence[Assignment]]
 
@@ -46,6 +48,7 @@ class Router:
     def __init__(self, config: Config, cache: Cache, lookup: Lookup, clock: Clock) -> None:
         self._config = config
         self._memory = LocalCache(clock)
+        self._changed = LocalCache(clock, _OLD_ROUTE_MS)  # routes that have replaced another
         self._cache = cache
         self._lookup = lookup
         self._clock = clock
@@ -66,10 +69,22 @@ class Router:
             for account, at in zip(tiers, self._memory.last_known(tiers), strict=True)
         }
 
+    def may_differ(self, accounts: Collection[str]) -> bool:
+        """After `databases`. Of two producers that route an account apart, one at least says so."""
+        return len(self._config.databases) > 1 and (
+            any(self._changed.get_many(list(accounts))) or bool(self._memory.lacking(accounts))
+        )
+
+    def _remember(self, routes: Mapping[str, Assignment]) -> None:
+        later = {account: at for account, at in routes.items() if at.epoch > 1}
+        known = zip(later.items(), self._memory.last_known(later), strict=True)
+        self._changed.put_many({account: at for (account, at), old in known if at != old})
+        self._memory.put_many(routes)
+
     def _refresh(self, accounts: list[str], tiers: Mapping[str, str | None]) -> None:
         known = zip(accounts, self._cache.get_many(accounts), strict=True)
         cached = {account: found for account, found in known if found is not None}
-        self._memory.put_many(cached)
+        self._remember(cached)
         missing = [account for account in accounts if account not in cached]
         for start in range(0, len(missing), _LOOKUP_BATCH):
             if self._clock.now_ms() < self._resting_until_ms:
@@ -83,5 +98,5 @@ class Router:
                 self._resting_until_ms = self._clock.now_ms() + LOOKUP_REST_MS
                 return
             assignments = dict(zip(batch, found, strict=True))
-            self._memory.put_many(assignments)
+            self._remember(assignments)
             self._cache.put_many(assignments)

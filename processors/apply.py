@@ -18,6 +18,7 @@ from fairlane.fdb_layer.meta import read_partitions, require_ready, write_partit
 from fairlane.fdb_layer.moves import destination
 from fairlane.fdb_layer.owners import read_owner
 from fairlane.ingest.log.seam import Entry, LogRecord
+from fairlane.processors.added_partitions import AddedPartitions
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import FenceWatch
 from fairlane.processors.forwarding import Forwarder
@@ -79,6 +80,7 @@ class Processor:
         self._held_events = HeldEventApplier(backend, self._database, self._forwarder)
         self._places = Places(backend, self._database)
         self._fences = FenceWatch(backend, self._database)
+        self._added = AddedPartitions(backend.log, self._database)
         self._small_until_ms = 0
         self._looks = self._looked_ms = 0
 
@@ -232,6 +234,8 @@ class Processor:
         applied = 0
         for place, records in pending:
             start, floods = place.stored, place.floods
+            if not start.head.offset:
+                self._added.begin(place.reader)
             for chunk, cursors in floods.read_head(records):
                 last = last_read(place.reached, records, chunk.end)
                 reached = PartitionCursors(chunk.end, last=last)

@@ -7,6 +7,9 @@ from msgspec import Struct
 Lane = Literal["events", "bulk", "moves", "outcomes", "rejected"]
 LANES: tuple[Lane, ...] = get_args(Lane)
 
+# What producers write to.
+EVENT_LANES: tuple[Lane, ...] = ("events", "bulk")
+
 # What processors consume, most urgent first.
 INPUT_LANES: tuple[Lane, ...] = ("events", "moves", "bulk")
 
@@ -25,3 +28,8 @@ class Assignment(Struct, frozen=True):
     shard: str
     database: str
     epoch: int  # a 64-bit integer that only rises
+
+
+def address_of(database: str) -> Assignment:
+    """What a forward names if its events are for every database. The shard is made up."""
+    return Assignment("defaults-0", database, 1)

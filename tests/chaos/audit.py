@@ -16,7 +16,7 @@ from tests.chaos.load import (
 )
 
 ROUNDING = 0.002  # the services count whole milliseconds
-_REVOKED = ("stuck", "erased", "sequence")  # by a forced cancel or an erase
+_REVOKED = ("stuck", "erased")  # by a forced cancel or an erase
 _NEVER = float("inf")
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from fairlane import NotFound
-from tests.chaos.scenes import ERASED
 
 _PAGE = 1000
 
@@ -72,8 +71,8 @@ def audit_usage(read_usage, leases, completed, dead):
     runs = Counter((x.account, x.function) for x in leases if x.accepted and x.outcome != "release")
     for name in sorted({*usage, *runs}):
         row = usage.get(name)
-        if name[0].startswith(ERASED):  # a run that overtook the erase is in no account's usage
-            if row and name[1] == "erased":
+        if name[1] == "erased":
+            if row:
                 yield f"usage has outlived an erase: {row}"
             continue
         expected = {field: counts[name] for field, counts in exact.items()}

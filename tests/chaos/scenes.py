@@ -195,7 +195,7 @@ def purge(stage):
 
 
 def erase(stage):
-    """The account moves, or its name is used again. With both, an item may run twice."""
+    """The account may be moving, and its name is used again at once."""
     stage.scene.account = ERASED + stage.key
     tier, other = stage.rng.sample(["free", "pro"], 2)
     stage.send(
@@ -203,11 +203,11 @@ def erase(stage):
         running=stage.item("erased", sleep=1),
         dropped=stage.item("erased", delay=NEVER),
     )
-    if moves := stage.rng.random() < 0.5:
+    if stage.rng.random() < 0.5:
         stage.send(move={"type": "move", "to": other})
     stage.wait(stage.rng.uniform(0, 1))
     stage.send(end={"type": "erase"})
-    for number in range(0 if moves else 4):
+    for number in range(4):
         stage.send(**{f"n{number}": stage.item("sequence", key=stage.key, tier=other)})
 
 

@@ -200,7 +200,7 @@ def test_a_failed_publish_carries_its_ids(producer, log):
 
 def test_threads_share_records_and_do_not_wait_for_bulk(producer, publisher, log):
     def hold(topic):
-        waiting = publisher._batchers["events", False]._waiting
+        waiting = publisher._batchers["events", "small"]._waiting
         while topic == EVENTS and not log.records() and len(waiting) < 20:
             entered.set()
             done.wait(0.01)

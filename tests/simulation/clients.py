@@ -220,12 +220,13 @@ class Workload:
 
 
 def publish(world, publisher, events, bulk=False):
+    began = len(world.history.trace)
     try:
         publisher.publish([parse_event(json.dumps(event).encode()) for event in events], bulk)
     except QueueFull:
         world.reached["queue full"] += 1
     else:
-        world.history.acknowledged(events)
+        world.history.acknowledged(events, began)
 
 
 def produce(world, workload, plain):

@@ -23,7 +23,7 @@ def members_of(history, then, before=inf):
         if "index" in (place := place_of(each))
         and (each.identity[0], place["id"]) == (account, group)
         and each.tick < before
-        and not _erased_between(history, each, then)
+        and each.erasures == then.erasures
     }
 
 
@@ -145,10 +145,6 @@ def _may_miss_a_cancel(history, member, story):
     return cancelled < first.settled
 
 
-def _erased_between(history, member, then):
-    erases = history.erases[member.identity[0]]
-    return any(member.tick < each.tick and each.settled < then.tick for each in erases)
-
-
 def _erase_under_way(history, member):
-    return any(member.tick < each.settled for each in history.erases[member.identity[0]])
+    erases = history.unannounced(member.identity[0], member.tick)
+    return any(member.tick < each.settled for each in erases)

@@ -23,6 +23,7 @@ class Event:
     settled: float = inf  # the tick from which it is known to have been applied
     certain: bool = True  # false for a schedule's tick that a replay need not bring back
     erasures: int = 0  # how often its account had been erased
+    announced: float = inf  # of an erase: when a publish of it, or of a later one, returned
 
     @property
     def kind(self):
@@ -231,7 +232,14 @@ class History:
                     changes.append(replace(event, fields={"type": "unschedule"}))
                     self.events.append(changes[-1])
 
-    def acknowledged(self, events):
+    def acknowledged(self, events, began):
+        """Fairlane's publish of them, which began at that tick, has returned."""
+        for account, erases in self.erases.items():
+            own = events.count({"type": "erase", "account": account})
+            if 0 < own == sum(each.tick > began for each in erases):  # none is another producer's
+                tick = self.note("announced", account)
+                for each in erases:
+                    each.announced = min(each.announced, tick)
         for fields in events:
             if "serial" in fields.get("data", ()) and fields["data"]["serial"] not in self.enqueues:
                 raise Broken(1, f"{fields} was acknowledged, but is not in the log")
@@ -247,6 +255,15 @@ class History:
             if why == "forced move":
                 self.revoking(why, *place, False)
 
+    def unannounced(self, account, tick):
+        """The erases that an event of this tick comes before, or may overtake."""
+        return [each for each in self.erases[account] if each.announced > tick]
+
+    def may_meet_erase(self, lease):
+        """Those of them that a lease's database may not have known of."""
+        erases = self.unannounced(lease.enqueue.identity[0], lease.enqueue.tick)
+        return [each for each in erases if each.settled > lease.asked]
+
     def _is_disturbed(self, erase):
         """Whether its account moved, or a database or the log lost data, while it was under way."""
         switches = self.switches[erase.fields["account"]]
@@ -255,8 +272,7 @@ class History:
         return any(began < tick < erase.settled for tick in ticks)
 
     def _may_be_undone(self, lease):
-        erases = self.erases[lease.enqueue.identity[0]]
-        return any(each.settled > lease.asked and self._is_disturbed(each) for each in erases)
+        return any(map(self._is_disturbed, self.may_meet_erase(lease)))
 
     def places(self, lease, until=inf):
         """The databases that may have had a lease, since it goes along with its account."""
@@ -285,9 +301,8 @@ class History:
         times = (local_ms - skew_ms, local_ms, expires_ms)
         lease = Lease(enqueue, database, fields["attempt"], asked, got, *times, held=got)
         lease.voided = any(loss[0] > asked and self._hits(lease, *loss) for loss in self.losses)
-        erases = [each for each in self.erases[fields["account"]] if each.settled > asked]
-        lease.voided |= any(each.tick > enqueue.tick for each in erases)
-        lease.voided |= any(self._is_disturbed(each) for each in erases)
+        lease.voided |= any(each.tick > enqueue.tick for each in self.may_meet_erase(lease))
+        lease.voided |= self._may_be_undone(lease)
         lease.group, lease.progress = fields.get("group"), fields.get("progress")
         self.leases.append(lease)
         self.stories[enqueue.identity].leases.append(lease)

@@ -8,9 +8,9 @@ These are all the exceptions:
 - A forced cancel, a forced move or a replay into another database may end a lease early.
 - From an event's publication until the system is next quiet, it may or may not have been applied.
   So an enqueue adds nothing if it may have met an item that ran before its cancel came.
-- An item that overtakes an erase may run twice if its account also changes database meanwhile. It
-  may not run at all if retention passes it before the system is next quiet.
-  Until the erase is applied, its group may count the erased account's members.
+- An item can overtake an erase only if Fairlane's publish of that had not returned, as when a plain
+  client sent it. It may then run twice if its account also changes database, or not at all if
+  retention passes it, and its group may count the erased account's members.
 - Overlapping transactions may hide that an account is full, until another item joins its queues.
 - A time that another process's clock decides may be off by the skew.
 """
@@ -39,10 +39,7 @@ def check_leases(history):
             _check_one_item(history, story, lease, earlier, others)
             _check_due(history, story, lease, earlier, others)
             _check_attempt(history, story, lease, earlier, others)
-            erasing = any(
-                x.settled > lease.asked for x in history.erases[lease.enqueue.identity[0]]
-            )
-            if groups.place_of(lease.enqueue).get("then") and not erasing:
+            if groups.place_of(lease.enqueue).get("then") and not history.may_meet_erase(lease):
                 groups.check_then(history, lease, _may_die)
     by_scope = defaultdict(list)
     for lease in history.leases:
@@ -258,8 +255,10 @@ def _check_order(history, scope, lease):
     own = lease.enqueue
     for enqueue in history.enqueues.values():
         story = history.stories[enqueue.identity]
-        if enqueue.tick >= own.tick or enqueue.scopes[-1] != scope or len(story.events) > 1:
+        if enqueue.tick >= own.tick or enqueue.scopes[-1] != scope:
             continue
+        if sum(each.tick < lease.got for each in story.events) > 1:
+            continue  # it may be a repeat, or have been cancelled, purged or erased
         ended = any(each.may_have("complete") for each in story.leases if each.asked < lease.got)
         if not ended and not _may_die(history, story, enqueue):
             raise Broken(4, f"{_name(lease)} overtook {enqueue.identity} in an ordered key")
@@ -336,7 +335,7 @@ def _ended(history, story, enqueue):
                 return True
     if story.of("erase"):
         return True
-    for erase in history.erases[enqueue.identity[0]]:
+    for erase in history.unannounced(enqueue.identity[0], enqueue.tick):
         if any(enqueue.tick < tick < erase.settled for tick in history.trims):
             return True
     for end in story.of("cancel", "discard", "purge"):

@@ -23,7 +23,7 @@ HINTS = {
         "a_processor_trusts_a_home_that_has_changed": 0,
         "a_commit_with_no_fence": 1,
         "an_answer_before_its_commit": 1,
-        "memory_is_kept_after_a_failed_round": 6,
+        "memory_is_kept_after_a_failed_round": 12,
         "the_owner_is_never_unsure_of_a_new_item": 4,
         "a_move_does_not_wait_for_the_owner": 0,
         "a_function_leaves_memory_with_no_way_back": 0,
@@ -36,7 +36,7 @@ HINTS = {
         "a_singleton_keeps_its_key_shut_after_its_end": 2,
         "a_replacement_starts_beside_the_item_that_it_replaces": 4,
         "start_within_is_never_checked": 1,
-        "the_lowest_priority_goes_first": 3,
+        "the_lowest_priority_goes_first": 10,
     },
     "purges": {
         "a_purge_of_an_account_misses_its_functions": 1,
@@ -45,16 +45,16 @@ HINTS = {
         "an_erase_that_lets_earlier_events_in": 0,
     },
     "groups": {
-        "then_waits_only_for_members_that_have_arrived": 9,
+        "then_waits_only_for_members_that_have_arrived": 14,
         "repeated_member_counted_again": 0,
-        "a_skipped_member_waits_for_nothing": 5,
+        "a_skipped_member_waits_for_nothing": 8,
         "a_redriven_member_stays_dead": 3,
         "a_cancel_spares_nothing": 3,
     },
     "workflows": {
-        "a_received_signal_stays_in_its_mailbox": 0,
+        "a_received_signal_stays_in_its_mailbox": 2,
         "steps_are_not_logged": 12,
-        "a_cancel_spares_children": 5,
+        "a_cancel_spares_children": 7,
     },
     "defaults": {
         "no_count_under_a_total": 0,
@@ -62,7 +62,7 @@ HINTS = {
     },
     "timed": {
         "setting_a_schedule_again_restarts_it": 0,
-        "a_replay_forgets_the_ticks_that_were_waiting": 1,
+        "a_replay_forgets_the_ticks_that_were_waiting": 3,
         "a_replaced_schedule_keeps_its_old_rule": 0,
         "a_snooze_pauses_nothing": 1,
     },

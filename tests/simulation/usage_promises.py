@@ -23,7 +23,7 @@ def check_usage(history, operations):
         *name, _, erasures = lease.enqueue.identity
         if erasures == len(history.erases[name[0]]):
             most[*name] += lease.may_have("complete")
-            if any(each.settled > lease.asked for each in history.erases[name[0]]):
+            if history.may_meet_erase(lease):
                 continue  # a run that overtakes an erase counts for the erased account
             least[*name] += lease.did("complete")
             ended[*name] += lease.did("complete", "fail", "snooze")

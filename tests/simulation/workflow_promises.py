@@ -90,7 +90,8 @@ class Judge:
         return [each for each in self._history.sweeps if each.named_scope in scopes]
 
     def _erased(self, story, asked):
-        return any(each.settled > asked for each in self._history.erases[story.account])
+        erases = self._history.unannounced(story.account, story.began)
+        return any(each.settled > asked for each in erases)
 
     def _void(self, story, database, asked):
         """Whether that lease's database has been lost since. It may still answer for a while."""

@@ -15,6 +15,7 @@ from fairlane.fdb_layer.meta import decode_cursor
 from fairlane.ingest.log.memory import MemoryLog
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.schemas.config import parse_config
+from fairlane.schemas.messages import FORWARD_PREFIX
 from fairlane.schemas.routes import INPUT_LANES, Topic
 from fairlane.schemas.stamps import partition_id
 from tests.simulation.features import features_of
@@ -126,7 +127,7 @@ class World:
     def append(self, entries, produced):
         for entry in entries:
             place = entry.topic, partition_of(entry.key, PARTITIONS)
-            if produced:
+            if produced and not entry.value.startswith(FORWARD_PREFIX):  # an erase's copy
                 self.scheduler.time_ms += 1  # so that stamps are in the order of publication
                 self.history.logged(place, entry.value)
             self.log.append([entry])
