@@ -20,6 +20,7 @@ from fairlane.schemas.records import Copy, FunctionName
 
 _SEQUENCE_BYTES = 8
 _READ_ROWS = 40
+_SMALL_ROWS, _SMALL_BYTES = 200, 500_000  # it reads on until it has either
 _MOST_CHUNKS = 1 << 16
 _NOTICES = 500
 
@@ -81,7 +82,13 @@ def read_front(tx: Transaction) -> Front:
     spans = [layout.under(layout.NOTICES, _NOTICES), layout.under(layout.ARRIVALS, _READ_ROWS)]
     spans += [Span(key, layout.after(key), 1) for key in (layout.SEQUENCE, layout.DEFAULTS_VERSION)]
     notices, rows, sequence, defaults = tx.scan_many(spans, snapshot=True)
-    more = len(notices) == _NOTICES or len(rows) == _READ_ROWS
+    more = len(rows) == _READ_ROWS
+    # Slow rounds must take more, or small arrivals could come faster than they are read.
+    while more and len(rows) < _SMALL_ROWS and sum(len(x) for _, x in rows) < _SMALL_BYTES:
+        span = layout.under(layout.ARRIVALS, _READ_ROWS, layout.after(rows[-1][0]))
+        rows += (page := tx.scan(span, snapshot=True))
+        more = len(page) == _READ_ROWS
+    more |= len(notices) == _NOTICES
     if len(notices) == _NOTICES:
         rows = []
     elif rows and len(rows[-1][1]) == layout.CHUNK_BYTES:

@@ -154,6 +154,7 @@ class Workers:
         while turn := self._take_turn(lane):
             first = next(iter(turn))
             positions: dict[int, int] = {}
+            began = time.monotonic()
             try:
                 if first.position is None:
                     positions[first.partition] = self._applier.position(
@@ -172,7 +173,7 @@ class Workers:
                     feed.retry_at = time.monotonic() + feed.pacer.failed(error)
             except Rewound:
                 self._fetch_again()
-            self._end_turn(lane, turn, positions)
+            self._end_turn(lane, turn, positions, time.monotonic() - began)
 
     def _take_turn(self, lane: Lane) -> dict[Feed, list[LogRecord]]:
         with self._lock:
@@ -203,7 +204,11 @@ class Workers:
             return {}
 
     def _end_turn(
-        self, lane: Lane, turn: dict[Feed, list[LogRecord]], positions: dict[int, int]
+        self,
+        lane: Lane,
+        turn: dict[Feed, list[LogRecord]],
+        positions: dict[int, int],
+        seconds: float,
     ) -> None:
         with self._lock:
             for feed in turn:
@@ -222,7 +227,9 @@ class Workers:
             stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
             # Passing over a flood needs no transaction, so there is none to save.
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
-            lane.gather_until = time.monotonic() + GATHER_SECONDS if stream else 0
+            # Slow transactions show a busy database, which fewer and larger ones relieve.
+            seconds = min(max(seconds, GATHER_SECONDS), _SLOW_CALL_SECONDS)
+            lane.gather_until = time.monotonic() + seconds if stream else 0
 
     def _catch_up(self) -> None:
         """On a thread of its own, so that reading a flood from the log again holds nobody up."""

@@ -35,6 +35,7 @@ _SIZES = {
     "fdb_layer.search.trie.ROW_BYTES": 200,
     "fdb_layer.arrivals._NOTICES": 2,
     "fdb_layer.arrivals._READ_ROWS": 2,
+    "fdb_layer.arrivals._SMALL_ROWS": 4,
     "fdb_layer.export._HELD_ROWS": 2,
     "fdb_layer.export._PAGE_ROWS": 4,
     "fdb_layer.intake._CATCH_UP_ROWS": 2,
