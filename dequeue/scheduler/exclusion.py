@@ -58,6 +58,12 @@ class _Key:
         ]
 
 
+def parse_newest_id(record_id: str) -> tuple[str, bytes]:
+    """The rule and the key's digest, from `_Key.newest_id`."""
+    rule, digest = record_id[1:].split()
+    return rule, bytes.fromhex(digest)
+
+
 def resolve_keys(state: State, *, from_events: bool = False, replaying: bool = False) -> None:
     """Only an item `from_events` is new to its key. One that a move brings was let in before."""
     keys = [

@@ -7,6 +7,7 @@ from fairlane.dequeue.scheduler.groups.sweeping import kept_for_groups, remove_g
 from fairlane.dequeue.scheduler.indexing import take_expired
 from fairlane.dequeue.scheduler.limits import Scope
 from fairlane.dequeue.scheduler.purging import is_clearing
+from fairlane.dequeue.scheduler.replaced import kept_for_keys
 from fairlane.dequeue.scheduler.schedules import read_schedules
 from fairlane.dequeue.scheduler.state import State
 from fairlane.dequeue.scheduler.workflows.sweeping import kept_for_runs
@@ -137,6 +138,9 @@ def _remove_markers(state: State, due: dict[bytes, int]) -> None:
             state.sweep_index.add(key, record.needed_until_ms)
     kept = kept_for_groups(state, expired)
     kept |= kept_for_runs(state, {key: x for key, x in expired.items() if key not in kept})
+    for key in kept_for_keys(state, expired):
+        kept.add(key)
+        state.sweep_index.add(key, state.now_ms + max(state.window_ms, _RETRY_MS))
     for key in expired:
         if key not in kept:
             state.tx.clear(key)
