@@ -279,9 +279,10 @@ class Owner:
     ) -> None:
         shares, began_ms, stopwatch = self._shares, state.now_ms, self._crew.stopwatch
 
-        def room_for_more() -> Callable[[], bool]:
+        def room_for_more(refresh: bool = True) -> Callable[[], bool]:
             """Each step has room of its own, so that a flood of arrivals holds up no result."""
-            rows.refresh()
+            if refresh:
+                rows.refresh()
             most = rounds.cost(state, rows) + self._round_bytes
             until = stopwatch() + _STEP_SECONDS
             return lambda: rounds.cost(state, rows) <= most and stopwatch() <= until
@@ -297,7 +298,8 @@ class Owner:
         if loading:
             recover(state)
         if front:
-            self._unread = rounds.take_in(state, front[0], room_for_more())
+            rows.refresh()
+            self._unread = rounds.take_in(state, front[0], partial(room_for_more, refresh=False))
         settle(room_for_more())
         answers.run_jobs(state, room_for_more())
         if loading and state.now_ms - began_ms >= RENEW_MS:
