@@ -109,7 +109,7 @@ class Faults:
                     if identity[: layout.ACCOUNT_BYTES] in aside:
                         roster.remove(slot)
             recover_from(trial, rosters)
-            rounds.take_in(trial, read_front(trial.tx), lambda: True)
+            rounds.take_in(trial, read_front(trial.tx), lambda: lambda: True)
             trial.unsure.all = False  # or no timer would fire
             for step in steps:
                 step(trial)

@@ -47,8 +47,8 @@ def cost(state: State, rows: RoundRows) -> int:
     return rows.size + rosters + reads + _TRIP_BYTES * rows.trips
 
 
-def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
-    """Say whether more is left."""
+def take_in(state: State, front: Front, room: Callable[[], Callable[[], bool]]) -> bool:
+    """Say whether more is left. `room` starts the step's limits, and returns their test."""
     tx, items = state.tx, 0
     state.unsure.read(front.sequence)
     if front.notices:
@@ -70,6 +70,7 @@ def take_in(state: State, front: Front, has_room: Callable[[], bool]) -> bool:
         items += sum(len(part.copies) for part in arrival.parts)
     if len(arrivals) > 1:
         _read_ahead(state, [arrival for arrival, _ in arrivals])
+    has_room = room()  # only now, or a slow read would leave room for one arrival in each round
     for arrival, rows in arrivals:
         if applied and not has_room():
             break
