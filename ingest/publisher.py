@@ -263,9 +263,8 @@ class Publisher:
         )
         # Stamps of one millisecond sort by partition. So a write whose order matters, and that may
         # go another way than its accounts' other writes, shares its millisecond with none of them.
-        apart = erasing or (
-            any(call.keyed for call in calls) and (lane == "bulk" or self._router.may_differ(texts))
-        )
+        keyed = {account for call in calls if call.keyed for account in call.texts}
+        apart = erasing or (bool(keyed) and (lane == "bulk" or self._router.may_differ(keyed)))
         if apart:
             time.sleep(_STAMP_SECONDS)
         for senders, future in [(names, send(entries)) for names, entries in packed]:

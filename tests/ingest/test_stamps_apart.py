@@ -73,3 +73,12 @@ def test_no_other_publish_waits(rig):
     assert (waited(), waited(key=b"null")) == (2, 0)
     rig.advance(2 * REDIS_TTL_SECONDS)
     assert waited() == 0
+
+
+def test_a_keyed_publish_does_not_wait_for_a_moved_account_that_shares_its_write(rig):
+    rig.move("pro")
+    rig.advance(LOCAL_TTL_MS / 1000)
+    texts = b'{"account":"acme","function":"f"}', b'{"account":"b","function":"f","key":"k"}'
+    calls = [rig.publisher._prepare([parse_event(text)], False) for text in texts]
+    before_ms = rig.clock.now_ms()
+    assert (rig.publisher._write("events", calls), rig.clock.now_ms()) == ({}, before_ms)
