@@ -14,6 +14,7 @@ from fairlane._doctor import examine
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.seam import Entry
 from fairlane.runtime.config import load_config
+from fairlane.schemas.errors import Refused
 from fairlane.schemas.routes import LANES, Topic
 from tests.servers import write_config
 from tests.support.runners import until
@@ -108,3 +109,29 @@ def test_a_partition_with_no_answer_is_not_taken_for_an_empty_one(config, monkey
     monkeypatch.setattr("fairlane.ingest.log.kafka.AdminClient", FailingOver)
     with closing(open_log(config)) as log:
         assert log.bounds(EVENTS) == [(0, 1)]
+
+
+@pytest.mark.slow
+def test_a_read_is_not_misled_by_the_bounds_that_were_last_seen(config, client):
+    def fill(log, values):
+        log.create([EVENTS])
+        log.append([Entry(EVENTS, "a", value) for value in values])
+
+    def read(offset):
+        log._bounds[EVENTS] = [(0, 9)]
+        return [record.value for record in log.read(EVENTS, 0, offset)]
+
+    with closing(open_log(config)) as log:
+        fill(log, [b"0", b"1", b"2"])  # as after a lost tail, or in a new topic of the same name
+        assert [read(offset) for offset in (1, 3, 5, 2)] == [[b"1", b"2"], [], [], [b"2"]]
+        log.trim(EVENTS, 0, 2)
+        with pytest.raises(Refused, match="retention"):
+            read(1)
+        [deleted] = client.delete_topics([EVENTS.name(config.namespace)]).values()
+        deleted.result()
+        until(lambda: EVENTS.name(config.namespace) not in client.list_topics(timeout=5).topics)
+        with pytest.raises(Refused, match="fairlane init"):
+            read(2)
+        with closing(open_log(config)) as other:
+            fill(other, [b"a", b"b"])
+        assert (read(0), read(4)) == ([b"a", b"b"], [])
