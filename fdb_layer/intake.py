@@ -38,7 +38,7 @@ class Routing:
 
     routes: dict[str, Assignment | None] = field(default_factory=dict)  # None: not to be had now
     forwarded: set[bytes] = field(default_factory=set)  # stamps
-    erased: set[str] = field(default_factory=set)  # accounts to take out of the cache afterwards
+    erased: dict[bytes, str] = field(default_factory=dict)  # by stamp, to take out of the cache
 
 
 @dataclass
@@ -72,7 +72,7 @@ def take_in(
     unit.load_accounts(layout.account_id(each.event.account) for each in erases)
     for each in erases:
         note_erasure(unit, layout.account_id(each.event.account), each.stamp)
-        routing.erased.add(each.event.account)
+        routing.erased[each.stamp] = each.event.account
     defaults = accounts.pop(NO_ACCOUNT, [])
     store_defaults(unit, defaults_in(defaults))
     landing: list[Stamped] = []

@@ -181,7 +181,8 @@ class RedisCache:
 
     def forget(self, account: str) -> None:
         try:
-            self._redis.delete(self._prefix + account)
+            if self._awake():
+                self._redis.delete(self._prefix + account)
         except self._errors as error:
             self._rest(error)
 

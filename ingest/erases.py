@@ -14,6 +14,7 @@ from itertools import count
 import msgspec
 from msgspec import Raw
 
+from fairlane.ingest.log.embedded import EmbeddedLog
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.ingest.log.seam import Entry, Log, LogRecord, pages
 from fairlane.schemas.errors import Refused, Unavailable
@@ -48,11 +49,13 @@ def _append(log: Log, entries: Sequence[Entry]) -> Iterator[list[Forwarded]]:
     starts = {topic: _ends(log, topic) for topic in {each.topic: None for each in marked}}
     log.append(entries)
     topics = {topic: log.describe(topic) for topic in starts}
+    ends = {topic: _ends(log, topic) for topic in starts}
     values = defaultdict(set)
     for topic, key, value in marked:
         values[topic, partition_of(key, topics[topic].partitions)].add(value)
     for (topic, number), own in values.items():
-        for record in _read_back(log, topic, number, starts[topic].get(number, 0), own):
+        offsets = range(starts[topic].get(number, 0), ends[topic].get(number, 0))
+        for record in _read_back(log, topic, number, offsets, own):
             place = partition_id(topics[topic].id, number)
             prefix = record_stamp(record.time_ms, place, record.offset)
             yield [
@@ -63,6 +66,8 @@ def _append(log: Log, entries: Sequence[Entry]) -> Iterator[list[Forwarded]]:
 
 
 def _copy(log: Log, topics: list[Topic], erases: list[list[Forwarded]]) -> None:
+    if isinstance(log, EmbeddedLog):  # a later write would create a topic that has no copy
+        log.create(topics)
     starts = {topic: ends for topic in topics if (ends := _ends(log, topic))}
     values = {
         topic: [msgspec.json.encode(Forward(address_of(topic.database), x)) for x in erases]
@@ -78,13 +83,16 @@ def _copy(log: Log, topics: list[Topic], erases: list[list[Forwarded]]) -> None:
         ]
     )
     for topic, ends in starts.items():
-        _read_back(log, topic, last := len(ends) - 1, ends[last], set(values[topic]))
+        last, now = len(ends) - 1, _ends(log, topic)
+        if len(now) != len(ends):
+            raise Unavailable(_ASTRAY)
+        _read_back(log, topic, last, range(ends[last], now[last]), set(values[topic]))
 
 
 def _read_back(
-    log: Log, topic: Topic, number: int, start: int, values: set[bytes]
+    log: Log, topic: Topic, number: int, offsets: range, values: set[bytes]
 ) -> list[LogRecord]:
-    since = pages(log, topic, number, start, _ends(log, topic)[number])
+    since = pages(log, topic, number, offsets.start, offsets.stop)
     found = [record for records in since for record in records if record.value in values]
     if {record.value for record in found} != values:
         raise Unavailable(_ASTRAY)

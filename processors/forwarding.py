@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import msgspec
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ENVELOPE_BYTES = 60
+_RECENT_ERASES = 10_000
 
 
 class Forwarder:
@@ -34,6 +35,8 @@ class Forwarder:
         self.directory_down = False
         self._backend = backend
         self._database = database
+        # Once for each erase, though every partition has a copy.
+        self._forget = lru_cache(_RECENT_ERASES)(lambda _, account: backend.cache.forget(account))
 
     def commit(self, work: Callable[[Routing, UnitOfWork], T], *, opening: Opening = bool) -> T:
         """Run a transaction, doing the lookups and forwards that it asks for between attempts."""
@@ -46,8 +49,8 @@ class Forwarder:
                 forward(self._backend.log, needed.forwards)
                 routing.forwarded.update(each.stamp for _, each in needed.forwards)
             else:
-                for account in routing.erased:
-                    self._backend.cache.forget(account)
+                for stamp, account in routing.erased.items():
+                    self._forget(stamp, account)
                 return result
 
     def probe_directory(self) -> None:

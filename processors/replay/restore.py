@@ -84,6 +84,7 @@ class Restorer:
     _places: dict[bytes, Cursor] = field(default_factory=dict)
     _gathered: list[_State] = field(default_factory=list)
     _weight: float = 0
+    _erases: set[bytes] = field(default_factory=set)  # stamps, since each partition has a copy
 
     def run(self) -> None:
         key = layout.REPLAYS + self.source.encode()
@@ -245,12 +246,15 @@ class Restorer:
         """Whether it is an erase, which is applied now, or an event that one has come after."""
         if not isinstance(each.event, Erase):
             return each.stamp <= self.found.erased(each.event.account)
+        if each.stamp in self._erases:
+            return True
         node = layout.account_id(each.event.account)
         self.found.note_erasure(node, each.stamp)
         self.into.change(partial(note_erasure, node=node, stamp=each.stamp))
         if self.source != self.into.name:  # a lost source may not have passed it on
             others = sorted(self.backend.databases.keys() - {self.source})
             forward(self.backend.log, copies_for(others, [each]))
+        self._erases.add(each.stamp)
         return True
 
     def _may_be_held(self, account: str) -> bool:

@@ -1,13 +1,16 @@
 """What is sent after an erase's publish has returned cannot overtake it, and so runs once."""
 
+import re
 from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
+from fairlane.ingest.erases import send_erases
 from fairlane.ingest.log import open_log
 from fairlane.ingest.log.memory import _Partition
-from fairlane.ingest.log.seam import LogRecord
+from fairlane.ingest.log.seam import Entry, LogRecord
+from fairlane.processors import outlines
 from fairlane.processors.reading import Reader
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.config import parse_config
@@ -164,3 +167,72 @@ def test_many_erases_share_a_record_in_each_partition():
     rig.publish(*({"type": "erase", "account": f"a{number}"} for number in range(50)))
     ends = [end for x in ("free", "pro") for _, end in rig.log.bounds(Topic(x, "bulk"))]
     assert set(ends) == {rig.log.describe(Topic("free", "events")).partitions}
+
+
+def erase_many(rig, count):
+    names = [f"leaver-{number}" for number in range(count)]
+    rig.publish(*({"account": name, "function": "f", "id": "old"} for name in names), bulk=True)
+    rig.pump()
+    rig.advance(1)
+    rig.publish(*({"type": "erase", "account": name} for name in names))
+    rig.advance(1)
+    return names
+
+
+def test_nothing_overtakes_the_copies_of_a_flood_of_erases_and_they_leave_no_name(monkeypatch):
+    monkeypatch.setattr(outlines, "FLOOD_WEIGHT", 2)
+    rig = MovingRig()
+    names = erase_many(rig, 30)
+    rig.publish({"account": names[-1], "function": "f", "id": "new"}, bulk=True)
+    rig.publish({"account": "other", "function": "f", "id": "other"}, bulk=True)
+    topic, processor = Topic("free", "bulk"), rig.processors["free"]
+    numbers = range(rig.log.describe(topic).partitions)
+    processor.apply_many(topic, {number: rig.log.read(topic, number, 0) for number in numbers})
+    assert any(processor.behind(topic, number) for number in numbers)
+    rig.service.scan()
+    early = rig.lease(100)
+    assert {each.id for each in early} == {"old", "other"}
+    rig.settle(early)
+    rig.finish()
+    assert rig.run_all() == {"new": 1}
+    stored = b"".join(x + y for name in rig.databases for x, y in rig.rows(name).items())
+    assert set(re.findall(rb"leaver-\d\d?", stored)) == {names[-1].encode()}
+
+
+def test_the_copies_of_an_erase_cost_the_cache_nothing(monkeypatch):
+    rig, forgotten = MovingRig(), []
+    monkeypatch.setattr(rig.backend.cache, "forget", forgotten.append)
+    rig.publish(ERASE)
+    rig.finish()
+    assert forgotten == ["acme"] * len(rig.databases)
+
+
+def test_a_replay_passes_an_erase_on_once_and_not_for_each_copy():
+    rig = erased(MovingRig())
+    before = sum(end for lane in EVENT_LANES for _, end in rig.log.bounds(Topic("free", lane)))
+    rig.lose("pro")
+    rig.replay("free", source="pro", source_lost=True)
+    after = sum(end for lane in EVENT_LANES for _, end in rig.log.bounds(Topic("free", lane)))
+    assert after - before == 1
+
+
+def test_a_publish_raises_if_a_partition_is_added_while_it_copies(monkeypatch):
+    rig = MovingRig()
+    append, topic = rig.log.append, Topic("pro", "bulk")
+
+    def and_add_one(entries):
+        append(entries)
+        if any(each.topic == topic for each in entries):
+            rig.log._topics[topic].append(_Partition())
+
+    monkeypatch.setattr(rig.log, "append", and_add_one)
+    with pytest.raises(PublishError, match="just been added; send it again"):
+        rig.publish(ERASE)
+
+
+def test_an_embedded_log_gets_the_copies_before_any_service_has_run(tmp_path):
+    config = parse_config({"log": {"path": "log", "partitions": 2}}, tmp_path)
+    with closing(open_log(config)) as log:
+        entry = Entry(Topic("free", "events"), "acme", b'[{"type":"erase","account":"acme"}]')
+        send_erases(log, config.databases, [entry]).result()
+        assert log.bounds(Topic("pro", "bulk")) == [(0, 1)] * 2

@@ -89,6 +89,7 @@ def test_a_silent_redis_is_left_alone_for_a_while(caplog):
         for attempts in (1, 2):
             assert cache.get_many(["a"]) == [None]
             cache.put_many({"a": FREE})
+            cache.forget("a")
             assert len(caplog.records) == attempts
             clock.advance(REDIS_REST_MS / 1000)
     assert "hunter2" not in caplog.text
