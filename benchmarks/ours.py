@@ -33,9 +33,13 @@ class Fairlane(Session):
         settings=None,
         program="with_fairlane",
         publisher="with_fairlane",
+        serving="fairlane",
         **rest,
     ):
-        """`settings` are added to the configuration file. `program` has the executor."""
+        """`settings` are added to the configuration file. `program` has the executor.
+
+        `serving` is the module that the dequeue services are started by.
+        """
         super().__init__(*given, **rest)
         self._services = [f"127.0.0.1:{free_port()}" for _ in range(services)]
         self._processor = f"127.0.0.1:{free_port()}"
@@ -46,6 +50,7 @@ class Fairlane(Session):
         self._roles = roles
         self._program = program
         self._publisher = publisher
+        self._serving = serving
         self._http = self._stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
 
     def engines(self):
@@ -73,7 +78,7 @@ class Fairlane(Session):
         self.spawn("processor", [*_CLI, *process])
         for index, config in enumerate(self._configs):
             serve = ["serve", "--role", self._roles, "--config", config]
-            self.spawn(numbered("dequeue", index), [*_CLI, *serve])
+            self.spawn(numbered("dequeue", index), [sys.executable, "-m", self._serving, *serve])
         if self._admin:
             self.spawn("admin", [*_CLI, "serve", "--role", "admin", "--listen", self._admin])
         self.await_services()

@@ -1,17 +1,20 @@
-"""How long a page of a search takes among very many items, and at a tenth as many."""
+"""How long a page of a search takes among very many items, and what search and usage cost."""
 
 import statistics
 import time
 from datetime import UTC, datetime
 from functools import partial
 
-from benchmarks.bench import progress
+from benchmarks.bench import WARM_ITEMS, medians, progress
 from benchmarks.programs.workloads import BULK, FUNCTIONS, long_tail, opening
 from fairlane import Admin
 
 _FEW_ITEMS, _MANY_ITEMS = 1_000_000, 10_000_000
 _ITEMS_TO_A_TAG = 10_000
 _TRIES = 5
+
+_COST_ITEMS = 50_000  # so that each run has one lap of usage
+_COST_RUNS = 9
 
 
 def _page_ms(read):
@@ -69,3 +72,31 @@ def _search(bench, queue):
 
 def run(bench):
     return {"ms for a page": bench.by_subject(_search)}
+
+
+def _cost(bench, queue):
+    plain, count = long_tail(bench.accounts), bench.items(_COST_ITEMS)
+    with (
+        bench.session(queue) as whole,
+        bench.session(queue, serving="benchmarks.programs.without_search") as bare,
+    ):
+        sessions = {f"{queue} with": whole, f"{queue} without": bare}
+        for session in sessions.values():
+            session.warm(bench.accounts, opening(bench.accounts))
+            session.warm(bench.sized(WARM_ITEMS), plain)
+            session.settle()
+        cases = {name: partial(each.timed, count, plain) for name, each in sessions.items()}
+        runs = bench.alternate(cases, _COST_RUNS)
+    if len(runs) == len(cases):
+        # Pair by pair, since the machine's speed drifts by more than what is measured.
+        pairs = zip(*runs.values(), strict=True)
+        slower = statistics.median(1 - bare["seconds"] / whole["seconds"] for whole, bare in pairs)
+        bench.result("search-cost", queue, 100 * slower)
+    return {
+        name: {"items_per_second": each["items_per_second"]} | each["cpu_us_per_item"]
+        for name, each in medians(runs).items()
+    }
+
+
+def run_cost(bench):
+    return {"rate, and CPU µs an item": bench.by_subject(_cost)}

@@ -52,6 +52,7 @@ TARGETS = {
     "group-memory": Target("producer's memory for a group of 50,000, to 5,000", "at most", 1.5),
     "latency": Target("idle median wait, to PgQueuer's", "at most", 3, 2),
     "search": Target("ms for the slowest page of a search of 10 million items", "at most", 200),
+    "search-cost": Target("% of the plain long tail's rate for search and usage", "at most", 5),
     "pages": Target("a page of accounts, of items or by id at ten times the data", "at most", 2),
     "memory": Target("owner's memory with 10 million items waiting, to 1 million", "at most", 1.2),
     "five-steps": Target("runs of five no-op steps, to the plain long tail", "at least", 0.25),
