@@ -1,6 +1,7 @@
 """Workflows: the rate of steps and of children, the cost of a late step, and of sleeping runs."""
 
 import time
+from functools import partial
 
 from benchmarks.bench import WARM_ITEMS, medians
 from benchmarks.programs.workloads import BULK, long_tail, opening
@@ -34,10 +35,9 @@ def _rates(bench, queue):
         for workload in (plain, runs):
             session.warm(bench.sized(WARM_ITEMS), workload)
         session.settle()
-        found = {
-            "plain": session.timed(bench.items(_PLAIN_ITEMS), plain),
-            "five steps": session.timed(bench.items(_RUNS), runs),
-        }
+        cases = {"plain": (_PLAIN_ITEMS, plain), "five steps": (_RUNS, runs)}
+        timed = {x: partial(session.timed, bench.items(y), z) for x, (y, z) in cases.items()}
+        found = medians(bench.alternate(timed))
         steps, events = max(15, bench.sized(_STEPS)), session.applied()
         before = session.counters()["transactions"]
         early_ms, late_ms = _result(producer, "long", steps)

@@ -104,10 +104,11 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     steps: Annotated[tuple[StepChange, ...], Meta(max_length=MAX_STEPS)] = ()
 
     def __post_init__(self) -> None:
-        if self.outcome != "complete" and self.has_values:
+        if self.outcome != "complete":
             if self.result is not UNSET or self.result_error:
                 raise ValueError("only a `complete` has a `result`")
-            if fault := fault_in("progress", json_of(self.progress), MAX_PROGRESS_BYTES):
+            progress = self.progress is not UNSET and json_of(self.progress)
+            if progress and (fault := fault_in("progress", progress, MAX_PROGRESS_BYTES)):
                 raise ValueError(fault)
         if self.outcome == "snooze" and self.delay is None:
             raise ValueError("a snooze needs `delay`")
@@ -139,12 +140,12 @@ class Result(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
 
     @property
     def values_size(self) -> int:
-        size = len(json_of(self.progress)) + len(json_of(self.result))
-        if self.outcome != "step":
-            return size + sum(each.weight for each in self.steps)
+        size, may_read = len(json_of(self.progress)) + len(json_of(self.result)), not self.steps
+        for each in self.steps:
+            size += each.weight
+            may_read |= each.kind not in ("step", "sleep")
         # With no change it reads the journal, and a wait may end with a value as large.
-        may_read = not self.steps or any(each.kind not in ("step", "sleep") for each in self.steps)
-        return size + may_read * MAX_CHANGE_BYTES // 6 + sum(each.weight for each in self.steps)
+        return size + (may_read and self.outcome == "step") * MAX_CHANGE_BYTES // 6
 
 
 def json_of(value: Raw | UnsetType) -> bytes:

@@ -135,7 +135,7 @@ class StepChange(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=Fals
     def weight(self) -> int:
         """About the bytes that it makes a round write."""
         value = 0 if self.value is UNSET else len(self.value)
-        return 300 + value + sum(len(each) + CHILD_BYTES for each in self.datas)
+        return 300 + value + sum(map(len, self.datas)) + CHILD_BYTES * len(self.datas)
 
 
 def check_step_name(what: str, name: object) -> None:

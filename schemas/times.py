@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from fairlane.schemas.errors import InvalidInput
 from fairlane.schemas.limits import MAX_DELAY_SECONDS
@@ -11,6 +12,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
+@lru_cache(maxsize=1024)  # the items of one call or round share their times
 def to_datetime(time_ms: int) -> datetime:
     return _EPOCH + time_ms * _MILLISECOND
 

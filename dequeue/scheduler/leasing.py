@@ -1,6 +1,5 @@
 """Turning the share tree's picks into leases, within every limit."""
 
-from functools import lru_cache
 from heapq import heappush
 from itertools import repeat
 
@@ -31,8 +30,6 @@ from fairlane.schemas.records import Copy, ItemState, Record
 from fairlane.schemas.times import to_datetime
 
 _LEASE_BYTES = 200  # of a reply, apart from the payload
-
-_due_at = lru_cache(maxsize=1024)(to_datetime)  # the items of one call share a time
 
 
 class Grant:
@@ -197,7 +194,7 @@ class Grant:
                 item.key,
                 Raw(entry.data or b"null"),
                 item.attempts + 1,
-                _due_at(each.terms.due_ms),
+                to_datetime(each.terms.due_ms),
                 self._expires_at,
                 item.traceparent,
                 item.expiries,

@@ -15,6 +15,9 @@ Answer = Callable[[ResultStatus], None]
 # A wait that is no longer than this stays in memory, since parking would cost more.
 SHORT_WAIT_SECONDS = 0.25
 
+_SENDERS = 2  # while one waits for a busy loop's interpreter, the other's request is being served
+_FEW_RESULTS = 100  # a second request would cost more than it saves
+
 
 class Channel(Protocol):
     short_wait: float
@@ -63,13 +66,15 @@ class _Lane:
         self._changed = threading.Condition()
         self._posted: list[tuple[Result, Answer]] = []  # in this turn of the loop
         self._ready: list[tuple[Result, Answer]] = []
+        self._sent = 0  # and not yet answered
         self._closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def post(self, result: Result, answer: Answer) -> None:
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
-            threading.Thread(target=self._work, name="fairlane_steps", daemon=True).start()
+            for _ in range(_SENDERS):
+                threading.Thread(target=self._work, name="fairlane_steps", daemon=True).start()
         if not self._posted:
             self._loop.call_soon(self._hand_over, context=Context())
         self._posted.append((result, answer))
@@ -77,20 +82,27 @@ class _Lane:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _hand_over(self) -> None:
         with self._changed:
             self._ready += self._posted
-            self._changed.notify()
+            self._changed.notify_all()
         self._posted = []
 
     def _work(self) -> None:
         assert self._loop is not None
+        posted: list[tuple[Result, Answer]] = []
         while True:
             with self._changed:
+                self._sent -= len(posted)
+                answered = len(posted) if self._ready else 0
                 self._changed.wait_for(lambda: self._ready or self._closed)
-                posted, self._ready = self._ready, []
+                # A part of the runs, so that the loop works on others while the service is busy.
+                part = (len(self._ready) + self._sent + answered) // (_SENDERS + 1)
+                count = max(_FEW_RESULTS, part)
+                posted, self._ready = self._ready[:count], self._ready[count:]
+                self._sent += len(posted)
             if not posted:
                 return
             statuses = self._send([result for result, _ in posted])

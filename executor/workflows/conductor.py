@@ -199,11 +199,13 @@ class Conductor:
         """Say whether there was anything to."""
         changes: list[StepChange] = []
         room, journal = MAX_CHANGE_BYTES, self.journal
+        if not (self._outcomes or self._unasked or journal.more):
+            return False
         for change in () if journal.more else self._changes():
-            if changes and (change.weight > room or len(changes) == MAX_CHANGES):
+            room -= change.weight
+            if changes and (room < 0 or len(changes) == MAX_CHANGES):
                 break
             changes.append(change)
-            room -= change.weight
         if not (changes or journal.more):
             return False
         self._request = Result(
@@ -251,10 +253,12 @@ class Conductor:
             for change in request.steps:
                 self._unasked.pop(change.name, None)
         again = False
+        names: dict[str, None] = {}
         for entry in steps.entries:
+            names[entry.name] = None
             self._outcomes.pop(entry.name, None)
             again |= entry.kind != "step" and (entry.ended or bool(entry.ends))
-        for name in {entry.name: None for entry in steps.entries if entry.name in self._open}:
+        for name in filter(self._open.__contains__, names):
             self._sort(name)
             last = self.journal.last[name]
             if not (steps.behind or last.created < last.size):

@@ -45,11 +45,10 @@ class Watched(Contained):
     def __await__(self) -> Any:
         return self
 
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
+    def send(self, value: Any = None) -> Any:
         return self._turn(super().send, value)
+
+    __next__ = send
 
     def throw(self, *thrown: Any) -> Any:
         return self._turn(super().throw, *thrown)

@@ -23,6 +23,7 @@ _runner = click.option(
 
 
 _GC_ALLOCATIONS = 50_000
+_EXECUTOR_GC_ALLOCATIONS = 5_000  # fewer, since a handler's garbage may hold much memory
 
 # A small transaction regains the GIL after each read, by default up to 5 ms behind a large one.
 _SWITCH_SECONDS = 0.0005
@@ -152,6 +153,7 @@ def work(
 
     if config is not None:  # so that a Producer in the module finds it too
         os.environ["FAIRLANE_CONFIG"] = str(config.absolute())
+    gc.set_threshold(_EXECUTOR_GC_ALLOCATIONS)  # first, so that the module may set its own
     if not reload:  # with it, a module that does not load is only waiting to be put right
         executor = load_executor(target)
         executor._override(config=config, envs=envs, shards=shards)
