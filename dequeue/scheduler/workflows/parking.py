@@ -87,4 +87,4 @@ def _parked(writer: Writer, item: ItemState, waits: list[Step]) -> Record:
 
 
 def _until_ms(wait: Step) -> int:
-    return to_ms(wait.until) if wait.until else LAST_MS
+    return min(to_ms(wait.until), LAST_MS) if wait.until else LAST_MS
