@@ -12,6 +12,7 @@ from fairlane import Admin
 _FEW_ITEMS, _MANY_ITEMS = 1_000_000, 10_000_000
 _ITEMS_TO_A_TAG = 10_000
 _TRIES = 5
+_TURNS_AHEAD = 4
 
 _COST_ITEMS = 50_000  # so that each run has one lap of usage
 _COST_RUNS = 9
@@ -31,6 +32,16 @@ def _page_ms(read):
     return statistics.median(once() for _ in range(_TRIES))
 
 
+def _complete(session, count, workload):
+    """With few at a time under way, since items that have to be filed take much longer."""
+    turns = []
+    for turn in workload.calls(range(count)):
+        turns.append(session.publish(len(turn), workload))
+        for _ in session.handling(turns.pop(0)) if len(turns) > _TURNS_AHEAD else ():
+            time.sleep(0.05)
+    session.finish()
+
+
 def _search(bench, queue):
     found, every = {}, bench.sized(_ITEMS_TO_A_TAG)
     workload = long_tail(bench.accounts)._replace(batch=BULK.batch, tagged=every)
@@ -41,11 +52,10 @@ def _search(bench, queue):
         for share, total in ((10, _FEW_ITEMS), (1, _MANY_ITEMS)):
             accounts = max(1, bench.accounts // share)
             session.warm(accounts, opening(accounts))
-            session.warm(bench.sized(total) // 2, workload._replace(accounts=accounts))
+            own = workload._replace(accounts=accounts)
+            _complete(session, bench.sized(total) // 2, own)
             midway = datetime.now(UTC)
-            session.warm(
-                max(1, bench.sized(total) - session.issued), workload._replace(accounts=accounts)
-            )
+            _complete(session, max(1, bench.sized(total) - session.issued), own)
             session.settle(30)
             progress(f"completed {session.issued:,} items")
             searches = {

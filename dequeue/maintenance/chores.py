@@ -55,16 +55,12 @@ class Chores:
         if not self._leading:
             self._halted.wait(_BUSY_SECONDS)
             return
-        signal = engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
+        began, signal = time.monotonic(), engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
         if not self._mover.step():
             busy = self._relay.drain() or self._mover.active
-            pause = (
-                _OWNER_SECONDS
-                if self._mover.awaits_owner
-                else _BUSY_SECONDS
-                if busy
-                else _IDLE_SECONDS
-            )
+            pause = _BUSY_SECONDS if busy else _IDLE_SECONDS
+            if self._mover.awaits_owner:  # where looking is slow, so are rounds
+                pause = min(max(_OWNER_SECONDS, time.monotonic() - began), _BUSY_SECONDS)
             engine.watch({layout.MOVE_SIGNAL: signal}, pause)
 
     def fire_timers(self) -> None:

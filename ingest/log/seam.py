@@ -11,6 +11,8 @@ from fairlane.schemas.routes import Topic
 # Longer than any log tries for. A client that is stuck reports nothing at all.
 _SENT_SECONDS = 40
 
+_NEAR_RECORDS, _NEAR_BYTES = 16, 64 << 10  # a read of so many costs about what a read of one does
+
 
 class Entry(NamedTuple):
     """A record to append. Its partition is murmur2 of `key`, an account, as in Java's client."""
@@ -104,11 +106,16 @@ def pages(
 def first_since(log: Log, topic: Topic, partition: int, offsets: range, time_ms: int) -> int:
     """The offset from which records are no older. It steps back from the end, which is near."""
 
-    def is_since(offset: int) -> bool:
-        records = log.read(topic, partition, offset, 1)
-        return not records or not 0 < records[0].time_ms < time_ms
+    times: dict[int, int] = {}
 
-    back = 1
+    def is_since(offset: int) -> bool:
+        if offset not in times:
+            records = log.read(topic, partition, offset, _NEAR_BYTES)
+            times.update((each.offset, each.time_ms) for each in records)
+            times[offset] = records[0].time_ms if records else 0
+        return not 0 < times[offset] < time_ms
+
+    back = _NEAR_RECORDS
     while back < len(offsets) and is_since(offsets[-back]):
         back *= 4
     tail = offsets[-back:]
