@@ -2,23 +2,26 @@
 
 import statistics
 import time
-from datetime import UTC, datetime
 from functools import partial
 
 from benchmarks.bench import WARM_ITEMS, medians, progress
-from benchmarks.programs.workloads import BULK, FUNCTIONS, long_tail, opening
+from benchmarks.markers import store_completed
+from benchmarks.programs.workloads import FUNCTIONS, long_tail, opening
+from benchmarks.session import Failed
 from fairlane import Admin
+from fairlane.processors.backend import open_backend
+from fairlane.runtime.config import load_config
+from fairlane.schemas.times import to_datetime
 
 _FEW_ITEMS, _MANY_ITEMS = 1_000_000, 10_000_000
 _ITEMS_TO_A_TAG = 10_000
 _TRIES = 5
-_TURNS_AHEAD = 4
 
 _COST_ITEMS = 50_000  # so that each run has one lap of usage
 _COST_RUNS = 9
 
 
-def _page_ms(read):
+def _page_ms(read, least=1):
     """The median time to the first 50 rows, or to all if there are fewer."""
 
     def once():
@@ -27,53 +30,63 @@ def _page_ms(read):
             page = read(after=after)
             rows += len(page.accounts if hasattr(page, "accounts") else page.items)
             after = page.next
+        if rows < least:
+            raise Failed(f"{read} found nothing")
         return 1000 * (time.perf_counter() - began)
 
     return statistics.median(once() for _ in range(_TRIES))
 
 
-def _complete(session, count, workload):
-    """With few at a time under way, since items that have to be filed take much longer."""
-    turns = []
-    for turn in workload.calls(range(count)):
-        turns.append(session.publish(len(turn), workload))
-        for _ in session.handling(turns.pop(0)) if len(turns) > _TURNS_AHEAD else ():
-            time.sleep(0.05)
-    session.finish()
+def _fill(session, accounts, numbers, tagged):
+    """Run one item of each function, and store these as completed. Returns their middle time."""
+    each = len(FUNCTIONS)
+    openers = opening(accounts)._replace(turn=each, limit=False)
+    for turn in openers.calls(range(accounts * each)):
+        for _ in session.handling(session.publish(len(turn), openers)):
+            time.sleep(0.02)
+    session.settle()
+    session.processes["dequeue"].stop()
+    with open_backend(load_config(session.config_file)) as backend:
+        database = backend.databases[backend.config.default_database]
+        midway_ms = store_completed(database, long_tail(accounts), numbers, tagged)
+    session.processes["dequeue"].start()
+    session.await_services()
+    session.settle(30)
+    return midway_ms
 
 
 def _search(bench, queue):
     found, every = {}, bench.sized(_ITEMS_TO_A_TAG)
-    workload = long_tail(bench.accounts)._replace(batch=BULK.batch, tagged=every)
+    stored, first = 0, 1 << 30  # past the numbers of the items that really run
     with (
         bench.session(queue, roles="dequeue,metadata,admin") as session,
         Admin(session.config_file) as admin,
     ):
         for share, total in ((10, _FEW_ITEMS), (1, _MANY_ITEMS)):
             accounts = max(1, bench.accounts // share)
-            session.warm(accounts, opening(accounts))
-            own = workload._replace(accounts=accounts)
-            _complete(session, bench.sized(total) // 2, own)
-            midway = datetime.now(UTC)
-            _complete(session, max(1, bench.sized(total) - session.issued), own)
-            session.settle(30)
-            progress(f"completed {session.issued:,} items")
+            numbers = range(first, first + bench.sized(total) - stored)
+            midway_ms = _fill(session, accounts, numbers, every)
+            first, stored, middle = numbers.stop, stored + len(numbers), numbers[len(numbers) // 2]
+            progress(f"stored {stored:,} items")
             searches = {
                 "common tag": {"tag": "sample"},
-                "rare tag": {"tag": f"order:{session.issued // every // 2 * every}"},
+                "rare tag": {"tag": f"order:{middle // every * every}"},
                 "function": {"function": FUNCTIONS[1]},
                 "state": {"state": "completed"},
                 "absent state": {"state": "dead"},
-                "time": {"until": midway},
+                "time": {"until": to_datetime(midway_ms)},
             }
             reads = {name: partial(admin.search, **each) for name, each in searches.items()}
             lists = {
                 "accounts": admin.accounts,
                 "an account's items": partial(admin.items, "tail-3"),
-                "id": partial(admin.find, f"item-{session.issued // 3}"),
+                "id": partial(admin.find, f"item-{middle}"),
             }
-            times = {name: _page_ms(read) for name, read in (reads | lists).items()}
-            found[f"{queue}, {session.issued:,} items"] = times
+            times = {
+                name: _page_ms(read, name != "absent state")
+                for name, read in (reads | lists).items()
+            }
+            found[f"{queue}, {stored:,} items"] = times
     few, many = found.values()
     bench.result("search", queue, max(many[name] for name in searches))
     bench.result("pages", queue, max(many[name] / few[name] for name in lists))

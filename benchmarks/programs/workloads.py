@@ -34,7 +34,6 @@ class Workload(NamedTuple):
     size: int = PAYLOAD_BYTES
     handler: str = "noop"  # what the functions' names start with
     max_attempts: int = 0
-    tagged: int = 0  # one item in so many has tags
 
     def function(self, number):
         return f"{self.handler}{number % self.functions}"
@@ -44,7 +43,7 @@ class Workload(NamedTuple):
 
     def events(self, numbers, draws: Random):
         if self.zipf:
-            weights = _zipf_weights(self.accounts)
+            weights = zipf_weights(self.accounts)
             ranks = draws.choices(range(self.accounts), cum_weights=weights, k=len(numbers))
         else:
             ranks = [number // self.turn % self.accounts for number in numbers]
@@ -67,8 +66,6 @@ class Workload(NamedTuple):
                 event["priority"] = 1 + int(draws.random() * _PRIORITIES)
             if self.max_attempts:
                 event["max_attempts"] = self.max_attempts
-            if self.tagged and number % self.tagged == 0:
-                event["tags"] = ["sample", f"order:{number}"]
             if self.limit:
                 limit = {"type": "configure", "account": account, "concurrency": UNREACHED_LIMIT}
                 events.append(limit)
@@ -90,5 +87,5 @@ def opening(accounts):
 
 
 @functools.cache
-def _zipf_weights(accounts):
+def zipf_weights(accounts):
     return list(itertools.accumulate(1 / rank for rank in range(1, accounts + 1)))
