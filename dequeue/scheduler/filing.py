@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 
 from fairlane.dequeue.scheduler.queues import Entry, Line, Queue
 from fairlane.dequeue.scheduler.scopes import Account, Function
-from fairlane.dequeue.scheduler.state import State
+from fairlane.dequeue.scheduler.state import FAR_MS, State
 from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.queues import key_pointer, line_prefix, pointer_key, pointer_ms
 from fairlane.fdb_layer.rosters import ID_BYTES, MOST_MEMBERS, Roster
@@ -22,7 +22,6 @@ from fairlane.schemas.records import Copy
 from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
-_FAR_MS = 600_000  # an item that is not due within this keeps nothing in memory
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
 _REST_MS = 250  # between such pages while leases run, since the items may be about to start
 _PAGE_BYTES = 4_000_000
@@ -169,7 +168,7 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
         if function.pointer is None or due_ms < pointer_ms(function.pointer):
             point_to_function(state, function, due_ms)
         trim(queue, queue.lines[priority])
-        if due_ms > state.now_ms + _FAR_MS:
+        if due_ms > state.now_ms + FAR_MS:
             state.far_off[queue] = None
         state.touched_queues[queue] = None
 
@@ -274,7 +273,7 @@ def _clear_rows(state: State, queue: Queue, entries: list[Entry]) -> None:
 
 
 def is_far_off(state: State, queue: Queue) -> bool:
-    return all(line.first_ms() > state.now_ms + _FAR_MS for line in queue.lines.values())
+    return all(line.first_ms() > state.now_ms + FAR_MS for line in queue.lines.values())
 
 
 def trim(queue: Queue, line: Line, least: int = _KEPT_ITEMS) -> None:

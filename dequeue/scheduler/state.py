@@ -37,6 +37,8 @@ from fairlane.schemas.records import FunctionName, Record, Skip
 from fairlane.schemas.routes import Assignment
 from fairlane.schemas.stamps import STAMP_BYTES
 
+FAR_MS = 600_000  # an item that is not due within this keeps nothing in memory
+
 _ALL_ROWS = 1 << 30
 _HOME_ASIDE = pack(Home("", "replaying", Assignment("", "", 0), 0))
 
@@ -305,7 +307,10 @@ class State:
         self.touched_queues[queue] = None
         items = [row for row in rows if len(row[0]) > len(queue.id) + 2]
         cut = items.pop()[0] if len(rows) == SCOPE_ROWS else None
-        for _, value in items:
+        for key, value in items:
+            if layout.time_at(_position(key), 0) > self.now_ms + FAR_MS:
+                cut = key
+                break
             self.take_filed(queue, value)
         if cut is None:
             return []

@@ -111,6 +111,18 @@ def test_a_far_off_item_leaves_no_timer_for_each_lease():
     assert len(rig.service.owners["free"].state.wakes) <= 1
 
 
+def test_far_off_items_stay_on_disk_when_their_function_is_loaded():
+    rig = Rig()
+    rig.enqueue("a", count=20, delay=30 * 86_400)
+    rig.service.owners["free"].forget()
+    rig.enqueue("a")
+    assert rig.settle(rig.lease()) == ["ok"]
+    (function,) = rig.service.owners["free"].state.functions.values()
+    assert not function.waiting
+    rig.advance(30 * 86_400)
+    assert len(rig.drain()) == 20
+
+
 def test_a_throttle_that_refills_over_millennia():
     rig = Rig()
     throttle = {"limit": 1, "period": 366 * 86_400, "burst": 10_000}
