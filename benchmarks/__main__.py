@@ -132,12 +132,6 @@ def _file(option, meaning):
 )
 @click.option("--children", type=click.IntRange(1, 256), help="Of `isolated`; by default 10.")
 @click.option("--minutes", type=click.FloatRange(0.5), default=8.0, help="Of a soak; by default 8.")
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0.1),
-    default=neighbours.SECONDS,
-    help=f"Of each sample in `neighbours`; by default {neighbours.SECONDS}.",
-)
 @click.option("--config", type=Path, metavar="FILE", help="Use the servers of `make servers`.")
 @_file("--chart", "Draw fairness as SVG.")
 @_file("--json", "Add each part's figures to this file. The last table covers all that it holds.")

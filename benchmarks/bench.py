@@ -165,21 +165,21 @@ def percentiles_ms(seconds):
     }
 
 
-def paced(steps):
+def paced(steps, speed=1):
     """Pause after each step, unevenly, so as not to fall in with a queue's polling."""
     gaps = random.Random(0)
     for step in steps:
         yield step
-        time.sleep(_MEAN_GAP_SECONDS * gaps.uniform(0.5, 1.5))
+        time.sleep(_MEAN_GAP_SECONDS * gaps.uniform(0.5, 1.5) / speed)
 
 
-def trickle(session, steps, workload=QUIET):
+def trickle(session, steps, workload=QUIET, publishers=1):
     """Publish one quiet account's item at each step. Return when each was sent, and its wait."""
     sent = {}
-    for _ in paced(steps):
+    for _ in paced(steps, publishers):
         now = time.time()
-        sent[session.publish(1, workload).start] = now
-    for _ in session.handling(range(min(sent), max(sent) + 1)):
+        sent[session.publish(1, workload, by=len(sent) % publishers).start] = now
+    for _ in session.waiting(lambda: all(session.starts[x] for x in sent), "the quiet items"):
         time.sleep(0.02)
     return [(at, session.starts[number] - at) for number, at in sent.items()]
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +10,8 @@ from benchmarks.programs.workloads import Workload
 from fairlane.ingest.log.partitioning import partition_of
 from fairlane.runtime.config import load_config
 
-SECONDS = 10
+_SAMPLES = 1_000
+_QUIET_PUBLISHERS = 4  # so that no quiet item waits for the one before it to be acknowledged
 
 _NOISY = Workload("noisy", accounts=1)
 _MONTH_SECONDS = 30 * 86_400
@@ -22,17 +22,14 @@ class Neighbour(NamedTuple):
     items: int
     workload: Workload
     publishers: int = 1
-    floods: bool = False  # whether it is held to the target for floods
 
 
 CASES = {
-    "bulk-flood": Neighbour(200_000, _NOISY._replace(batch=10_000), floods=True),
-    "small-calls": Neighbour(200_000, _NOISY._replace(batch=200), publishers=4, floods=True),
-    "single-events": Neighbour(100_000, _NOISY._replace(batch=1, callers=64), floods=True),
-    "large-payloads": Neighbour(1_000, _NOISY._replace(batch=1_000, size=500 << 10), floods=True),
-    "wide-calls": Neighbour(
-        100_000, _NOISY._replace(accounts=20_000, keys="some", batch=10_000), floods=True
-    ),
+    "bulk-flood": Neighbour(200_000, _NOISY._replace(batch=10_000)),
+    "small-calls": Neighbour(200_000, _NOISY._replace(batch=200), publishers=4),
+    "single-events": Neighbour(100_000, _NOISY._replace(batch=1, callers=64)),
+    "large-payloads": Neighbour(1_000, _NOISY._replace(batch=1_000, size=500 << 10)),
+    "wide-calls": Neighbour(100_000, _NOISY._replace(accounts=20_000, keys="some", batch=10_000)),
     "retry-storm": Neighbour(10_000, _NOISY._replace(handler="fail", max_attempts=1_000_000)),
     "many-functions": Neighbour(100_000, _NOISY._replace(functions=10_000)),
     "many-keys": Neighbour(100_000, _NOISY._replace(keys="each")),
@@ -48,14 +45,8 @@ def run(bench):
         cases = {(queue, name): partial(_measure, bench, queue, CASES[name]) for name in chosen}
         found = {name: row for (_, name), row in medians(bench.alternate(cases, runs=1)).items()}
         for name, row in found.items():
-            if CASES[name].floods:
-                ratio = row["p99_to_idle"]
-                bench.target(f"quiet p99 / idle p99, beside {name}", queue, ratio, at_most=3)
-            elif name == "long-jobs":
-                longest = row["beside_ms"]["max"]
-                bench.target(
-                    "longest quiet wait beside long-jobs, ms", queue, longest, at_most=1000
-                )
+            title = f"quiet p99 / idle p99, beside {name}"
+            bench.target(title, queue, row["p99_to_idle"], at_most=3)
         tables[f"{queue}: a quiet account beside"] = found
     return tables
 
@@ -64,35 +55,41 @@ def _measure(bench, queue, neighbour):
     """In an installation of its own, which is thrown away with whatever is still queued."""
     items, workload = bench.sized(neighbour.items), neighbour.workload
     workload = workload._replace(functions=bench.sized(workload.functions))
-    seconds, slots, reserve = bench.options.seconds, bench.options.concurrency, 0
+    samples, slots, reserve = range(bench.sized(_SAMPLES)), bench.options.concurrency, 0
     if workload.handler == "sleep":
         items, reserve = max(items, 2 * slots), min(slots - 1, math.ceil(slots * _RESERVED_SHARE))
-    session = bench.session(queue, publishers=1 + neighbour.publishers, program="with_neighbours")
+    publishers = _QUIET_PUBLISHERS + neighbour.publishers
+    session = bench.session(queue, publishers=publishers, program="with_neighbours")
     session.env |= {"BENCH_FUNCTIONS": str(workload.functions), "BENCH_RESERVE": str(reserve)}
     with session:
         quiet = _in_the_same_partition(session)
         session.warm(10, quiet)
         session.settle()
-        idle = _waits_ms(session, quiet, _lasting(seconds))
-        first = session.issued
+        idle = _waits_ms(session, quiet, samples)
+        floods = []
+
+        def flood():
+            first, ways = session.issued, neighbour.publishers
+            for by in range(ways):
+                session.publish(len(range(by, items, ways)), workload, by=_QUIET_PUBLISHERS + by)
+            floods.append(range(first, session.issued))
+            return floods[-1]
+
         if workload.delay:
             session.stored(items, workload)
-            steps = _lasting(seconds)
+            floods.append(range(session.issued - items, session.issued))
+        elif workload.handler == "noop":
+            samples = zip(samples, _flooding(session, flood), strict=False)
         else:
-            for by in range(neighbour.publishers):
-                session.publish(len(range(by, items, neighbour.publishers)), workload, by=1 + by)
-            steps = _while_active(session, range(first, first + items), workload, seconds)
-        if workload.handler == "sleep":
-            started = partial(_started, session, range(first, first + items))
-            session.reach(started, slots - reserve, "long jobs to fill the pool")
-        beside = _waits_ms(session, quiet, steps)
+            started = partial(_started, session, flood())
+            session.reach(started, min(items, slots - reserve), "the neighbour to start")
+        beside = _waits_ms(session, quiet, samples)
         return {
             "idle_ms": idle,
             "beside_ms": beside,
             "p99_to_idle": beside["p99"] / idle["p99"],
-            "quiet_items": session.issued - first - items,
-            "its_items": items,
-            "of_them_started": _started(session, range(first, first + items)),
+            "its_items": sum(map(len, floods)),
+            "of_them_started": sum(_started(session, each) for each in floods),
         }
 
 
@@ -106,27 +103,13 @@ def _in_the_same_partition(session):
 
 
 def _waits_ms(session, quiet, steps):
-    return percentiles_ms(wait for _, wait in trickle(session, steps, quiet))
+    return percentiles_ms(wait for _, wait in trickle(session, steps, quiet, _QUIET_PUBLISHERS))
 
 
-def _lasting(seconds):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        yield
-
-
-def _while_active(session, numbers, workload, seconds):
-    """Until `seconds` after the neighbour's first start, or until it has no work left."""
-    yield
-    firsts = numbers[:: math.ceil(len(numbers) / 100)]  # looking at all would load the machine
-    yield from session.waiting(partial(_any_started, session, firsts), "the neighbour to start")
-    ends = workload.handler == "noop"
-    working = session.handling(numbers) if ends else itertools.count()
-    yield from zip(_lasting(seconds), working, strict=False)
-
-
-def _any_started(session, numbers):
-    return any(session.starts[number] for number in numbers)
+def _flooding(session, flood):
+    """Yield without end. Whenever the neighbour's items have all started, it publishes again."""
+    while True:
+        yield from session.handling(flood())
 
 
 def _started(session, numbers):

@@ -88,8 +88,10 @@ def _sleeping(bench, queue):
             for _ in session.handling(session.publish(len(turn), sleepers)):
                 time.sleep(0.02)
         session.settle(_CATCH_UP_SECONDS)
+        seconds = max(1, bench.sized(_IDLE_SECONDS))
+        time.sleep(seconds)  # the owner lets go of the last runs' functions, and sweeps
         more_mb = (session.memory_bytes()["dequeue"] - before) / 1e6
-        used, seconds = session.cpu_seconds()["dequeue"], max(1, bench.sized(_IDLE_SECONDS))
+        used = session.cpu_seconds()["dequeue"]
         time.sleep(seconds)
         idle = 100 * (session.cpu_seconds()["dequeue"] - used) / seconds
     bench.result("sleeping", queue, more_mb)

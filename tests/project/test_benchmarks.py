@@ -62,7 +62,7 @@ def test_executors_are_timed_in_children(tmp_path):
 
 @pytest.mark.parametrize("case", neighbours.CASES if FULL else ["small-calls", "long-jobs"])
 def test_a_quiet_account_is_timed_beside_a_neighbour(case, tmp_path):
-    parts = f"neighbours --cases {case} --seconds 0.5 --concurrency 20"
+    parts = f"neighbours --cases {case} --concurrency 20"
     _, (report,) = run_small(parts, tmp_path / "figures.json")
     row = report["figures"]["fairlane-embedded: a quiet account beside"][case]
     assert row["beside_ms"]["p99"] >= row["beside_ms"]["p50"] > 0 < row["idle_ms"]["p50"]
