@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fairlane.dequeue.scheduler.limits import Scope
-from fairlane.dequeue.scheduler.queues import Queue
+from fairlane.dequeue.scheduler.queues import Entry, Queue
 from fairlane.dequeue.scheduler.scopes import Function
 from fairlane.dequeue.views.items import Listed
 from fairlane.dequeue.views.look import Look, look_at
@@ -131,15 +131,20 @@ def key_page(unit: UnitOfWork, function: Function, after: bytes, limit: int) -> 
     if len(nodes) > limit:
         nodes, last = nodes[:limit], nodes[limit - 1]
     look.load_queues(nodes)
+    queues = [look.queue(function, node) for node in nodes]
+    # An item has its key's name, and those that are far off have not been read.
+    look.read_lines([(x, min(x.lines), 1) for x in queues if x.lines and not _an_entry(x)])
     summaries = {}
-    for node in nodes:
-        queue = look.queue(function, node)
-        entries = (entry for line in queue.lines.values() for entry in line.entries)
-        entry, configured = next(entries, running.get(node)), queue.configured
+    for node, queue in zip(nodes, queues, strict=True):
+        entry, configured = _an_entry(queue) or running.get(node), queue.configured
         if name := entry.item.key if entry else configured and configured.name:
             count, limits = min(_KEY_ITEMS, queued[node]), _key_limits(queue, unit.now_ms)
             summaries[node] = KeySummary(key=name, queued=count, running=queue.running, **limits)
     return summaries, last
+
+
+def _an_entry(queue: Queue) -> Entry | None:
+    return next((entry for line in queue.lines.values() for entry in line.entries), None)
 
 
 def _filed_keys(

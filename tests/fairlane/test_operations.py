@@ -156,6 +156,14 @@ def test_functions_keys_and_dead_letters_are_paged(rig, operations):
         assert sorted((x.key, x.queued) for x in keys) == expected
 
 
+@pytest.mark.parametrize("priority", [0, 5])
+def test_a_key_whose_items_are_all_far_off_is_listed(rig, operations, priority):
+    rig.enqueue("acme", count=2, key="later", delay=86_400, priority=priority)
+    for options in ({}, {"key": "later"}):
+        keys = operations.keys("acme", "f", **options).keys
+        assert [(x.key, x.queued) for x in keys] == [("later", 2)]
+
+
 def test_a_key_inherits_its_functions_limits_with_or_without_items(rig, operations):
     throttle = {"limit": 5, "period": 2, "burst": 1}
     rig.command("configure", "acme", function="f", key_concurrency=3, key_throttle=throttle)
