@@ -30,6 +30,7 @@ class Ask:
         self.room = self.request.max
         self.bytes_left = _REPLY_BYTES
         self.parts = 0  # that owners have in hand
+        self.granted = 0  # leases, committed or not
         self.passes = 0
 
 

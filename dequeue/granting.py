@@ -47,7 +47,10 @@ class Granting:
         if own:
             self._wake(self._database)
         with self._shares.lock:
-            asks = [*self._parts, *self._asks.waiting] if self._shares.offers else []
+            # Leases of another round wait for this one. With a steady supply of work, picking
+            # again would pass their request from owner to owner until it was full.
+            begun = [x for x, grant in self.grants.items() if x.granted == len(grant.leases)]
+            asks = [*begun, *self._asks.waiting] if self._shares.offers else []
         for ask in asks:
             while (most := room()) > 0 and (mine := self._pick(ask, most)):
                 self._grant(state, *mine)
@@ -111,7 +114,8 @@ class Granting:
             self._give_up(pool, picks)
             raise
         with self._shares.lock:
-            ask.room += promised - (len(grant.leases) - before)
+            ask.granted += (granted := len(grant.leases) - before)
+            ask.room += promised - granted
             ask.bytes_left -= most_bytes - grant.bytes_left
             ask.limited |= grant.limited
 

@@ -63,6 +63,20 @@ def test_a_failed_commit_may_give_up_the_picks_that_the_next_round_is_about_to_t
     assert ask.parts == len(following.grants)
 
 
+def test_leases_that_are_stored_wait_for_no_work_that_arrives_later():
+    rig = MovingRig()
+    rig.enqueue("acme", id="first")
+    rig.enqueue("globex", id="second", tier="pro")
+    service = rig.service
+    ask = service.ask(LeaseRequest(executor="e1", max=100))
+    service.owners["free"].step()
+    rig.publish({"account": "acme", "function": "f", "id": "late"})
+    rig.apply("free")
+    service.owners["free"].step()
+    service.owners["pro"].step()
+    assert sorted(each.id for each in ask.answer.result(0)) == ["first", "second"]
+
+
 def test_a_thread_that_rests_after_a_failure_swallows_no_call_for_a_round():
     rig = MovingRig()
     rig.enqueue("acme")
