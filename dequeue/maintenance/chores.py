@@ -24,6 +24,7 @@ _BUSY_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
+_REST_PER_BUSY = 20
 _STALE_REPORTS_SECONDS = 60.0
 _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 _TIMER_PATIENCE = 3  # times a step's own length
@@ -93,8 +94,13 @@ class Chores:
                 return
 
     def clean_wait_index(self) -> None:
-        busy = self._leading and self._waits.step()
-        self._halted.wait(_SWEEP_GAP_SECONDS if busy else _IDLE_SECONDS)
+        began, state = time.monotonic(), self._owner.state
+        if not (state and self._waits.step()):
+            self._halted.wait(_IDLE_SECONDS)
+        elif state.grants:  # leases outdate what it corrects, so it could go on without a pause
+            self._halted.wait(min(_REST_PER_BUSY * (time.monotonic() - began), _IDLE_SECONDS))
+        else:
+            self._halted.wait(_SWEEP_GAP_SECONDS)
 
     def sample(self) -> None:
         # Halfway between two rounds of reports, so that none is late for one sample only.
