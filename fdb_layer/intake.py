@@ -73,8 +73,8 @@ def take_in(
     for each in erases:
         note_erasure(unit, layout.account_id(each.event.account), each.stamp)
         routing.erased[each.stamp] = each.event.account
-    defaults = accounts.pop(NO_ACCOUNT, [])
-    store_defaults(unit, defaults_in(defaults))
+    if defaults := accounts.pop(NO_ACCOUNT, []):
+        store_defaults(unit, defaults_in(defaults))
     landing: list[Stamped] = []
     shards = {}
     settled = unit.settled_homes()
