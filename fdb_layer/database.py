@@ -1,6 +1,6 @@
 """A database, and the transactions in which any process may change homes and hand work over."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
@@ -12,7 +12,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.account_names import follow_home
 from fairlane.fdb_layer.arrivals import Arrival, write_arrivals
 from fairlane.fdb_layer.engines.seam import DEFAULT_TIMEOUT_SECONDS, Engine, Row, Transaction
-from fairlane.fdb_layer.homes import Residence, SettledHomes
+from fairlane.fdb_layer.homes import NONCE_BYTES, Residence, Settled, SettledHomes, next_version
 from fairlane.fdb_layer.meta import check_format, read_cursors
 from fairlane.fdb_layer.outbox import Outbox
 from fairlane.fdb_layer.settings import fields_in, scope_span
@@ -95,16 +95,16 @@ class UnitOfWork:
         self.outbox = Outbox()
         self.arrivals: list[Arrival] = []
         self._noticed: dict[bytes, None] = {}
-        self._settled: dict[str, tuple[str, bytes]] | None = None
+        self._settled: Settled | None = None
 
     @cached_property
     def defaults(self) -> DefaultsTable:
         return self.database.defaults.at(self.tx.get(layout.DEFAULTS_VERSION) or b"", self.tx)
 
-    def settled_homes(self) -> Mapping[str, tuple[str, bytes]]:
+    def settled_homes(self) -> Settled:
         """What `SettledHomes` knows. The commit fails if any of that changes meanwhile."""
         if (version := self.tx.get(layout.HOMES_VERSION)) is None:
-            self._revise_homes()
+            self._revise_homes(bytes(layout.ACCOUNT_BYTES))
             return {}
         self._settled = self.database.settled.at(version)
         return self._settled
@@ -145,7 +145,7 @@ class UnitOfWork:
             for space in layout.spaces_to_clear(layout.Owner.ACCOUNT):
                 tx.clear_range(space + account.id, layout.end_of(space + account.id))
         if old and old.state == "owner":
-            self._revise_homes()
+            self._revise_homes(account.id)
         if home.unsettled or old:
             self.notify(account.id)
             tx.add(layout.MOVE_SIGNAL, 1)
@@ -158,7 +158,7 @@ class UnitOfWork:
         self.tx.set(account.prefix + layout.ERASED, stamp)
         self.tx.set(layout.ERASED_USAGE + account.id + self.database.rng.randbytes(8), b"")
         self.tx.abort_readers(account.prefix + layout.INFO)
-        self._revise_homes()
+        self._revise_homes(account.id)
         self.notify(account.id)
 
     def flush(self) -> None:
@@ -174,13 +174,14 @@ class UnitOfWork:
     def committed(self) -> None:
         if self._settled is not None:
             self._settled |= {
-                home.account: (home.at.shard, account.erased)
+                account.id: (home.at.shard, account.erased)
                 for account in self.accounts.values()
                 if (home := account.home) and home.state == "owner" and not account.being_erased
             }
 
-    def _revise_homes(self) -> None:
-        self.tx.set(layout.HOMES_VERSION, self.database.rng.randbytes(8))
+    def _revise_homes(self, account: bytes) -> None:
+        old, nonce = self.tx.get(layout.HOMES_VERSION), self.database.rng.randbytes(NONCE_BYTES)
+        self.tx.set(layout.HOMES_VERSION, next_version(old or b"", account, nonce))
         self._settled = None
 
 

@@ -10,6 +10,12 @@ from fairlane.schemas.homes import Home
 
 decode_home = msgspec.msgpack.Decoder(Home).decode
 
+Settled = dict[bytes, tuple[str, bytes]]  # by account id, its shard and the stamp of its last erase
+
+NONCE_BYTES = 8
+_CHANGE_BYTES = layout.ACCOUNT_BYTES + NONCE_BYTES
+_MOST_CHANGES = 32
+
 
 class Housed:
     """An account in memory, which must have a home if it has any data."""
@@ -60,11 +66,28 @@ class SettledHomes:
     _MOST = 200_000
 
     def __init__(self) -> None:
-        self._latest: tuple[bytes | None, dict[str, tuple[str, bytes]]] = None, {}
+        self._latest: tuple[bytes | None, Settled] = None, {}
 
-    def at(self, version: bytes) -> dict[str, tuple[str, bytes]]:
-        """By account, its shard and the stamp of its last erase."""
+    def at(self, version: bytes) -> Settled:
         known, accounts = self._latest
         if known != version or len(accounts) > self._MOST:
-            self._latest = _, accounts = version, {}
+            changed = _changed_since(known, version)
+            accounts = accounts.copy() if changed else {}
+            for account in changed:
+                accounts.pop(account, None)
+            self._latest = version, accounts
         return accounts
+
+
+def next_version(version: bytes, account: bytes, nonce: bytes) -> bytes:
+    """A version lists the latest changes, so that one move does not cost a read of every home."""
+    return (account + nonce + version)[: _MOST_CHANGES * _CHANGE_BYTES]
+
+
+def _changed_since(known: bytes | None, version: bytes) -> list[bytes]:
+    """The ids of those accounts, or none if `version` does not go back as far as `known`."""
+    starts = range(0, len(version), _CHANGE_BYTES)
+    for count, start in enumerate(starts):
+        if known and known.startswith(version[start : start + _CHANGE_BYTES]):
+            return [version[at : at + layout.ACCOUNT_BYTES] for at in starts[:count]]
+    return []

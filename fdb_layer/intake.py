@@ -69,6 +69,7 @@ def take_in(
             erases.append(each)
         else:
             accounts[each.event.account].append(each)
+    settled = unit.settled_homes()
     unit.load_accounts(layout.account_id(each.event.account) for each in erases)
     for each in erases:
         note_erasure(unit, layout.account_id(each.event.account), each.stamp)
@@ -77,9 +78,8 @@ def take_in(
         store_defaults(unit, defaults_in(defaults))
     landing: list[Stamped] = []
     shards = {}
-    settled = unit.settled_homes()
     for account in [] if erases else list(accounts):
-        if known := settled.get(account):
+        if known := settled.get(layout.account_id(account)):
             shards[account], erased = known
             if not erased and not any(each.via for each in accounts[account]):
                 landing += accounts.pop(account)
