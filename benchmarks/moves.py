@@ -57,18 +57,19 @@ def _begin_long_jobs(session):
 
 def _moving(session, producer, admin, numbers):
     """Yield until the account has arrived, and enqueue an item for it each time."""
-    arrived, next_look = False, 0
+    arrived, move, next_look = False, None, 0
 
     def done():
-        nonlocal arrived, next_look
+        nonlocal arrived, move, next_look
         if time.monotonic() >= next_look:  # looking costs the databases too
             found = admin.account(_ACCOUNT)
-            arrived, next_look = found.database == "pro" and not found.move, time.monotonic() + 1
+            move, next_look = found.move, time.monotonic() + 1
+            arrived = found.database == "pro" and not move
         return arrived
 
     admin.move(_ACCOUNT, "pro")
     yield
-    for _ in session.waiting(done, "the move to end", lambda: admin.moves().moves[0].copied):
+    for _ in session.waiting(done, "the move to end", lambda: move and move.copied):
         producer.enqueue_many([_item(next(numbers))])
         yield
 

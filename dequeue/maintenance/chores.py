@@ -25,6 +25,8 @@ _IDLE_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
 _REST_PER_BUSY = 20
+# Of a core. What the mover sends is several times the work for others, and leases would wait.
+_MOVER_SHARE = 0.06
 _STALE_REPORTS_SECONDS = 60.0
 _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 _TIMER_PATIENCE = 3  # times a step's own length
@@ -57,12 +59,17 @@ class Chores:
             self._halted.wait(_BUSY_SECONDS)
             return
         began, signal = time.monotonic(), engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
-        if not self._mover.step():
+        used = time.thread_time()
+        again = self._mover.step()
+        lasts = min((time.thread_time() - used) / _MOVER_SHARE, _BUSY_SECONDS)
+        if not again:
             busy = self._relay.drain() or self._mover.active
             pause = _BUSY_SECONDS if busy else _IDLE_SECONDS
             if self._mover.awaits_owner:  # where looking is slow, so are rounds
                 pause = min(max(_OWNER_SECONDS, time.monotonic() - began), _BUSY_SECONDS)
             engine.watch({layout.MOVE_SIGNAL: signal}, pause)
+        if self._mover.active:
+            self._halted.wait(began + lasts - time.monotonic())
 
     def fire_timers(self) -> None:
         if not self._leading:

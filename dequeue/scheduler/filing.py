@@ -85,17 +85,19 @@ def count_backlog(state: State, function: Function, filed: int = 0, dead: int = 
 def keep_new_items(state: State) -> None:
     """As a round ends, make durable the items that it has queued and not leased."""
     crowded = state.unfiled > _MOST_ITEMS or state.unfiled_bytes > _MOST_BYTES
-    most = _FEW_ITEMS if crowded else _MOST_OF_A_FUNCTION
     roster, to_file = None, []
     for entry in state.new:
         if not entry.waits or entry.filed:
             continue
         function = state.functions[entry.identity[: layout.FUNCTION_BYTES]]
+        home = function.account.known_home
+        # A backlog that a move brings has waited already, and would only be filed later.
+        most = _FEW_ITEMS if crowded or home.arriving else _MOST_OF_A_FUNCTION
         if (
             entry.due_ms > state.now_ms + _SOON_MS
             or function.queued > most
             or function.account in state.away
-            or function.account.known_home.state == "replaying"
+            or home.state == "replaying"
         ):
             to_file.append(entry)
             continue

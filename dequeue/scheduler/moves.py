@@ -20,6 +20,7 @@ from fairlane.fdb_layer.settings import fields_in, scope_span
 from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
 
 _FILED_ITEMS = 500  # of one round
+_PAGE_ITEMS, _REST_MS = 100, 30  # of an account that is still served here, and so can wait
 
 
 def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
@@ -68,7 +69,13 @@ def hand_back(state: State) -> None:
                 give_up_lease(state, function, lease)
         functions = (each for each in account.functions.values() if each.unfiled)
         unfiled = (x for each in functions for x in each.waiting.values() if not x.filed)
-        entries = list(islice(unfiled, room))
+        if not _packs_slowly(state, account):
+            entries = list(islice(unfiled, room))
+        elif 0 < state.packing_rests_until_ms - state.now_ms <= _REST_MS:
+            continue
+        else:
+            state.packing_rests_until_ms = state.now_ms + _REST_MS
+            entries = list(islice(unfiled, min(room, _PAGE_ITEMS)))
         file_items(state, entries)
         room -= len(entries)
 
@@ -87,8 +94,20 @@ def let_go(state: State) -> None:
 def is_handing_back(state: State) -> bool:
     """Whether another round would do more of that."""
     return any(
-        each.unfiled or (each.running and each.known_home.state == "leaving") for each in state.away
+        each.unfiled or (each.running and each.known_home.state == "leaving")
+        for each in state.away
+        if not _packs_slowly(state, each)
     )
+
+
+def next_packing_ms(state: State) -> int | None:
+    resting = any(_packs_slowly(state, each) for each in state.away)
+    return state.packing_rests_until_ms if resting else None
+
+
+def _packs_slowly(state: State, account: Account) -> bool:
+    """Round after round of filing would hold up the work that is going on."""
+    return bool(state.grants) and not account.away and account.unfiled > _FILED_ITEMS
 
 
 def _has_settled(state: State, account: Account) -> bool:

@@ -21,7 +21,13 @@ from fairlane.dequeue.scheduler.indexing import list_new_items
 from fairlane.dequeue.scheduler.items import load_queues
 from fairlane.dequeue.scheduler.loading import review_keys
 from fairlane.dequeue.scheduler.max_queued import list_full_accounts, review_accounts
-from fairlane.dequeue.scheduler.moves import follow_homes, hand_back, is_handing_back, let_go
+from fairlane.dequeue.scheduler.moves import (
+    follow_homes,
+    hand_back,
+    is_handing_back,
+    let_go,
+    next_packing_ms,
+)
 from fairlane.dequeue.scheduler.readiness import next_wake_ms, update, update_queues, wake_due
 from fairlane.dequeue.scheduler.resuming import next_retry_ms, resume
 from fairlane.dequeue.scheduler.shares.offers import Shares
@@ -168,6 +174,6 @@ def is_behind(state: State) -> bool:
 
 
 def next_round_ms(state: State, expiring: bool) -> int | None:
-    times = [next_wake_ms, next_filing_ms, next_retry_ms]
+    times = [next_wake_ms, next_filing_ms, next_packing_ms, next_retry_ms]
     times += [next_expiry_ms] if expiring else []
     return min((at_ms for each in times if (at_ms := each(state)) is not None), default=None)

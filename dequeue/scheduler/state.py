@@ -89,7 +89,7 @@ class State:
         self.overflowing: dict[bytes, tuple[bytes, bool]] = {}
         self.rotated_ms = 0
         self.purging: dict[bytes, list[bytes]] = {}  # by scope, identities in memory to look at
-        self.filing_rests_until_ms = 0
+        self.filing_rests_until_ms = self.packing_rests_until_ms = 0
         self.loaded_ms = self.tidied_ms = 0
         self.outbox_name = b""  # of the last round's rows
         self.book = Book()
