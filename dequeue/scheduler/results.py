@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from heapq import heappush
 from random import Random
 
@@ -82,8 +81,7 @@ def settle(state: State, settlements: Sequence[Settlement]) -> list[ResultStatus
             statuses.append(_extend(state, function, lease, result))
             continue
         if result and result.outcome == "step":
-            backoff = partial(backoff_ms, function.settings, rng=state.rng)
-            statuses.append(take_steps(state, function, lease.entry, result, backoff))
+            statuses.append(take_steps(state, function, lease.entry, result, backoff_ms))
             continue
         record = _end(state, function, lease, result, receipt)
         if result and record.history and record.history.result_size:

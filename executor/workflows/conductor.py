@@ -45,7 +45,7 @@ class Conductor:
         self.over = False  # no call goes on any more
         self.interrupted = False  # whether it has cancelled the handler's task for that
         self.running: set[str] = set()
-        self._item = item
+        self.item = item
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._main = asyncio.current_task()
@@ -162,7 +162,7 @@ class Conductor:
             return
         if self.over:
             return
-        cancelled = self._item.cancelled or self.verdict is not None
+        cancelled = self.item.cancelled or self.verdict is not None
         while self._ended and not cancelled:
             future, _ = self._open.get(heappop(self._ended)[1], (None, None))
             if future and not future.done():
@@ -180,7 +180,7 @@ class Conductor:
             return
         if cancelled or self._startable:
             if not self.running:
-                self._stop(self.verdict or Result(self._item.token, "release"))
+                self._stop(self.verdict or Result(self.item.token, "release"))
         elif self._waits:
             self._wait()
 
@@ -188,9 +188,9 @@ class Conductor:
         if self._request:
             return
         self._unasked.clear()
-        if self._item.cancelled or self.verdict or not self._send():
+        if self.item.cancelled or self.verdict or not self._send():
             if self.journal.more or self._outcomes:
-                self.verdict = self.verdict or Result(self._item.token, "release")
+                self.verdict = self.verdict or Result(self.item.token, "release")
             self._idle = None
             if not idle.done():
                 idle.set_result(None)
@@ -208,9 +208,7 @@ class Conductor:
             changes.append(change)
         if not (changes or journal.more):
             return False
-        self._request = Result(
-            self._item.token, "step", cursor=journal.cursor, steps=tuple(changes)
-        )
+        self._request = Result(self.item.token, "step", cursor=journal.cursor, steps=tuple(changes))
         self._post()
         return True
 
@@ -232,7 +230,7 @@ class Conductor:
         request = self._request
         assert request is not None
         abandoned = self.over and self._idle is None
-        if status.status == "retry" and not (self._item.cancelled or abandoned):
+        if status.status == "retry" and not (self.item.cancelled or abandoned):
             self._failures += 1
             pause = pause_seconds(self._failures, LONGEST_PAUSE_SECONDS, _random)
             self._loop.call_later(pause, self._post, context=self._context)
@@ -243,7 +241,7 @@ class Conductor:
         elif status.status == "invalid":
             self.verdict = result_of(request.token, Fatal(status.error))
         elif status.status != "retry":
-            self._item.cancelled = True
+            self.item.cancelled = True
         self.poke()
 
     def _take(self, request: Result, steps: Steps) -> None:
@@ -304,7 +302,7 @@ class Conductor:
         # With a wait that the service has yet to store, none is named, and the run is due again.
         known = len(lasts) == len(self._waits)
         changes = tuple(StepChange(each.name, each.kind, each) for each in waits if known)
-        return Result(self._item.token, "park", cursor=self.journal.cursor, steps=changes)
+        return Result(self.item.token, "park", cursor=self.journal.cursor, steps=changes)
 
     def _stop(self, verdict: Result) -> None:
         def unwind() -> None:

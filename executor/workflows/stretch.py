@@ -1,6 +1,7 @@
 """Runs a workflow's handler and its steps for one lease, and says how that lease ends."""
 
 import asyncio
+import dataclasses
 import inspect
 import logging
 import time
@@ -45,7 +46,6 @@ class Stretch:
         assert handler.channel and handler.threads
         self.run_id = steps.run
         self.conductor = Conductor(item, steps, handler.channel)
-        self._item = item
         self._handler = handler
         self._start_thread = handler.threads.start
         self._watch = self.conductor.tasks.watch
@@ -66,14 +66,18 @@ class Stretch:
         try:
             await conductor.load()
             self._stored = len(conductor.journal.last)
-            return await Watched(self._handler.call(self._item), conductor.tasks)
-        except asyncio.CancelledError:
+            return await Watched(self._handler.call(conductor.item), conductor.tasks)
+        except asyncio.CancelledError as error:
             cut_off = not conductor.interrupted
+            if conductor.interrupted:
+                error.__traceback__ = None  # the frames that threw it in refer to it
             raise
         finally:
             self._unanswered += conductor.close()
             task_watcher.set(None)
             await self._wind_up(cut_off)
+            # The run refers to this. A reference back would keep its data until a full collection.
+            conductor.item = dataclasses.replace(conductor.item, data=None)
             if conductor.verdict:
                 raise asyncio.CancelledError
 
@@ -131,7 +135,7 @@ class Stretch:
         journal = self.conductor.journal
         if not datas and name not in journal.last:
             return []
-        children = Children(self._item, name, kind, function, datas, options)
+        children = Children(self.conductor.item, name, kind, function, datas, options)
 
         def ask(last: Step | None) -> StepChange:
             if last and last.state == "uncaught":  # collect again from the first that had failed
@@ -219,9 +223,9 @@ class Stretch:
             stack.enter_context(step_span(name, attempt))
             for each in self._handler.step_middleware:
                 if each.is_async:
-                    await stack.enter_async_context(each.around(self._item, name))
+                    await stack.enter_async_context(each.around(self.conductor.item, name))
                 else:
-                    stack.enter_context(each.around(self._item, name))
+                    stack.enter_context(each.around(self.conductor.item, name))
             return await self._called(call)
 
     async def _called(self, call: partial[Any]) -> Any:
@@ -246,7 +250,7 @@ class Stretch:
                 logging.INFO if foreseen else logging.ERROR,
                 "step %r of %s failed on attempt %d: %s",
                 change.name,
-                label(self._item),
+                label(self.conductor.item),
                 change.last.attempts + 1 if change.last else 1,
                 result.error,
                 exc_info=None if foreseen else error,

@@ -1,6 +1,8 @@
 """What runs cost the owner, whose rounds and memory all accounts share."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -94,3 +96,21 @@ def test_a_run_with_many_waits_does_not_spin_while_it_moves(stage):
     rig.wait(2)
     app.drain()
     assert app.result() == list(range(12))
+
+
+@pytest.mark.parametrize("days", [0, 1])
+def test_a_run_that_ends_or_parks_is_freed_with_no_collection(app, days):
+    stretches = []
+
+    @app.workflow
+    async def flow(run):
+        stretches.append(weakref.ref(run._stretch))
+        await app.step(run, "work")
+        await run.sleep("rest", days * DAY)
+
+    gc.disable()
+    try:
+        app.start()
+        assert [each() for each in stretches] == [None]
+    finally:
+        gc.enable()

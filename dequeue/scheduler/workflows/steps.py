@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from random import Random
 
 from msgspec import UNSET, DecodeError
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from fairlane.schemas.leases import LOST, RETRY, Result, ResultStatus, invalid
 from fairlane.schemas.limits import MAX_ERROR_CHARS
 from fairlane.schemas.messages import pack
 from fairlane.schemas.records import Copy
+from fairlane.schemas.settings import Settings
 from fairlane.schemas.stamps import stamp_ms
 from fairlane.schemas.steps import (
     MAX_CHANGE_BYTES,
@@ -40,7 +42,7 @@ from fairlane.schemas.times import to_datetime, to_ms
 _SPARE_BYTES = 1 << 20
 
 # Milliseconds to the next attempt, given how many have failed.
-Backoff = Callable[[int], int]
+Backoff = Callable[[Settings, int, Random], int]
 
 
 def first_steps(state: State, entry: Entry) -> Steps:
@@ -136,7 +138,8 @@ def _after_run(writer: Writer, entry: Step, change: StepChange, backoff: Backoff
         entry.attempts += 1
         if change.fatal or entry.attempts >= (item.max_attempts or function.settings.max_attempts):
             return failed(entry, change.error)
-        delay = backoff(entry.attempts) / 1000 if change.delay is None else change.delay
+        if (delay := change.delay) is None:
+            delay = backoff(function.settings, entry.attempts, state.rng) / 1000
         entry.state, entry.until = "waiting", _after(writer, delay)
         entry.error = change.error[:MAX_ERROR_CHARS]
     return entry
