@@ -13,7 +13,6 @@ _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @lru_cache(maxsize=1024)  # the items of one call or round share their times
-@lru_cache(maxsize=64)  # a round asks for its own time again and again
 def to_datetime(time_ms: int) -> datetime:
     return _EPOCH + time_ms * _MILLISECOND
 
