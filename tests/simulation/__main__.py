@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from functools import partial
 from hashlib import blake2b
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 from tests.simulation.features import CHANCES
 from tests.simulation.run import Run
@@ -57,7 +57,7 @@ def main():
         return bool(failure)
     failed, reached = 0, Counter()
     flags = "" if options.features is None else " ".join([" --features", *options.features])
-    with Pool(options.jobs) as pool:
+    with get_context("fork").Pool(options.jobs) as pool:  # no other kind can import `__main__`
         seeds = range(options.start, options.start + options.seeds)
         played = pool.imap(partial(play, features=options.features), seeds)
         for done, (seed, failure, own) in enumerate(played, 1):
