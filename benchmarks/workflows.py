@@ -1,5 +1,6 @@
 """Workflows: the rate of steps and of children, the cost of a late step, and of sleeping runs."""
 
+import statistics
 import time
 from functools import partial
 
@@ -16,6 +17,7 @@ _SLEEPERS = 1_000_000
 _PATIENCE_SECONDS = 600
 _CATCH_UP_SECONDS = 60
 _IDLE_SECONDS = 12
+_IDLE_WINDOWS = 5
 
 
 def _session(bench, queue):
@@ -76,27 +78,35 @@ def run(bench):
     }
 
 
+def _idle_percent(session, seconds):
+    """Of a core. A service with nothing stored needs some too, to keep its databases."""
+    shares = []
+    for _ in range(_IDLE_WINDOWS):
+        used = session.cpu_seconds()["dequeue"]
+        time.sleep(seconds)
+        shares.append(100 * (session.cpu_seconds()["dequeue"] - used) / seconds)
+    return statistics.median(shares)
+
+
 def _sleeping(bench, queue):
     sleepers = long_tail(bench.accounts)._replace(handler="sleeper", functions=1, batch=BULK.batch)
     with _session(bench, queue) as session:
         session.warm(bench.accounts, opening(bench.accounts))
         session.warm(bench.sized(_RUNS), sleepers._replace(handler="five"))
         session.settle()
-        before = session.memory_bytes()["dequeue"]
+        seconds = max(0.2, _IDLE_SECONDS * min(1, bench.options.size))
+        idle_before, before = _idle_percent(session, seconds), session.memory_bytes()["dequeue"]
         # In turns, since a backlog of due items would take memory of its own.
         for turn in sleepers.calls(range(bench.sized(_SLEEPERS))):
             for _ in session.handling(session.publish(len(turn), sleepers)):
                 time.sleep(0.02)
         session.settle(_CATCH_UP_SECONDS)
-        seconds = max(1, bench.sized(_IDLE_SECONDS))
         time.sleep(seconds)  # the owner lets go of the last runs' functions, and sweeps
         more_mb = (session.memory_bytes()["dequeue"] - before) / 1e6
-        used = session.cpu_seconds()["dequeue"]
-        time.sleep(seconds)
-        idle = 100 * (session.cpu_seconds()["dequeue"] - used) / seconds
+        idle = _idle_percent(session, seconds)
     bench.result("sleeping", queue, more_mb)
-    bench.target("% of a core for the owner of sleeping runs", queue, idle, at_most=1)
-    return {queue: {"more_mb": more_mb, "% of a core": idle}}
+    bench.target("% of a core more for sleeping runs", queue, idle - idle_before, at_most=0.5)
+    return {queue: {"more_mb": more_mb, "% of a core": idle, "% before": idle_before}}
 
 
 def run_sleeping(bench):
