@@ -90,7 +90,11 @@ def merge_copies(
     }
     load_queues(state, ((x, copy.record.item) for x, y, copy in work if y not in records))
     load_queues(state, ((function, records[x].item) for x, function in changing.items()))
-    _place_early(state, changing, stored)
+    for identity in in_no_place(state, changing, stored):
+        early, function = stored[identity], changing[identity]
+        state.unsure.add(identity)
+        state.groups.note(function.id, early.record)
+        place_item(state, function, identity, early.record, early.data)
     turned, spares = [], Spares(state)
     spilled: dict[FunctionName, list[Copy]] = defaultdict(list)
     for function, identity, copy in work:
@@ -194,20 +198,18 @@ def deadline_timer(function: bytes, record: Record) -> Timer | None:
     return Timer(DEADLINE_TIMER, start_by_ms + 1, function + layout.digest(record.id))
 
 
-def _place_early(state: State, live: dict[bytes, Function], stored: dict[bytes, Copy]) -> None:
-    """Those that are in no place yet."""
+def in_no_place(
+    state: State, live: dict[bytes, Function], stored: dict[bytes, Copy]
+) -> list[bytes]:
+    """Of these identities, those whose items wait for their arrivals."""
     rows = {
         identity: waiting_key(function.id, record, item)
         for identity, function in live.items()
         if (item := (record := stored[identity].record).item)
-        and not (item.dead or entry_of(function, identity))
+        and not (item.dead or record.lacks_payload or entry_of(function, identity))
     }
-    for identity, row in zip(rows, state.tx.get_many(list(rows.values())), strict=True):
-        if row is None:
-            copy, function = stored[identity], live[identity]
-            state.unsure.add(identity)
-            state.groups.note(function.id, copy.record)
-            place_item(state, function, identity, copy.record, copy.data)
+    found = state.tx.get_many(list(rows.values()))
+    return [identity for identity, row in zip(rows, found, strict=True) if row is None]
 
 
 def _is_turning_point(old: Record | None, new: Record) -> bool:

@@ -8,7 +8,13 @@ from collections.abc import Mapping
 from heapq import heappush
 
 from fairlane.dequeue.scheduler.filing import dequeue, enqueue
-from fairlane.dequeue.scheduler.items import current_copies, place_item, store_terms, write_record
+from fairlane.dequeue.scheduler.items import (
+    current_copies,
+    in_no_place,
+    place_item,
+    store_terms,
+    write_record,
+)
 from fairlane.dequeue.scheduler.recovery import restore_lease
 from fairlane.dequeue.scheduler.results import MOVING, free_slots
 from fairlane.dequeue.scheduler.scopes import Account, Function, Running
@@ -35,12 +41,15 @@ def adopt_leases(
 ) -> None:
     """Of these copies, which are to be merged next. It adds what was known here before them."""
     stored = current_copies(state, leases)
+    functions = {x: state.function(x[: layout.FUNCTION_BYTES]) for x in stored}
+    # A processor has just stored these. Even with the lease's stamp, each is only a repeat.
+    repeats = set(in_no_place(state, functions, stored))
     grants: dict[bytes, Roster] = {}
     for name, own in copies.items():
         function = state.named(name)
         for identity, copy in {function.id + layout.digest(x.record.id): x for x in own}.items():
-            old = stored.get(identity)
-            if identity not in leases or (old and _has_come(old.record, copy.record)):
+            old, placed = stored.get(identity), identity not in repeats
+            if identity not in leases or (old and _has_come(old.record, copy.record, placed)):
                 continue
             moved = decode_moved_lease(leases[identity])
             if (grant := grants.get(moved.grant)) is None:
@@ -68,11 +77,10 @@ def follow_tier(state: State, account: Account) -> None:
                 lease.grant.change_tier(lease.slot, function.total.tier)
 
 
-def _has_come(ours: Record, theirs: Record) -> bool:
+def _has_come(ours: Record, theirs: Record, placed: bool) -> bool:
     """Whether an earlier sending of the batch has brought the lease, which may have ended."""
     item, history = theirs.item, ours.history
-    # A later item is a repeat that a processor has stored since. Its arrival is still to come.
-    if item is None or (ours.item and ours.item.stamp <= item.stamp):
+    if item is None or (placed and ours.item and ours.item.stamp <= item.stamp):
         return True
     return history is not None and (history.stamp, history.revision) > (item.stamp, item.revision)
 

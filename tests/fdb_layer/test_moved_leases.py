@@ -1,8 +1,13 @@
 """Running items go along with their account, and a move waits for none of them."""
 
+import json
+
 import pytest
 from msgspec import Raw
 
+from fairlane.fdb_layer.landing import land
+from fairlane.schemas.events import Enqueue
+from fairlane.schemas.stamps import Stamped
 from tests.support.defaults import set_defaults
 from tests.support.moving import HOUR, LARGE, THREE_DATABASES, MovingRig, once, rig_on
 
@@ -118,6 +123,36 @@ def test_a_batch_that_comes_again_brings_back_no_lease(rig, outcome):
     assert rig.run_all() == ({} if outcome == "complete" else {"job": 1})
 
 
+@pytest.mark.parametrize("later_ms", [-1, 0, 1])
+@pytest.mark.parametrize("data", ["small", LARGE], ids=["small", "large"])
+def test_a_repeat_that_a_processor_stores_just_before_the_lease_comes_leaves_it(
+    rig, later_ms, data
+):
+    """With the same stamp, the destination had forwarded it, and died before storing its cursor."""
+    rig.enqueue("acme", id="job", data=data)
+    job = rig.lease(ttl=HOUR)
+    (running,) = (
+        x
+        for each in rig.service.owners["free"].state.functions.values()
+        for x in each.leases.values()
+    )
+    stamp = running.entry.item.stamp
+    stamp = (int.from_bytes(stamp[:6]) + later_ms).to_bytes(6) + stamp[6:]
+    rig.ask_move("pro")
+    rig.step_to("free", "leaving")
+    while rig.home("pro").state == "gone":
+        rig.service.owners["free"].step()
+        rig.movers["free"].step()
+        rig.apply("pro")
+    event = Enqueue(account="acme", function="f", id="job", data=Raw(json.dumps(data)))
+    rig.databases["pro"].change(lambda unit: land(unit, [Stamped(stamp, event)]))
+    rig.finish()
+    assert rig.lease() == []
+    assert rig.settle(job, "release") == ["ok"]
+    assert [json.loads(bytes(each.data)) for each in rig.drain()] == [data]
+    assert rig.operations.check().problems == []
+
+
 @pytest.mark.parametrize("force", [False, True])
 def test_a_cancel_that_overtakes_a_lease_reaches_its_holder(rig, force):
     rig.command("configure", "acme", concurrency=1)
@@ -169,7 +204,7 @@ def test_the_first_batch_after_the_switch_brings_settings_leases_and_work(rig):
     rig.enqueue("acme", count=3_000)
     rig.lease(5, ttl=HOUR)
     rig.ask_move("pro")
-    rig.step_to("free", "leaving")
+    rig.step_until(lambda: rig.advance(0.03) or rig.home("free").state == "leaving")
     assert rig.service.owners["free"].state.unfiled == 0
     before = rig.records("pro", "moves")
     rig.step_until(lambda: rig.lease(shards=["pro-0", "pro-1"]))
