@@ -62,8 +62,8 @@ class Chores:
         used = time.thread_time()
         again = self._mover.step()
         lasts = min((time.thread_time() - used) / _MOVER_SHARE, _BUSY_SECONDS)
+        busy = self._relay.drain() or self._mover.active  # results do not wait for a long move
         if not again:
-            busy = self._relay.drain() or self._mover.active
             pause = _BUSY_SECONDS if busy else _IDLE_SECONDS
             if self._mover.awaits_owner:  # where looking is slow, so are rounds
                 pause = min(max(_OWNER_SECONDS, time.monotonic() - began), _BUSY_SECONDS)

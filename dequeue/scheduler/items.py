@@ -90,7 +90,7 @@ def merge_copies(
     }
     load_queues(state, ((x, copy.record.item) for x, y, copy in work if y not in records))
     load_queues(state, ((function, records[x].item) for x, function in changing.items()))
-    for identity in in_no_place(state, changing, stored):
+    for identity in _in_no_place(state, changing, stored):
         early, function = stored[identity], changing[identity]
         state.unsure.add(identity)
         state.groups.note(function.id, early.record)
@@ -184,11 +184,25 @@ def place_item(
 
 def drop_item(state: State, function: Function, item: ItemState) -> None:
     """Remove what an item that has ended has left outside its place."""
+    _unlist(state, function, item)
+    clear_payload(state.tx, function.id, item)
+
+
+def take_out_early(state: State, function: Function, identity: bytes, stored: Copy) -> None:
+    """An item that may have been placed ahead of its arrival, which will see to its payload."""
+    record, item = stored.record, stored.record.item
+    if item is None or record.lacks_payload:
+        return
+    if not _in_no_place(state, {identity: function}, {identity: stored}):
+        _unplace(state, function, identity, record, item)
+        _unlist(state, function, item)
+
+
+def _unlist(state: State, function: Function, item: ItemState) -> None:
     if item.rule:
         queue = state.queue(function, queue_id(function.id, item))
         if queue.exclusives and queue.exclusives.listed.pop(item.stamp, None):
             _exclusives_changed(state, queue)
-    clear_payload(state.tx, function.id, item)
 
 
 def deadline_timer(function: bytes, record: Record) -> Timer | None:
@@ -198,7 +212,7 @@ def deadline_timer(function: bytes, record: Record) -> Timer | None:
     return Timer(DEADLINE_TIMER, start_by_ms + 1, function + layout.digest(record.id))
 
 
-def in_no_place(
+def _in_no_place(
     state: State, live: dict[bytes, Function], stored: dict[bytes, Copy]
 ) -> list[bytes]:
     """Of these identities, those whose items wait for their arrivals."""
@@ -206,7 +220,7 @@ def in_no_place(
         identity: waiting_key(function.id, record, item)
         for identity, function in live.items()
         if (item := (record := stored[identity].record).item)
-        and not (item.dead or record.lacks_payload or entry_of(function, identity))
+        and not (item.dead or entry_of(function, identity))
     }
     found = state.tx.get_many(list(rows.values()))
     return [identity for identity, row in zip(rows, found, strict=True) if row is None]

@@ -10,9 +10,9 @@ from heapq import heappush
 from fairlane.dequeue.scheduler.filing import dequeue, enqueue
 from fairlane.dequeue.scheduler.items import (
     current_copies,
-    in_no_place,
     place_item,
     store_terms,
+    take_out_early,
     write_record,
 )
 from fairlane.dequeue.scheduler.recovery import restore_lease
@@ -41,16 +41,16 @@ def adopt_leases(
 ) -> None:
     """Of these copies, which are to be merged next. It adds what was known here before them."""
     stored = current_copies(state, leases)
-    functions = {x: state.function(x[: layout.FUNCTION_BYTES]) for x in stored}
-    # A processor has just stored these. Even with the lease's stamp, each is only a repeat.
-    repeats = set(in_no_place(state, functions, stored))
     grants: dict[bytes, Roster] = {}
     for name, own in copies.items():
         function = state.named(name)
         for identity, copy in {function.id + layout.digest(x.record.id): x for x in own}.items():
-            old, placed = stored.get(identity), identity not in repeats
-            if identity not in leases or (old and _has_come(old.record, copy.record, placed)):
+            if identity not in leases or identity in function.leases:
                 continue
+            if old := stored.get(identity):
+                if _has_ended(old.record, copy.record):
+                    continue
+                take_out_early(state, function, identity, old)
             moved = decode_moved_lease(leases[identity])
             if (grant := grants.get(moved.grant)) is None:
                 # A grant may come in parts, and may return to the database that made it.
@@ -77,10 +77,15 @@ def follow_tier(state: State, account: Account) -> None:
                 lease.grant.change_tier(lease.slot, function.total.tier)
 
 
-def _has_come(ours: Record, theirs: Record, placed: bool) -> bool:
-    """Whether an earlier sending of the batch has brought the lease, which may have ended."""
-    item, history = theirs.item, ours.history
-    if item is None or (placed and ours.item and ours.item.stamp <= item.stamp):
+def _has_ended(ours: Record, theirs: Record) -> bool:
+    """Whether an earlier sending of the batch has brought the lease, which has ended since."""
+    item, own, history = theirs.item, ours.item, ours.history
+    if item is None:
+        return True
+    # An item that has not run here is only a repeat, even with the same stamp.
+    if own and own.stamp == item.stamp and own.revision > item.revision:
+        return True
+    if own and own.stamp < item.stamp and own.revision:
         return True
     return history is not None and (history.stamp, history.revision) > (item.stamp, item.revision)
 

@@ -6,8 +6,9 @@ import pytest
 from msgspec import Raw
 
 from fairlane.fdb_layer.landing import land
-from fairlane.schemas.events import Enqueue
+from fairlane.schemas.events import Enqueue, Reschedule
 from fairlane.schemas.stamps import Stamped
+from fairlane.schemas.times import to_datetime
 from tests.support.defaults import set_defaults
 from tests.support.moving import HOUR, LARGE, THREE_DATABASES, MovingRig, once, rig_on
 
@@ -123,10 +124,11 @@ def test_a_batch_that_comes_again_brings_back_no_lease(rig, outcome):
     assert rig.run_all() == ({} if outcome == "complete" else {"job": 1})
 
 
+@pytest.mark.parametrize("placed_early", [False, True])
 @pytest.mark.parametrize("later_ms", [-1, 0, 1])
 @pytest.mark.parametrize("data", ["small", LARGE], ids=["small", "large"])
 def test_a_repeat_that_a_processor_stores_just_before_the_lease_comes_leaves_it(
-    rig, later_ms, data
+    rig, later_ms, data, placed_early
 ):
     """With the same stamp, the destination had forwarded it, and died before storing its cursor."""
     rig.enqueue("acme", id="job", data=data)
@@ -140,6 +142,12 @@ def test_a_repeat_that_a_processor_stores_just_before_the_lease_comes_leaves_it(
     stamp = (int.from_bytes(stamp[:6]) + later_ms).to_bytes(6) + stamp[6:]
     rig.ask_move("pro")
     rig.step_to("free", "leaving")
+    if placed_early:  # by the merge of an event that has overtaken both
+        now = rig.clock.now_ms()
+        sooner = Reschedule(account="acme", function="f", id="job", at=to_datetime(now))
+        rig.databases["pro"].change(
+            lambda x: land(x, [Stamped(now.to_bytes(6) + b"\xff" * 16, sooner)])
+        )
     while rig.home("pro").state == "gone":
         rig.service.owners["free"].step()
         rig.movers["free"].step()
