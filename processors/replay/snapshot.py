@@ -41,6 +41,8 @@ def take_snapshot(
     """Return how many items and markers it holds."""
     backend.config.check_database(name)
     database, log = backend.databases[name], backend.log
+    # First, since a database that is empty now may have been restored in part when it is read.
+    rebuilt_ms = database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms
     if accounts := left_out(database):
         raise Refused(
             f"account `{accounts[0]}` has not been restored yet, and a snapshot would lose it; "
@@ -87,7 +89,7 @@ def take_snapshot(
     # The pages were read at different times, so one may have only a part of what a round wrote.
     publish_outbox(log, database)
     # A database that was emptied meanwhile would have seemed merely small.
-    if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != status.rebuilt_ms:
+    if database.view(lambda unit: require_ready(unit.tx, name)).rebuilt_ms != rebuilt_ms:
         raise Refused(f"database `{name}` was rebuilt during the snapshot; take it again")
     log.append([outcome_entry(name, [SnapshotEnd(snapshot, started_ms, cursors, outcomes, parts)])])
     database.change(end)

@@ -7,7 +7,7 @@ import pytest
 
 from fairlane.dequeue.maintenance.snapshots import snapshot_is_due
 from fairlane.processors.replay.snapshot import take_snapshot
-from fairlane.schemas.errors import Refused
+from fairlane.schemas.errors import Refused, Unavailable
 from tests.support.moving import HOUR, Killed, MovingRig, Switch, kill_points, once
 
 DAY = 24 * HOUR
@@ -60,6 +60,20 @@ def test_a_snapshot_of_a_database_that_is_rebuilt_meanwhile_is_refused(rig):
 
     with pytest.raises(Refused, match="rebuilt during the snapshot"):
         take_snapshot(rig.backend, "free", rebuild)
+
+
+def test_a_snapshot_that_spans_a_replay_of_some_accounts_loses_none_of_the_others(rig, monkeypatch):
+    for account in ("acme", "globex"):
+        rig.enqueue(account, id=account)
+    rig.lose("free")
+    monkeypatch.setattr(
+        "fairlane.processors.replay.snapshot.reconcile",
+        lambda *_: rig.replay("free", accounts=["acme"]),
+    )
+    with pytest.raises(Unavailable):
+        take_snapshot(rig.backend, "free")
+    rig.replay("free")
+    assert rig.run_all() == {"acme": 1, "globex": 1}
 
 
 def test_events_that_were_held_survive_in_a_snapshot(rig):

@@ -99,7 +99,7 @@ def test_a_partition_with_no_answer_is_not_taken_for_an_empty_one(config, monkey
 
     class FailingOver(AdminClient):
         def list_offsets(self, places, **options):
-            if next(calls) % 2:
+            if next(calls) in (1, 2):  # the ends of one try, and the firsts of the next
                 return dict.fromkeys(places, unanswered)
             return super().list_offsets(places, **options)
 
