@@ -211,6 +211,7 @@ def test_memory_stays_bounded_under_arrivals_that_outrun_letting_go(rig, monkeyp
     monkeypatch.setattr(evicting, "_MOST_LOOKS", 40)
     monkeypatch.setattr(evicting, "_MOST_NEW_KEYS", 100)
     monkeypatch.setattr(evicting, "_CROWDED_IDLE_MS", 0)
+    monkeypatch.setattr("fairlane.dequeue.scheduler.rounds._MOST_ITEMS", 100)
     owner, sizes = rig.service.owners["free"], []
     owner.step()
     for batch in range(12):
