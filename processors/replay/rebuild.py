@@ -30,6 +30,7 @@ from fairlane.schemas.homes import Home
 from fairlane.schemas.stamps import Stamped
 
 _PROBE_SECONDS = 3.0
+_AHEAD_MS = 1_000  # a checkpoint of the lost database may still come, from a clock that is ahead
 
 _INCOMPLETE = (
     "the log of `{}` had lost records since its last snapshot, so the replay lacks what only the "
@@ -168,7 +169,7 @@ def _replace(
         times = {"snapshot_started_ms": started_ms, "snapshot_done_ms": started_ms}
         update_status(unit.tx, name, ready=True, rebuilt_ms=unit.now_ms, **times)
         write_snapshot_horizon(unit.tx, restorer.horizon)
-        write_serials(unit.tx, Serials(issued=max(found.serial, unit.now_ms)))
+        write_serials(unit.tx, Serials(issued=max(found.serial, unit.now_ms + _AHEAD_MS)))
         if found.incomplete:
             note_setback(unit, _INCOMPLETE.format(name))
 

@@ -10,10 +10,11 @@ from fairlane._services import running_dev
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.setbacks import read_serials
 from fairlane.processors.gaps import accept_gaps
-from fairlane.processors.outcomes import logged_serial
+from fairlane.processors.outcomes import compare_serials, logged_serial, outcome_entry
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.runtime.config import load_config
 from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.messages import Checkpoint
 from tests.servers import write_config
 from tests.support.moving import HOUR, Killed, MovingRig, kill_points, once, rig_on
 from tests.support.running_service import until
@@ -210,3 +211,13 @@ def test_retention_that_passes_while_the_last_serial_is_read_stops_nothing(rig, 
     cut, read = rig.trim("pro", ["outcomes"]), rig.log.read
     monkeypatch.setattr(rig.log, "read", lambda *given: (cut(), read(*given))[1])
     assert logged_serial(rig.log, "pro") is None
+
+
+def test_a_late_checkpoint_of_a_lost_database_does_not_make_its_replacement_an_older_copy():
+    rig = MovingRig()
+    rig.enqueue("acme")
+    rig.lose("free")
+    late = Checkpoint({}, rig.clock.now_ms() + 500, 0)
+    rig.replay("free")
+    rig.log.append([outcome_entry("free", [late])])
+    assert compare_serials(rig.log, rig.databases["free"]) is None
