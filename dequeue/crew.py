@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fairlane.dequeue.asks import Asks
-from fairlane.dequeue.granting import Handed
+from fairlane.dequeue.asks import Ask, Asks
 from fairlane.dequeue.scheduler.shares.offers import Shares
+from fairlane.dequeue.scheduler.shares.pool import Pick, Pool
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer.database import Database
 from fairlane.fdb_layer.engines.seam import Transaction
@@ -23,6 +23,8 @@ _WATCHED_MS = 30_000
 
 # Short, since a request that is waiting on one database is not served by the others.
 TIMEOUT_SECONDS = 3.0
+
+Handed = tuple[Ask, Pool, list[Pick]]  # what one owner has picked of another's database
 
 
 @dataclass

@@ -1,41 +1,31 @@
 """A round's part in answering lease requests. The share tree may pick work of any database."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
-from fairlane.dequeue.asks import Ask, Asks
+from fairlane.dequeue.asks import Ask
+from fairlane.dequeue.crew import Crew, Handed
 from fairlane.dequeue.scheduler.leasing import Grant
 from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import Pick, Pool, database_of
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.database import Database
 
 # A pass can come back short, because of a limit or an offer that was too high.
 _MOST_PASSES = 30
 _ROUND_ITEMS = 2_000
 _PASS_ITEMS = 500  # sure to fit a transaction, whatever their options and names
 
-Handed = tuple[Ask, Pool, list[Pick]]
-
 
 class Granting:
-    """`handed` has each database's picks that other owners have made."""
-
-    def __init__(
-        self,
-        database: str,
-        shares: Shares,
-        asks: Asks,
-        handed: Mapping[str, deque[Handed]],
-        wake: Callable[[str], object],
-    ) -> None:
+    def __init__(self, database: Database, crew: Crew) -> None:
         self.grants: dict[Ask, Grant] = {}
         self._parts: Counter[Ask] = Counter()
-        self._database = database
-        self._shares = shares
-        self._asks = asks
-        self._handed = handed
-        self._wake = wake
+        self._database = database.name
+        self._now_ms = database.clock.now_ms
+        self._shares, self._asks, self._handed = crew.shares, crew.asks, crew.handed
+        self._owners = crew.owners
 
     def run(self, state: State, has_room: Callable[[], bool]) -> None:
         def room() -> int:
@@ -45,7 +35,7 @@ class Granting:
         while own and room() > 0 and (handed := self._take_handed()):
             self._grant(state, *handed)
         if own:
-            self._wake(self._database)
+            self._owners[self._database].woken.set()
         with self._shares.lock:
             # Leases of another round wait for this one. With a steady supply of work, picking
             # again would pass their request from owner to owner until it was full.
@@ -97,7 +87,7 @@ class Granting:
             mine = by_database.pop(self._database, None)
             for database, picks in by_database.items():
                 self._handed[database].append((ask, pool, picks))
-                self._wake(database)
+                self._owners[database].woken.set()
         if mine is None:
             return None
         self._parts[ask] += 1
@@ -105,6 +95,8 @@ class Granting:
 
     def _grant(self, state: State, ask: Ask, pool: Pool, picks: list[Pick]) -> None:
         if (grant := self.grants.get(ask)) is None:
+            # It may have come after the round began, and no lease may start before its request.
+            state.now_ms = max(state.now_ms, self._now_ms())
             grant = self.grants[ask] = Grant(state, ask.request)
         promised, before = sum(pick.items for pick in picks), len(grant.leases)
         grant.bytes_left = most_bytes = ask.bytes_left

@@ -392,9 +392,4 @@ class Owner:
                 self._shares.forget(self.database.name)
 
     def _answers(self) -> Answers:
-        crew = self._crew
-        granting = Granting(self.database.name, crew.shares, crew.asks, crew.handed, self._wake)
-        return Answers(self._waiting, granting)
-
-    def _wake(self, database: str) -> None:
-        self._crew.owners[database].woken.set()
+        return Answers(self._waiting, Granting(self.database, self._crew))

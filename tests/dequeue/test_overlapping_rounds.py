@@ -11,6 +11,7 @@ from fairlane.schemas.events import Enqueue
 from fairlane.schemas.leases import LeaseRequest, Result
 from fairlane.schemas.merging import copy_of
 from fairlane.schemas.records import FunctionName
+from fairlane.schemas.times import to_datetime
 from tests.support.moving import MovingRig
 
 
@@ -49,8 +50,7 @@ def test_a_failed_commit_may_give_up_the_picks_that_the_next_round_is_about_to_t
     ask = service.ask(LeaseRequest(executor="e1", max=1))
     handed = service.crew.handed
     other, failed, following = (
-        Granting(name, service.shares, service.asks, handed, bool)
-        for name in ("pro", "free", "free")
+        Granting(service.owners[name].database, service.crew) for name in ("pro", "free", "free")
     )
     other.run(service.owners["pro"].state, lambda: True)
     assert len(handed["free"]) == 1
@@ -75,6 +75,22 @@ def test_leases_that_are_stored_wait_for_no_work_that_arrives_later():
     service.owners["free"].step()
     service.owners["pro"].step()
     assert sorted(each.id for each in ask.answer.result(0)) == ["first", "second"]
+
+
+def test_a_lease_does_not_start_before_a_request_that_came_during_its_round(monkeypatch):
+    rig = MovingRig()
+    rig.enqueue("acme")
+    asks, catch_up = [], rounds.catch_up
+
+    def slowly(*arguments):
+        catch_up(*arguments)
+        rig.clock.advance(0.5)
+        asks.append(rig.service.ask(LeaseRequest(executor="e1", ttl=10)))
+
+    monkeypatch.setattr(rounds, "catch_up", slowly)
+    rig.service.owners["free"].step()
+    [lease] = asks[0].answer.result(0)
+    assert lease.expires_at == to_datetime(rig.clock.now_ms() + 10_000)
 
 
 def test_a_thread_that_rests_after_a_failure_swallows_no_call_for_a_round():
