@@ -13,7 +13,7 @@ from typing import Any
 
 from fairlane.dequeue.scheduler.queues import Queue
 from fairlane.dequeue.scheduler.scopes import Function, Ranks, Running
-from fairlane.dequeue.scheduler.shares.tree import QUANTUM_MS
+from fairlane.dequeue.scheduler.shares.tree import QUANTUM_MS, accrued
 
 _CHARGE_MS = 20
 _CHARGE_MS_PER_LEASE = 0.2  # keeps charging to a small part of a core, however many leases run
@@ -89,24 +89,24 @@ def charge_running(function: Function, now_ms: int) -> Iterable[Queue]:
         return ()
     function.charged_ms, charged = now_ms, dict[Queue, None]()
     for lease in function.leases.values():
-        if (elapsed_ms := now_ms - lease.holder.started_ms - lease.charged_ms) >= _CHARGE_MS:
-            queue, spent_ms = function.queues[lease.entry.queue], min(lease.ahead_ms, elapsed_ms)
-            lease.charged_ms += elapsed_ms
-            lease.ahead_ms -= spent_ms
-            queue.share.prepaid_ms -= spent_ms
-            queue.share.used += elapsed_ms / queue.share.weight
+        elapsed_ms = now_ms - lease.holder.started_ms - lease.charged_ms
+        used_ms, more_ms = accrued(elapsed_ms, lease.ahead_ms)
+        if used_ms or more_ms >= _CHARGE_MS:
+            queue = function.queues[lease.entry.queue]
+            lease.charged_ms += used_ms
+            lease.ahead_ms += more_ms
+            queue.share.prepaid_ms += more_ms
+            queue.share.used += used_ms / queue.share.weight
             charged[queue] = None
     return charged
 
 
 def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
     function, share = queue.function, queue.share
-    used = ((lasted_ms if lasted_ms > 1.0 else 1.0) - lease.charged_ms) / share.weight
-    share.used += used
+    used_ms = lasted_ms - lease.charged_ms
+    share.used += (used_ms if used_ms > 1.0 else 1.0) / share.weight
     share.seen_ms = function.seen_ms
-    if used < 0 and share.used < function.clock:  # the clock had followed what is being refunded
-        function.clock = max(share.used, function.clock + used)
-    elif not function.ready and share.used > function.clock:  # lone use is no debt
+    if not function.ready and share.used > function.clock:  # lone use is no debt
         function.clock = share.used
     share.prepaid_ms = share.prepaid_ms - lease.ahead_ms if queue.running else 0.0
     share.learn(lasted_ms, 1)

@@ -198,8 +198,8 @@ def _end(
 def _count_run(
     state: State, function: Function, lease: Running, result: Result | None, record: Record
 ) -> None:
-    if result is None:  # it counts until its last renewal
-        held_ms = lease.terms.expires_ms - lease.terms.ttl_ms - lease.holder.started_ms
+    if result is None:
+        held_ms = _renewed_ms(lease)
     elif result.outcome == "release" and not (result.held or result is REVOKED or result is FORCED):
         return  # it was handed back before it began
     elif result.held is None:
@@ -212,6 +212,11 @@ def _count_run(
     subject = usage.pack_subject((function.info.name, function.account.known_home.since))
     state.book.subjects.append(function.id[:1] + subject)
     state.book.runs.append(max(0, held_ms) << usage.HOW_BITS | how)
+
+
+def _renewed_ms(lease: Running) -> int:
+    """How long it had run at its last renewal."""
+    return max(0, lease.terms.expires_ms - lease.terms.ttl_ms - lease.holder.started_ms)
 
 
 def free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
@@ -235,10 +240,14 @@ def free_slots(state: State, function: Function, lease: Running, result: Result 
     if account.blocked:
         state.touched_accounts[account] = None
     spent_ms = max(0, state.now_ms - lease.holder.started_ms)
-    # Round trips would otherwise weigh on short jobs.
-    lasted_ms = (
-        min(spent_ms, 1000 * result.held) if result and result.held is not None else spent_ms
-    )
+    lasted_ms: float = spent_ms
+    if result and result.held is not None:  # round trips would otherwise weigh on short jobs
+        lasted_ms = min(spent_ms, 1000 * result.held)
+    elif result is RELEASED:
+        lasted_ms = 0
+    elif result is None and lease.holder.runs_alone and not lease.entry.item.expiries:
+        # Such an executor renews while it lives, and most jobs that die with it are not the cause.
+        lasted_ms = _renewed_ms(lease)
     charge_end(queue, lease, lasted_ms)
     if lease.charge:
         state.ended[lease.charge].append(lasted_ms)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from fairlane.dequeue.scheduler.shares.pool import Pick, Pool, database_of
-from fairlane.dequeue.scheduler.shares.tree import ByAge, Node
+from fairlane.dequeue.scheduler.shares.tree import ByAge, Node, accrued
 
 _TICK_MS = 20
 _TICK_MS_PER_CHARGE = 0.2  # keeps charging to a small part of a core, however many leases run
@@ -49,7 +49,7 @@ class Charges:
             del self._open[charge]
         charge.leaf.learn(lasted_ms, count)
         # At least a millisecond, so that even instant jobs take turns.
-        used_ms = charge.started_ms - charge.charged_ms + max(1.0, lasted_ms)
+        used_ms = max(1.0, charge.started_ms - charge.charged_ms + lasted_ms)
         _bill(charge, used_ms * count, -charge.ahead_ms * count, -count, now_ms)
 
     def end_all(self, database: str, now_ms: int) -> None:
@@ -62,11 +62,11 @@ class Charges:
             return
         self._ticked_ms = now_ms
         for charge in self._open:
-            if (elapsed_ms := now_ms - charge.charged_ms) >= _TICK_MS:
-                spent_ms = min(charge.ahead_ms, elapsed_ms)
-                charge.ahead_ms -= spent_ms
-                charge.charged_ms = now_ms
-                _bill(charge, float(elapsed_ms * charge.count), -spent_ms * charge.count, 0, now_ms)
+            used_ms, more_ms = accrued(now_ms - charge.charged_ms, charge.ahead_ms)
+            if used_ms or more_ms >= _TICK_MS:
+                charge.ahead_ms += more_ms
+                charge.charged_ms += used_ms
+                _bill(charge, used_ms * charge.count, more_ms * charge.count, 0, now_ms)
 
 
 def _bill(charge: Charge, used_ms: float, prepaid_ms: float, running: int, now_ms: int) -> None:

@@ -1,9 +1,10 @@
 """The tree that shares out executor time: account, environment, function.
 
 Each node has a virtual time: the executor milliseconds that it has used, over its weight. The next
-lease goes to the sibling with the lowest. A lease is prepaid at an estimate, charged as it runs,
-and put right when it ends. A node that has had no work joins at its parent's clock, so idle time
-earns nothing.
+lease goes to the sibling with the lowest. A lease is prepaid at an estimate, and for more as it
+runs; its end says what it used. A node that has had no work joins at its parent's clock, so idle
+time earns nothing. The clock follows only used time, which is never given back: a node that had
+joined at a clock that then went back would be in debt for nothing.
 
 The sequential scan works at every level: a part of each node's time goes to its child with the
 oldest work. One scan over the whole tree could take all of a small node's time, and so starve its
@@ -31,6 +32,9 @@ _SMOOTHING = 0.2
 
 # The most executor time that one pick hands out, unless a single job is longer.
 QUANTUM_MS = 20_000
+
+# So much of a running lease stays prepaid, since its job may be over and only its result be late.
+_DOUBTFUL_MS = 30_000
 
 ROOT, ACCOUNT, ENVIRONMENT, FUNCTION = range(4)
 
@@ -185,12 +189,7 @@ class Node(Share, kw_only=True):
             parent = node.parent
             if parent is None:
                 return
-            if used_ms:
-                used = used_ms / node.weight
-                node.used += used
-                if used < 0 and node.used < parent.clock:
-                    # The clock had followed the time that is being refunded.
-                    parent.clock = max(node.used, parent.clock + used)
+            node.used += used_ms / node.weight
             node.running += running
             node.prepaid_ms = node.prepaid_ms + prepaid_ms if node.running else 0.0
             node.seen_ms = now_ms
@@ -273,6 +272,12 @@ class Node(Share, kw_only=True):
         if age_heap[0] == old_age:
             while (node := line.get(age_heap[0] & LOT)) is None or node.age != age_heap[0]:
                 heappop(age_heap)
+
+
+def accrued(elapsed_ms: int, ahead_ms: float) -> tuple[int, float]:
+    """Of a running lease's time that is not used yet: what is now, and the change in `ahead_ms`."""
+    used_ms = max(0, elapsed_ms - _DOUBTFUL_MS)
+    return used_ms, max(0.0, elapsed_ms - ahead_ms) - used_ms
 
 
 def new_root(service: bytes) -> Node:

@@ -1,0 +1,67 @@
+"""An account is not held back for time that its jobs did not use."""
+
+import pytest
+
+from fairlane.dequeue.service import Delivery
+from fairlane.schemas.leases import Result
+from tests.support.executor_pool import ExecutorPool, load, place
+from tests.support.rig import Rig
+
+each_level = pytest.mark.parametrize("level", ["account", "function", "key"])
+
+
+def quiet_wait_ms(rig, level):
+    """Of a quiet sibling's next item, beside a backlog of 20 seconds."""
+    for number in range(10):
+        load(rig, count=100, data=20, **place(level, f"busy{number}"))
+    pool = ExecutorPool(rig, 1)
+    pool.run(0.1)
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    began_ms, until_ms = pool.run(3)
+    return min([*pool.starts(**{level: "quiet"}), until_ms]) - began_ms
+
+
+@each_level
+def test_a_late_result_leaves_no_debt_to_those_who_ran_meanwhile(level):
+    rig = Rig()
+    load(rig, count=1, data=20, **place(level, "late"))
+    [late] = rig.lease(ttl=60)
+    rig.advance(3)
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    ExecutorPool(rig, 1).run(0.1)
+    rig.service.settle([Result(late.token, "complete", held=0.02)])
+    assert quiet_wait_ms(rig, level) < 300
+
+
+def cancelled_beside_a_backlog(rig, level, **request):
+    """So that its item, which is the oldest, does not start again."""
+    [lease] = rig.lease(ttl=10, **request)
+    load(rig, count=100, data=20, **place(level, "busy"))
+    rig.command("cancel", lease.account, function=lease.function, id=lease.id)
+    return lease
+
+
+@each_level
+def test_a_lease_that_never_reached_its_executor_costs_nothing(level):
+    rig = Rig()
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    lease = cancelled_beside_a_backlog(rig, level)
+    rig.advance(3)
+    rig.service.undelivered(Delivery([lease]))
+    rig.service.scan()
+    assert quiet_wait_ms(rig, level) < 300
+
+
+@each_level
+@pytest.mark.parametrize(
+    ("runs_alone", "earlier", "held_back"), [(True, 0, False), (True, 1, True), (False, 0, True)]
+)
+def test_an_expiry_costs_only_a_job_that_may_have_caused_it(level, runs_alone, earlier, held_back):
+    rig = Rig()
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    for _ in range(earlier):
+        rig.lease(ttl=1)
+        rig.advance(2)
+    cancelled_beside_a_backlog(rig, level, runs_alone=runs_alone)
+    rig.advance(11)
+    assert (quiet_wait_ms(rig, level) > 300) == held_back
