@@ -34,9 +34,11 @@ _SHORT_POLL_SECONDS = 0.1
 
 # Under load, how long a free slot waits for others to share a lease request with.
 _GATHER_SECONDS = 0.01
+# Or this part of the last request's time. A slow service gets through as many as each brings.
+_GATHER_SHARE, _LONGEST_GATHER_SECONDS = 0.2, 0.1
 
 # Splitting a smaller batch costs more in requests than the overlap gains.
-_SMALLEST_SPLIT = 100
+_SMALLEST_SPLIT = 250
 
 
 class Fetcher:
@@ -63,22 +65,22 @@ class Fetcher:
         )
         # Half the slots at a time: one half is being leased while the other runs.
         self._most = min(max((concurrency + 1) // 2, _SMALLEST_SPLIT), MAX_LEASES)
-        self._worthwhile = min(max(concurrency // 4, 1), self._most)
+        self._worthwhile = min(max(concurrency * 3 // 4, 1), self._most)
         self._failures = 0
 
     def fetch(self) -> None:
-        loaded = False
+        gather = 0.0
         while not self._runner.stopping:
             free = self._renewer.wait_for_slots(1, _SHORT_POLL_SECONDS)
             if free and self._admission:
                 self._fetch_within_limits(self._admission)
                 self._fetch_for_reserve(self._admission)
             elif free:
-                if loaded and free < self._worthwhile:
-                    free = self._renewer.wait_for_slots(self._worthwhile, _GATHER_SECONDS)
-                count = min(free, self._most)
+                if gather and free < self._worthwhile:
+                    free = self._renewer.wait_for_slots(self._worthwhile, gather)
+                count, began = min(free, self._most), time.monotonic()
                 jobs = self._lease(count, _POLL_SECONDS)
-                loaded = len(jobs) == count
+                gather = _gather_after(time.monotonic() - began) if 2 * len(jobs) > count else 0
                 self._hand_on(jobs)
 
     def _fetch_within_limits(self, admission: Admission) -> None:
@@ -152,3 +154,7 @@ class Fetcher:
         self._start([job for job in jobs if not job.lease.alone])
         run_suspects(suspects, self._renewer, self._runner, self._start)
         return 0
+
+
+def _gather_after(call_seconds: float) -> float:
+    return min(max(_GATHER_SECONDS, _GATHER_SHARE * call_seconds), _LONGEST_GATHER_SECONDS)

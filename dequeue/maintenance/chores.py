@@ -47,7 +47,7 @@ class Chores:
         self._timers = TimerRunner(owner)
         self._rebalancer = Rebalancer(backend, database.name)
         self._waits = WaitIndexCleaner(database)
-        self._remove_reports_at = 0.0
+        self._remove_reports_at = self._drained_at = 0.0
 
     @property
     def _leading(self) -> bool:
@@ -62,7 +62,10 @@ class Chores:
         used = time.thread_time()
         again = self._mover.step()
         lasts = min((time.thread_time() - used) / _MOVER_SHARE, _BUSY_SECONDS)
-        busy = self._relay.drain() or self._mover.active  # results do not wait for a long move
+        # Results do not wait for a long move, but its steps are too many to drain after each.
+        recent = self._mover.active and began < self._drained_at + _BUSY_SECONDS
+        self._drained_at = self._drained_at if recent else began
+        busy = recent or self._relay.drain() or self._mover.active
         if not again:
             pause = _BUSY_SECONDS if busy else _IDLE_SECONDS
             if self._mover.awaits_owner:  # where looking is slow, so are rounds

@@ -31,6 +31,7 @@ _MOST_BYTES = 32 << 20
 _MOST_OF_A_FUNCTION = 20_000
 _FEW_ITEMS = 100
 _KEPT_ITEMS = 4  # of a line's first, which stay in memory once filed
+_KEPT_DUE_ITEMS = 32  # or so many, if they are due and would soon be read again
 
 
 def enqueue(state: State, function: Function, entry: Entry) -> Queue:
@@ -169,7 +170,8 @@ def file_items(state: State, entries: Iterable[Entry]) -> None:
             point_to_key(state, queue, priority, due_ms)
         if function.pointer is None or due_ms < pointer_ms(function.pointer):
             point_to_function(state, function, due_ms)
-        trim(queue, queue.lines[priority])
+        kept = _KEPT_DUE_ITEMS if state.grants and due_ms <= state.now_ms else _KEPT_ITEMS
+        trim(queue, queue.lines[priority], kept)
         if due_ms > state.now_ms + FAR_MS:
             state.far_off[queue] = None
         state.touched_queues[queue] = None

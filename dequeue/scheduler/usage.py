@@ -46,6 +46,7 @@ _CLOSED_CELLS = 200  # at a time, since each costs a read and two writes
 _LEAST_WORK, _WORK_PER_RUN = 500, 5
 _ROW_WORK, _READ_WORK, _WRITE_WORK = 10, 100, 50
 _ERASURES = 100  # of one lap
+_ERASING_REST_MS = 10_000  # between laps for erases while leases run, as each reads every tally
 _NUMBERS_PER_MS = 256
 
 
@@ -58,15 +59,16 @@ class Book:
         self.noticed = True  # whether an erase may have come since it last looked
         self.erasing = False
         self._id = b""
-        self._number = self._unfolded_runs = self._unfolded_rows = 0
+        self._number = self._unfolded_runs = self._unfolded_rows = self._erased_ms = 0
         self._lap: Iterator[int] | None = None
 
     def write(self, state: "State") -> None:
         """As a round ends."""
         work = _LEAST_WORK + _WORK_PER_RUN * len(self.runs)
         if self.noticed:
-            self.erasing = bool(state.tx.scan(layout.under(layout.ERASED_USAGE, 1)))
-            self.noticed = False
+            resting = bool(state.grants) and 0 <= state.now_ms - self._erased_ms < _ERASING_REST_MS
+            self.erasing = not resting and bool(state.tx.scan(layout.under(layout.ERASED_USAGE, 1)))
+            self.noticed = resting
         if self.runs:
             for part in rows.in_rows(self.subjects):
                 hour = state.now_ms // HOUR_MS
@@ -121,6 +123,8 @@ class Book:
             tx.clear(key)
         if through < last.number:
             self._unfolded_rows = LAP_ROWS
+        if erased and len(erasures) < _ERASURES:
+            self._erased_ms = state.now_ms
         self.noticed = True
 
 

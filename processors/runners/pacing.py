@@ -1,5 +1,5 @@
 """How long a runner waits for more records, since a fetch, a transaction and the owner's round
-each cost much the same whatever they hold. A lone record never waits.
+each cost much the same whatever they hold. A lone record waits only for a slow database.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,19 @@ GATHER_SECONDS = 0.01
 _BUSY_BYTES = 24 * 1024
 _BUSY_GATHER_SECONDS = 0.03
 
+# Transactions that take longer than this show a busy machine or database.
+_QUICK_SECONDS = 0.006
+_RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.08
 
-def fetch_pause(sizes: Sequence[int], flooded: bool) -> float:
+
+def fetch_pause(sizes: Sequence[int], flooded: bool, call_seconds: float) -> float:
     """After a fetch of records of these sizes. A flood makes no quiet account wait longer."""
-    if len(sizes) < 2 or sum(sizes) >= CALL_BYTES:
+    if not sizes or sum(sizes) >= CALL_BYTES:
         return 0
-    return _BUSY_GATHER_SECONDS if sum(sizes) >= _BUSY_BYTES and not flooded else GATHER_SECONDS
+    least = GATHER_SECONDS if len(sizes) > 1 else 0
+    if flooded:
+        return least
+    if least and sum(sizes) >= _BUSY_BYTES:
+        least = _BUSY_GATHER_SECONDS
+    relief = _RELIEF_PER_SECOND * (call_seconds - _QUICK_SECONDS)
+    return max(least, min(relief, _MOST_RELIEF_SECONDS))

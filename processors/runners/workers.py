@@ -31,6 +31,7 @@ _QUIET_MAINTAIN_SECONDS = 2.0
 
 # A small call waits for the lane's call under way, unless that takes longer than this.
 _SLOW_CALL_SECONDS = 0.1
+_SMOOTHING = 0.1
 
 # The longest that a flood gives way to other records, so that it is never starved.
 _FLOOD_PATIENCE_SECONDS = 0.1
@@ -64,6 +65,7 @@ class Workers:
         )  # a feed's `wants_records` has changed
         self._applier = applier
         self._active_at = time.monotonic()
+        self._call_seconds = 0.0  # a moving average
         self._halted = supervisor.halted
         self._lock = threading.Lock()
         self._lanes = {topic: Lane(threading.Condition(self._lock)) for topic in self.topics}
@@ -130,7 +132,8 @@ class Workers:
     def pause_after(self, fetched: Iterable[Sequence[LogRecord]]) -> float:
         """How long to wait before the next fetch."""
         sizes = [record_size(record) for records in fetched for record in records]
-        return fetch_pause(sizes, any(feed.call_bytes > CALL_BYTES for feed in self.feeds()))
+        flooded = any(feed.call_bytes > CALL_BYTES for feed in self.feeds())
+        return fetch_pause(sizes, flooded, self._call_seconds)
 
     def offer(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> None:
         """Never blocks: the runner stops fetching for a feed that wants no records."""
@@ -228,8 +231,9 @@ class Workers:
             # Passing over a flood needs no transaction, so there is none to save.
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             # Slow transactions show a busy database, which fewer and larger ones relieve.
-            seconds = min(max(seconds, GATHER_SECONDS), _SLOW_CALL_SECONDS)
-            lane.gather_until = time.monotonic() + seconds if stream else 0
+            seconds = min(seconds, _SLOW_CALL_SECONDS)
+            self._call_seconds += _SMOOTHING * (seconds - self._call_seconds)
+            lane.gather_until = time.monotonic() + max(seconds, GATHER_SECONDS) if stream else 0
 
     def _catch_up(self) -> None:
         """On a thread of its own, so that reading a flood from the log again holds nobody up."""
