@@ -6,7 +6,6 @@ from collections.abc import Callable
 from fairlane.dequeue.asks import Ask
 from fairlane.dequeue.crew import Crew, Handed
 from fairlane.dequeue.scheduler.leasing import Grant
-from fairlane.dequeue.scheduler.shares.offers import Shares
 from fairlane.dequeue.scheduler.shares.pool import Pick, Pool, database_of
 from fairlane.dequeue.scheduler.state import State
 from fairlane.fdb_layer import layout

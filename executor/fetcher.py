@@ -34,8 +34,8 @@ _SHORT_POLL_SECONDS = 0.1
 
 # Under load, how long a free slot waits for others to share a lease request with.
 _GATHER_SECONDS = 0.01
-# Or this part of the last request's time. A slow service gets through as many as each brings.
-_GATHER_SHARE, _LONGEST_GATHER_SECONDS = 0.2, 0.1
+# Or this part of the last request's time, if it was large. Slow requests must each bring many.
+_GATHER_SHARE, _GATHER_SECONDS_PER_ITEM = 0.2, 0.001
 
 # Splitting a smaller batch costs more in requests than the overlap gains.
 _SMALLEST_SPLIT = 250
@@ -63,24 +63,25 @@ class Fetcher:
         self._start: Callable[[list[Job]], int | None] = (
             admission.add if admission else runner.start
         )
-        # Half the slots at a time: one half is being leased while the other runs.
+        # Many slots go by halves: one is being leased while the other runs.
         self._most = min(max((concurrency + 1) // 2, _SMALLEST_SPLIT), MAX_LEASES)
         self._worthwhile = min(max(concurrency * 3 // 4, 1), self._most)
+        self._least = concurrency // 4  # of that, since long jobs may hold the rest
         self._failures = 0
 
     def fetch(self) -> None:
-        gather = 0.0
+        gather, count = 0.0, 0
         while not self._runner.stopping:
             free = self._renewer.wait_for_slots(1, _SHORT_POLL_SECONDS)
             if free and self._admission:
                 self._fetch_within_limits(self._admission)
                 self._fetch_for_reserve(self._admission)
             elif free:
-                if gather and free < self._worthwhile:
-                    free = self._renewer.wait_for_slots(self._worthwhile, gather)
+                if gather and free < (wanted := min(self._worthwhile, max(count, self._least))):
+                    free = self._renewer.wait_for_slots(wanted, gather)
                 count, began = min(free, self._most), time.monotonic()
                 jobs = self._lease(count, _POLL_SECONDS)
-                gather = _gather_after(time.monotonic() - began) if 2 * len(jobs) > count else 0
+                gather = _gather_after(time.monotonic() - began, len(jobs), count)
                 self._hand_on(jobs)
 
     def _fetch_within_limits(self, admission: Admission) -> None:
@@ -156,5 +157,7 @@ class Fetcher:
         return 0
 
 
-def _gather_after(call_seconds: float) -> float:
-    return min(max(_GATHER_SECONDS, _GATHER_SHARE * call_seconds), _LONGEST_GATHER_SECONDS)
+def _gather_after(seconds: float, leased: int, asked: int) -> float:
+    if 2 * leased <= asked:
+        return 0
+    return max(_GATHER_SECONDS, min(_GATHER_SHARE * seconds, _GATHER_SECONDS_PER_ITEM * leased))

@@ -29,7 +29,7 @@ def enlist(queue: Queue, priority: int, due_ms: int) -> None:
     if queue not in ready:
         ready[queue] = None
         # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
-        least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
+        least = function.clock - (share.prepaid_ms + QUANTUM_MS * queue.owed) / share.weight
         share.used, queue.owed = share.used if share.used > least else least, False
         if len(ready) > 1:
             function.ranks = function.ranks or Ranks(newcomers=list(ready)[:-1])
@@ -101,16 +101,16 @@ def charge_running(function: Function, now_ms: int) -> Iterable[Queue]:
     return charged
 
 
-def charge_end(queue: Queue, lease: Running, lasted_ms: float) -> None:
+def charge_end(queue: Queue, lease: Running, lasted_ms: float, whole: bool) -> None:
     function, share = queue.function, queue.share
-    used_ms = lasted_ms - lease.charged_ms
-    share.used += (used_ms if used_ms > 1.0 else 1.0) / share.weight
+    share.use((lasted_ms if lasted_ms > 1.0 else 1.0) - lease.charged_ms, function.clock)
     share.seen_ms = function.seen_ms
     if not function.ready and share.used > function.clock:  # lone use is no debt
         function.clock = share.used
     share.prepaid_ms = share.prepaid_ms - lease.ahead_ms if queue.running else 0.0
-    share.learn(lasted_ms, 1)
-    function.estimate_ms = share.estimate_ms
+    if whole:
+        share.learn(lasted_ms, 1)
+        function.estimate_ms = share.estimate_ms
 
 
 def _rank(ranks: Ranks, queue: Queue) -> None:

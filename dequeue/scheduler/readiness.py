@@ -39,8 +39,8 @@ def update(state: State, shares: Shares) -> None:
         (function, _ready_items(state, function)) for function in functions if function.exists
     ]
     with shares.lock:
-        for charge, lengths in state.ended.items():
-            shares.charges.end(charge, len(lengths), sum(lengths) / len(lengths), now_ms)
+        for (charge, whole), lengths in state.ended.items():
+            shares.charges.end(charge, len(lengths), sum(lengths) / len(lengths), now_ms, whole)
         state.ended.clear()
         for account in accounts:
             _block(state, shares, account)

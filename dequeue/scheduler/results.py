@@ -49,7 +49,7 @@ from fairlane.schemas.records import (
 from fairlane.schemas.settings import Settings
 from fairlane.schemas.times import to_datetime
 
-RELEASED = Result("", "release")
+RELEASED = Result("", "release", held=0)
 REVOKED = Result("", "release")  # told apart by identity: its handler may have begun
 FORCED = Result("", "release")  # likewise: a forced cancel has ended it
 MOVING = Result("", "release")  # likewise: it goes on in another database
@@ -219,6 +219,12 @@ def _renewed_ms(lease: Running) -> int:
     return max(0, lease.terms.expires_ms - lease.terms.ttl_ms - lease.holder.started_ms)
 
 
+def _may_be_bystander(function: Function, lease: Running) -> bool:
+    """Of an expired lease. Most jobs that die with an executor that renews are not the cause."""
+    first = not lease.entry.item.expiries
+    return first and lease.holder.runs_alone and function.settings.max_expiries > 1
+
+
 def free_slots(state: State, function: Function, lease: Running, result: Result | None) -> None:
     account, queue, grant = function.account, function.queues[lease.entry.queue], lease.grant
     del function.leases[lease.entry.identity]
@@ -241,16 +247,14 @@ def free_slots(state: State, function: Function, lease: Running, result: Result 
         state.touched_accounts[account] = None
     spent_ms = max(0, state.now_ms - lease.holder.started_ms)
     lasted_ms: float = spent_ms
+    whole = result is None or result.outcome != "release"
     if result and result.held is not None:  # round trips would otherwise weigh on short jobs
         lasted_ms = min(spent_ms, 1000 * result.held)
-    elif result is RELEASED:
-        lasted_ms = 0
-    elif result is None and lease.holder.runs_alone and not lease.entry.item.expiries:
-        # Such an executor renews while it lives, and most jobs that die with it are not the cause.
-        lasted_ms = _renewed_ms(lease)
-    charge_end(queue, lease, lasted_ms)
+    elif result is None and _may_be_bystander(function, lease):
+        lasted_ms, whole = _renewed_ms(lease), False
+    charge_end(queue, lease, lasted_ms, whole)
     if lease.charge:
-        state.ended[lease.charge].append(lasted_ms)
+        state.ended[lease.charge, whole].append(lasted_ms)
     if result is MOVING:
         return
     function.seen_ms = state.now_ms

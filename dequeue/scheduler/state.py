@@ -100,7 +100,8 @@ class State:
         self.touched_accounts: dict[Account, None] = {}
         self.touched_wholly: set[Account] = set()  # with all their functions
         self.unoffered: list[tuple[Account, bytes]] = []  # see `Account.unloaded`
-        self.ended: dict[Charge, list[float]] = defaultdict(list)  # how long each lease lasted
+        # How long each lease lasted, apart for those that were cut short; see `Charges.end`.
+        self.ended: dict[tuple[Charge, bool], list[float]] = defaultdict(list)
 
     def begin(self, tx: Transaction, now_ms: int) -> None:
         """A round, or a report's look at the database."""

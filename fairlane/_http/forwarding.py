@@ -112,7 +112,7 @@ class Forwarder:
         for lease in leases:
             token = parse_token(lease.token)
             if token and self._routes.get(token[0]):
-                others.append(Result(lease.token, "release"))
+                others.append(Result(lease.token, "release", held=0))
             else:
                 own.append(lease)
         self._service.undelivered(Delivery(own))

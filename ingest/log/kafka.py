@@ -13,13 +13,13 @@ from confluent_kafka import (
     Consumer,
     KafkaError,
     KafkaException,
-    Message,
     Producer,
     TopicCollection,
     TopicPartition,
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
+from fairlane.ingest.log.kafka_delivery import Delivery
 from fairlane.ingest.log.kafka_topics import create_topics, safeguard
 from fairlane.ingest.log.seam import (
     Entry,
@@ -101,7 +101,7 @@ def _result(asked: Future[T], seconds: float) -> T:
         raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
 
 
-def _let_go(clients: list[Any]) -> None:
+def _let_go(clients: list[Any], seconds: float) -> None:
     """Closing or freeing a client waits for its threads, perhaps for ever. Empties the list."""
     if sys.is_finalizing():  # no thread can start, and `start` would wait for it for ever
         return
@@ -114,34 +114,11 @@ def _let_go(clients: list[Any]) -> None:
 
     closing = threading.Thread(target=close, name="fairlane-closing", daemon=True)
     closing.start()
-    closing.join(REQUEST_SECONDS)
+    closing.join(seconds)
 
 
 class _NoTopicIds(Refused):
     """Cursors are stored by topic id, so without ids all topics would share them."""
-
-
-class _Delivery:
-    """Ends a future when every record is confirmed, or the first is not."""
-
-    def __init__(self, count: int, explain: Callable[[KafkaError], Unavailable]) -> None:
-        self.future: Future[None] = Future()
-        self.future.set_running_or_notify_cancel()
-        self._left = count
-        self._explain = explain
-        self._lock = threading.Lock()
-        if not count:
-            self.future.set_result(None)
-
-    def report(self, error: KafkaError | None, message: Message | None = None) -> None:
-        with self._lock:
-            self._left -= 1
-            if self.future.done():
-                return
-            if error is not None:
-                self.future.set_exception(self._explain(error))
-            elif not self._left:
-                self.future.set_result(None)
 
 
 class KafkaLog:
@@ -216,7 +193,7 @@ class KafkaLog:
         return bounds
 
     def send(self, entries: Sequence[Entry]) -> Future[None]:
-        delivery = _Delivery(len(entries), self._explain)
+        delivery = Delivery(len(entries), self._explain)
         producer = self._sender()
         if self._lacked_topic:  # the client would remember that for minutes after `init`
             self._lacked_topic = False
@@ -246,21 +223,23 @@ class KafkaLog:
         for first, end in self._bounds.get(topic, [])[partition : partition + 1]:
             if first <= offset < end:
                 with suppress(Unavailable):  # the bounds of now will say why
-                    return self._fetch(topic, partition, offset, end, max_bytes)
+                    return self._fetch(topic, partition, offset, end, max_bytes, _ATTEMPT_SECONDS)
         first, end = self.bounds(topic)[partition]
         if offset < first:
             raise passed_by_retention(topic, partition, offset, first)
-        return self._fetch(topic, partition, offset, end, max_bytes) if offset < end else []
+        if offset >= end:
+            return []
+        return self._fetch(topic, partition, offset, end, max_bytes, REQUEST_SECONDS)
 
     def _fetch(
-        self, topic: Topic, partition: int, offset: int, end: int, max_bytes: int
+        self, topic: Topic, partition: int, offset: int, end: int, max_bytes: int, seconds: float
     ) -> list[LogRecord]:
         with self._lock:
             reader = self._readers.pop() if self._readers else self._connect(Consumer, _READER)
         records: list[LogRecord] = []
         try:
             reader.assign([TopicPartition(self._name(topic), partition, offset)])
-            deadline = time.monotonic() + REQUEST_SECONDS
+            deadline = time.monotonic() + seconds
             while offset < end and (max_bytes > 0 or not records):
                 message = reader.poll(max(0, deadline - time.monotonic()))
                 if message is None:
@@ -276,9 +255,14 @@ class KafkaLog:
                 records.append(to_record(message))
                 offset = records[-1].offset + 1
                 max_bytes -= len(records[-1].value or b" ")
-        finally:
-            reader.unassign()
-            self._readers.append(reader)
+        except BaseException:
+            # After an outage, a client may find no leader for many seconds where a new one does.
+            with self._lock:
+                stale, self._readers = [reader, *self._readers], []
+            _let_go(stale, 0)
+            raise
+        reader.unassign()
+        self._readers.append(reader)
         return records
 
     def trim(self, topic: Topic, partition: int, offset: int) -> None:
@@ -297,7 +281,7 @@ class KafkaLog:
         if clients[-1] is not None:
             with suppress(KafkaException):  # each delivery has its own report
                 clients[-1].flush(SEND_SECONDS + 2)
-        _let_go(clients)
+        _let_go(clients, REQUEST_SECONDS)
 
     def _name(self, topic: Topic) -> str:
         return topic.name(self._config.namespace)

@@ -87,6 +87,8 @@ def _fetch(log: LocalLog, pools: list[Workers], halted: threading.Event) -> floa
         by_database[topic.database].offer(topic, partition, records)
     if any(sum(map(record_size, records)) >= _FULL_READ_BYTES for records in found.values()):
         return 0
-    if pause := max(workers.pause_after(found.values()) for workers in pools):
+    # The shortest, so that a slow database holds up no other.
+    busy = {by_database[topic.database] for topic, _ in found}
+    if pause := min((workers.pause_after(found.values()) for workers in busy), default=0):
         halted.wait(pause)
     return _IDLE_SECONDS if len(offsets) == len(feeds) else _PAUSED_SECONDS

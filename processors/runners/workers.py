@@ -166,6 +166,7 @@ class Workers:
                 else:
                     if first.topic.lane == "moves":
                         self._await_owner()
+                        began = time.monotonic()
                     batches = {feed.partition: batch for feed, batch in turn.items()}
                     positions = self._applier.apply_many(first.topic, batches)
                 for feed in turn:

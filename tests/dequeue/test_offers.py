@@ -142,7 +142,7 @@ def test_an_account_with_one_function_is_one_node_and_keeps_its_debt_when_it_gai
     assert size(pool.root) == 2
     index.tick(NOW + 500)
     see(index, "a", "g", ready=100), see(index, "a", env="test", ready=100)
-    index.charges.end(charge, 1, 1_050, NOW + 1_050)
+    index.charges.end(charge, 1, 1_050, NOW + 1_050, whole=True)
     # The other's leases are prepaid at 100 ms each.
     assert [pool.pick(1, NOW)[0].leaf.id == other for _ in range(12)] == [True] * 11 + [False]
 
@@ -184,7 +184,7 @@ def test_offers_get_time_by_weight():
         (pick,) = pool.pick(1, now_ms)
         served[accounts[pick.leaf.id]] += 1
         (charge,) = index.started(pool, pick, 1, now_ms)
-        index.charges.end(charge, 1, 100, now_ms + 100)
+        index.charges.end(charge, 1, 100, now_ms + 100, whole=True)
     assert served == pytest.approx({"a": 150, "b": 50}, abs=1)
 
 

@@ -65,3 +65,29 @@ def test_an_expiry_costs_only_a_job_that_may_have_caused_it(level, runs_alone, e
     cancelled_beside_a_backlog(rig, level, runs_alone=runs_alone)
     rig.advance(11)
     assert (quiet_wait_ms(rig, level) > 300) == held_back
+
+
+@each_level
+def test_the_members_of_a_long_batch_pay_only_their_parts(level):
+    rig = Rig()
+    load(rig, count=20, data=20, **place(level, "quiet"))
+    leases = rig.lease(20, ttl=100)
+    load(rig, count=1, data=20, **place(level, "quiet"), delay=1000)
+    load(rig, count=100, data=20, **place(level, "busy"))
+    rig.advance(60)
+    ExecutorPool(rig, 1).run(0.1)
+    rig.settle(leases, held=0.001)
+    assert quiet_wait_ms(rig, level) < 300
+
+
+@each_level
+def test_running_jobs_are_not_paid_for_again_when_more_work_comes(level):
+    rig = Rig()
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    rig.lease(ttl=100)
+    load(rig, count=1000, data=20, **place(level, "busy"))
+    pool = ExecutorPool(rig, 3)
+    pool.run(4)
+    load(rig, count=1, data=20, **place(level, "quiet"))
+    pool.run(0.3)
+    assert pool.starts(**{level: "quiet"})

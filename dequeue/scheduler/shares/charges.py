@@ -42,14 +42,15 @@ class Charges:
         pick.items -= count
         return charge
 
-    def end(self, charge: Charge, count: int, lasted_ms: float, now_ms: int) -> None:
-        """`lasted_ms` is their mean."""
+    def end(self, charge: Charge, count: int, lasted_ms: float, now_ms: int, whole: bool) -> None:
+        """`lasted_ms` is their mean. Only jobs that are `whole` say how long others will take."""
         charge.count -= count
         if not charge.count:
             del self._open[charge]
-        charge.leaf.learn(lasted_ms, count)
+        if whole:
+            charge.leaf.learn(lasted_ms, count)
         # At least a millisecond, so that even instant jobs take turns.
-        used_ms = max(1.0, charge.started_ms - charge.charged_ms + lasted_ms)
+        used_ms = charge.started_ms - charge.charged_ms + max(1.0, lasted_ms)
         _bill(charge, used_ms * count, -charge.ahead_ms * count, -count, now_ms)
 
     def end_all(self, database: str, now_ms: int) -> None:

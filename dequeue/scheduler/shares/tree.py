@@ -3,8 +3,8 @@
 Each node has a virtual time: the executor milliseconds that it has used, over its weight. The next
 lease goes to the sibling with the lowest. A lease is prepaid at an estimate, and for more as it
 runs; its end says what it used. A node that has had no work joins at its parent's clock, so idle
-time earns nothing. The clock follows only used time, which is never given back: a node that had
-joined at a clock that then went back would be in debt for nothing.
+time earns nothing. A clock never goes back, or the nodes that had joined at it would be in debt for
+nothing.
 
 The sequential scan works at every level: a part of each node's time goes to its child with the
 oldest work. One scan over the whole tree could take all of a small node's time, and so starve its
@@ -34,7 +34,7 @@ _SMOOTHING = 0.2
 QUANTUM_MS = 20_000
 
 # So much of a running lease stays prepaid, since its job may be over and only its result be late.
-_DOUBTFUL_MS = 30_000
+_DOUBTFUL_MS = 5_000
 
 ROOT, ACCOUNT, ENVIRONMENT, FUNCTION = range(4)
 
@@ -75,6 +75,11 @@ class Share(Struct, gc=False, eq=False):
     def forgive(self, clock: float) -> None:
         """Or a light node would owe, without end, for time that the sequential scan gave it."""
         self.used = min(self.used, clock + max(QUANTUM_MS, 4 * self.estimate_ms) / self.weight)
+
+    def use(self, used_ms: float, clock: float) -> None:
+        """A refund cancels debt, but earns no credit."""
+        used = self.used + used_ms / self.weight
+        self.used = used if used_ms >= 0 else max(used, min(self.used, clock))
 
     def learn(self, lasted_ms: float, count: int) -> None:
         self.estimate_ms += (1 - (1 - _SMOOTHING) ** count) * (lasted_ms - self.estimate_ms)
@@ -189,7 +194,8 @@ class Node(Share, kw_only=True):
             parent = node.parent
             if parent is None:
                 return
-            node.used += used_ms / node.weight
+            if used_ms:
+                node.use(used_ms, parent.clock)
             node.running += running
             node.prepaid_ms = node.prepaid_ms + prepaid_ms if node.running else 0.0
             node.seen_ms = now_ms
@@ -237,8 +243,9 @@ class Node(Share, kw_only=True):
         if (self.ready > 0 or self.line) and not self.blocked:
             if old_rank is None:
                 line[self.lot] = self
-                if self.used < parent.clock:
-                    self.used = parent.clock
+                # The clock has moved on while its leases ran, so they are not added to that.
+                if self.used < (least := parent.clock - self.prepaid_ms / self.weight):
+                    self.used = least
             order = self.used + self.prepaid_ms / self.weight
             rank = int(order * _RANKS_PER_MS) << _LOT_BITS | self.lot
             if rank != old_rank:
