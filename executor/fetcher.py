@@ -65,19 +65,20 @@ class Fetcher:
         )
         # Many slots go by halves: one is being leased while the other runs.
         self._most = min(max((concurrency + 1) // 2, _SMALLEST_SPLIT), MAX_LEASES)
-        self._worthwhile = min(max(concurrency * 3 // 4, 1), self._most)
-        self._least = concurrency // 4  # of that, since long jobs may hold the rest
+        self._worthwhile = min(max(concurrency // 4, 1), self._most)
+        self._nearly_all = min(concurrency * 9 // 10, self._most)
         self._failures = 0
 
     def fetch(self) -> None:
-        gather, count = 0.0, 0
+        gather = 0.0
         while not self._runner.stopping:
             free = self._renewer.wait_for_slots(1, _SHORT_POLL_SECONDS)
             if free and self._admission:
                 self._fetch_within_limits(self._admission)
                 self._fetch_for_reserve(self._admission)
             elif free:
-                if gather and free < (wanted := min(self._worthwhile, max(count, self._least))):
+                wanted = self._nearly_all if gather > _GATHER_SECONDS else self._worthwhile
+                if gather and free < wanted:
                     free = self._renewer.wait_for_slots(wanted, gather)
                 count, began = min(free, self._most), time.monotonic()
                 jobs = self._lease(count, _POLL_SECONDS)

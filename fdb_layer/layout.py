@@ -78,7 +78,7 @@ FULL_MAILBOXES = _space(b"B", Owner.FUNCTION)  # a run's identity -> FullMailbox
 HELD = _space(b"h", Owner.FUNCTION, kept=True)  # function + stamp + chunk -> part of a HeldEvent
 
 ASSIGNMENTS = _space(b"z", Owner.ACCOUNT, kept=True)  # account -> name, Assignment; metadata only
-UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> nothing; in a move or a replay
+UNSETTLED = _space(b"v", Owner.ACCOUNT, kept=True)  # account -> is it filed; in a move or replay
 FULL = _space(b"N", Owner.ACCOUNT)  # account -> its name, and the `max_queued` that it has reached
 TRANSFERS = _space(b"w", Owner.ACCOUNT, kept=True)  # account -> Transfer: its move from here
 LAST_BATCH = _space(b"t", Owner.ACCOUNT, kept=True)  # account -> the last move batch taken in

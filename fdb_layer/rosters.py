@@ -5,6 +5,7 @@ The list of identities never changes. A second, small row says which of them hav
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +19,7 @@ ID_BYTES = 14
 MOST_MEMBERS = 500
 
 _MEMBERS, _CHANGES = b"\x00", b"\x01"
-_PAGE_ROWS = 5_000
+_FEW_ROWS, _PAGE_ROWS = 50, 5_000
 _ROW_BYTES, _TERMS_BYTES = 250, 50  # about what each counts towards a transaction's limit
 
 
@@ -130,36 +131,42 @@ class Roster:
 
 def read_rosters(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[Roster]:
     """Of PENDING or LEASES. With a `prefix`, at least those that have members under it."""
-    rosters: list[Roster] = []
+    return list(_rosters(_rows(tx, space, _PAGE_ROWS), prefix))
+
+
+def is_any_listed(tx: Transaction, space: bytes, prefix: bytes) -> bool:
+    """It reads no further than it must, since a backlog's rosters take megabytes."""
+    return any(x.present(prefix) for x in _rosters(_rows(tx, space, _FEW_ROWS), prefix))
+
+
+def _rosters(rows: Iterator[Row], prefix: bytes) -> Iterator[Roster]:
     size = layout.IDENTITY_BYTES
-    for key, value in _rows(tx, space):
-        if key.endswith(_MEMBERS) and prefix in value:
+    for id, own in groupby(rows, lambda row: row[0][1:-1]):
+        (key, value), *rest = own
+        if not (key.endswith(_MEMBERS) and prefix in value):
+            continue
+        with decoding(f"the roster in row {key.hex()}"):
+            members = _decode_members(value)
+        roster, packed = Roster(id, members.holder), members.identities
+        roster.members = [packed[at : at + size] for at in range(0, len(packed), size)]
+        roster.tiers, roster.ready, roster.stored = members.tiers, members.ready, True
+        roster.gone = bytearray(len(roster.members))
+        for key, value in rest:
             with decoding(f"the roster in row {key.hex()}"):
-                members = _decode_members(value)
-            roster, packed = Roster(key[1:-1], members.holder), members.identities
-            roster.members = [packed[at : at + size] for at in range(0, len(packed), size)]
-            roster.tiers, roster.left, roster.stored = members.tiers, len(roster.members), True
-            roster.gone, roster.ready = bytearray(roster.left), members.ready
-            rosters.append(roster)
-        elif key.endswith(_CHANGES) and rosters and rosters[-1].id == key[1:-1]:
-            with decoding(f"the roster in row {key.hex()}"):
-                changes, roster = _decode_changes(value), rosters[-1]
-            roster.gone, roster.terms, roster.left = (
-                changes.gone,
-                changes.terms,
-                changes.gone.count(0),
-            )
-    return rosters
+                changes = _decode_changes(value)
+            roster.gone, roster.terms = changes.gone, changes.terms
+        roster.left = roster.gone.count(0)
+        yield roster
 
 
-def _rows(tx: Transaction, space: bytes) -> Iterator[Row]:
+def _rows(tx: Transaction, space: bytes, count: int) -> Iterator[Row]:
     """In pages, since each of a round's reads has a time limit."""
     begin = b""
     while True:
-        yield from (rows := tx.scan(layout.under(space, _PAGE_ROWS, begin), snapshot=True))
-        if len(rows) < _PAGE_ROWS:
+        yield from (rows := tx.scan(layout.under(space, count, begin), snapshot=True))
+        if len(rows) < count:
             return
-        begin = layout.after(rows[-1][0])
+        begin, count = layout.after(rows[-1][0]), min(4 * count, _PAGE_ROWS)
 
 
 def listed_under(tx: Transaction, space: bytes, prefix: bytes = b"") -> list[bytes]:

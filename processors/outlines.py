@@ -165,6 +165,10 @@ class Batch:
         return few if len(few) <= _light_weight() else set()
 
 
+def accounts_in(record: LogRecord) -> set[str]:
+    return {event.account for event in _events_in(record.value or b"")}
+
+
 def _light_weight() -> int:
     return _LIGHT_FLOODS * FLOOD_WEIGHT
 

@@ -24,9 +24,11 @@ _BUSY_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 5.0
 _SWEEP_GAP_SECONDS = 0.01
-_REST_PER_BUSY = 20
+_REST_PER_BUSY, _LONGEST_REST_SECONDS = 20, 20.0
+_RELAY_REST_PER_BUSY, _LONGEST_RELAY_REST_SECONDS = 8, 0.5
 # Of a core. What the mover sends is several times the work for others, and leases would wait.
 _MOVER_SHARE = 0.06
+_STEP_PER_READ, _LONGEST_STEP_SECONDS = 30, 0.5  # a slow database gets fewer steps
 _STALE_REPORTS_SECONDS = 60.0
 _TIMER_GAP_SECONDS = 0.05  # under load every commit may signal
 _TIMER_PATIENCE = 3  # times a step's own length
@@ -47,7 +49,7 @@ class Chores:
         self._timers = TimerRunner(owner)
         self._rebalancer = Rebalancer(backend, database.name)
         self._waits = WaitIndexCleaner(database)
-        self._remove_reports_at = self._drained_at = 0.0
+        self._remove_reports_at = self._drain_at = 0.0
 
     @property
     def _leading(self) -> bool:
@@ -59,13 +61,11 @@ class Chores:
             self._halted.wait(_BUSY_SECONDS)
             return
         began, signal = time.monotonic(), engine.read(lambda tx: tx.get(layout.MOVE_SIGNAL))
-        used = time.thread_time()
+        used, read_seconds = time.thread_time(), time.monotonic() - began
         again = self._mover.step()
         lasts = min((time.thread_time() - used) / _MOVER_SHARE, _BUSY_SECONDS)
-        # Results do not wait for a long move, but its steps are too many to drain after each.
-        recent = self._mover.active and began < self._drained_at + _BUSY_SECONDS
-        self._drained_at = self._drained_at if recent else began
-        busy = recent or self._relay.drain() or self._mover.active
+        lasts = max(lasts, min(_STEP_PER_READ * read_seconds, _LONGEST_STEP_SECONDS))
+        busy = self._drain() or self._mover.active  # results do not wait for a long move
         if not again:
             pause = _BUSY_SECONDS if busy else _IDLE_SECONDS
             if self._mover.awaits_owner:  # where looking is slow, so are rounds
@@ -105,12 +105,12 @@ class Chores:
 
     def clean_wait_index(self) -> None:
         began, state = time.monotonic(), self._owner.state
-        if not (state and self._waits.step()):
-            self._halted.wait(_IDLE_SECONDS)
-        elif state.grants:  # leases outdate what it corrects, so it could go on without a pause
-            self._halted.wait(min(_REST_PER_BUSY * (time.monotonic() - began), _IDLE_SECONDS))
-        else:
-            self._halted.wait(_SWEEP_GAP_SECONDS)
+        rest = _SWEEP_GAP_SECONDS if state and self._waits.step() else _IDLE_SECONDS
+        if state and state.grants:  # leases outdate what it corrects, so it could go on for ever
+            rest = max(
+                rest, min(_REST_PER_BUSY * (time.monotonic() - began), _LONGEST_REST_SECONDS)
+            )
+        self._halted.wait(rest)
 
     def sample(self) -> None:
         # Halfway between two rounds of reports, so that none is late for one sample only.
@@ -121,6 +121,15 @@ class Chores:
         if time.monotonic() >= self._remove_reports_at:
             remove_stale_reports(self._database)
             self._remove_reports_at = time.monotonic() + _STALE_REPORTS_SECONDS
+
+    def _drain(self) -> bool:
+        """Say whether there may be more soon. It rests, since each time takes many round trips."""
+        if (began := time.monotonic()) < self._drain_at:
+            return True
+        if busy := self._relay.drain():
+            rest = _RELAY_REST_PER_BUSY * (time.monotonic() - began)
+            self._drain_at = began + min(max(rest, _BUSY_SECONDS), _LONGEST_RELAY_REST_SECONDS)
+        return busy
 
     def _let_leases_catch_up(self, step_seconds: float) -> None:
         """Ticks are made faster than they run, and other accounts would wait behind the surplus."""

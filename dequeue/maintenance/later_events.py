@@ -13,6 +13,7 @@ from fairlane.fdb_layer.database import Database, UnitOfWork
 from fairlane.fdb_layer.moves.erasures import hold_again
 from fairlane.ingest.log.seam import first_since, pages
 from fairlane.processors.backend import Backend
+from fairlane.processors.outlines import accounts_in
 from fairlane.processors.reading import Reader
 from fairlane.schemas.events import LAST_MS
 from fairlane.schemas.stamps import CLOCK_STEP_MS, Cursor, Stamped, stamp_ms
@@ -33,7 +34,11 @@ def keep_later_events(backend: Backend, database: Database, erased: Mapping[str,
         reader, cursor = Reader(topic, number, place), Cursor(start)
         for records in pages(backend.log, topic, number, start, end):
             times = {record.offset: record.time_ms for record in records}
-            for chunk in reader.chunks(records, cursor):
+            # Most are of other accounts, and are not worth parsing.
+            wanted = [
+                x._replace(value=b"[]") if accounts_in(x).isdisjoint(erased) else x for x in records
+            ]
+            for chunk in reader.chunks(wanted, cursor):
                 cursor = chunk.end
                 later = defaultdict(list)
                 for each, (offset, _) in zip(chunk.events, chunk.places, strict=True):

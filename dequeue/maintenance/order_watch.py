@@ -41,7 +41,7 @@ _TIMEOUT_SECONDS = 0.5
 _REST_MS = 3_000
 
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS, _IDLE_SECONDS = 0.003, 0.25, 5.0
-_REST_PER_BUSY = 2
+_REST_PER_BUSY, _MOST_REST_SECONDS = 3, 1.0
 
 _Cursors = dict[bytes, PartitionCursors]
 
@@ -71,7 +71,7 @@ class OrderWatch:
         self._resting_until_ms: dict[str, int] = {}
         self._told: dict[bytes, OrderWait] = {}  # as stored
         self._turn = 0
-        self._busy_seconds = 0.0  # since a key last went on
+        self._look_seconds = 0.0  # of the slowest step since a key last went on
 
     @property
     def waiting(self) -> bool:
@@ -100,11 +100,11 @@ class OrderWatch:
             self.woken.clear()
             began = time.monotonic()
             went_on = self.step()
-            self._busy_seconds += time.monotonic() - began
+            self._look_seconds = max(self._look_seconds, time.monotonic() - began)
             if went_on:
                 # Under a steady stream it would look without pause. One look serves many items.
-                halted.wait(min(_REST_PER_BUSY * self._busy_seconds, _MOST_PAUSE_SECONDS))
-                self._busy_seconds = 0
+                halted.wait(min(_REST_PER_BUSY * self._look_seconds, _MOST_REST_SECONDS))
+                self._look_seconds = 0
                 return
             if self._look:  # the owner is about to apply its arrivals
                 halted.wait(_LEAST_PAUSE_SECONDS)

@@ -22,6 +22,7 @@ from fairlane.schemas.records import Copy
 from fairlane.schemas.stamps import stamp_ms
 
 _SOON_MS = 10_000  # an item that is not due within this, or has waited this long, is filed
+_BUSY_SOON_MS = 50_000  # while leases run it waits longer, as filing would slow the catching up
 _PAGE_ITEMS = 100  # of one round, since other accounts wait for it
 _REST_MS = 250  # between such pages while leases run, since the items may be about to start
 _PAGE_BYTES = 4_000_000
@@ -114,7 +115,9 @@ def keep_new_items(state: State) -> None:
 def next_filing_ms(state: State) -> int | None:
     if state.unfiled > _MOST_ITEMS or state.unfiled_bytes > _MOST_BYTES:
         return state.now_ms
-    times = (max(x + _SOON_MS, state.filing_rests_until_ms) for x in state.pending.values())
+    times = (
+        max(x + _patience_ms(state), state.filing_rests_until_ms) for x in state.pending.values()
+    )
     return next(times, None)
 
 
@@ -125,7 +128,11 @@ def file_old_items(state: State) -> None:
         file_pending(state, LAST_MS, min(excess, 20 * _PAGE_ITEMS))
     elif not 0 < state.filing_rests_until_ms - state.now_ms <= _REST_MS:
         state.filing_rests_until_ms = state.now_ms + _REST_MS * bool(state.grants)
-        file_pending(state, state.now_ms - _SOON_MS, _PAGE_ITEMS)
+        file_pending(state, state.now_ms - _patience_ms(state), _PAGE_ITEMS)
+
+
+def _patience_ms(state: State) -> int:
+    return _BUSY_SOON_MS if state.grants else _SOON_MS
 
 
 def file_pending(state: State, until_ms: int, most: int) -> None:

@@ -117,7 +117,8 @@ class Grant:
     def _take(self, function: Function, room: int, pick: Pick) -> list[Running]:
         state, now_ms = self._state, self._state.now_ms
         leases: list[Running] = []
-        for charged in charge_running(function, now_ms) if function.ranks else ():
+        shared = function.running and len(function.queues) > 1
+        for charged in charge_running(function, now_ms) if shared else ():
             if charged in function.ready:
                 enlist(charged, charged.priority, charged.due_ms)
         while len(leases) < room and function.ready and self.bytes_left > 0:

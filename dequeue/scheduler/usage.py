@@ -46,7 +46,8 @@ _CLOSED_CELLS = 200  # at a time, since each costs a read and two writes
 _LEAST_WORK, _WORK_PER_RUN = 500, 5
 _ROW_WORK, _READ_WORK, _WRITE_WORK = 10, 100, 50
 _ERASURES = 100  # of one lap
-_ERASING_REST_MS = 10_000  # between laps for erases while leases run, as each reads every tally
+# While leases run, an erase waits this long after a lap of so many runs, which read most tallies.
+_REST_MS, _BUSY_RUNS = 10_000, 200
 _NUMBERS_PER_MS = 256
 
 
@@ -59,14 +60,14 @@ class Book:
         self.noticed = True  # whether an erase may have come since it last looked
         self.erasing = False
         self._id = b""
-        self._number = self._unfolded_runs = self._unfolded_rows = self._erased_ms = 0
+        self._number = self._unfolded_runs = self._unfolded_rows = self._busy_ms = 0
         self._lap: Iterator[int] | None = None
 
     def write(self, state: "State") -> None:
         """As a round ends."""
         work = _LEAST_WORK + _WORK_PER_RUN * len(self.runs)
         if self.noticed:
-            resting = bool(state.grants) and 0 <= state.now_ms - self._erased_ms < _ERASING_REST_MS
+            resting = bool(state.grants) and 0 <= state.now_ms - self._busy_ms < _REST_MS
             self.erasing = not resting and bool(state.tx.scan(layout.under(layout.ERASED_USAGE, 1)))
             self.noticed = resting
         if self.runs:
@@ -103,6 +104,7 @@ class Book:
         # An empty row ends the lap, and stays to tell the next owner of the last number.
         last = Used(*self._next(state), 0, [], [])
         state.tx.set(rows.runs_key(last.number), pack(last))
+        busy = self._unfolded_runs >= _BUSY_RUNS
         self._unfolded_runs = self._unfolded_rows = 0
         folded = rows.read_through(state.tx)
         found, through = yield from _gather(state, last.number, folded)
@@ -123,8 +125,8 @@ class Book:
             tx.clear(key)
         if through < last.number:
             self._unfolded_rows = LAP_ROWS
-        if erased and len(erasures) < _ERASURES:
-            self._erased_ms = state.now_ms
+        if busy and erased and len(erasures) < _ERASURES:
+            self._busy_ms = state.now_ms
         self.noticed = True
 
 

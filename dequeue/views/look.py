@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from operator import attrgetter
+from itertools import chain, compress
+from operator import attrgetter, not_
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -50,8 +51,15 @@ class Roll:
     """The members of all the rosters of one kind, by identity."""
 
     def __init__(self, rosters: list[Roster]) -> None:
-        self._places = {x: (roster, slot) for roster in rosters for slot, x in roster.present()}
-        self._identities = sorted(self._places)
+        self._rosters = rosters
+
+    @cached_property
+    def _places(self) -> dict[bytes, tuple[Roster, int]]:
+        return {x: (roster, slot) for roster in self._rosters for slot, x in roster.present()}
+
+    @cached_property
+    def _identities(self) -> list[bytes]:
+        return sorted(self._present())
 
     def __contains__(self, identity: bytes) -> bool:
         return identity in self._places
@@ -69,7 +77,20 @@ class Roll:
         return len(self.identities(node))
 
     def by_account(self) -> Counter[bytes]:
-        return Counter(identity[: layout.ACCOUNT_BYTES] for identity in self._identities)
+        return Counter(identity[: layout.ACCOUNT_BYTES] for identity in self._present())
+
+    def oldest(self, id_bytes: int) -> list[Member]:
+        """The pending item of each scope of one level that has been ready longest."""
+        ages: dict[bytes, tuple[int, int, bytes, Roster]] = {}
+        for roster in self._rosters:
+            for slot, identity in roster.present():
+                age, old = roster.ready[slot], ages.get(node := identity[:id_bytes])
+                if old is None or (age <= old[0] and (age, slot, identity) < old[:3]):
+                    ages[node] = age, slot, identity, roster
+        return [Member(identity, roster, slot) for _, slot, identity, roster in ages.values()]
+
+    def _present(self) -> Iterable[bytes]:
+        return chain.from_iterable(compress(x.members, map(not_, x.gone)) for x in self._rosters)
 
 
 class _Unwritten:

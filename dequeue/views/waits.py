@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import DecodeError
 
 from fairlane.dequeue.scheduler.limits import UNLIMITED
-from fairlane.dequeue.views.look import AGE, look_at
+from fairlane.dequeue.views.look import look_at
 from fairlane.fdb_layer import layout, wait_index
 from fairlane.fdb_layer.database import UnitOfWork
 from fairlane.fdb_layer.queues import queue_id
@@ -67,9 +67,8 @@ class _Search:
     def read_pending(self) -> None:
         look = look_at(self._unit)
         if self._id_bytes < layout.KEY_QUEUE_BYTES:
-            for node in self._among or [b""]:
-                for each in sorted(look.pending_roll.under(node), key=AGE):
-                    self._note(each.function, each.ready_ms, each.identity)
+            for each in look.pending_roll.oldest(self._id_bytes):
+                self._note(each.function, each.ready_ms, each.identity)
         else:
             functions = {node[: layout.FUNCTION_BYTES] for node in self._among or [b""]}
             members = {x.identity: x for y in functions for x in look.oldest_pending(y, _KEY_READS)}

@@ -12,7 +12,7 @@ from fairlane.fdb_layer.moves.history import set_home_and_index
 from fairlane.fdb_layer.moves.leases import has_leases, pack_leases
 from fairlane.fdb_layer.moves.transfers import Transfer
 from fairlane.fdb_layer.receipts import keep_receipts_of
-from fairlane.fdb_layer.rosters import listed_under
+from fairlane.fdb_layer.rosters import is_any_listed
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import PART_BYTES, MoveBatch, pack
 from fairlane.schemas.routes import Assignment
@@ -20,6 +20,8 @@ from fairlane.schemas.routes import Assignment
 # A batch is sent again only in case it or its receipt was never published.
 _RESEND_MS = 2_000
 _MAX_RESEND_MS = 30_000
+
+_FILED = b"filed"
 
 
 class Step(NamedTuple):
@@ -48,7 +50,9 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
         else:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
-    if home.departed and _is_in_memory(unit, account, layout.PENDING, layout.LEASES):
+    if home.departed and (
+        is_any_listed(unit.tx, layout.LEASES, account) or not _is_filed(unit, account)
+    ):
         # An erase waits for a job that has overtaken it, however long that runs.
         return Step(awaits_owner=home.state == "leaving")
     if home.state == "fenced":
@@ -72,9 +76,15 @@ def resend_now(unit: UnitOfWork, account: bytes) -> None:
         transfers.write_transfer(unit, account, transfer)
 
 
-def _is_in_memory(unit: UnitOfWork, account: bytes, *rosters: bytes) -> bool:
-    """Whether the owner has yet to file its items, or to give up its leases."""
-    return any(listed_under(unit.tx, space, account) for space in rosters)
+def _is_filed(unit: UnitOfWork, account: bytes) -> bool:
+    """Whether the owner has filed all its items. That then holds until its home changes."""
+    tx = unit.tx
+    if tx.get(layout.UNSETTLED + account) == _FILED:
+        return True
+    if is_any_listed(tx, layout.PENDING, account):
+        return False
+    tx.set(layout.UNSETTLED + account, _FILED)
+    return True
 
 
 def _with_transfer(
@@ -111,10 +121,11 @@ def _prepare(unit: UnitOfWork, home: Home, transfer: Transfer) -> Step:
         _act_on_receipt(unit, transfer)
     if transfer.passed:
         # Filing them afterwards would lengthen the pause.
-        if _is_in_memory(unit, layout.account_id(home.account), layout.PENDING):
+        if not _is_filed(unit, account := layout.account_id(home.account)):
             return Step(awaits_owner=True)
         transfer.passed, transfer.resend_ms, transfer.in_order = False, 0, True
         _switch(unit, replace(home, state="leaving"), transfer.to)
+        unit.tx.set(layout.UNSETTLED + account, _FILED)
         return Step(busy=True)
     if transfer.sent_ms and unit.now_ms < transfer.resend_ms:
         return Step()

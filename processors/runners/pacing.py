@@ -13,7 +13,7 @@ _BUSY_GATHER_SECONDS = 0.03
 
 # Transactions that take longer than this show a busy machine or database.
 _QUICK_SECONDS = 0.006
-_RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.08
+_RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.3
 
 
 def fetch_pause(sizes: Sequence[int], flooded: bool, call_seconds: float) -> float:

@@ -266,6 +266,7 @@ class Workers:
         """
         began, sequence = time.monotonic(), 0
         pause, longest = _OWNER_POLL_SECONDS
+        pause = max(pause, min(2 * self._call_seconds, longest))
         while sequence := self._applier.crowded(sequence):
             if time.monotonic() - began >= _OWNER_PATIENCE_SECONDS or self._halted.wait(pause):
                 return 0
