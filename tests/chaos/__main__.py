@@ -139,6 +139,8 @@ def judge(site, load, workflows, scenes, times):
     moved = sorted(load.moved)
     tags = [scene.name for scene in scenes.played if scene.certain]
     tags = Random(0).sample(tags, min(len(tags), _TAGS_SEARCHED))
+    # A scene with a failed publish is ended once more after the run.
+    again = {x.account for x in scenes.played if x.kind == "erase" and not x.certain}
     # Each is a generator, so one that fails does not take the others' verdicts with it.
     audits = {
         "items and order": audit(load.sent, load.acknowledged, by_item, reports.state_of),
@@ -147,7 +149,7 @@ def judge(site, load, workflows, scenes, times):
             workflows.runs, read_steps(site.folder), leases, reports.result_of
         ),
         "scenes": audit_scenes(scenes.played, by_item, reports),
-        "usage": audit_usage(reports.usage, leases, completed, reports.dead),
+        "usage": audit_usage(reports.usage, leases, completed, reports.dead, again),
         "search": audit_search(reports, moved[:_ACCOUNTS_SEARCHED], tags, completed),
         "the installation": audit_installation(site),
     }

@@ -64,14 +64,14 @@ def completed_items(by_item, state_of):
     }
 
 
-def audit_usage(read_usage, leases, completed, dead):
+def audit_usage(read_usage, leases, completed, dead, erased_again=()):
     """Ends are counted exactly. `runs` also has the leases that no executor saw end."""
     usage = read_usage()
     exact = {"completed": Counter(x[:2] for x in completed), "dead": Counter(x[:2] for x in dead)}
     runs = Counter((x.account, x.function) for x in leases if x.accepted and x.outcome != "release")
     for name in sorted({*usage, *runs}):
         row = usage.get(name)
-        if name[1] == "erased":
+        if name[1] == "erased" or name[0] in erased_again:
             if row:
                 yield f"usage has outlived an erase: {row}"
             continue

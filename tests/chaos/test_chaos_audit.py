@@ -265,6 +265,7 @@ def test_usage_may_neither_vanish_nor_outlive_an_erase():
     vanished, outlived = audit_usage(usage.copy, several(1, "plain"), set(), [])
     assert "is None" in vanished
     assert "outlived" in outlived
+    assert not list(audit_usage(dict, several(1, "plain"), set(), [], erased_again={STEADY}))
 
 
 @pytest.mark.parametrize(
