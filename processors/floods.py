@@ -77,7 +77,7 @@ class Floods:
         # Who has just fallen behind, or has little there and has published again. The last of them
         # has every other turn, and so does not wait for a line of thousands.
         self._hurried: dict[str, None] = {}
-        self._hurry = False
+        self._hurry = True
         self._lowest = stored.lowest  # no account's cursor is lower
         self._served = 0  # accounts, since that was found
         self._kept: OrderedDict[int, Outline] = OrderedDict()  # by their starts' offsets
@@ -118,7 +118,7 @@ class Floods:
     def read_behind(self, small: bool, more: int = 0) -> tuple[Chunk, PartitionCursors]:
         """The next account's turn. Others in the same records get the room that is left."""
         first = self._next()
-        self._hurry = not self._hurry
+        self._hurry = not (self._hurry and self._hurried)
         page = self._page(self._line[first].cursor)
         places = defaultdict(list)
         for each in page:
@@ -157,7 +157,7 @@ class Floods:
                 behind.spans.append((each.start, each.end))
             if not wide and behind.weight <= outlines.FLOOD_WEIGHT:
                 self._hurried.pop(account, None)
-                self._hurried[account], self._hurry = None, True
+                self._hurried[account] = None
             behind.weight += weights[account]
             behind.tier = behind.tier or placing.get(account)
         passed = set(accounts)
@@ -221,6 +221,7 @@ class Floods:
             cursor = self._line[self._next()].cursor
             self._lacking = None if cursor.offset in self._kept else cursor
         else:
+            self._hurry = True
             self._line, self._hurried = OrderedDict(), {}  # an emptied table keeps its size
             self._kept, self._kept_bytes, self._lacking, self._loaded = OrderedDict(), 0, None, []
 

@@ -107,6 +107,18 @@ def test_a_lone_call_of_a_hundred_is_applied_at_once():
     assert read_head(rig).counts["applied"] == 100
 
 
+def test_a_flood_gets_its_turns_while_others_keep_falling_behind():
+    rig = MovingRig()
+    flood(rig, "noisy", 600)
+    processor = read_head(rig)
+    for number in range(20):
+        flood(rig, f"bursty{number}", 200)
+        offset = processor._places.known[EVENTS, PARTITION].reached.head.offset
+        processor.apply_many(EVENTS, {PARTITION: rig.log.read(EVENTS, PARTITION, offset)})
+        processor.catch_up(EVENTS, PARTITION)
+    assert numbers(rig.lease(2_000), "noisy")
+
+
 def test_a_burst_does_not_wait_for_a_flood():
     rig = MovingRig()
     flood(rig, "noisy", 10_000)
