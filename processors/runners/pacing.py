@@ -1,5 +1,5 @@
 """How long a runner waits for more records, since a fetch, a transaction and the owner's round
-each cost much the same whatever they hold. A lone record waits only for a slow database.
+each cost much the same whatever they hold. A lone record waits only in a stream that is slow.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,16 @@ GATHER_SECONDS = 0.01
 _BUSY_BYTES = 24 * 1024
 _BUSY_GATHER_SECONDS = 0.03
 
-# Transactions that take longer than this show a busy machine or database.
-_QUICK_SECONDS = 0.006
+# Calls that take longer than this show a busy machine or database.
+_QUICK_SECONDS = 0.007
+_TRICKLE_BYTES = 2_000  # a call with less has no stream behind it that would be worth gathering
+_SMOOTHING = 0.1
 _RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.3
+
+
+def with_call(call_seconds: float, seconds: float, size: int) -> float:
+    """The moving average of a stream's calls, after one more."""
+    return call_seconds + _SMOOTHING * (seconds * (size >= _TRICKLE_BYTES) - call_seconds)
 
 
 def fetch_pause(sizes: Sequence[int], flooded: bool, call_seconds: float) -> float:

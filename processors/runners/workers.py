@@ -12,7 +12,7 @@ from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier, Rewound
 from fairlane.processors.runners.feeds import Feed, Lane, is_free, share_call
-from fairlane.processors.runners.pacing import CALL_BYTES, GATHER_SECONDS, fetch_pause
+from fairlane.processors.runners.pacing import CALL_BYTES, GATHER_SECONDS, fetch_pause, with_call
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
@@ -31,7 +31,6 @@ _QUIET_MAINTAIN_SECONDS = 2.0
 
 # A small call waits for the lane's call under way, unless that takes longer than this.
 _SLOW_CALL_SECONDS = 0.1
-_SMOOTHING = 0.1
 
 # The longest that a flood gives way to other records, so that it is never starved.
 _FLOOD_PATIENCE_SECONDS = 0.1
@@ -233,7 +232,8 @@ class Workers:
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             # Slow transactions show a busy database, which fewer and larger ones relieve.
             seconds = min(seconds, _SLOW_CALL_SECONDS)
-            self._call_seconds += _SMOOTHING * (seconds - self._call_seconds)
+            size = sum(record_size(record) for batch in turn.values() for record in batch)
+            self._call_seconds = with_call(self._call_seconds, seconds, size)
             lane.gather_until = time.monotonic() + max(seconds, GATHER_SECONDS) if stream else 0
 
     def _catch_up(self) -> None:

@@ -1,0 +1,29 @@
+"""How long a runner waits for more records."""
+
+from functools import reduce
+
+import pytest
+
+from fairlane.processors.runners.pacing import CALL_BYTES, fetch_pause, with_call
+
+
+def after_calls(seconds, size):
+    return reduce(lambda average, _: with_call(average, seconds, size), range(100), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "size", "flooded", "waits"),
+    [
+        (0.03, 5_000, False, True),
+        (0.003, 5_000, False, False),
+        (0.03, 500, False, False),
+        (0.03, 5_000, True, False),
+    ],
+    ids=["slow stream", "quick stream", "slow trickle", "beside a flood"],
+)
+def test_a_lone_record_waits_only_in_a_slow_stream(seconds, size, flooded, waits):
+    assert bool(fetch_pause([500], flooded, after_calls(seconds, size))) == waits
+
+
+def test_a_full_call_waits_for_nothing():
+    assert fetch_pause([CALL_BYTES], False, after_calls(0.1, CALL_BYTES)) == 0
