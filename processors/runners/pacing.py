@@ -14,13 +14,24 @@ _BUSY_GATHER_SECONDS = 0.03
 # Calls that take longer than this show a busy machine or database.
 _QUICK_SECONDS = 0.007
 _TRICKLE_BYTES = 2_000  # a call with less has no stream behind it that would be worth gathering
-_SMOOTHING = 0.1
+_SMOOTHING, _STREAM_SECONDS = 0.1, 0.5
 _RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.3
 
 
-def with_call(call_seconds: float, seconds: float, size: int) -> float:
-    """The moving average of a stream's calls, after one more."""
-    return call_seconds + _SMOOTHING * (seconds * (size >= _TRICKLE_BYTES) - call_seconds)
+class CallTimes:
+    """The moving average of the calls of a stream, while that lasts."""
+
+    def __init__(self) -> None:
+        self._seconds = self._until = 0.0
+
+    def add(self, seconds: float, size: int, now: float) -> None:
+        streams, old = size >= _TRICKLE_BYTES, self.seconds(now)
+        self._seconds = old + _SMOOTHING * (seconds * streams - old)
+        if streams:
+            self._until = now + _STREAM_SECONDS
+
+    def seconds(self, now: float) -> float:
+        return self._seconds if now < self._until else 0
 
 
 def fetch_pause(sizes: Sequence[int], flooded: bool, call_seconds: float) -> float:

@@ -12,7 +12,7 @@ from fairlane.ingest.log.seam import LogRecord
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier, Rewound
 from fairlane.processors.runners.feeds import Feed, Lane, is_free, share_call
-from fairlane.processors.runners.pacing import CALL_BYTES, GATHER_SECONDS, fetch_pause, with_call
+from fairlane.processors.runners.pacing import CALL_BYTES, GATHER_SECONDS, CallTimes, fetch_pause
 from fairlane.runtime.retries import RetryPacer
 from fairlane.runtime.supervisor import Supervisor
 from fairlane.schemas.config import Config
@@ -64,7 +64,7 @@ class Workers:
         )  # a feed's `wants_records` has changed
         self._applier = applier
         self._active_at = time.monotonic()
-        self._call_seconds = 0.0  # a moving average
+        self._calls = CallTimes()
         self._halted = supervisor.halted
         self._lock = threading.Lock()
         self._lanes = {topic: Lane(threading.Condition(self._lock)) for topic in self.topics}
@@ -132,7 +132,7 @@ class Workers:
         """How long to wait before the next fetch."""
         sizes = [record_size(record) for records in fetched for record in records]
         flooded = any(feed.call_bytes > CALL_BYTES for feed in self.feeds())
-        return fetch_pause(sizes, flooded, self._call_seconds)
+        return fetch_pause(sizes, flooded, self._calls.seconds(time.monotonic()))
 
     def offer(self, topic: Topic, partition: int, records: Sequence[LogRecord]) -> None:
         """Never blocks: the runner stops fetching for a feed that wants no records."""
@@ -165,7 +165,6 @@ class Workers:
                 else:
                     if first.topic.lane == "moves":
                         self._await_owner()
-                        began = time.monotonic()
                     batches = {feed.partition: batch for feed, batch in turn.items()}
                     positions = self._applier.apply_many(first.topic, batches)
                 for feed in turn:
@@ -232,8 +231,9 @@ class Workers:
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             # Slow transactions show a busy database, which fewer and larger ones relieve.
             seconds = min(seconds, _SLOW_CALL_SECONDS)
-            size = sum(record_size(record) for batch in turn.values() for record in batch)
-            self._call_seconds = with_call(self._call_seconds, seconds, size)
+            if next(iter(turn)).topic.lane != "moves":  # a move's batches are paced by its source
+                size = sum(record_size(record) for batch in turn.values() for record in batch)
+                self._calls.add(seconds, size, time.monotonic())
             lane.gather_until = time.monotonic() + max(seconds, GATHER_SECONDS) if stream else 0
 
     def _catch_up(self) -> None:
@@ -266,7 +266,7 @@ class Workers:
         """
         began, sequence = time.monotonic(), 0
         pause, longest = _OWNER_POLL_SECONDS
-        pause = max(pause, min(2 * self._call_seconds, longest))
+        pause = max(pause, min(2 * self._calls.seconds(time.monotonic()), longest))
         while sequence := self._applier.crowded(sequence):
             if time.monotonic() - began >= _OWNER_PATIENCE_SECONDS or self._halted.wait(pause):
                 return 0

@@ -1,14 +1,15 @@
 """How long a runner waits for more records."""
 
-from functools import reduce
-
 import pytest
 
-from fairlane.processors.runners.pacing import CALL_BYTES, fetch_pause, with_call
+from fairlane.processors.runners.pacing import CALL_BYTES, CallTimes, fetch_pause
 
 
-def after_calls(seconds, size):
-    return reduce(lambda average, _: with_call(average, seconds, size), range(100), 0.0)
+def after_calls(seconds, size, later=0):
+    calls = CallTimes()
+    for _ in range(100):
+        calls.add(seconds, size, now=1)
+    return calls.seconds(1 + later)
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,7 @@ def test_a_lone_record_waits_only_in_a_slow_stream(seconds, size, flooded, waits
 
 def test_a_full_call_waits_for_nothing():
     assert fetch_pause([CALL_BYTES], False, after_calls(0.1, CALL_BYTES)) == 0
+
+
+def test_a_stream_that_has_ended_makes_nothing_wait():
+    assert fetch_pause([500], False, after_calls(0.03, 5_000, later=1)) == 0
