@@ -29,7 +29,7 @@ MAINTAIN_SECONDS = 0.5
 _QUIET_SECONDS = 5.0
 _QUIET_MAINTAIN_SECONDS = 2.0
 
-# A small call waits for the lane's call under way, unless that takes longer than this.
+# In a stream, a small call waits for the lane's call under way, for at most this long.
 _SLOW_CALL_SECONDS = 0.1
 
 # The longest that a flood gives way to other records, so that it is never starved.
@@ -199,7 +199,8 @@ class Workers:
                 for feed in turn:
                     lane.busy.add(feed.partition)
                     lane.feeds[feed.partition] = lane.feeds.pop(feed.partition)
-                lane.gather_until = now + _SLOW_CALL_SECONDS
+                if lane.gather_until or sum(map(len, turn.values())) > 1:
+                    lane.gather_until = now + _SLOW_CALL_SECONDS
                 if len(waiting) > len(turn):
                     lane.changed.notify()
                 return turn
@@ -226,7 +227,8 @@ class Workers:
                     self._weigh(lane, feed)
                 if self._is_behind(feed):
                     self._may_catch_up.notify()
-            stream = sum(map(len, turn.values())) > 1 or any(f.records for f in lane.feeds.values())
+            left = (f for f in lane.feeds.values() if f.records and f.partition not in lane.busy)
+            stream = sum(map(len, turn.values())) > 1 or any(left)
             # Passing over a flood needs no transaction, so there is none to save.
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             # Slow transactions show a busy database, which fewer and larger ones relieve.
