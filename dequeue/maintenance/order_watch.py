@@ -98,9 +98,10 @@ class OrderWatch:
         pause = _LEAST_PAUSE_SECONDS
         while not halted.is_set():
             self.woken.clear()
-            began = time.monotonic()
+            began, resting = time.monotonic(), dict(self._resting_until_ms)
             went_on = self.step()
-            self._look_seconds = max(self._look_seconds, time.monotonic() - began)
+            if resting == self._resting_until_ms:  # else it has only waited for one that is down
+                self._look_seconds = max(self._look_seconds, time.monotonic() - began)
             if went_on:
                 # Under a steady stream it would look without pause. One look serves many items.
                 halted.wait(min(_REST_PER_BUSY * self._look_seconds, _MOST_REST_SECONDS))

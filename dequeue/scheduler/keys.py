@@ -29,8 +29,10 @@ def enlist(queue: Queue, priority: int, due_ms: int) -> None:
     if queue not in ready:
         ready[queue] = None
         # Idle time earns nothing, but a key that only waited for its own job to end was not idle.
-        least = function.clock - (share.prepaid_ms + QUANTUM_MS * queue.owed) / share.weight
-        share.used, queue.owed = share.used if share.used > least else least, False
+        least = function.clock - (QUANTUM_MS / share.weight if queue.owed else 0)
+        queue.owed = False
+        if share.used < least:
+            share.rejoin(least, queue.running)
         if len(ready) > 1:
             function.ranks = function.ranks or Ranks(newcomers=list(ready)[:-1])
             function.ranks.newcomers.append(queue)

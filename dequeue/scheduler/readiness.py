@@ -179,7 +179,7 @@ def _offer(
         function.settings.weight if function else 1.0,
     )
     # If the account is full it is blocked as a whole, and has room for one again when it is not.
-    # Picks that it has no room for would leave a reply short. A lease is followed by a new offer.
+    # Picks that it has no room for would leave a reply short. Starts and ends offer anew.
     if account.concurrency is not None:
         ready = min(ready, max(1, account.concurrency - account.running))
     shares.offer(state.database, place, name, home.at.shard, ready, oldest_ms, shared(weights))

@@ -241,7 +241,7 @@ def free_slots(state: State, function: Function, lease: Running, result: Result 
         state.totals[lease.total].running -= 1
     if queue.keyed or len(function.ready) > 1:
         state.touched_queues[queue] = None
-    if function.concurrency is not None:
+    if function.concurrency is not None or (function.ready and account.concurrency is not None):
         state.touched_functions[function] = None
     if account.blocked:
         state.touched_accounts[account] = None

@@ -50,6 +50,8 @@ def advance(unit: UnitOfWork, account: bytes) -> Step:
         else:
             return _with_transfer(unit, home, to, _prepare)
         return Step(busy=True)
+    if home.state == "gone":  # since it was listed
+        return Step()
     if home.departed and (
         is_any_listed(unit.tx, layout.LEASES, account) or not _is_filed(unit, account)
     ):

@@ -8,6 +8,7 @@ from functools import partial
 from fairlane.ingest.log.seam import LocalLog, Log
 from fairlane.processors.reading import record_size
 from fairlane.processors.runners.applier import Applier
+from fairlane.processors.runners.pacing import BUSY_GATHER_SECONDS
 from fairlane.processors.runners.topics import await_topics, watch_topics
 from fairlane.processors.runners.workers import STOP_SECONDS, Workers
 from fairlane.runtime.retries import RetryPacer
@@ -87,8 +88,6 @@ def _fetch(log: LocalLog, pools: list[Workers], halted: threading.Event) -> floa
         by_database[topic.database].offer(topic, partition, records)
     if any(sum(map(record_size, records)) >= _FULL_READ_BYTES for records in found.values()):
         return 0
-    # The shortest, so that a slow database holds up no other.
-    busy = {by_database[topic.database] for topic, _ in found}
-    if pause := min((workers.pause_after(found.values()) for workers in busy), default=0):
-        halted.wait(pause)
+    if pause := max(workers.pause_after(found.values()) for workers in pools):
+        halted.wait(min(pause, BUSY_GATHER_SECONDS))  # one slow database must hold up no other
     return _IDLE_SECONDS if len(offsets) == len(feeds) else _PAUSED_SECONDS

@@ -9,10 +9,10 @@ GATHER_SECONDS = 0.01
 
 # At some thousands of events a second, CPU counts for more than a few milliseconds do.
 _BUSY_BYTES = 24 * 1024
-_BUSY_GATHER_SECONDS = 0.03
+BUSY_GATHER_SECONDS = 0.03
 
 # Calls that take longer than this show a busy machine or database.
-_QUICK_SECONDS = 0.007
+_QUICK_SECONDS, _QUICK_SECONDS_PER_BYTE = 0.007, 0.25e-6
 _TRICKLE_BYTES = 2_000  # a call with less has no stream behind it that would be worth gathering
 _SMOOTHING, _STREAM_SECONDS = 0.1, 0.5
 _RELIEF_PER_SECOND, _MOST_RELIEF_SECONDS = 10, 0.3
@@ -26,6 +26,7 @@ class CallTimes:
 
     def add(self, seconds: float, size: int, now: float) -> None:
         streams, old = size >= _TRICKLE_BYTES, self.seconds(now)
+        seconds = max(0, seconds - size * _QUICK_SECONDS_PER_BYTE)  # or pauses feed themselves
         self._seconds = old + _SMOOTHING * (seconds * streams - old)
         if streams:
             self._until = now + _STREAM_SECONDS
@@ -42,6 +43,6 @@ def fetch_pause(sizes: Sequence[int], flooded: bool, call_seconds: float) -> flo
     if flooded:
         return least
     if least and sum(sizes) >= _BUSY_BYTES:
-        least = _BUSY_GATHER_SECONDS
+        least = BUSY_GATHER_SECONDS
     relief = _RELIEF_PER_SECOND * (call_seconds - _QUICK_SECONDS)
     return max(least, min(relief, _MOST_RELIEF_SECONDS))

@@ -233,7 +233,7 @@ class Workers:
             stream &= any(feed.call_bytes == CALL_BYTES for feed in turn)
             # Slow transactions show a busy database, which fewer and larger ones relieve.
             seconds = min(seconds, _SLOW_CALL_SECONDS)
-            if next(iter(turn)).topic.lane != "moves":  # a move's batches are paced by its source
+            if next(iter(turn)).topic.lane == "events":  # the other lanes must not delay this one
                 size = sum(record_size(record) for batch in turn.values() for record in batch)
                 self._calls.add(seconds, size, time.monotonic())
             lane.gather_until = time.monotonic() + max(seconds, GATHER_SECONDS) if stream else 0

@@ -91,3 +91,14 @@ def test_running_jobs_are_not_paid_for_again_when_more_work_comes(level):
     load(rig, count=1, data=20, **place(level, "quiet"))
     pool.run(0.3)
     assert pool.starts(**{level: "quiet"})
+
+
+def test_an_account_gets_all_of_its_limit_again_when_its_jobs_have_ended():
+    rig = Rig()
+    rig.command("configure", "limited", concurrency=10, weight=100)
+    load(rig, "limited", 100)
+    load(rig, "other", 500)
+    for _ in range(4):
+        leases = rig.lease(30)
+        assert sum(each.account == "limited" for each in leases) == 10
+        rig.settle(leases)

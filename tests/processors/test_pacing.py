@@ -32,3 +32,7 @@ def test_a_full_call_waits_for_nothing():
 
 def test_a_stream_that_has_ended_makes_nothing_wait():
     assert fetch_pause([500], False, after_calls(0.03, 5_000, later=1)) == 0
+
+
+def test_calls_that_are_long_only_because_they_are_large_make_nothing_wait():
+    assert fetch_pause([500], False, after_calls(0.03, 150_000)) == 0

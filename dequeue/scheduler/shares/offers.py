@@ -1,6 +1,6 @@
 """The work that a service's owners offer, and the pools that choose among all of it.
 
-An offer is an upper bound. A pick is prepaid, and the owner gives back what it could not lease.
+An offer may be too high. A pick is prepaid, and the owner gives back what it could not lease.
 """
 
 from contextlib import AbstractContextManager

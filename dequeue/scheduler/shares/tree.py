@@ -76,6 +76,11 @@ class Share(Struct, gc=False, eq=False):
         """Or a light node would owe, without end, for time that the sequential scan gave it."""
         self.used = min(self.used, clock + max(QUANTUM_MS, 4 * self.estimate_ms) / self.weight)
 
+    def rejoin(self, clock: float, running: int) -> None:
+        """The clock has moved on while its leases ran, so their time so far is not added to it."""
+        ran_ms = min(self.prepaid_ms, running * _DOUBTFUL_MS) if running else 0
+        self.used = max(self.used, clock - ran_ms / self.weight)
+
     def use(self, used_ms: float, clock: float) -> None:
         """A refund cancels debt, but earns no credit."""
         used = self.used + used_ms / self.weight
@@ -243,9 +248,8 @@ class Node(Share, kw_only=True):
         if (self.ready > 0 or self.line) and not self.blocked:
             if old_rank is None:
                 line[self.lot] = self
-                # The clock has moved on while its leases ran, so they are not added to that.
-                if self.used < (least := parent.clock - self.prepaid_ms / self.weight):
-                    self.used = least
+                if self.used < parent.clock:
+                    self.rejoin(parent.clock, self.running)
             order = self.used + self.prepaid_ms / self.weight
             rank = int(order * _RANKS_PER_MS) << _LOT_BITS | self.lot
             if rank != old_rank:
