@@ -164,6 +164,8 @@ def test_items_are_filed_slowly_while_their_backlog_is_being_worked_off(rig):
     rig.enqueue("a", count=2_000)
     rig.lease(ttl=60)
     rig.advance(11)
+    assert state_of(rig).unfiled == 1_999
+    rig.advance(40)
     assert state_of(rig).unfiled == 1_899
 
 
