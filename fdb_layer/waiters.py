@@ -7,7 +7,7 @@ from fairlane.fdb_layer.engines.seam import Transaction
 from fairlane.schemas.groups import AWAITED, Membership
 from fairlane.schemas.records import Record
 
-WAITERS_TIMER = b"a"  # the subject is the awaited item's identity
+WAITERS_TIMER = b"a"  # the subject is the awaited item's identity, or as `awaited_items` begins
 
 # After the account. Identities follow without theirs.
 _UNTOLD = b"\x00"  # + item: it has died or been redriven, and some waiters may not know
@@ -62,6 +62,14 @@ def read_waiters(
     spans = [layout.under(_key(_WAITS, item) + suffix, limit) for item in items]
     pages = tx.scan_many(spans, snapshot=True) if spans else []
     return [[key for key, _ in page] for page in pages]
+
+
+def awaited_items(tx: Transaction, begin: bytes, limit: int) -> list[bytes]:
+    """One for each row. `begin` is an account's id, or begins with one."""
+    account = begin[: layout.ACCOUNT_BYTES]
+    prefix = _key(_WAITS, account)
+    rows = tx.scan(layout.under(prefix, limit, _key(_WAITS, begin)), snapshot=True)
+    return [(account + key[len(prefix) :])[: layout.IDENTITY_BYTES] for key, _ in rows]
 
 
 def first_untold(tx: Transaction, account: bytes) -> bytes | None:

@@ -18,6 +18,7 @@ from fairlane.fdb_layer import layout
 from fairlane.fdb_layer.arrivals import read_applied, read_sequence
 from fairlane.fdb_layer.settings import fields_in, scope_span
 from fairlane.fdb_layer.shard_totals import ShardTotals, add_to_shard
+from fairlane.fdb_layer.waiters import WAITERS_TIMER
 
 _FILED_ITEMS = 500  # of one round
 _PAGE_ITEMS, _REST_MS = 100, 30  # of an account that is still served here, and so can wait
@@ -45,6 +46,8 @@ def follow_homes(state: State, nodes: Sequence[bytes]) -> None:
             _clear(state, layout.PURGES + node)  # its new database does the clearing
         else:
             follow_tier(state, account)
+            if (old is None or old.departed) and account.known_home.moved_ms:
+                state.timers.set(WAITERS_TIMER, state.now_ms, node)
         if home is None:
             continue
         if not home.copies_markers:

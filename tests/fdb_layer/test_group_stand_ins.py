@@ -3,7 +3,9 @@
 import pytest
 
 from fairlane.dequeue.scheduler.groups import waiting
+from fairlane.dequeue.scheduler.timers import HANDLERS
 from fairlane.fdb_layer import layout
+from fairlane.fdb_layer.waiters import WAITERS_TIMER
 from fairlane.ingest.groups import group_events
 from fairlane.processors.replay.snapshot import take_snapshot
 from tests.fdb_layer.test_groups import DAY, group, members, send, status, summaries, sweep
@@ -243,3 +245,27 @@ def test_a_purge_of_the_stand_in_ends_those_that_wait_for_it():
     share(rig, "skip", "a", "b")
     rig.command("purge", "acme", function="row0")
     assert told(rig) == {name: {"cancelled": 1} for name in "ab"}
+
+
+@pytest.mark.parametrize("way", ["skip", "debounce"])
+@pytest.mark.parametrize("page", [1, 200])
+def test_a_move_right_after_a_replay_leaves_no_member_untold(way, page, monkeypatch):
+    monkeypatch.setattr(waiting, "_TOLD_ITEMS", page)
+    rig = MovingRig()
+    share(rig, way, "first", "second")
+
+    def late_at_the_source(state, timers):
+        if state.database == "pro":
+            return waiting.tell_waiters(state, timers)
+        for timer in timers:
+            state.timers.set(timer.kind, state.now_ms + 60_000, timer.subject)
+
+    monkeypatch.setitem(HANDLERS, WAITERS_TIMER, late_at_the_source)
+    rig.lose("free")
+    rig.replay("free")
+    rig.move("pro")
+    rig.finish()
+    rig.wait(2)
+    assert rig.settle(rig.lease(functions=["row0"])) == ["ok"]
+    rig.wait(2)
+    assert sorted(told(rig)) == ["first", "second"]

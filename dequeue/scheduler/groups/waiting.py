@@ -76,8 +76,23 @@ def tell_waiters(state: State, timers: list[Timer]) -> None:
     for timer in distinct:
         if room[timer.account] <= 0:
             state.timers.set(*timer)
+        elif len(timer.subject) != layout.IDENTITY_BYTES:
+            room[timer.account] -= _review(state, timer.subject)
         else:
             room[timer.account] -= _LEAST_WORK + _tell(state, timer.subject, room[timer.account])
+
+
+def _review(state: State, subject: bytes) -> int:
+    """Set timers for a page of an account's awaited items. The subject says where to begin.
+
+    Markers come ahead of a move, and their timers are dropped until the account lives here.
+    """
+    items = waiters.awaited_items(state.tx, subject, _TOLD_ITEMS)
+    for item in dict.fromkeys(items):
+        state.timers.set(waiters.WAITERS_TIMER, state.now_ms, item)
+    if len(items) == _TOLD_ITEMS:
+        state.timers.set(waiters.WAITERS_TIMER, state.now_ms, items[-1] + b"\xff")
+    return _LEAST_WORK + len(items)
 
 
 def _tell(state: State, item: bytes, room: int) -> int:
