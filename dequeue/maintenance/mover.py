@@ -11,7 +11,7 @@ from fairlane.fdb_layer.moves.homes import KnownHomes, unsettled_homes
 from fairlane.ingest.log.seam import Entry
 from fairlane.processors.backend import Backend
 from fairlane.processors.fences import obey_fences
-from fairlane.schemas.errors import Unavailable
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.homes import Home
 from fairlane.schemas.messages import pack
 from fairlane.schemas.routes import Assignment, Topic
@@ -49,7 +49,10 @@ class Mover:
         self.awaits_owner = len(known) < len(homes)
         busy = [self._advance(home, erased) for home in known]
         if erased:
-            keep_later_events(self._backend, self._database, erased)
+            try:
+                keep_later_events(self._backend, self._database, erased)
+            except Refused as error:  # such as retention passing what it was about to read
+                raise Unavailable(f"an erase was put off: {error}") from None
         return any(busy)
 
     def _advance(self, home: Home, erased: dict[str, bytes]) -> bool:

@@ -207,7 +207,13 @@ class Restorer:
     def _flush(self) -> None:
         def work(states: Sequence[_State], unit: UnitOfWork) -> int:
             unit.load_accounts(each.account for each in states)
-            kept = [x for x in states if x.since >= base_after(unit.account(x.account).erased)]
+            # After an erase, the name's next account may live in another database.
+            kept = [
+                each
+                for each in states
+                if (here := unit.account(each.account)).home and not here.being_erased
+                if each.since >= base_after(here.erased)
+            ]
             parts = [part for each in kept for part in each.parts]
             hand_over(unit, [x for each in kept for x in each.rules], parts, replaying=True)
             return sum(len(part.copies) for part in parts)

@@ -6,6 +6,7 @@ import pytest
 from msgspec import Raw
 
 from fairlane import NotFound
+from fairlane.dequeue.maintenance import later_events
 from fairlane.dequeue.maintenance.history import take_sample
 from fairlane.dequeue.maintenance.sweeper import Sweeper
 from fairlane.dequeue.scheduler import arrivals
@@ -15,6 +16,7 @@ from fairlane.processors.backend import Backend
 from fairlane.processors.replay.rebuild import replay
 from fairlane.processors.replay.snapshot import take_snapshot
 from fairlane.schemas.config import Secret
+from fairlane.schemas.errors import Refused, Unavailable
 from fairlane.schemas.routes import Topic
 from tests.dequeue.test_faults import raising, settle_down
 from tests.support.moving import THREE_DATABASES, Killed, MovingRig, kill_points, rig_on
@@ -343,6 +345,34 @@ def test_a_later_event_that_a_replay_meets_reaches_the_next_account():
     rig.finish()
     assert asked and rig.run_all() == {"new": 1}
     assert not any(key.startswith(layout.HELD) for key in rig.rows("pro"))
+
+
+def test_a_replay_takes_nothing_of_a_next_account_that_lives_at_its_source(monkeypatch):
+    def erase_and_reuse(*_):
+        ask_erase(rig)
+        rig.pump()
+        rig.enqueue("acme", id="done again")
+        rig.drain()
+        rig.enqueue("acme", id="new")
+
+    rig = small_account()
+    monkeypatch.setattr("fairlane.processors.replay.restore.copy_defaults", erase_and_reuse)
+    replay(rig.backend, "pro", "free", pause=rig.clock.advance)
+    rig.finish()
+    assert rig.run_all() == {"new": 1}
+
+
+def test_an_erase_goes_on_after_retention_has_passed_what_it_was_reading(monkeypatch):
+    def passed(*_):
+        monkeypatch.undo()
+        raise Refused("retention has removed offsets 1 to 1")
+
+    rig = small_account()
+    monkeypatch.setattr(later_events, "first_since", passed)
+    ask_erase(rig)
+    with suppress(Unavailable):
+        rig.pump()
+    expect_erased(rig)
 
 
 def test_a_database_that_is_down_is_waited_for_but_does_not_block_the_name():
