@@ -358,6 +358,7 @@ def test_a_replay_takes_nothing_of_a_next_account_that_lives_at_its_source(monke
     rig = small_account()
     monkeypatch.setattr("fairlane.processors.replay.restore.copy_defaults", erase_and_reuse)
     replay(rig.backend, "pro", "free", pause=rig.clock.advance)
+    assert not any(key.startswith((layout.ASIDE, layout.RECORDS)) for key in rig.rows("pro"))
     rig.finish()
     assert rig.run_all() == {"new": 1}
 
