@@ -101,8 +101,8 @@ def pass_cancelled(state: State, merged: Iterable[tuple[FunctionName, Copy]]) ->
             continue
         if record.end.at_ms < stamp_ms(item.stamp) or covering_purge(state, function, item):
             continue
-        if record.groups and record.end.until_ms == stamp_ms(item.stamp):
-            continue  # a repeat of one that `cancel_on_arrival` kept out of its key
+        if record.groups and record.end.until_ms == record.end.at_ms:
+            continue  # `cancel_on_arrival` has kept it, or a repeat of it, out of its key
         queue = state.queue(function, queue_id(function.id, item))
         list_exclusive(state, queue, record.id, item)
         assert queue.exclusives is not None

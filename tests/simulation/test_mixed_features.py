@@ -93,3 +93,19 @@ def test_outcomes_reach_the_log_in_the_order_of_their_rounds(rig):
     rows = rig.engines["free"].read(lambda tx: read_outbox(tx, 100))
     found = re.findall(rb"item \d\d", b"".join(value for _, value in rows))
     assert [each.decode() for each in found] == ids
+
+
+@pytest.mark.parametrize("rule", [{"debounce": 1}, {"singleton": "replace"}])
+def test_a_cancelled_groups_member_replaces_nothing_after_its_own_repeat(rig, rule):
+    def member(group):
+        place = {"id": group, "size": 1, "index": 0}
+        return JOB | {"id": f"{group}/0", "key": "k", "group": place} | rule
+
+    rig.publish(member("kept"), {"type": "cancel_group", "account": "acme", "id": "dropped"})
+    rig.pump()
+    for lane in ("bulk", "events"):  # applied in the other order
+        rig.clock.advance(0.1)
+        rig.send("free", member("dropped"), lane=lane)
+    rig.pump()
+    rig.advance(2)
+    assert [each.id for each in rig.drain()] == ["kept/0"]
