@@ -35,16 +35,23 @@ def test_a_limit_that_leaves_no_slot_idle_costs_an_account_none_of_its_weight(ri
     assert served["heavy"] / served.total() == pytest.approx(0.9, abs=0.08)
 
 
-@pytest.mark.parametrize("rule", [{"debounce": 1}, {"singleton": "replace"}])
-def test_a_cancelled_groups_late_member_replaces_nothing_however_often_it_comes(rig, rule):
+def member_of_a_cancelled_group(rig, rule):
+    """Not sent yet. Its key has a member of another group."""
+
     def member(group):
         place = {"id": group, "size": 1, "index": 0}
         return JOB | {"id": f"{group}/0", "key": "k", "group": place} | rule
 
     rig.publish(member("kept"), {"type": "cancel_group", "account": "acme", "id": "dropped"})
     rig.pump()
+    return member("dropped")
+
+
+@pytest.mark.parametrize("rule", [{"debounce": 1}, {"singleton": "replace"}])
+def test_a_cancelled_groups_late_member_replaces_nothing_however_often_it_comes(rig, rule):
+    late = member_of_a_cancelled_group(rig, rule)
     rig.advance(0.1)
-    rig.send("free", member("dropped"))
+    rig.send("free", late)
     rig.pump()
     topic = Topic("free", "events")
     rig.engines["free"].transact(lambda tx: tx.clear_range(CURSORS, end_of(CURSORS)))
@@ -97,15 +104,10 @@ def test_outcomes_reach_the_log_in_the_order_of_their_rounds(rig):
 
 @pytest.mark.parametrize("rule", [{"debounce": 1}, {"singleton": "replace"}])
 def test_a_cancelled_groups_member_replaces_nothing_after_its_own_repeat(rig, rule):
-    def member(group):
-        place = {"id": group, "size": 1, "index": 0}
-        return JOB | {"id": f"{group}/0", "key": "k", "group": place} | rule
-
-    rig.publish(member("kept"), {"type": "cancel_group", "account": "acme", "id": "dropped"})
-    rig.pump()
+    late = member_of_a_cancelled_group(rig, rule)
     for lane in ("bulk", "events"):  # applied in the other order
         rig.clock.advance(0.1)
-        rig.send("free", member("dropped"), lane=lane)
+        rig.send("free", late, lane=lane)
     rig.pump()
     rig.advance(2)
     assert [each.id for each in rig.drain()] == ["kept/0"]
